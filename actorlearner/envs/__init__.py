@@ -1,0 +1,1 @@
+"""Env back ends. Only `ProcessVectorEnv` is public."""

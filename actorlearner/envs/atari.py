@@ -1,0 +1,38 @@
+"""Atari with the standard preprocessing: frame skip 4, 84x84 grey, 4 frames, whole games, unclipped rewards."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+
+from actorlearner.errors import UsageError
+
+FRAMES = 4
+
+
+def is_atari(env: Any) -> bool:
+    return isinstance(env, str) and env.rpartition(":")[2].startswith("ALE/")
+
+
+def vector(name: str, num_envs: int, sticky_actions: float, threads: int, kwargs: Mapping[str, Any]) -> Any:
+    from ale_py.vector_env import AtariVectorEnv
+
+    settings = {
+        "repeat_action_probability": sticky_actions,
+        # ALE reports no raw reward beside a clipped one, and its episodic life restarts the whole game.
+        "reward_clipping": False,
+        "episodic_life": False,
+        "num_threads": threads,
+        "autoreset_mode": gym.vector.AutoresetMode.SAME_STEP,
+        **kwargs,
+    }
+    try:
+        return AtariVectorEnv(gym.spec(name).kwargs["game"], num_envs, **settings)
+    except TypeError as error:
+        raise UsageError(f"env {name}: {error}. See --env-kwargs.") from None
+
+
+def one(name: str, sticky_actions: float, kwargs: Mapping[str, Any]) -> gym.Env:
+    settings: dict[str, Any] = {"frameskip": 1, "repeat_action_probability": sticky_actions, **kwargs}
+    env = gym.wrappers.AtariPreprocessing(gym.make(name, **settings))
+    return gym.wrappers.FrameStackObservation(env, FRAMES, padding_type="zero")

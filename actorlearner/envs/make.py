@@ -1,0 +1,128 @@
+"""Turns what `--env` names into Gymnasium envs."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium as gym
+
+from actorlearner import imports
+from actorlearner.envs import atari
+from actorlearner.errors import UsageError
+
+
+@dataclass(frozen=True)
+class EnvMaker:
+    """Makes single envs or natively vectorised batches of one env. It can be sent to a child process."""
+
+    env: str | Callable[..., Any]
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    wrappers: Sequence[Any] = ()
+    # Given to a factory only where it names them: rank, actor_id, device.
+    offered: Mapping[str, Any] = field(default_factory=dict)
+    sticky_actions: float = 0.0
+    threads: int = 1
+
+    def one(self) -> gym.Env:
+        """A single env, wrapped."""
+        source = self._source()
+        if not isinstance(source, str):
+            env = self._call(source)
+        elif atari.is_atari(source):
+            env = atari.one(source, self.sticky_actions, self.kwargs)
+        else:
+            env = self._registered(gym.make, source, disable_env_checker=True)
+        if not isinstance(env, gym.Env):
+            raise UsageError(
+                f"env {imports.name_of(self.env)} returned a {type(env).__name__}, not a gymnasium.Env. "
+                "A factory that returns a vector env must take `num_envs`."
+            )
+        return self._wrapped(env)
+
+    def is_vectorised(self) -> bool:
+        """Whether `vector` can be called."""
+        source = self._source()
+        if not isinstance(source, str):
+            return "num_envs" in imports.parameters(source)
+        spec = gym.spec(source)
+        if spec.entry_point is None:
+            return True
+        # The wrappers and keywords of a registered env are written for a single one.
+        if self.wrappers or not (atari.is_atari(source) or spec.vector_entry_point):
+            return False
+        if atari.is_atari(source):
+            return True
+        entry = imports.load(spec.vector_entry_point, "env")
+        return set(self.kwargs) <= set(imports.parameters(entry)) and not spec.additional_wrappers
+
+    def vector(self, num_envs: int) -> Any:
+        """The env's own vectorised form: a Gymnasium vector env, or whatever the user's factory returns."""
+        source = self._source()
+        if not isinstance(source, str):
+            return self._wrapped(self._call(source, num_envs=num_envs))
+        if atari.is_atari(source):
+            return atari.vector(source, num_envs, self.sticky_actions, self.threads, self.kwargs)
+        mode = "vector_entry_point"
+        return self._wrapped(self._registered(gym.make_vec, source, num_envs=num_envs, vectorization_mode=mode))
+
+    def _source(self) -> str | Callable[..., Any]:
+        """A registered id, or a factory."""
+        if not isinstance(self.env, str) or self.env.startswith(imports.UNIMPORTABLE):
+            return imports.load(self.env, "env")
+        where, _, name = self.env.rpartition(":")
+        if where:
+            module = imports.import_source(where, "env")
+            if hasattr(module, name.partition(".")[0]) or (name not in gym.registry and "-" not in name):
+                return imports.load(self.env, "env")
+        _register_family(name)
+        try:
+            return gym.spec(name).id
+        except gym.error.Error as error:
+            raise UsageError(
+                f"unknown env {self.env!r}: {error} Give a Gymnasium id, module:EnvId, module:callable or "
+                "path/file.py:callable."
+            ) from None
+
+    def _call(self, factory: Callable[..., Any], **ours: Any) -> Any:
+        named = imports.parameters(factory)
+        arguments = {**{key: value for key, value in self.offered.items() if key in named}, **self.kwargs, **ours}
+        try:
+            inspect.signature(factory).bind(**arguments)
+        except TypeError as error:
+            raise UsageError(f"cannot call env {imports.name_of(self.env)}: {error}. See --env-kwargs.") from None
+        except ValueError:
+            pass  # a compiled callable with no signature
+        return factory(**arguments)
+
+    def _registered(self, make: Callable[..., Any], name: str, **ours: Any) -> Any:
+        try:
+            return make(name, **{**ours, **self.kwargs})
+        except gym.error.DependencyNotInstalled as error:
+            raise UsageError(f"env {name} needs a package that is not installed: {error}") from None
+        except TypeError as error:
+            if "unexpected keyword argument" not in str(error):
+                raise
+            raise UsageError(f"env {name}: {str(error).split(' was raised')[0]}. See --env-kwargs.") from None
+
+    def _wrapped(self, env: Any) -> Any:
+        for wrapper in self.wrappers:
+            kwargs = dict(wrapper) if isinstance(wrapper, Mapping) else {"wrapper": wrapper}
+            env = imports.load(kwargs.pop("wrapper", ""), "wrappers")(env, **kwargs)
+        return env
+
+
+def _register_family(name: str) -> None:
+    """Registers the families of envs whose ids should work as typed."""
+    if name in gym.registry:
+        return
+    try:
+        if atari.is_atari(name):
+            import ale_py  # noqa: F401
+        elif name.startswith("MinAtar/") and "MinAtar/Breakout-v1" not in gym.registry:
+            import minatar.gym
+
+            minatar.gym.register_envs()
+    except ModuleNotFoundError:
+        extra = "atari" if atari.is_atari(name) else "minatar"
+        raise UsageError(f"env {name} needs the `{extra}` extra: in the checkout, pip install '.[{extra}]'.") from None

@@ -1,0 +1,89 @@
+"""Import paths: how a config names the user's envs, networks and algorithms."""
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+
+from actorlearner.errors import UsageError, suggestion
+
+# Stands in saved configs for an object that cannot be imported, such as a class in a notebook.
+UNIMPORTABLE = "<object> "
+
+
+def load(reference: Any, option: str) -> Any:
+    """The object behind `module:name` or `path/file.py:name`. Anything but a string is that object already."""
+    if not isinstance(reference, str):
+        return reference
+    if reference.startswith(UNIMPORTABLE):
+        raise UsageError(
+            f"the {option} {reference.removeprefix(UNIMPORTABLE)} was defined on the spot and cannot be imported. "
+            f"Pass it again as `{option}=...`, or move it to a module and name it as module:name."
+        )
+    where, _, name = reference.rpartition(":")
+    if not where or not name:
+        raise UsageError(f"{option} {reference!r} is not an import path. Write module:name or path/file.py:name.")
+    found: Any = import_source(where, option)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            raise UsageError(f"{option} {reference!r}: {where} has no {name!r}.{suggestion(part, dir(found))}")
+        found = getattr(found, part)
+    return found
+
+
+def import_source(where: str, option: str) -> ModuleType:
+    """Imports a module by its name or by the path of its file."""
+    if where.endswith(".py"):
+        return _import_file(Path(where).expanduser().resolve(), option)
+    try:
+        return importlib.import_module(where)
+    except ModuleNotFoundError as error:
+        if not f"{where}.".startswith(f"{error.name}."):
+            raise  # the user's module is there, and one of its own imports failed
+        raise UsageError(
+            f"{option}: there is no module {where!r}. Install it, run from its folder, or write path/file.py:name."
+        ) from None
+
+
+def _import_file(path: Path, option: str) -> ModuleType:
+    if not path.is_file():
+        raise UsageError(f"{option}: there is no file {path}.")
+    name = f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    if name not in sys.modules:
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))  # the file may import its neighbours
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+        cloudpickle.register_pickle_by_value(module)  # a child process could not import it by this name
+    return sys.modules[name]
+
+
+def name_of(thing: Any) -> str:
+    """The import path of a class or function, or a marked placeholder where it has none."""
+    if isinstance(thing, str):
+        return thing
+    module, name = getattr(thing, "__module__", None), getattr(thing, "__qualname__", type(thing).__qualname__)
+    if module and module != "__main__" and getattr(sys.modules.get(module), name, None) is thing:
+        return f"{module}:{name}"
+    return UNIMPORTABLE + name
+
+
+def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """The parameters that a callable names; none where it will not say."""
+    try:
+        return inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return {}

@@ -1,0 +1,65 @@
+"""Starts child processes: from a fork server on Linux, by spawn elsewhere."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from multiprocessing.process import BaseProcess
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+
+_FORK_SERVER = sys.platform == "linux"
+_context: Any = multiprocessing.get_context("forkserver" if _FORK_SERVER else "spawn")
+_starting = threading.Lock()
+
+# What a terminal or a scheduler sends to every process of a job. The parent decides what they mean.
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
+
+
+def preload(*modules: str) -> None:
+    """Starts the fork server, if it is not running, and has it import `modules` while the caller goes on."""
+    if _FORK_SERVER:
+        from multiprocessing import forkserver
+
+        with _starting, _without_main():
+            _context.set_forkserver_preload(["actorlearner.forkserver", *modules])
+            forkserver.ensure_running()
+
+
+def start(target: Callable[..., None], *args: Any, name: str, handles: tuple[Any, ...] = ()) -> BaseProcess:
+    """Runs `target(*handles, *args)` in a child that ignores STOP_SIGNALS and may have children of its own.
+
+    `target` and `args` travel by cloudpickle, so they may be defined on the spot. `handles` are pipe ends and the
+    like, which only multiprocessing can pass on.
+    """
+    payload = cloudpickle.dumps((target, args))
+    process = _context.Process(target=_child, args=(payload, handles, dict(os.environ)), name=name, daemon=False)
+    with _starting, _without_main():
+        process.start()
+    return process
+
+
+def _child(payload: bytes, handles: tuple[Any, ...], environment: dict[str, str]) -> None:
+    for number in STOP_SIGNALS:
+        # A handler and not SIG_IGN, which the programs that an env starts would inherit.
+        signal.signal(number, lambda *_: None)
+    os.environ.clear()
+    os.environ.update(environment)  # the fork server's copy dates from its own start
+    target, args = cloudpickle.loads(payload)
+    target(*handles, *args)
+
+
+@contextmanager
+def _without_main() -> Iterator[None]:
+    """Keeps children from running the user's script again, so that it needs no `__main__` guard."""
+    main = sys.modules["__main__"]
+    sys.modules["__main__"] = ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
