@@ -1,0 +1,109 @@
+"""The worker-process pool as a Stable-Baselines3 VecEnv."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from actorlearner.envs.pool.pool import EnvSource, Pool
+
+try:
+    from stable_baselines3.common.vec_env import VecEnv
+except ModuleNotFoundError as error:
+    if (error.name or "").partition(".")[0] != "stable_baselines3":
+        raise
+    raise ModuleNotFoundError(
+        "actorlearner.sb3 needs Stable-Baselines3, from the `sb3` extra: in the checkout, pip install '.[sb3]'.",
+        name=error.name,
+    ) from None
+
+__all__ = ["DistributedVecEnv"]
+
+Indices = int | Iterable[int] | None
+
+
+class DistributedVecEnv(VecEnv):
+    """`num_workers` processes with `envs_per_worker` envs each. See docs/vector-envs.md.
+
+    `env` is a Gymnasium id, an import path or a factory. A factory that takes `num_envs` returns a Gymnasium vector
+    env or a VecEnv of that size.
+    """
+
+    def __init__(self, env: EnvSource, num_workers: int, envs_per_worker: int) -> None:
+        self._pool = Pool(env, num_workers, envs_per_worker, AutoresetMode.SAME_STEP, for_sb3=True)
+        self.processes = self._pool.workers.processes
+        found = self._pool.description
+        super().__init__(self._pool.num_envs, found.observation_space, found.action_space)
+        self.metadata = {**found.metadata, **self.metadata}
+        self.metadata.pop("autoreset_mode", None)  # the hosted env's, which is not what SB3 sees
+
+    def reset(self) -> Any:
+        replies = self._pool.reset(self._seeds, [options or None for options in self._options])
+        given = {env: info for reply in replies for env, info in reply.items()}
+        self.reset_infos = [given.get(env, {}) for env in range(self.num_envs)]
+        self._reset_seeds()
+        self._reset_options()
+        return self._pool.table.observations.read()
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self._pool.step_async(actions)
+
+    def step_wait(self) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
+        replies = self._pool.step_wait()
+        table = self._pool.table
+        # Each env gets a dict of its own, since wrappers write to them. Copying is the quickest way to make one.
+        infos: list[dict[str, Any]] = list(map(dict.copy, [{"TimeLimit.truncated": False}] * self.num_envs))
+        for reply in replies:
+            for env, info in reply.items():
+                infos[env].update(info)
+        dones = table.ended()
+        ended = np.flatnonzero(dones)
+        for env, terminated in zip(ended.tolist(), table.terminated.arrays[0][ended].tolist(), strict=True):
+            if "final_info" in infos[env]:
+                infos[env], self.reset_infos[env] = _step_and_reset_infos(infos[env])
+            infos[env]["TimeLimit.truncated"] = not terminated
+        rows = np.flatnonzero(table.has_final)
+        for env, final in zip(rows.tolist(), table.final_observations.read_rows(rows), strict=True):
+            infos[env]["terminal_observation"] = final
+        return table.observations.read(), table.rewards.read().astype(np.float32), dones, infos
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def get_images(self) -> Sequence[np.ndarray | None]:
+        return self._pool.ask("render", None)
+
+    def has_attr(self, attr_name: str) -> bool:
+        return all(self._pool.ask("has_attr", None, attr_name))
+
+    def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
+        envs = self._envs(indices)
+        if attr_name == "render_mode":  # asked by the constructor, and not every hosted VecEnv can answer
+            return [self._pool.description.render_mode] * len(envs)
+        return self._pool.ask("get_attr", envs, attr_name)
+
+    def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
+        envs = self._envs(indices)
+        self._pool.set_attr(envs, attr_name, [value] * len(envs))
+
+    def env_method(
+        self, method_name: str, *method_args: Any, indices: Indices = None, **method_kwargs: Any
+    ) -> list[Any]:
+        return self._pool.ask("call", self._envs(indices), method_name, method_args, method_kwargs)
+
+    def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: Indices = None) -> list[bool]:
+        return self._pool.ask("is_wrapped", self._envs(indices), wrapper_class)
+
+    def _envs(self, indices: Indices) -> list[int]:
+        return [int(indices)] if isinstance(indices, np.integer) else list(self._get_indices(indices))
+
+
+def _step_and_reset_infos(info: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Splits the info of an env that ended. Gymnasium puts the reset's on top, and SB3 the step's."""
+    step = dict(info.pop("final_info") or {})
+    del info["TimeLimit.truncated"]
+    if "episode" in info:  # where a vector wrapper records the episode that ended
+        step["episode"] = info.pop("episode")
+    return step, info
