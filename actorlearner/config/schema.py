@@ -1,0 +1,236 @@
+"""Every option, grouped by the part that reads it. Users see one flat set of names.
+
+The defaults here are IMPALA's on flat observations; defaults.py holds what differs for the rest.
+"""
+
+from collections.abc import Mapping
+from dataclasses import Field, dataclass, field, fields
+from typing import Any, Literal, NewType, Self
+
+from actorlearner import imports
+
+# A name or an import path; from Python, the object itself.
+Reference = NewType("Reference", object)
+
+
+def option(default: Any, help: str, **limits: float) -> Any:
+    """A documented field. `limits` are any of least, above and most."""
+    metadata = {"help": help, **limits}
+    if isinstance(default, dict):
+        return field(default_factory=dict, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True)
+class EnvConfig:
+    """Environment"""
+
+    env: Reference | None = option(None, "A Gymnasium id, module:EnvId, module:callable or path/file.py:callable.")
+    env_backend: Literal["auto", "sync", "native", "process", "envpool"] = option(
+        "auto", "How envs are stepped. auto takes the env's own vector form if it has one, or else sync."
+    )
+    env_kwargs: dict[str, Any] = option({}, "Keyword arguments for the env.")
+    wrappers: tuple[Reference, ...] = option((), "Wrappers by import path, innermost first.")
+    env_workers: int | None = option(None, "Processes of each actor with the process back end; none: one an env.", least=1)
+    env_threads: int = option(1, "Threads of each ALE or EnvPool batch.", least=1)
+    sticky_actions: float = option(0.0, "Atari: the chance that a frame repeats the last action.", least=0, most=1)
+    terminal_on_life_loss: bool = option(False, "Learn as if a drop in info['lives'] ended the episode.")
+
+
+@dataclass(frozen=True)
+class ActorConfig:
+    """Actors and pacing"""
+
+    actors: int = option(1, "Local actor processes of each learner; 0 steps inline. Default: from the CPUs.", least=0, most=4096)
+    envs_per_actor: int = option(64, "Envs that each actor steps as one batch.", least=1)
+    rollout_length: int = option(16, "Steps of each env in one rollout.", least=1)
+    batch_rollouts: int = option(1, "Rollouts in a batch. With a fixed lag: one from each actor by default.", least=1)
+    queue_size: int = option(1, "Batches that may wait for the learner.", least=1)
+    credits: int = option(2, "Rollouts that an actor may have under way when the lag is free.", least=1)
+    lag: Literal["free", 0, 1] = option("free", "0 is synchronous and 1 is pipelined; both are reproducible.")
+    max_lag: int = option(64, "With a free lag, a rollout more batches old than this is dropped.", least=0)
+    publish_every: int = option(1, "Batches learned from between pushes of new weights.", least=1)
+    double_buffer: bool = option(False, "Step half of an actor's envs while the policy acts on the other half.")
+    actor_device: str = option("cpu", "Where actor processes run the policy.")
+    actor_threads: int = option(1, "Torch and BLAS threads of each actor process.", least=1)
+    actor_timeout: float = option(120.0, "Seconds without an env step after which an actor counts as stuck.", above=0)
+    max_restarts: int = option(4, "Quick failures in a row for which a local actor is still restarted.", least=0)
+
+
+@dataclass(frozen=True)
+class PolicyConfig:
+    """Policy"""
+
+    hidden: tuple[int, ...] = option((64, 64), "Widths of the MLP.", least=1)
+    activation: Literal["tanh", "relu", "elu", "gelu", "silu", "leaky_relu"] = option("tanh", "Activation function.")
+    encoder: Reference = option("auto", "For images: auto, nature, grid, resnet or mlp. Or your own, for all of the observation.")
+    encoders: dict[str, Any] = option({}, "An encoder, ours or yours, for single observation keys.")
+    policy: Reference | None = option(None, "Your own network, in place of the encoders, core and output layer.")
+    policy_kwargs: dict[str, Any] = option({}, "Keyword arguments for your own network or encoder.")
+    core: Literal["none", "lstm", "gru"] = option("none", "Recurrent core.")
+    core_size: int = option(128, "Width of the recurrent core.", least=1)
+    core_layers: int = option(1, "Layers of the recurrent core.", least=1)
+    separate_critic: bool = option(False, "Give the value function its own encoders and core.")
+    orthogonal_init: bool = option(True, "Initialise the built-in layers orthogonally.")
+    log_std_init: float = option(0.0, "Initial log standard deviation of continuous actions, whose range is -1 to 1.")
+    duelling: bool = option(True, "DQN: learn a state value and advantages.")
+    normalise_observations: bool = option(True, "Centre and scale observations by running statistics.")
+    transforms: tuple[Reference, ...] = option((), "In order: grey, resize=HxW, crop=TOP,LEFT,H,W, stack=N or your own.")
+    frozen_encoder: Reference | None = option(None, "A run folder or a pretrained module that turns images into features.")
+
+
+@dataclass(frozen=True)
+class AlgorithmConfig:
+    """Algorithm"""
+
+    algo: Reference = option("impala", "impala, appo, ppo, a2c, dqn, or your own class.")
+    algo_kwargs: dict[str, Any] = option({}, "Keyword arguments for your own algorithm.")
+    gamma: float = option(0.99, "Discount.", least=0, most=1)
+    lam: float = option(0.95, "Lambda of V-trace and GAE.", least=0, most=1)
+    advantages: Literal["vtrace", "gae"] = option("vtrace", "How targets and advantages are estimated.")
+    rho_max: float = option(1.0, "V-trace: the limit of importance weights.", above=0)
+    c_max: float = option(1.0, "V-trace: the limit of trace coefficients.", above=0)
+    normalise_advantages: bool = option(True, "Standardise advantages within each gradient step.")
+    value_coef: float = option(0.5, "Weight of the mean squared value error.", least=0)
+    entropy_coef: float = option(0.003, "Weight of the entropy bonus.", least=0)
+    entropy_floor: float | None = option(None, "Anneal the entropy weight linearly to this.", least=0)
+    reward_min: float | None = option(None, "Clip rewards from below, for learning only.")
+    reward_max: float | None = option(None, "Clip rewards from above, for learning only.")
+    reward_scale: float = option(1.0, "Multiply rewards by this, after clipping and normalising.", above=0)
+    normalise_rewards: bool = option(True, "Divide rewards by the running deviation of the discounted return.")
+    epochs: int = option(1, "PPO: passes over each batch.", least=1)
+    minibatch_size: int | None = option(None, "PPO and DQN: most steps in a gradient step; none: the batch.", least=1)
+    clip: float = option(0.2, "PPO: clip range of the probability ratio.", above=0)
+    clip_floor: float | None = option(None, "PPO: anneal the clip range linearly to this.", least=0)
+    value_clip: float | None = option(None, "PPO: how far a value may move in one update.", above=0)
+    target_kl: float | None = option(None, "PPO: end an update once the approximate KL passes 1.5 times this.", above=0)
+    random_shift: int = option(0, "PPO: shift training images at random by up to this many pixels.", least=0)
+    double_q: bool = option(True, "DQN: choose the next action with the online network.")
+    target_period: int = option(100, "DQN: updates between copies to the target network.", least=1)
+    exploration: Literal["schedule", "spread"] = option("schedule", "DQN: one falling epsilon, or one for each env as in Ape-X.")
+    epsilon_start: float = option(1.0, "DQN: epsilon at the start.", least=0, most=1)
+    epsilon_end: float = option(0.02, "DQN: epsilon at the end of its schedule.", least=0, most=1)
+    epsilon_fraction: float = option(0.1, "DQN: the share of --steps over which epsilon falls.", above=0, most=1)
+
+
+@dataclass(frozen=True)
+class OptimiserConfig:
+    """Optimiser"""
+
+    optimiser: Literal["adam", "rmsprop"] = option("adam", "Optimiser.")
+    lr: float = option(2e-3, "Learning rate.", least=0)
+    lr_schedule: Literal["linear", "cosine", "constant"] = option("linear", "How the rate falls to zero at --steps.")
+    optimiser_eps: float = option(1e-5, "The optimiser's epsilon, for a loss that is a mean over steps.", above=0)
+    max_grad_norm: float | None = option(1.0, "Clip the gradient to this norm.", above=0)
+    max_bad_updates: int = option(10, "Non-finite gradient steps in a row that end the run.", least=1)
+
+
+@dataclass(frozen=True)
+class ReplayConfig:
+    """Replay (DQN)"""
+
+    replay_size: int = option(100_000, "Observations that the replay buffer holds.", least=1)
+    replay_start: int = option(2_000, "Transitions to gather before the first update.", least=1)
+    updates_per_step: float = option(1 / 16, "Updates for each env step: 4 for each step of 64 envs is 0.0625.", above=0)
+    n_step: int = option(3, "Rewards in a target before it bootstraps.", least=1)
+    prioritised: bool = option(False, "Sample by the size of the last error.")
+    priority_alpha: float = option(0.6, "Exponent of the priorities.", least=0, most=1)
+    priority_beta: float = option(0.4, "Exponent of the importance weights; it rises to 1 at --steps.", least=0, most=1)
+    save_replay: bool = option(False, "Keep the replay buffer in checkpoints.")
+
+
+@dataclass(frozen=True)
+class ComputeConfig:
+    """Hardware"""
+
+    device: str = option("auto", "The learner's device. auto takes CUDA, then MPS, then the CPU.")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = option("auto", "Of the network's hidden layers.")
+    threads: int = option(1, "Torch threads of the learner. Default: from the CPUs that actors leave.", least=1)
+    compile: bool = option(False, "Run the learner's network through torch.compile.")
+    cudnn_autotune: bool = option(True, "Let cuDNN time its convolutions and keep the fastest.")
+    deterministic: bool = option(False, "Use only torch's deterministic GPU kernels.")
+
+
+@dataclass(frozen=True)
+class ClusterConfig:
+    """Several learners and machines"""
+
+    bind: str | None = option(None, "Where actors connect: tcp://HOST:PORT or ipc://PATH.")
+    key: str | None = option(None, "The learner.key file from `keygen`. Only holders of its actor.key get in.")
+    insecure: bool = option(False, "Allow binding beyond loopback without a key.")
+    compress: Literal["auto", "on", "off"] = option("auto", "Compress image rollouts; auto does over TCP.")
+    learners: int = option(1, "Learner ranks.", least=1)
+    rank_data: Literal["own", "split", "shared"] = option(
+        "own", "Each rank has its own actors, or rank 0 splits or shares the data of its actors."
+    )
+    cutoff_share: float = option(1.0, "DD-PPO: cut a rollout short once this share of ranks is done.", above=0, most=1)
+    rank_timeout: float = option(120.0, "Seconds that a rank waits for the others.", above=0)
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """Run"""
+
+    steps: int = option(1_000_000, "Stop after this many env steps. Schedules span it.", least=1)
+    max_seconds: float | None = option(None, "Stop after this many seconds of training.", above=0)
+    stop_at_return: float | None = option(None, "Stop once a full window of episodes has this mean return.")
+    episode_window: int = option(100, "Episodes in the running mean return.", least=1)
+    seed: int = option(0, "Seeds the weights, the envs and all sampling.", least=0, most=2**63 - 1)
+    run_dir: str | None = option(None, "The run folder. Default: a new one under runs/.")
+    resume_if_exists: bool = option(False, "Go on with the run in --run-dir if there is one.")
+    warm_start: str | None = option(None, "Start from the weights of this run or checkpoint.")
+    report_seconds: float = option(2.0, "Seconds between reports.", above=0)
+    histogram_seconds: float = option(60.0, "Seconds between histograms of the parameters.", above=0)
+    checkpoint_seconds: float = option(120.0, "Seconds between checkpoints.", above=0)
+    keep_checkpoints: int = option(3, "Newest checkpoints to keep, beside the best.", least=1)
+    checkpoint_epoch: int | None = option(None, "Also keep a checkpoint for each span of this many steps.", least=1)
+    profile: bool = option(False, "Profile the learner, the queuer and each local actor.")
+    quiet: bool = option(False, "Print warnings only.")
+
+
+@dataclass(frozen=True)
+class Config:
+    env: EnvConfig
+    actor: ActorConfig
+    policy: PolicyConfig
+    algorithm: AlgorithmConfig
+    optimiser: OptimiserConfig
+    replay: ReplayConfig
+    compute: ComputeConfig
+    cluster: ClusterConfig
+    run: RunConfig
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> Self:
+        """From flat options that have been parsed; the rest take their defaults."""
+        return cls(**{part.name: section(part.type, options) for part in fields(cls)})
+
+    def options(self) -> dict[str, Any]:
+        return {name: value for part in vars(self).values() for name, value in vars(part).items()}
+
+
+SECTIONS: list[Any] = [part.type for part in fields(Config)]
+OPTIONS: dict[str, Field] = {entry.name: entry for kind in SECTIONS for entry in fields(kind)}
+
+
+def section(kind: Any, options: Mapping[str, Any]) -> Any:
+    return kind(**{entry.name: options[entry.name] for entry in fields(kind) if entry.name in options})
+
+
+def plain(value: Any) -> Any:
+    """Options as TOML, msgpack and a checkpoint can hold them: objects become import paths."""
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if hasattr(value, "__fspath__"):
+        return value.__fspath__()
+    if getattr(value, "shape", None) == ():
+        return value.item()
+    return imports.name_of(value)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,137 @@
+"""Reads an option's value, as people write it, into the type that the schema gives it."""
+
+import json
+import math
+import numbers
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from dataclasses import Field
+from decimal import Decimal
+from typing import Any, Literal, get_args, get_origin
+
+from actorlearner.config.schema import Reference
+from actorlearner.errors import suggestion
+
+_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "b": 10**9}
+_NUMBER = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)\s*([kmgb]?)")
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+def bare_type(entry: Field) -> Any:
+    """An option's type without `| None`."""
+    return get_args(entry.type)[0] if type(None) in get_args(entry.type) else entry.type
+
+
+def parse(entry: Field, value: Any) -> Any:
+    """Raises a ValueError whose text goes on from the option's name: "must be ..."."""
+    kind = bare_type(entry)
+    if kind is not entry.type and (value is None or (isinstance(value, str) and value.lower() in ("none", "null"))):
+        return None
+    parsed = _convert(kind, value)
+    for number in parsed if isinstance(parsed, tuple) else [parsed]:
+        limits = entry.metadata
+        if "least" in limits and number < limits["least"]:
+            raise ValueError(f"must be at least {limits['least']}, not {number}.")
+        if "above" in limits and number <= limits["above"]:
+            raise ValueError(f"must be above {limits['above']}, not {number}.")
+        if "most" in limits and number > limits["most"]:
+            raise ValueError(f"must be at most {limits['most']}, not {number}.")
+    return parsed
+
+
+def count(value: Any) -> int:
+    number = _number(value)
+    if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", value.strip()):
+        raise ValueError(f"is ambiguous as {value!r}: write a count without a dot, as in {value.replace('.', '_')}.")
+    if number != int(number):
+        raise ValueError(f"must be a whole number, not {value!r}.")
+    return int(number)
+
+
+def _convert(kind: Any, value: Any) -> Any:
+    origin = get_origin(kind)
+    if origin is Literal:
+        return _choice({str(choice): choice for choice in get_args(kind)}, value)
+    if origin is tuple:
+        return tuple(_convert(get_args(kind)[0], item) for item in _items(value, get_args(kind)[0] is int))
+    if origin is dict:
+        return _table(value)
+    if kind is bool:
+        if str(value).strip().lower() not in _BOOLEANS:
+            raise ValueError(f"must be true or false, not {value!r}.")
+        return _BOOLEANS[str(value).strip().lower()]
+    if kind is int:
+        return count(value)
+    if kind is float:
+        return float(_number(value))
+    if isinstance(value, str | os.PathLike) and (text := str(os.fspath(value)).strip()):
+        return text
+    if kind is Reference and (callable(value) or isinstance(value, Mapping)):
+        return value
+    if kind is str and type(value).__name__ == "device":
+        return str(value)
+    raise ValueError(f"must be {'text' if kind is str else 'a name, an import path or a callable'}, not {value!r}.")
+
+
+def _number(value: Any) -> Decimal:
+    if isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value):
+        return Decimal(int(value)) if isinstance(value, numbers.Integral) else Decimal(float(value))
+    text = str(value).strip().lower().replace("_", "").replace("\N{MINUS SIGN}", "-")
+    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3}){2,}", text):
+        text = text.replace(",", "")
+    if (match := _NUMBER.fullmatch(text)) and math.isfinite(number := Decimal(match[1]) * _SUFFIXES[match[2]]):
+        return number
+    if isinstance(value, str) and "," in text:
+        raise ValueError(f"is ambiguous as {value!r}: write decimals with a dot and thousands with _ or nothing.")
+    raise ValueError(f"must be a finite number such as 0.5, 1e6 or 1M, not {value!r}.")
+
+
+def _choice(choices: dict[str, Any], value: Any) -> Any:
+    text = str(value).strip().lower().replace("-", "_")
+    text = {"true": "on", "false": "off"}.get(text, text)
+    if text not in choices:
+        raise ValueError(f"must be one of {', '.join(choices)}, not {value!r}.{suggestion(text, choices)}")
+    return choices[text]
+
+
+def _items(value: Any, of_numbers: bool) -> list[Any]:
+    items = list(value) if isinstance(value, list | tuple) else [value]
+    if len(items) == 1 and isinstance(items[0], str):
+        text = items[0].strip()
+        if of_numbers:
+            return text.strip("[]()").replace(",", " ").split()
+        if text.startswith("["):
+            return _literal(text)
+        if isinstance(value, str) and ".py:" not in text:  # a file's path may hold spaces
+            return text.split()
+    return items
+
+
+def _table(value: Any) -> dict[str, Any]:
+    if isinstance(value, Mapping):
+        return dict(value)
+    table = {}
+    for item in value if isinstance(value, list | tuple) else [value]:
+        if isinstance(item, str) and item.lstrip().startswith("{") and isinstance(whole := _literal(item), dict):
+            table.update(whole)
+        elif isinstance(item, str) and re.match(r"[\w/.-]+\s*=", item):
+            key, _, text = item.partition("=")
+            table[key.strip()] = _literal(text.strip())
+        else:
+            raise ValueError(f"must be a table, JSON or KEY=VALUE pairs, not {item!r}.")
+    return table
+
+
+def _literal(text: str) -> Any:
+    """A value in JSON or TOML notation, or else the text itself."""
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except ValueError:
+        try:
+            return tomllib.loads(f"value = {text}")["value"]
+        except ValueError:
+            if text.startswith(("[", "{")):
+                raise ValueError(f"has {text!r}, which is neither JSON nor TOML.") from None
+            return text

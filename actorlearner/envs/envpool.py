@@ -1,0 +1,44 @@
+"""EnvPool's compiled envs as a Gymnasium vector env."""
+
+from typing import Any
+
+from gymnasium.vector import AutoresetMode
+
+from actorlearner.envs import atari
+from actorlearner.envs.make import EnvMaker
+from actorlearner.errors import UsageError, suggestion
+
+
+class EnvPool:
+    autoreset_mode = AutoresetMode.NEXT_STEP
+
+    def __init__(self, maker: EnvMaker, num_envs: int, seed: int) -> None:
+        try:
+            import envpool
+        except ModuleNotFoundError:
+            raise UsageError("--env-backend envpool needs the `envpool` extra: in the checkout, pip install '.[envpool]'.") from None
+        name, known = str(maker.env).removeprefix("ALE/"), envpool.list_all_envs()
+        if name not in known:
+            raise UsageError(f"EnvPool has no env {name!r}.{suggestion(name, known)} Other back ends take any env.")
+        if maker.wrappers:
+            raise UsageError("EnvPool's envs take no --wrappers: use --transforms, or --env-backend sync.")
+        settings = {"repeat_action_probability": maker.sticky_actions} if atari.is_atari(maker.env) else {}
+        settings |= {"num_envs": num_envs, "num_threads": maker.threads, "seed": seed, **maker.kwargs}
+        try:
+            self._pool = envpool.make_gymnasium(name, **settings)
+        except TypeError as error:
+            raise UsageError(f"EnvPool's {name}: {error}. See --env-kwargs.") from None
+        self.num_envs = num_envs
+        self.single_observation_space, self.single_action_space = self._pool.observation_space, self._pool.action_space
+
+    def reset(self, seed: int) -> Any:
+        return self._pool.reset()  # it takes its seed when it is made
+
+    def send(self, actions: Any) -> None:
+        self._pool.send(actions)
+
+    def recv(self) -> Any:
+        return self._pool.recv()
+
+    def close(self) -> None:
+        self._pool.close()

@@ -1,0 +1,101 @@
+"""Actions as two flat arrays: `discrete` [N, D] of indices and `continuous` [N, C], whose bounds are -1 and 1."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from actorlearner.errors import EnvFault, UsageError
+from actorlearner.spaces.description import Path, spell, walk
+
+
+class Actions:
+    def __init__(self, space: Space) -> None:
+        self.space = space
+        self.sizes: list[int] = []  # of each discrete choice
+        self.continuous = 0
+        self._columns: dict[Path, slice] = {}
+        self._affine: dict[Path, tuple[np.ndarray, np.ndarray]] = {}
+        for path, part in walk(space):
+            if isinstance(part, spaces.Box):
+                self._add_box(path, part)
+                continue
+            if isinstance(part, spaces.Discrete):
+                sizes = [int(part.n)]
+            elif isinstance(part, spaces.MultiDiscrete):
+                sizes = part.nvec.ravel().tolist()
+            elif isinstance(part, spaces.MultiBinary):
+                sizes = [2] * int(np.prod(part.shape))
+            else:
+                raise UsageError(
+                    f"{spell('action', path)} is a {type(part).__name__} space, which is not supported. "
+                    "Use Discrete, MultiDiscrete, MultiBinary or Box, alone or in a Dict or Tuple."
+                )
+            self._columns[path] = slice(len(self.sizes), len(self.sizes) + len(sizes))
+            self.sizes += sizes
+        ends = np.cumsum(self.sizes, dtype=int).tolist()
+        # Where each discrete choice lies among a network's outputs. The continuous means follow them.
+        self.choices = [slice(end - size, end) for size, end in zip(self.sizes, ends, strict=True)]
+        self.logits = sum(self.sizes)
+        self.outputs = self.logits + self.continuous
+        if not self.outputs:
+            raise UsageError(f"the action space {space} is empty.")
+
+    def _add_box(self, path: Path, box: spaces.Box) -> None:
+        low, high = box.low.astype(float), box.high.astype(float)
+        # Bounds such as the largest float32 mean "none".
+        bounded = (np.abs(low) < 1e9) & (np.abs(high) < 1e9)
+        with np.errstate(invalid="ignore", over="ignore"):
+            centre = np.where(bounded, (low + high) / 2, np.clip(0.0, low, high))
+            self._affine[path] = centre, np.where(bounded, (high - low) / 2, 1.0)
+        self._columns[path] = slice(self.continuous, self.continuous + low.size)
+        self.continuous += low.size
+
+    def layout(self) -> dict[str, tuple[int, np.dtype]]:
+        """The width and dtype of each array that is in use."""
+        arrays = {"discrete": (len(self.sizes), np.dtype("int64")), "continuous": (self.continuous, np.dtype("float32"))}
+        return {name: entry for name, entry in arrays.items() if entry[0]}
+
+    def for_env(self, actions: Mapping[str, np.ndarray]) -> Any:
+        """A batch of actions inside the space, nested as Gymnasium's vector envs take them."""
+        return self._nest(self.space, (), actions)
+
+    def _nest(self, space: Any, path: Path, actions: Mapping[str, np.ndarray]) -> Any:
+        if path not in self._columns:
+            if isinstance(space, spaces.Dict):
+                return {key: self._nest(part, (*path, key), actions) for key, part in space.items()}
+            return tuple(self._nest(part, (*path, index), actions) for index, part in enumerate(space))
+        if path not in self._affine:
+            chosen = actions["discrete"][:, self._columns[path]].reshape(-1, *space.shape)
+            return (chosen + getattr(space, "start", 0)).astype(space.dtype, copy=False)
+        centre, half_range = self._affine[path]
+        values = centre + half_range * actions["continuous"][:, self._columns[path]].reshape(-1, *space.shape)
+        if space.dtype.kind != "f":
+            values = values.round()
+        return values.clip(space.low, space.high).astype(space.dtype)
+
+    def flat_mask(self, mask: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
+        """A mask as one bool for each logit. It may come flat, or in one piece for each part of the action."""
+        if isinstance(mask, Mapping):
+            mask = tuple(mask[key] for key in sorted(mask, key=str) if mask[key] is not None)
+        if isinstance(mask, tuple) or (isinstance(mask, list) and not batch and mask and np.ndim(mask[0])):
+            flat = np.concatenate([np.reshape(part, (*batch, -1)) for part in mask if part is not None], axis=-1)
+        else:
+            flat = np.reshape(mask, (*batch, -1))
+        if flat.shape[-1] != self.logits:
+            raise EnvFault(f"the action mask has {flat.shape[-1]} entries, but {self.space} needs {self.logits}.")
+        return flat.astype(bool)
+
+    def nothing_legal(self, masks: np.ndarray) -> np.ndarray:
+        """[N]: whether some choice has no legal value."""
+        return ~np.all([masks[:, choice].any(axis=1) for choice in self.choices], axis=0)
+
+
+def one_of(batch: Any, index: int) -> Any:
+    """One env's share of a nested batch."""
+    if isinstance(batch, dict):
+        return {key: one_of(part, index) for key, part in batch.items()}
+    if isinstance(batch, tuple):
+        return tuple(one_of(part, index) for part in batch)
+    return batch[index]

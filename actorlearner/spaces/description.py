@@ -1,0 +1,67 @@
+"""Spaces as plain data, and back."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+Path = tuple[str | int, ...]
+
+
+def walk(space: Space, path: Path = ()) -> Iterator[tuple[Path, Space]]:
+    """The leaves of a space. Dict keys are sorted, since Gymnasium's own order depends on how the Dict was made."""
+    if isinstance(space, spaces.Dict):
+        for key in sorted(space.spaces, key=str):
+            yield from walk(space[key], (*path, key))
+    elif isinstance(space, spaces.Tuple):
+        for index, part in enumerate(space.spaces):
+            yield from walk(part, (*path, index))
+    else:
+        yield path, space
+
+
+def spell(root: str, path: Path) -> str:
+    return root + "".join(f'["{part}"]' if isinstance(part, str) else f"[{part}]" for part in path)
+
+
+def describe(space: Space) -> dict[str, Any]:
+    if isinstance(space, spaces.Dict):
+        return {"type": "Dict", "parts": [[key, describe(space[key])] for key in sorted(space.spaces, key=str)]}
+    if isinstance(space, spaces.Tuple):
+        return {"type": "Tuple", "parts": [describe(part) for part in space.spaces]}
+    if isinstance(space, spaces.Box):
+        bounds = {"low": _bound(space.low), "high": _bound(space.high)}
+        return {"type": "Box", "shape": [int(n) for n in space.shape], "dtype": str(space.dtype), **bounds}
+    if isinstance(space, spaces.Discrete):
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": str(space.dtype)}
+    if isinstance(space, spaces.MultiDiscrete):
+        sizes = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
+        return {"type": "MultiDiscrete", "dtype": str(space.dtype), **sizes}
+    if isinstance(space, spaces.MultiBinary):
+        return {"type": "MultiBinary", "shape": [int(n) for n in space.shape]}
+    return {"type": "Text"}  # anything else was refused when its Spaces was made
+
+
+def rebuild(data: Mapping[str, Any]) -> Space:
+    match data["type"]:
+        case "Dict":
+            return spaces.Dict([(key, rebuild(part)) for key, part in data["parts"]])
+        case "Tuple":
+            return spaces.Tuple([rebuild(part) for part in data["parts"]])
+        case "Box":
+            low, high = (np.full(data["shape"], data[side], data["dtype"]) for side in ("low", "high"))
+            return spaces.Box(low, high, dtype=np.dtype(data["dtype"]).type)
+        case "Discrete":
+            space: Space = spaces.Discrete(data["n"], start=data["start"])
+            space.dtype = np.dtype(data["dtype"])
+            return space
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(data["nvec"], dtype=data["dtype"], start=data["start"])
+        case "MultiBinary":
+            return spaces.MultiBinary(data["shape"])
+    return spaces.Text(1)
+
+
+def _bound(values: np.ndarray) -> Any:
+    return values.flat[0].item() if values.size and (values == values.flat[0]).all() else values.tolist()
