@@ -21,7 +21,9 @@ def continues(planar: np.ndarray) -> np.ndarray:
     return moved
 
 
-def number(moved: np.ndarray, frames: int, first: np.ndarray | None = None, start: int = 0) -> tuple[np.ndarray, np.ndarray]:
+def number(
+    moved: np.ndarray, frames: int, first: np.ndarray | None = None, start: int = 0
+) -> tuple[np.ndarray, np.ndarray]:
     """Numbers the distinct frames from `start`, in order of time.
 
     `moved` is [T, B]. Where moved[0] is set, that stack is a known one, whose numbers are in `first` [B, frames].

@@ -19,7 +19,14 @@ class Returns(NamedTuple):
 
 @torch.no_grad()
 def gae(
-    *, rewards: Tensor, values: Tensor, next_values: Tensor, terminated: Tensor, truncated: Tensor, gamma: float, lam: float
+    *,
+    rewards: Tensor,
+    values: Tensor,
+    next_values: Tensor,
+    terminated: Tensor,
+    truncated: Tensor,
+    gamma: float,
+    lam: float,
 ) -> Returns:
     """Generalised advantage estimation (Schulman et al. 2016), with lambda-returns as targets."""
     deltas = _one_step(rewards, next_values, terminated, gamma) - values

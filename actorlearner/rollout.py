@@ -47,6 +47,11 @@ class Rollout:
         """[T, B]: whether the recurrent state is cleared after this step."""
         return self.terminated | self.truncated | ~self.valid
 
+    @property
+    def counted(self) -> Array:
+        """[T, B]: the steps that this rank learns from. Ranks that hold the same rollout each have a share."""
+        return self.valid & self.extras["share"] if "share" in self.extras else self.valid
+
     def map(self, change: Callable[[Array], Array], names: Sequence[str] = ARRAY_FIELDS) -> "Rollout":
         return replace(self, **{name: _each(change, getattr(self, name)) for name in names})
 
@@ -67,7 +72,9 @@ def stack(rollouts: Sequence[Rollout]) -> Rollout:
     if len(rollouts) == 1:
         return rollouts[0]
     starts = np.cumsum([0] + [len(rollout.slots) for rollout in rollouts])
-    shifted = [replace(r, final_index=r.final_index + np.array([0, start])) for r, start in zip(rollouts, starts, strict=False)]
+    shifted = [
+        replace(r, final_index=r.final_index + np.array([0, start])) for r, start in zip(rollouts, starts, strict=False)
+    ]
     arrays = {name: join([getattr(r, name) for r in shifted], int(name in _TIME_MAJOR)) for name in ARRAY_FIELDS}
     return Rollout(
         **arrays,

@@ -15,7 +15,7 @@ def problems(config: Config, replays: bool) -> Iterator[str]:
         )
     if fixed and actor.publish_every != 1:
         yield f"with --lag {actor.lag} weights go out after every batch: drop --publish-every, or use --lag free."
-    if not fixed and actor.actors and actor.max_lag < actor.publish_every - 1:
+    if not fixed and actor.actors and actor.max_lag is not None and actor.max_lag < actor.publish_every - 1:
         yield f"--max-lag {actor.max_lag} would drop every rollout: raise it to --publish-every or more."
     if actor.actors == 0 and actor.lag == 1:
         yield "--actors 0 cannot overlap acting and learning: use --lag 0, or --actors 1."
@@ -31,20 +31,32 @@ def problems(config: Config, replays: bool) -> Iterator[str]:
                 f"--env-workers ({workers}) must divide --envs-per-actor ({actor.envs_per_actor}), "
                 "and be even with --double-buffer."
             )
-    if algorithm.reward_min is not None and algorithm.reward_max is not None and algorithm.reward_min >= algorithm.reward_max:
+    if (
+        algorithm.reward_min is not None
+        and algorithm.reward_max is not None
+        and algorithm.reward_min >= algorithm.reward_max
+    ):
         yield f"--reward-min ({algorithm.reward_min}) must be below --reward-max ({algorithm.reward_max})."
     if algorithm.entropy_floor is not None and algorithm.entropy_floor > algorithm.entropy_coef:
         yield f"--entropy-floor ({algorithm.entropy_floor}) must not be above --entropy-coef ({algorithm.entropy_coef})."
     if algorithm.clip_floor is not None and algorithm.clip_floor > algorithm.clip:
         yield f"--clip-floor ({algorithm.clip_floor}) must not be above --clip ({algorithm.clip})."
-    if algorithm.algo in ("impala", "a2c") and (algorithm.epochs > 1 or algorithm.minibatch_size or algorithm.random_shift):
+    if algorithm.algo in ("impala", "a2c") and (
+        algorithm.epochs > 1 or algorithm.minibatch_size or algorithm.random_shift
+    ):
         yield f"{algorithm.algo} takes one gradient step a batch: --epochs, --minibatch-size and --random-shift need appo or ppo."
     if policy.policy is not None and (policy.core != "none" or policy.encoder != "auto" or policy.encoders):
         yield "--policy replaces the whole network: drop --core, --encoder and --encoders, or drop --policy."
     if cluster.cutoff_share < 1 and actor.actors:
         yield "--cutoff-share cuts short the rollouts of ranks that act themselves: add --actors 0."
-    if cluster.rank_data == "split" and actor.envs_per_actor * actor.batch_rollouts < cluster.learners:
-        yield f"--rank-data split needs an env for each of {cluster.learners} ranks: raise --envs-per-actor."
+    if cluster.cutoff_share < 1 and (actor.batch_rollouts > 1 or cluster.rank_data != "own"):
+        yield "--cutoff-share needs --batch-rollouts 1 and --rank-data own."
+    if cluster.rank_data == "shared" and algorithm.algo in ("impala", "a2c"):
+        yield "--rank-data shared has each rank sample minibatches: use --algo ppo or appo, or --rank-data split."
+    if cluster.key and not cluster.bind:
+        yield "--key guards the address in --bind, and there is none: add --bind, or drop --key."
+    if cluster.rank_data != "own" and actor.envs_per_actor * actor.batch_rollouts < cluster.learners:
+        yield f"--rank-data {cluster.rank_data} needs an env for each of {cluster.learners} ranks: raise --envs-per-actor."
     if config.run.resume_if_exists and not config.run.run_dir:
         yield "--resume-if-exists needs --run-dir, to know where to look."
     if replays:

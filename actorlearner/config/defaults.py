@@ -2,8 +2,6 @@
 
 from typing import Any
 
-BUILT_IN = ("impala", "appo", "ppo", "a2c", "dqn")
-
 _ALGORITHMS: dict[str, dict[str, Any]] = {
     "impala": {},
     "appo": {"epochs": 2, "minibatch_size": 512, "lr": 1e-3, "rollout_length": 32, "envs_per_actor": 32},

@@ -31,7 +31,9 @@ class EnvConfig:
     )
     env_kwargs: dict[str, Any] = option({}, "Keyword arguments for the env.")
     wrappers: tuple[Reference, ...] = option((), "Wrappers by import path, innermost first.")
-    env_workers: int | None = option(None, "Processes of each actor with the process back end; none: one an env.", least=1)
+    env_workers: int | None = option(
+        None, "Processes of each actor with the process back end; none: one an env.", least=1
+    )
     env_threads: int = option(1, "Threads of each ALE or EnvPool batch.", least=1)
     sticky_actions: float = option(0.0, "Atari: the chance that a frame repeats the last action.", least=0, most=1)
     terminal_on_life_loss: bool = option(False, "Learn as if a drop in info['lives'] ended the episode.")
@@ -41,14 +43,18 @@ class EnvConfig:
 class ActorConfig:
     """Actors and pacing"""
 
-    actors: int = option(1, "Local actor processes of each learner; 0 steps inline. Default: from the CPUs.", least=0, most=4096)
+    actors: int = option(
+        1, "Local actor processes of each learner; 0 steps inline. Default: from the CPUs.", least=0, most=4096
+    )
     envs_per_actor: int = option(64, "Envs that each actor steps as one batch.", least=1)
     rollout_length: int = option(16, "Steps of each env in one rollout.", least=1)
     batch_rollouts: int = option(1, "Rollouts in a batch. With a fixed lag: one from each actor by default.", least=1)
     queue_size: int = option(1, "Batches that may wait for the learner.", least=1)
     credits: int = option(2, "Rollouts that an actor may have under way when the lag is free.", least=1)
     lag: Literal["free", 0, 1] = option("free", "0 is synchronous and 1 is pipelined; both are reproducible.")
-    max_lag: int = option(64, "With a free lag, a rollout more batches old than this is dropped.", least=0)
+    max_lag: int | None = option(
+        None, "With a free lag, drop a rollout more batches old than this; none: 64, or more for many actors.", least=0
+    )
     publish_every: int = option(1, "Batches learned from between pushes of new weights.", least=1)
     double_buffer: bool = option(False, "Step half of an actor's envs while the policy acts on the other half.")
     actor_device: str = option("cpu", "Where actor processes run the policy.")
@@ -63,7 +69,9 @@ class PolicyConfig:
 
     hidden: tuple[int, ...] = option((64, 64), "Widths of the MLP.", least=1)
     activation: Literal["tanh", "relu", "elu", "gelu", "silu", "leaky_relu"] = option("tanh", "Activation function.")
-    encoder: Reference = option("auto", "For images: auto, nature, grid, resnet or mlp. Or your own, for all of the observation.")
+    encoder: Reference = option(
+        "auto", "For images: auto, nature, grid, resnet or mlp. Or your own, for all of the observation."
+    )
     encoders: dict[str, Any] = option({}, "An encoder, ours or yours, for single observation keys.")
     policy: Reference | None = option(None, "Your own network, in place of the encoders, core and output layer.")
     policy_kwargs: dict[str, Any] = option({}, "Keyword arguments for your own network or encoder.")
@@ -75,8 +83,12 @@ class PolicyConfig:
     log_std_init: float = option(0.0, "Initial log standard deviation of continuous actions, whose range is -1 to 1.")
     duelling: bool = option(True, "DQN: learn a state value and advantages.")
     normalise_observations: bool = option(True, "Centre and scale observations by running statistics.")
-    transforms: tuple[Reference, ...] = option((), "In order: grey, resize=HxW, crop=TOP,LEFT,H,W, stack=N or your own.")
-    frozen_encoder: Reference | None = option(None, "A run folder or a pretrained module that turns images into features.")
+    transforms: tuple[Reference, ...] = option(
+        (), "In order: grey, resize=HxW, crop=TOP,LEFT,H,W, stack=N or your own."
+    )
+    frozen_encoder: Reference | None = option(
+        None, "A run folder or a pretrained module that turns images into features."
+    )
 
 
 @dataclass(frozen=True)
@@ -107,7 +119,9 @@ class AlgorithmConfig:
     random_shift: int = option(0, "PPO: shift training images at random by up to this many pixels.", least=0)
     double_q: bool = option(True, "DQN: choose the next action with the online network.")
     target_period: int = option(100, "DQN: updates between copies to the target network.", least=1)
-    exploration: Literal["schedule", "spread"] = option("schedule", "DQN: one falling epsilon, or one for each env as in Ape-X.")
+    exploration: Literal["schedule", "spread"] = option(
+        "schedule", "DQN: one falling epsilon, or one for each env as in Ape-X."
+    )
     epsilon_start: float = option(1.0, "DQN: epsilon at the start.", least=0, most=1)
     epsilon_end: float = option(0.02, "DQN: epsilon at the end of its schedule.", least=0, most=1)
     epsilon_fraction: float = option(0.1, "DQN: the share of --steps over which epsilon falls.", above=0, most=1)
@@ -131,7 +145,9 @@ class ReplayConfig:
 
     replay_size: int = option(100_000, "Observations that the replay buffer holds.", least=1)
     replay_start: int = option(2_000, "Transitions to gather before the first update.", least=1)
-    updates_per_step: float = option(1 / 16, "Updates for each env step: 4 for each step of 64 envs is 0.0625.", above=0)
+    updates_per_step: float = option(
+        1 / 16, "Updates for each env step: 4 for each step of 64 envs is 0.0625.", above=0
+    )
     n_step: int = option(3, "Rewards in a target before it bootstraps.", least=1)
     prioritised: bool = option(False, "Sample by the size of the last error.")
     priority_alpha: float = option(0.6, "Exponent of the priorities.", least=0, most=1)
@@ -164,7 +180,7 @@ class ClusterConfig:
         "own", "Each rank has its own actors, or rank 0 splits or shares the data of its actors."
     )
     cutoff_share: float = option(1.0, "DD-PPO: cut a rollout short once this share of ranks is done.", above=0, most=1)
-    rank_timeout: float = option(120.0, "Seconds that a rank waits for the others.", above=0)
+    rank_timeout: float = option(60.0, "Seconds that a rank waits for one that makes no progress.", above=0)
 
 
 @dataclass(frozen=True)

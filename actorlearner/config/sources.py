@@ -20,7 +20,9 @@ PRESETS = Path(__file__).parent / "presets"
 _NULL = "<none>"
 
 
-def gather(source: str | os.PathLike[str] | None, overrides: Mapping[str, Any], as_flags: bool = False) -> dict[str, Any]:
+def gather(
+    source: str | os.PathLike[str] | None, overrides: Mapping[str, Any], as_flags: bool = False
+) -> dict[str, Any]:
     """Overrides beat the environment, which beats the source. Every problem is reported at once."""
     problems: list[str] = []
     options = _from_file(_find(source), problems) if source is not None else {}
@@ -103,7 +105,9 @@ def _from_file(path: Path, problems: list[str]) -> dict[str, Any]:
     for number, line in enumerate(lines, 1):
         # TOML reads "C:\new\runs" as holding a line feed and a carriage return.
         if re.match(r'\s*[\w-]+\s*=\s*"(?:[A-Za-z]:|\.{0,2}|[\w -]+)\\[^\\"u]', line):
-            raise UsageError(f"{path}, line {number}: a backslash in double quotes is an escape. Use / or single quotes.")
+            raise UsageError(
+                f"{path}, line {number}: a backslash in double quotes is an escape. Use / or single quotes."
+            )
     try:
         raw = tomllib.loads("\n".join(lines))
     except tomllib.TOMLDecodeError as error:

@@ -44,8 +44,8 @@ def open_batch(
         from actorlearner.envs import ProcessVectorEnv
 
         workers = workers or (1 if maker.is_vectorised() else size)
-        mode = None if maker.is_vectorised() else AutoresetMode.SAME_STEP
-        batch = NativeBatch(ProcessVectorEnv(maker, workers, size // workers, autoreset_mode=mode), size, frames)
+        pool = ProcessVectorEnv(maker, workers, size // workers, autoreset_mode=AutoresetMode.SAME_STEP)
+        batch = NativeBatch(pool, size, frames)
     elif backend != "sync" and maker.is_vectorised():
         batch = NativeBatch(maker.vector(size), size, frames)
     elif backend == "native":

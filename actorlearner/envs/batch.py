@@ -86,7 +86,11 @@ class EnvBatch(ABC):
         slots = ended.nonzero()[0]
         self.episodes = {}
         if len(slots):
-            self.episodes = {"slot": slots + self.first_slot, "return": self._returns[slots], "length": self._lengths[slots]}
+            self.episodes = {
+                "slot": slots + self.first_slot,
+                "return": self._returns[slots],
+                "length": self._lengths[slots],
+            }
             self.episodes |= {f"info/{key}": values for key, values in step.final_info.items()}
             self._returns[slots] = self._lengths[slots] = 0
 
@@ -125,11 +129,9 @@ class EnvBatch(ABC):
 
     def _check_choices(self, obs: Observations) -> None:
         for leaf in self.spaces.leaves:
-            if leaf.sizes:
-                index = obs[leaf.key].reshape(self.size, -1) - np.array(leaf.starts)
-                if (outside := ((index < 0) | (index >= leaf.sizes)).any(axis=1)).any():
-                    slot = int(outside.argmax())
-                    raise self.fault(slot, f"{leaf.name} is {obs[leaf.key][slot]}, which lies outside its space.")
+            if leaf.sizes and (outside := leaf.outside(obs[leaf.key])).any():
+                slot = int(outside.argmax())
+                raise self.fault(slot, f"{leaf.name} is {obs[leaf.key][slot]}, which lies outside its space.")
         if MASK in obs and (empty := self.spaces.actions.nothing_legal(obs[MASK])).any():
             raise self.fault(int(empty.argmax()), "the action mask allows nothing. End the episode, or allow a no-op.")
 
@@ -147,7 +149,9 @@ def numbers_in(info: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:
     for key, value in info.items():
         if isinstance(value, Mapping):
             found |= numbers_in(value, f"{prefix}{key}/")
-        elif isinstance(value, int | float) or (getattr(value, "shape", None) == () and np.asarray(value).dtype.kind in "biuf"):
+        elif isinstance(value, int | float) or (
+            getattr(value, "shape", None) == () and np.asarray(value).dtype.kind in "biuf"
+        ):
             found[f"{prefix}{key}"] = float(value)
     return found
 

@@ -16,7 +16,9 @@ class EnvPool:
         try:
             import envpool
         except ModuleNotFoundError:
-            raise UsageError("--env-backend envpool needs the `envpool` extra: in the checkout, pip install '.[envpool]'.") from None
+            raise UsageError(
+                "--env-backend envpool needs the `envpool` extra: in the checkout, pip install '.[envpool]'."
+            ) from None
         name, known = str(maker.env).removeprefix("ALE/"), envpool.list_all_envs()
         if name not in known:
             raise UsageError(f"EnvPool has no env {name!r}.{suggestion(name, known)} Other back ends take any env.")

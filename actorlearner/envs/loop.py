@@ -55,7 +55,9 @@ class LoopBatch(EnvBatch):
                 observation, reward, terminated, truncated, info = result
                 step.reward[slot] = reward if type(reward) is float else np.asarray(reward).item()
             except (ValueError, TypeError):
-                raise self.fault(slot, "step must return (observation, one reward, terminated, truncated, info).") from None
+                raise self.fault(
+                    slot, "step must return (observation, one reward, terminated, truncated, info)."
+                ) from None
             if lives is not None:
                 if "lives" not in info:
                     step.lives = None

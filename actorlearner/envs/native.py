@@ -124,7 +124,9 @@ class NativeBatch(EnvBatch):
         if self.mode is AutoresetMode.SAME_STEP:
             observation, holder = info.get("final_obs"), info.get("final_info", {})
             if observation is None:
-                raise EnvFault('a vector env in SAME_STEP mode must give info["final_obs"] when it truncates an episode.')
+                raise EnvFault(
+                    'a vector env in SAME_STEP mode must give info["final_obs"] when it truncates an episode.'
+                )
         leaves, masks = self.spaces.leaves, None
         if isinstance(observation, list) or getattr(observation, "dtype", None) == np.dtype(object):
             each = [observation[slot] for slot in slots]
@@ -135,7 +137,11 @@ class NativeBatch(EnvBatch):
             final = {key: array[slots] for key, array in self._leaves(observation).items()}
             holder = observation if self.spaces.mask == "observation" else holder
         if self.spaces.mask:
-            if masks is None and isinstance(holder, Mapping) and getattr(holder.get(MASK), "dtype", object) != np.dtype(object):
+            if (
+                masks is None
+                and isinstance(holder, Mapping)
+                and getattr(holder.get(MASK), "dtype", object) != np.dtype(object)
+            ):
                 masks = self.spaces.actions.flat_mask(holder[MASK], (self.size,))[slots]
             final[MASK] = np.ones((len(slots), self.spaces.actions.logits), bool) if masks is None else masks
         return final

@@ -54,7 +54,10 @@ class Actions:
 
     def layout(self) -> dict[str, tuple[int, np.dtype]]:
         """The width and dtype of each array that is in use."""
-        arrays = {"discrete": (len(self.sizes), np.dtype("int64")), "continuous": (self.continuous, np.dtype("float32"))}
+        arrays = {
+            "discrete": (len(self.sizes), np.dtype("int64")),
+            "continuous": (self.continuous, np.dtype("float32")),
+        }
         return {name: entry for name, entry in arrays.items() if entry[0]}
 
     def for_env(self, actions: Mapping[str, np.ndarray]) -> Any:

@@ -37,6 +37,13 @@ class Leaf:
     def is_screen(self) -> bool:
         return self.axes is not None and min(self.shape[self.axes.index(side)] for side in "HW") >= SCREEN_SIDE
 
+    def outside(self, values: np.ndarray) -> np.ndarray:
+        """Which of a batch of discrete values lie outside the space."""
+        if not self.sizes:
+            return np.zeros(0, bool)
+        index = values.reshape(-1, len(self.sizes)) - np.array(self.starts)
+        return ((index < 0) | (index >= self.sizes)).any(axis=1)
+
     def pick(self, observation: Any) -> Any:
         try:
             for part in self.path:

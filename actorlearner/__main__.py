@@ -1,0 +1,5 @@
+import sys
+
+from actorlearner.cli import main
+
+sys.exit(main())

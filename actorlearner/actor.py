@@ -1,0 +1,120 @@
+"""The actor loop, and how an actor joins a learner."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from actorlearner import hardware
+from actorlearner.collector import Collector, Place
+from actorlearner.config import sources
+from actorlearner.config.schema import Config, PolicyConfig
+from actorlearner.errors import RunFailed
+from actorlearner.policy import weights
+from actorlearner.policy.blueprint import Blueprint
+from actorlearner.policy.policy import PRECISIONS, Policy
+from actorlearner.runs.profiles import profiled
+from actorlearner.transport.keys import Key
+from actorlearner.transport.link import Finished, Link, Lost
+from actorlearner.transport.rollouts import Layout, to_message
+
+log = logging.getLogger(__name__)
+_IMPORTED = ("wrappers", "encoder", "encoders", "policy", "transforms", "frozen_encoder")
+
+
+def act(
+    link: Link, collector: Collector, changing: weights.Weights, layout: Layout, in_order: bool, compress: bool
+) -> None:
+    """Ends only by an exception: the link raises when the learner has finished or gone."""
+    version = 0
+    while True:
+        if grant := link.wait_for_credit(in_order):
+            changing.load(grant["weights"])
+            version = grant["version"]
+        rollout = collector.collect(version)
+        link.send(to_message(rollout, layout, frames_once=compress), compress)
+
+
+@dataclass(frozen=True)
+class Actor:
+    """What an actor is started with. It learns the rest from the learner."""
+
+    address: str
+    key: Key | None = None
+    give_up: float = 300.0  # seconds without a learner
+    profile: Path | None = None
+    id: int | None = None  # of a supervised actor
+    # Options that beat the learner's: objects that have no import path, and what the user has pinned.
+    own: Mapping[str, Any] = field(default_factory=dict)
+    # The modules and files that the learner may have this actor import; None allows any.
+    allowed: tuple[str, ...] | None = None
+
+    def run(self) -> None:
+        """Returns when a learner has finished."""
+        while True:
+            try:
+                with closing(Link(self.address, self.key, patient=self.id is not None)) as link:
+                    self._stay(link, link.join(self.give_up, self.id))
+            except Finished:
+                return
+            except Lost as lost:
+                if self.id is not None:
+                    return
+                log.warning(f"{lost}; joining again")
+
+    def _stay(self, link: Link, welcome: Mapping[str, Any]) -> None:
+        options = sources.restore(welcome["options"]) | dict(self.own)
+        config = Config.of(options)
+        if self.allowed is not None:
+            _check_imports([welcome["options"], welcome["blueprint"]], self.allowed)
+        device = hardware.device(config.actor.actor_device, "--actor-device")
+        place = Place(welcome["id"], welcome["rank"], str(device), welcome["start_version"], welcome["incarnation"])
+        with ExitStack() as stack:
+            stack.enter_context(hardware.computing(config.actor.actor_threads))
+            stack.enter_context(profiled(self.profile, f"{welcome['prefix']}actor-{place.actor_id}"))
+            objects = {name: value for name, value in self.own.items() if name in PolicyConfig.__dataclass_fields__}
+            policy = Policy(Blueprint.rebuild(welcome["blueprint"], objects)).to(device).eval().requires_grad_(False)
+            weights.fixed(policy).load(np.asarray(welcome["fixed"]))
+            policy.precision = PRECISIONS[config.compute.precision]
+            changing = weights.changing(policy, cast=True)
+            collector = stack.enter_context(closing(Collector(config, place, link.beat)))
+            link.ready(collector.spaces.describe(), changing.fingerprint)
+            if difference := collector.spaces.differs_from(policy.spaces):
+                log.warning(f"this actor's env has {difference}")
+                link.wait_for_credit(in_order=True)  # the learner answers with its refusal
+            collector.attach(policy)
+            if self.id is None:
+                log.info(f"actor {place.actor_id} of {self.address}: {config.actor.envs_per_actor} envs on {device}")
+            compress = config.cluster.compress == "on" or (
+                config.cluster.compress == "auto" and self.address.startswith("tcp")
+            )
+            act(link, collector, changing, layout_of(config, policy), config.actor.lag != "free", compress)
+
+
+def _check_imports(value: Any, allowed: tuple[str, ...], named: bool = False) -> None:
+    """Refuses the import paths in a learner's options that the user has not allowed."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            _check_imports(item, allowed, named or key in _IMPORTED)
+    elif isinstance(value, list):
+        for item in value:
+            _check_imports(item, allowed, named)
+    elif named and isinstance(value, str) and (where := value.rpartition(":")[0]) and where not in allowed:
+        raise RunFailed(
+            f"the learner names {value}, which this actor would import. If you trust it, add --allow {where}."
+        )
+
+
+def layout_of(config: Config, policy: Policy) -> Layout:
+    actor, spaces = config.actor, policy.spaces
+    return Layout(
+        actor.rollout_length,
+        actor.envs_per_actor,
+        policy.leaves + spaces.mask_leaves,
+        spaces.actions,
+        policy.state_size,
+    )

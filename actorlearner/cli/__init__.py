@@ -1,0 +1,43 @@
+"""The command line. Each command's module has `configure(parser)` and `run(arguments)`, and imports torch late."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from actorlearner.cli import actor, check, evaluate, keygen, learner, presets, resume, train
+from actorlearner.cli.flags import Parser, tidy
+from actorlearner.errors import RunFailed, UsageError, suggestion
+
+COMMANDS = {
+    "train": train,
+    "learner": learner,
+    "actor": actor,
+    "resume": resume,
+    "eval": evaluate,
+    "check": check,
+    "keygen": keygen,
+    "presets": presets,
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = Parser(prog="actorlearner", description="Asynchronous actor-learner reinforcement learning.")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for name, module in COMMANDS.items():
+        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    if os.getcwd() not in sys.path:  # as under `python -m`, but last, so that it hides no installed package
+        sys.path.append(os.getcwd())
+    try:
+        if words and not words[0].startswith("-") and words[0] not in COMMANDS:
+            raise UsageError(f"unknown command {words[0]}.{suggestion(words[0], COMMANDS)} See `actorlearner --help`.")
+        if not words or words[0] not in COMMANDS:
+            parser.parse_args(words)
+            parser.print_help()
+            return 2
+        return COMMANDS[words[0]].run(commands.choices[words[0]].parse_args(tidy(words[1:])))
+    except (UsageError, RunFailed) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,98 @@
+"""Flags, made from the config's classes. Their values stay text here: `config.values` reads them, as it does files."""
+
+import argparse
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import MISSING, Field, fields
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from actorlearner.config import sources, values
+from actorlearner.config.schema import OPTIONS, SECTIONS, flag
+from actorlearner.errors import UsageError, suggestion
+
+_SWITCHES = {flag(name): entry for name, entry in OPTIONS.items() if entry.type is bool}
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, **settings)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # its own takes -1e3 for a flag
+
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        arguments, rest = self.parse_known_args(args, namespace)
+        unknown = [word.partition("=")[0] for word in rest if word.startswith("--")]
+        sources.refuse([f"unknown option {word}.{suggestion(word, self._option_string_actions)}" for word in unknown])
+        if rest:
+            self.error(f"did not expect {' '.join(rest)}")
+        return arguments
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+
+def add_options(parser: argparse.ArgumentParser, only: Collection[str] = OPTIONS) -> None:
+    for kind in SECTIONS:
+        entries = [entry for entry in fields(kind) if entry.name in only]
+        group = parser.add_argument_group(kind.__doc__) if entries else parser
+        for entry in entries:
+            settings: dict[str, Any] = {"metavar": placeholder(entry)}
+            if entry.type is bool:
+                settings = {"action": argparse.BooleanOptionalAction}
+            elif get_origin(entry.type) in (tuple, dict):
+                settings |= {"nargs": "*", "action": "store" if entry.name == "hidden" else "extend"}
+            text = f"{entry.metadata['help']} [{shown}]" if (shown := shown_default(entry)) else entry.metadata["help"]
+            group.add_argument(flag(entry.name), help=text.replace("%", "%%"), default=argparse.SUPPRESS, **settings)
+
+
+def options_in(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name, value in vars(arguments).items() if name in OPTIONS}
+
+
+def placeholder(entry: Field) -> str:
+    kind = values.bare_type(entry)
+    if get_origin(kind) is Literal:
+        return "|".join(map(str, get_args(kind)))
+    kind = get_args(kind)[0] if get_origin(kind) is tuple else get_origin(kind) or kind
+    return {int: "N", float: "X", dict: "KEY=VALUE", bool: ""}.get(kind, "NAME")
+
+
+def shown_default(entry: Field) -> str:
+    if entry.default in (MISSING, None, ()) or "Default:" in entry.metadata["help"]:
+        return ""
+    if isinstance(entry.default, bool):
+        return "on" if entry.default else "off"
+    return " ".join(map(str, entry.default)) if isinstance(entry.default, tuple) else str(entry.default)
+
+
+def positive(text: str) -> int:
+    try:
+        if (number := values.count(text)) > 0:
+            return number
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
+    raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
+
+
+def tidy(words: Sequence[str]) -> list[str]:
+    """Takes `--envs_per_actor` for `--envs-per-actor`, and `--profile false` for `--no-profile`."""
+    tidied: list[str] = []
+    for word in words:
+        name, equals, value = word.partition("=")
+        name = name.lower().replace("_", "-")
+        parts = (
+            [word]
+            if not word.startswith("--")
+            else [name, value]
+            if equals and name in _SWITCHES
+            else [name + equals + value]
+        )
+        for part in parts:
+            if (
+                tidied
+                and tidied[-1] in _SWITCHES
+                and part.lower() in ("true", "false", "yes", "no", "on", "off", "0", "1")
+            ):
+                tidied[-1] = tidied[-1] if values.parse(_SWITCHES[tidied[-1]], part) else f"--no-{tidied[-1][2:]}"
+            else:
+                tidied.append(part)
+    return tidied

@@ -1,0 +1,23 @@
+"""Train with a learner and its local actors."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from actorlearner.cli.flags import add_options, options_in
+from actorlearner.config import sources
+from actorlearner.launch.api import start
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.usage = "%(prog)s [SOURCE] [options]"
+    parser.epilog = (
+        "Defaults in brackets are IMPALA's on flat observations; a run's config.toml has those that applied."
+    )
+    parser.add_argument("source", nargs="?", metavar="SOURCE", help="A preset's name or a TOML file.")
+    add_options(parser)
+
+
+def run(arguments: Namespace, mode: str = "train", resume: Path | None = None) -> int:
+    options = sources.gather(getattr(arguments, "source", None), options_in(arguments), as_flags=True)
+    number = start(options, mode, resume).summary.get("signal")
+    return 128 + number if number else 0

@@ -1,0 +1,94 @@
+"""Plays an env at random, through the code that actors use."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from actorlearner.config.schema import EnvConfig
+from actorlearner.envs.backends import close_in_time, open_batch
+from actorlearner.envs.batch import EnvBatch, Observations
+from actorlearner.envs.native import NativeBatch
+from actorlearner.spaces import Spaces
+from actorlearner.spaces.description import walk
+from actorlearner.spaces.observations import MASK
+
+_SECONDS, _REPEATED_STEPS = 2.0, 20
+
+
+def check(config: EnvConfig, size: int, say: Callable[[str], None]) -> int:
+    """Says what it finds, and returns the number of problems. One that ends the trial is raised."""
+    with _opened(config, size) as envs:
+        obs = envs.reset(0)
+        spaces, rng = envs.spaces, np.random.default_rng(0)
+        kind = f"a vector env in {envs.mode.name} mode" if isinstance(envs, NativeBatch) else "plain envs in a loop"
+        say(f"{spaces}\nback end: {kind}")
+        trace, returns, notes, steps, spent = [_copy(obs)], [], {}, 0, 0.0
+        start = time.monotonic()
+        while time.monotonic() - start < _SECONDS or len(trace) < 2:
+            actions, before = _random_actions(spaces, obs, size, rng), time.perf_counter()
+            envs.send(actions)
+            step = envs.recv()
+            spent, steps, obs = spent + time.perf_counter() - before, steps + int(step.valid.sum()), step.obs
+            returns += [score for score in envs.episodes.get("return", ()) if np.isfinite(score)]
+            notes |= dict.fromkeys(_out_of_bounds(spaces, obs))
+            if len(trace) <= _REPEATED_STEPS:
+                trace.append(_copy(obs))
+        problems = list({fault.partition(": ")[2]: fault for fault in envs.faults}.values())
+    say(
+        f"speed: {steps / spent:,.0f} steps/s with {size} envs, or {1e6 * spent / max(steps, 1):,.1f} microseconds a step"
+    )
+    if returns:
+        say(f"random play: mean return {np.mean(returns):.2f} over {len(returns):,} episodes")
+    else:
+        notes[
+            f"no episode ended in {steps // size:,} steps of each env. Returns are reported only as episodes end."
+        ] = None
+    if not _repeats(config, size, trace):
+        notes["the same seed and actions gave other observations, so runs will not be reproducible."] = None
+    for name in spaces.left_out:
+        notes[f"{name} is text, and is left out of what the policy sees."] = None
+    for line in [*(f"note: {note}" for note in notes), *(f"problem: {problem}" for problem in problems)]:
+        say(line)
+    return len(problems)
+
+
+@contextmanager
+def _opened(config: EnvConfig, size: int) -> Iterator[EnvBatch]:
+    envs = open_batch(config, size, 0, workers=config.env_workers)
+    try:
+        yield envs
+    finally:
+        close_in_time(envs.close)
+
+
+def _repeats(config: EnvConfig, size: int, trace: list[Observations]) -> bool:
+    with _opened(config, size) as envs:
+        obs, rng = envs.reset(0), np.random.default_rng(0)
+        for earlier in trace:
+            if not all(np.array_equal(obs[key], earlier[key]) for key in obs):
+                return False
+            envs.send(_random_actions(envs.spaces, obs, size, rng))
+            obs = envs.recv().obs
+    return True
+
+
+def _random_actions(spaces: Spaces, obs: Observations, size: int, rng: np.random.Generator) -> object:
+    actions = spaces.actions
+    scores = rng.random((size, actions.logits)) + obs.get(MASK, 0)
+    discrete = np.array([scores[:, choice].argmax(1) for choice in actions.choices]).T
+    return actions.for_env({"discrete": discrete, "continuous": rng.uniform(-1, 1, (size, actions.continuous))})
+
+
+def _out_of_bounds(spaces: Spaces, obs: Observations) -> Iterator[str]:
+    parts = dict(walk(spaces.observation_space))
+    for leaf in spaces.leaves:
+        box = parts[leaf.path]
+        if isinstance(box, Box) and ((obs[leaf.key] < box.low) | (obs[leaf.key] > box.high)).any():
+            yield f"{leaf.name} has values outside the bounds of its space. Training does not rely on the bounds."
+
+
+def _copy(obs: Observations) -> Observations:
+    return {key: array.copy() for key, array in obs.items()}

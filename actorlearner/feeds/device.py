@@ -1,0 +1,38 @@
+"""Moves arrays to the learner's device."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Mover:
+    """On CUDA, arrays are pinned and copied on a stream of their own, beside the update that is still running."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    @contextmanager
+    def moving(self) -> Iterator[Callable[[np.ndarray], Tensor]]:
+        """Gives the function that moves one array. Its results may be used once the block has ended."""
+        if self._stream is None:
+            yield torch.from_numpy if self.device.type == "cpu" else lambda array: _tensor(array).to(self.device)
+            return
+        main = torch.cuda.current_stream(self.device)
+
+        def move(array: np.ndarray) -> Tensor:
+            moved = _tensor(array).pin_memory().to(self.device, non_blocking=True)
+            moved.record_stream(main)  # or its memory could be reused while the update reads it
+            return moved
+
+        with torch.cuda.stream(self._stream):
+            yield move
+        main.wait_stream(self._stream)
+
+
+def _tensor(array: np.ndarray) -> Tensor:
+    # Networks take float32, and MPS has no float64.
+    return torch.from_numpy(np.ascontiguousarray(array, np.float32 if array.dtype == np.float64 else None))

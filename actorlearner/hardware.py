@@ -1,0 +1,63 @@
+"""What this machine offers, and the settings of a process that computes."""
+
+import ctypes
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+from threadpoolctl import threadpool_limits
+
+from actorlearner.errors import UsageError
+
+
+def cpus() -> int:
+    """Those that this process may use, by its affinity and its container's quota."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        count = min(count, max(1, quota // period))
+    return count
+
+
+def device(name: str, option: str = "--device", local_rank: int = 0) -> torch.device:
+    """A bare `cuda` is the card of this rank."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        found = torch.device(f"cuda:{local_rank}" if name.lower() == "cuda" else name.lower())
+        torch.zeros(1, device=found).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).strip().splitlines()[0][:200]
+        raise UsageError(
+            f"{option} {name} cannot be used here ({cause}). Use auto, cpu, or a GPU that is there."
+        ) from None
+    return found
+
+
+def has_bf16(where: torch.device) -> bool:
+    """Whether bf16 is faster than fp32 there, and not merely emulated."""
+    if where.type == "cuda":
+        return torch.cuda.get_device_capability(where)[0] >= 8
+    return where.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
+
+
+@contextmanager
+def computing(threads: int) -> Iterator[None]:
+    """Limits torch's and BLAS's threads, and has freed memory kept for reuse."""
+    if sys.platform == "linux":
+        # glibc gives large blocks back to the kernel, so each rollout and activation would fault its pages in anew.
+        with suppress(AttributeError, OSError):
+            mallopt, trim_threshold, mmap_threshold, top_pad = ctypes.CDLL(None).mallopt, -1, -3, -2
+            mallopt(mmap_threshold, 2**25)
+            mallopt(trim_threshold, 2**28)
+            mallopt(top_pad, 2**26)
+    before = torch.get_num_threads()
+    with threadpool_limits(threads, user_api="blas"):
+        torch.set_num_threads(threads)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)

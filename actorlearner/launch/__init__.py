@@ -1,0 +1,1 @@
+"""Assembles a run from its options, and keeps its processes alive."""

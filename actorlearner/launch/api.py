@@ -1,0 +1,62 @@
+"""`actorlearner.train` and `actorlearner.load_policy`."""
+
+import os
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from actorlearner import processes
+from actorlearner.config import sources
+
+if TYPE_CHECKING:
+    from actorlearner.launch.ranks import Outcome
+    from actorlearner.policy.policy import Policy
+
+
+@dataclass(frozen=True)
+class Result:
+    """How a run ended. `summary` is its summary.json, whose entries are attributes too."""
+
+    run_dir: Path
+    summary: dict[str, Any]
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return vars(self)["summary"][name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+
+def train(source: str | os.PathLike[str] | None = None, /, **options: Any) -> Result:
+    """Trains with local actors. `source` is a preset or a TOML file, and `options` beat it.
+
+    On Ctrl-C or another signal to stop, the run is saved, and then the signal takes its usual course.
+    """
+    outcome = start(sources.gather(source, options), "train")
+    if number := outcome.summary.get("signal"):
+        signal.raise_signal(number)
+    return Result(outcome.folder, outcome.summary)
+
+
+def load_policy(run: "str | os.PathLike[str] | Result", /, **objects: Any) -> "Policy":
+    """The policy of a run folder's newest good checkpoint, or of a checkpoint file, on the CPU.
+
+    A class of the user's that the checkpoint names is imported. One that has no import path is passed again here,
+    under its option's name: `policy`, `encoder`, `encoders`, `transforms` or `frozen_encoder`.
+    """
+    from actorlearner.launch.policies import saved_policy
+    from actorlearner.runs import checkpoints
+
+    path = run.run_dir if isinstance(run, Result) else Path(run).expanduser()
+    return saved_policy(checkpoints.newest(path)[1], objects).eval()
+
+
+def start(options: dict[str, Any], mode: str, resume: Path | None = None) -> "Outcome":
+    if mode == "train" and (options.get("actors") != 0 or options.get("learners", 1) > 1):
+        # Before this process imports torch, so that both do it at once.
+        processes.preload("actorlearner.launch.supervisor")
+    from actorlearner.launch.plan import Request
+    from actorlearner.launch.ranks import launch
+
+    return launch(Request(options, mode, resume))

@@ -1,0 +1,108 @@
+"""Decides what is to be run: a new run, or the rest of a saved one."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from actorlearner.config import sources
+from actorlearner.config.schema import Config, PolicyConfig, flag, plain
+from actorlearner.errors import UsageError
+from actorlearner.launch.resolve import anchored, resolve
+from actorlearner.rollout import POLICY
+from actorlearner.runs import checkpoints, folder
+from actorlearner.runs.folder import Folder
+from actorlearner.spaces import Spaces
+
+log = logging.getLogger(__name__)
+_FIXED = {entry.name for entry in fields(PolicyConfig)} | {"algo", "optimiser", "warm_start"}
+_UNSAVED = ("run_dir", "resume_if_exists")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for."""
+
+    options: Mapping[str, Any]
+    mode: str = "train"  # or "learner", which starts no actors
+    resume: Path | None = None
+
+
+@dataclass
+class Plan:
+    config: Config
+    spaces: Spaces
+    mode: str
+    checkpoint_path: Path | None = None
+    checkpoint: Mapping[str, Any] | None = field(default=None, repr=False)
+
+    def forget_checkpoint(self) -> None:
+        """Once it has been restored from: it may hold a whole replay buffer."""
+        self.checkpoint = None
+
+
+def make_plan(request: Request, stack: ExitStack, local_ranks: int | None = None) -> tuple[Plan, Folder | None]:
+    """A folder that already holds the run comes back locked. Nothing in it has been changed yet."""
+    given, start = anchored(request.options), request.resume
+    wanted = Path(given["run_dir"]).expanduser() if given.get("run_dir") else None
+    if start is None and not (wanted and given.get("resume_if_exists") and folder.is_run(wanted)):
+        if wanted:
+            folder.refuse_if_taken(wanted)
+        return Plan(*resolve(given, request.mode, local_ranks), request.mode), None
+    start = start or wanted
+    assert start
+    home = start.parent.parent if start.is_file() else start
+    if not folder.is_run(home):
+        hint = "Use it with --warm-start." if start.is_file() else "Name the folder that `train` printed."
+        raise UsageError(f"{start} is {'not in a' if start.is_file() else 'no'} run folder. {hint}")
+    if wanted and wanted.resolve() != home.resolve():
+        raise UsageError(f"a run goes on in its own folder: drop --run-dir, or copy {home} there and resume the copy.")
+    held = Folder(home)
+    stack.callback(held.close)
+    started_by = held.mode()
+    mode, given = started_by if request.resume else request.mode, given | {"run_dir": str(home)}
+    if request.resume is None and not checkpoints.listed(home):
+        log.warning(f"the run in {home} ended before its first checkpoint, so it starts again from step 0")
+        return Plan(*resolve(given, mode, local_ranks), mode), held
+    path, checkpoint = checkpoints.newest(start)
+    config, spaces = resolve(_changed(checkpoint, given), mode, local_ranks)
+    if difference := spaces.differs_from(Spaces.rebuild(checkpoint["policies"][POLICY]["blueprint"]["spaces"])):
+        raise UsageError(f"cannot resume: --env now has {difference}. Start a new run.")
+    log.info(f"resuming from {path}, at step {checkpoint['run']['env_steps']:,}")
+    return Plan(config, spaces, mode, path.absolute(), checkpoint), held
+
+
+def _changed(checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The saved options with the user's changes, each of which is logged or refused."""
+    saved = sources.restore(checkpoint["options"])
+    before = plain(Config.of(saved).options())
+    changes = {name: value for name, value in plain(given).items() if name not in _UNSAVED and value != before[name]}
+    fixed = _FIXED | ({"replay_size"} if "buffer" in checkpoint["feed"] else set())
+    sources.refuse(
+        [
+            f"{flag(name)} cannot change on resume: the run has {before[name]}, not {changes[name]}. Drop it, or start a new run."
+            for name in sorted(changes.keys() & fixed)
+            if not _moved(before[name], changes[name])
+        ]
+    )
+    options = saved | dict(given)
+    if changes.get("precision") == "auto":
+        options["precision"] = before["precision"]
+        del changes["precision"]
+    if options["lag"] != "free" and changes.keys() & {"actors", "lag"} and "batch_rollouts" not in given:
+        each = max(1, before["batch_rollouts"] // max(1, before["actors"]))
+        if (rollouts := each * max(1, options["actors"])) != before["batch_rollouts"]:
+            options["batch_rollouts"] = changes["batch_rollouts"] = rollouts
+    for name, value in changes.items():
+        log.info(f"{flag(name)} changes from {before[name]} to {value}")
+    return options
+
+
+def _moved(before: Any, after: Any) -> bool:
+    """Whether both name the same class of the user's, which now lives elsewhere."""
+    if not (isinstance(before, str) and isinstance(after, str)):
+        return False
+    old, new = (name.replace("<object> ", ":").rpartition(":") for name in (before, after))
+    return bool(old[1] and new[1]) and old[2] == new[2]

@@ -1,0 +1,83 @@
+"""Builds the policy that a run starts with, or that a run has saved."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from actorlearner import algorithms
+from actorlearner.config.schema import PolicyConfig, plain
+from actorlearner.errors import UsageError, suggestion
+from actorlearner.launch.plan import Plan
+from actorlearner.policy.blueprint import Blueprint
+from actorlearner.policy.policy import Policy
+from actorlearner.rollout import POLICY
+from actorlearner.runs import checkpoints
+
+OBJECTS = ("policy", "encoder", "encoders", "transforms", "frozen_encoder")
+
+
+def saved_policy(checkpoint: Mapping[str, Any], objects: Mapping[str, Any] | None = None) -> Policy:
+    """`objects` are options whose values have no import path."""
+    for name in (objects or {}).keys() - {*OBJECTS, "policy_kwargs"}:
+        raise UsageError(f"unknown argument {name}.{suggestion(name, OBJECTS)}")
+    saved = checkpoint["policies"][POLICY]
+    with torch.random.fork_rng(devices=[]):
+        policy = Policy(Blueprint.rebuild(saved["blueprint"], objects))
+    _load(policy, saved["weights"], "the checkpoint")
+    return policy
+
+
+def first_policy(plan: Plan) -> Policy:
+    config = plan.config
+    torch.manual_seed(config.run.seed)
+    if plan.checkpoint:
+        saved = plan.checkpoint["policies"][POLICY]
+        described = saved["blueprint"]
+        policy = Policy(Blueprint(config.policy, plan.spaces, described["greedy"], described["origin"]))
+        _load(policy, saved["weights"], "the checkpoint")
+        return policy
+    earlier = _earlier_encoder(config.policy)
+    greedy = algorithms.find(config.algorithm.algo).replays
+    policy = Policy(Blueprint(config.policy, plan.spaces, greedy, earlier[0] if earlier else None))
+    if earlier:
+        assert policy.frontend.frozen
+        policy.frontend.frozen.load_state_dict(earlier[1])
+    if config.run.warm_start:
+        path, checkpoint = checkpoints.newest(Path(config.run.warm_start))
+        _load(policy, checkpoint["policies"][POLICY]["weights"], f"--warm-start {path}")
+    return policy
+
+
+def _earlier_encoder(config: PolicyConfig) -> tuple[dict[str, Any], dict[str, Any]] | None:
+    """How to build the image encoder of the run that --frozen-encoder names, and its weights."""
+    where: Any = config.frozen_encoder
+    if not isinstance(where, str) or (":" in where and not os.path.exists(where)) or where.startswith("<"):
+        return None
+    policy = saved_policy(checkpoints.newest(Path(where))[1])
+    theirs = policy.blueprint.config
+    for branch in policy.network.get_submodule("towers.0.branches").children() if theirs.policy is None else []:
+        for leaf, encode in zip(policy.leaves, policy.inputs, strict=True):
+            if leaf.axes and branch.keys == [leaf.key]:
+                choice = theirs.encoders.get(leaf.key, theirs.encoder) if branch.kind == "own" else branch.kind
+                alone = leaf.key in theirs.encoders or not leaf.path
+                origin = {
+                    "options": plain(vars(theirs)),
+                    "encoder": plain(choice),
+                    "shape": list(leaf.shape),
+                    "alone": alone,
+                }
+                return origin, {**encode.state_dict(prefix="input."), **branch.state_dict(prefix="branch.")}
+    raise UsageError(f"the run in {where} has no encoder of its own for an image, so there is none to freeze.")
+
+
+def _load(policy: Policy, weights: Mapping[str, Any], origin: str) -> None:
+    try:
+        policy.load_state_dict(weights)
+    except RuntimeError as error:
+        detail = " ".join(str(error).splitlines()[1].split())[:300]
+        raise UsageError(
+            f"{origin} does not fit this network; give the same policy options and code. {detail}"
+        ) from None

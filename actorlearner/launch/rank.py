@@ -1,0 +1,138 @@
+"""One learner rank, from its first weights to its summary."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from actorlearner import hardware, imports
+from actorlearner.algorithms.optimiser import Diverged
+from actorlearner.config.schema import ComputeConfig
+from actorlearner.errors import RunFailed
+from actorlearner.group import Group
+from actorlearner.launch.plan import Plan
+from actorlearner.launch.policies import first_policy
+from actorlearner.launch.signals import Signals
+from actorlearner.launch.supply import Supply
+from actorlearner.learner import Learner, learn
+from actorlearner.run import Run
+from actorlearner.runs import checkpoints, folder, profiles
+from actorlearner.runs.folder import Folder
+from actorlearner.runs.outputs import Outputs
+
+log = logging.getLogger(__name__)
+
+
+def run_rank(
+    plan: Plan, group: Group, held: Folder | None, signals: Signals, local_rank: int = 0
+) -> tuple[Path, dict[str, Any]]:
+    """The run's folder and its summary. `held` is that folder, if it exists already and this is rank 0."""
+    config = plan.config
+    device = hardware.device(config.compute.device, local_rank=local_rank)
+    with ExitStack() as outer, ExitStack() as stack:
+        outer.enter_context(hardware.computing(config.compute.threads))
+        outer.enter_context(_kernels(config.compute, device))
+        learner = Learner(config, first_policy(plan), device, group)
+        if plan.checkpoint:
+            learner.load_state_dict(plan.checkpoint)
+        supply = Supply(plan, learner, stack)
+        group.gather(None)  # every rank has passed its checks
+        outputs = _open_outputs(plan, learner, held, outer) if group.rank == 0 else None
+        path = Path(group.broadcast(outputs and os.path.abspath(outputs.folder.path)))
+        profile = path / "profile" if config.run.profile else None
+
+        def announce(actors: list[int]) -> None:
+            if outputs:
+                outputs.note("processes.json", {"learner": os.getpid(), "actors": actors})
+
+        announce([])
+        run = Run(config, learner, outputs, plan.checkpoint and plan.checkpoint["run"], lambda: signals.received)
+        plan.forget_checkpoint()
+        with _ending(run, outputs):
+            run.source = supply.start(profile, announce, run.version)
+            with profiles.profiled(profile, f"rank-{group.rank}-learner" if group.rank else "learner"):
+                learn(learner, run.source, run)
+        supply.finished = run.stop_reason != "signal"
+    if outputs and profile:
+        log.info(profiles.summary(profile))
+    return outputs.folder.path if outputs else path, run.summary()
+
+
+def _open_outputs(plan: Plan, learner: Learner, held: Folder | None, stack: ExitStack) -> Outputs:
+    config, env = plan.config, imports.name_of(plan.config.env.env)
+    algo = imports.name_of(config.algorithm.algo).rpartition(":")[2]
+    if held is None:
+        wanted = config.run.run_dir
+        held = Folder(Path(wanted).expanduser() if wanted else folder.new_path(f"{env.rpartition(':')[2]}-{algo}"))
+        stack.callback(held.close)
+        folder.refuse_if_taken(held.path)
+    actor, count = config.actor, sum(parameter.numel() for parameter in learner.optimiser.parameters)
+    acting = (
+        f"{actor.actors} x {actor.envs_per_actor} envs"
+        if plan.mode == "train"
+        else f"{actor.envs_per_actor} envs an actor"
+    )
+    acting = acting if actor.actors else f"{actor.envs_per_actor} envs inline"
+    ranks = f" on each of {learner.group.size} ranks" if learner.group.size > 1 else ""
+    log.info(
+        f"{algo} on {env}: {acting}{ranks}, {count:,} parameters on {learner.policy.device} in {config.compute.precision}"
+    )
+    log.info(f"run folder: {held.path}")
+    outputs = Outputs(held, config, plan.mode, plan.checkpoint)
+    stack.callback(outputs.close)
+    return outputs
+
+
+@contextmanager
+def _ending(run: Run, outputs: Outputs | None) -> Iterator[None]:
+    """Saves and writes the summary, however the run ends."""
+    if outputs is None:
+        yield
+        return
+    failure: BaseException | None = None
+    try:
+        yield
+    except BaseException as error:
+        failure = error
+    outputs.display.close()
+    outputs.saver.wait()
+    # Weights that give gradients which are not finite do not replace good ones.
+    if run.env_steps and not (isinstance(failure, Diverged) and checkpoints.listed(outputs.folder.path)):
+        try:
+            outputs.save_last(run.state(), run.episodes.mean())
+        except RunFailed as error:
+            if failure:
+                log.warning(str(error))
+            failure = failure or error
+    run.stop_reason = "error" if failure else run.stop_reason
+    summary, best = run.summary(), outputs.saver.best
+    error_text = {"error": str(failure) or type(failure).__name__} if failure else {}
+    outputs.note("summary.json", summary | {"best_checkpoint": best and best.name} | error_text)
+    if failure:
+        raise failure
+    score = "" if summary["mean_return_100"] is None else f", mean return {summary['mean_return_100']:.2f}"
+    log.info(
+        f"stopped ({run.stop_reason}): {run.env_steps:,} steps in {summary['train_seconds']:.1f} s, "
+        f"{summary['steps_per_second']:,.0f} steps/s{score}. Saved in {outputs.folder.path}"
+    )
+
+
+@contextmanager
+def _kernels(config: ComputeConfig, device: torch.device) -> Iterator[None]:
+    before = torch.backends.cudnn.benchmark, torch.are_deterministic_algorithms_enabled()
+    torch.backends.cudnn.benchmark = config.cudnn_autotune and not config.deterministic
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if config.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before[0]
+        if config.deterministic:
+            torch.use_deterministic_algorithms(before[1])

@@ -1,0 +1,193 @@
+"""Starts a job's ranks on this machine, or joins those that torchrun or srun has started."""
+
+import logging
+import multiprocessing.util
+import os
+import sys
+import tempfile
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+from torch import distributed as dist
+
+from actorlearner import hardware, imports, processes
+from actorlearner.config import sources
+from actorlearner.config.schema import ClusterConfig, Config, plain
+from actorlearner.errors import RunFailed, UsageError
+from actorlearner.group import Group, RankLost, Ranks
+from actorlearner.launch.janitor import Janitor
+from actorlearner.launch.plan import Plan, Request, make_plan
+from actorlearner.launch.rank import run_rank
+from actorlearner.launch.signals import Signals
+from actorlearner.runs import checkpoints
+from actorlearner.runs.console import print_messages
+from actorlearner.spaces import Spaces
+
+log = logging.getLogger(__name__)
+
+
+class Outcome(NamedTuple):
+    folder: Path
+    summary: dict[str, Any]
+    rank: int = 0
+
+
+class Seat(NamedTuple):
+    """This process's place among ranks that something else has started."""
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+
+
+def launch(request: Request) -> Outcome:
+    print_messages(request.options.get("quiet", False))
+    with ExitStack() as stack:
+        if seat := _seat(request):
+            return _join(request, seat, stack)
+        plan, held = make_plan(request, stack)
+        print_messages(plan.config.run.quiet)
+        signals = stack.enter_context(Signals())
+        group = stack.enter_context(_local_ranks(plan)) if plan.config.cluster.learners > 1 else Group()
+        return Outcome(*run_rank(plan, group, held, signals))
+
+
+def _seat(request: Request) -> Seat | None:
+    variables, wanted = os.environ, request.options.get("learners")
+    if (
+        wanted is None
+        and request.resume
+        and (saved := request.resume / "config.toml").is_file()
+        and "SLURM_STEP_ID" in variables
+    ):
+        wanted = sources.gather(saved, {}).get("learners")
+    if {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= variables.keys() and int(variables["WORLD_SIZE"]) > 1:
+        names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
+    elif (wanted or 1) > 1 and "SLURM_PROCID" in variables and int(variables.get("SLURM_NTASKS", 1)) > 1:
+        names = "SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", ""  # srun gives each task CPUs of its own
+    else:
+        return None
+    seat = Seat(*(int(variables.get(name, default)) for name, default in zip(names, (0, 1, 0, 1), strict=True)))
+    if wanted not in (None, seat.size):
+        raise UsageError(
+            f"--learners is {wanted}, but {seat.size} ranks were started ({names[1]}): a rank is missing or spare."
+        )
+    return seat
+
+
+def _join(request: Request, seat: Seat, stack: ExitStack) -> Outcome:
+    options = {**request.options, "learners": seat.size}
+    if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) and not (options.get("run_dir") or request.resume):
+        raise UsageError("torchrun --max-restarts needs --run-dir, so that a restarted job finds its checkpoint.")
+    if int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) and not request.resume:
+        options["resume_if_exists"] = True
+    timeout = options.get("rank_timeout", ClusterConfig.rank_timeout)
+    group = stack.enter_context(_member(_store(request, seat, timeout), seat.rank, seat.size, timeout))
+    plan, held = (
+        make_plan(replace(request, options=options), stack, seat.local_size) if seat.rank == 0 else (None, None)
+    )
+    told = group.broadcast(
+        plan and [plain(plan.config.options()), plan.spaces.describe(), plan.mode, plain(plan.checkpoint_path)]
+    )
+    if plan is None:
+        objects = {name: value for name, value in options.items() if imports.UNIMPORTABLE in str(told[0][name])}
+        path = told[3] and Path(told[3])
+        plan = Plan(
+            Config.of(sources.restore(told[0]) | objects),
+            Spaces.rebuild(told[1]),
+            told[2],
+            path,
+            path and checkpoints.read(path),
+        )
+    signals = stack.enter_context(Signals(second_exits=False))
+    return Outcome(*run_rank(plan, group, held, signals, seat.local_rank), seat.rank)
+
+
+def _store(request: Request, seat: Seat, timeout: float) -> dist.Store:
+    variables = os.environ
+    if "MASTER_ADDR" in variables and "MASTER_PORT" in variables:
+        host, port = variables["MASTER_ADDR"], int(variables["MASTER_PORT"])
+        serves = seat.rank == 0 and variables.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        if not serves:
+            log.info(f"rank {seat.rank} is looking for rank 0 at {host}:{port}")
+        try:
+            store = dist.TCPStore(
+                host, port, is_master=serves, timeout=timedelta(seconds=timeout), wait_for_workers=False
+            )
+        except RuntimeError as error:
+            cause = (
+                f"cannot listen on port {port}" if serves else f"rank 0 is missing: nothing answers at {host}:{port}"
+            )
+            raise RankLost(f"{cause} ({str(error).splitlines()[0][:200]})") from None
+        return dist.PrefixStore(f"actorlearner/{variables.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    home = Path(request.options.get("run_dir") or request.resume or "runs").expanduser()
+    step = "-".join(variables.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "RESTART_COUNT", "STEP_ID"))
+    (home := home.parent if home.is_file() else home).mkdir(parents=True, exist_ok=True)
+    return dist.FileStore(str(home / f".ranks-{step}"), seat.size)
+
+
+@contextmanager
+def _member(store: dist.Store, rank: int, size: int, timeout: float) -> Iterator[Group]:
+    with closing(Ranks(store, rank, size, timeout, log.info)) as group:
+        try:
+            yield group
+        except BaseException as error:
+            text = str(error) if isinstance(error, RunFailed | UsageError) else traceback.format_exc()
+            group.fail(text if isinstance(error, RankLost) else f"rank {rank} failed: {text}")
+            raise
+
+
+@contextmanager
+def _local_ranks(plan: Plan) -> Iterator[Group]:
+    """This process is rank 0. The ranks meet in a file, and talk over loopback."""
+    cluster = plan.config.cluster
+    hardware.device(plan.config.compute.device, f"rank {cluster.learners - 1}'s --device", cluster.learners - 1)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    with ExitStack() as stack:
+        private = stack.enter_context(tempfile.TemporaryDirectory(prefix="actorlearner-", ignore_cleanup_errors=True))
+        janitor = stack.enter_context(closing(Janitor([private, multiprocessing.util.get_temp_dir()])))
+        children: list[Any] = []
+        stack.callback(_end, children)
+        for rank in range(1, cluster.learners):
+            children.append(
+                processes.start(
+                    _local_rank, replace(plan, checkpoint=None), f"{private}/store", rank, name=f"rank-{rank}"
+                )
+            )
+            janitor.tell(f"+{children[-1].pid}")
+        store = dist.FileStore(f"{private}/store", -1)
+        yield stack.enter_context(_member(store, 0, cluster.learners, cluster.rank_timeout))
+
+
+def _end(children: list[Any]) -> None:
+    for child in children:
+        child.join(0 if _is_stopped(child.pid) else 10)
+        child.kill()
+        child.join()
+
+
+def _is_stopped(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    except psutil.Error:
+        return False
+
+
+def _local_rank(plan: Plan, store: str, rank: int) -> None:
+    print_messages(quiet=plan.config.run.quiet or plan.mode == "train")
+    cluster, path = plan.config.cluster, plan.checkpoint_path
+    try:
+        with (
+            Signals(second_exits=False) as signals,
+            _member(dist.FileStore(store, -1), rank, cluster.learners, cluster.rank_timeout) as group,
+        ):
+            run_rank(replace(plan, checkpoint=checkpoints.read(path) if path else None), group, None, signals, rank)
+    except Exception:  # rank 0 has been told, and tells the user
+        sys.exit(1)

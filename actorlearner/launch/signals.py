@@ -1,0 +1,47 @@
+"""The first signal asks for a save and a clean end. A second Ctrl-C or SIGTERM ends the process at once."""
+
+import os
+import signal
+import threading
+import time
+from contextlib import suppress
+from typing import Any, Self
+
+from actorlearner.processes import STOP_SIGNALS
+
+# A terminal and a wrapper such as `timeout` may each deliver what was meant as one signal.
+_ECHO_SECONDS = 0.05
+
+
+class Signals:
+    def __init__(self, second_exits: bool = True) -> None:
+        """Under a launcher that passes signals on, a second one says nothing of the user's patience."""
+        self.received, self._second_exits = 0, second_exits
+        self._urged: float | None = None
+        self._before: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            hangup = (
+                [signal.SIGHUP]
+                if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL
+                else []
+            )
+            self._before = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS + hangup}
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _handle(self, number: int, frame: object) -> None:
+        if number in (signal.SIGINT, signal.SIGTERM) and self._second_exits:
+            if self._urged is not None and time.monotonic() - self._urged > _ECHO_SECONDS:
+                os._exit(128 + number)
+            self._urged = self._urged or time.monotonic()
+        if not self.received and self._second_exits:
+            with suppress(OSError):  # not through logging, whose lock the interrupted code may hold
+                os.write(
+                    2, f"\n{signal.Signals(number).name}: saving and stopping; Ctrl-C again exits at once\n".encode()
+                )
+        self.received = self.received or int(number)

@@ -1,0 +1,131 @@
+"""Sets up where one rank's rollouts come from: its socket, queuer and local actors, or its own envs."""
+
+import logging
+import multiprocessing.util
+import os
+import shlex
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from actorlearner.actor import Actor, layout_of
+from actorlearner.collector import Collector, Place
+from actorlearner.config.schema import plain
+from actorlearner.errors import UsageError
+from actorlearner.launch.janitor import Janitor
+from actorlearner.launch.plan import Plan
+from actorlearner.launch.supervisor import Supervisor
+from actorlearner.learner import Learner
+from actorlearner.policy import weights
+from actorlearner.runs.profiles import profiled
+from actorlearner.sources import Actors, Inline, Relay, Source
+from actorlearner.spaces import Spaces
+from actorlearner.transport import keys, sockets
+from actorlearner.transport.members import Terms
+from actorlearner.transport.pacing import Snapshot
+from actorlearner.transport.queuer import Queuer
+
+log = logging.getLogger(__name__)
+
+
+class Supply:
+    """Making it checks and binds, and starts nothing. All that it opens is closed by `stack`."""
+
+    def __init__(self, plan: Plan, learner: Learner, stack: ExitStack) -> None:
+        self._plan, self._learner, self._stack = plan, learner, stack
+        self.finished = False  # whether remote actors are to exit, and not wait for the run's resumption
+        config, self._group = plan.config, learner.group
+        cluster = config.cluster
+        self._has_own = cluster.rank_data == "own" or self._group.rank == 0
+        self._local = config.actor.actors if plan.mode == "train" else 0
+        self._layout = layout_of(config, learner.policy)
+        self._check_memory()
+        self._listener: sockets.Listener | None = None
+        if self._has_own and config.actor.actors:
+            self._private = stack.enter_context(tempfile.TemporaryDirectory(prefix="actorlearner-"))
+            local = f"ipc://{self._private}/s" if os.name == "posix" else "tcp://127.0.0.1:*"
+            key = keys.read(cluster.key, "learner") if cluster.key else None
+            address = cluster.bind and _for_rank(cluster.bind, self._group.rank)
+            self._listener = stack.enter_context(
+                closing(sockets.Listener(address, key, cluster.insecure, local if self._local else None))
+            )
+
+    def start(self, profile: Path | None, on_change: Callable[[list[int]], None], version: int) -> Source:
+        """`on_change` is told the local actors' process ids."""
+        config, source, self._version = self._plan.config, None, version
+        if self._listener:
+            source = self._actors(self._listener, profile, on_change)
+        elif self._has_own:
+            place = Place(0, self._group.rank, str(self._learner.policy.device), self._version)
+            collector = self._stack.enter_context(closing(Collector(config, place, self._group.beat)))
+            source = Inline(collector, self._learner.policy, config, self._group)
+        if source and (config.cluster.rank_data == "own" or self._group.size == 1):
+            return source
+        return Relay(source, config, bool(self._learner.policy.state_size), self._group)
+
+    def _actors(
+        self, listener: sockets.Listener, profile: Path | None, on_change: Callable[[list[int]], None]
+    ) -> Source:
+        config, learner, rank, stack = self._plan.config, self._learner, self._group.rank, self._stack
+        prefix = f"rank-{rank}-" if rank else ""
+        welcome = {
+            "options": plain(config.options()),
+            "blueprint": learner.policy.blueprint.describe(),
+            "fixed": weights.fixed(learner.policy).snapshot()(),
+            "rank": rank,
+            "prefix": prefix,
+            "start_version": self._version,
+        }
+        terms = Terms(
+            welcome, self._layout, partial(_objection, self._plan.spaces, learner.weights.fingerprint), self._local
+        )
+        first = Snapshot(self._version, learner.weights.snapshot())
+        queuer = Queuer(listener, config.actor, terms, first, profiled(profile, f"{prefix}queuer"))
+        stack.callback(lambda: queuer.close(self.finished))
+        if listener.address:
+            key = ["--key", "actor.key"] if config.cluster.key else []
+            command = shlex.join(["actorlearner", "actor", "--connect", sockets.reachable(listener.address), *key])
+            wanted = f"{config.actor.actors} actors" if config.actor.lag != "free" and not self._local else "actors"
+            log.info(f"start {wanted} with: {command}")
+        if not listener.local:
+            return Actors(queuer, config)
+        leftovers = [self._private, multiprocessing.util.get_temp_dir()]
+        leftovers += [listener.address[6:]] if (listener.address or "").startswith("ipc://") else []  # type: ignore[index]
+        janitor = stack.enter_context(closing(Janitor(leftovers)))
+        supervisor = Supervisor(
+            Actor(listener.local, profile=profile, own=config.options()), config, queuer.members, janitor, on_change
+        )
+        stack.callback(supervisor.close)
+        stack.callback(lambda: queuer.close(self.finished))
+        stack.callback(supervisor.stand_down)
+        return Actors(queuer, config, supervisor)
+
+    def _check_memory(self) -> None:
+        actor = self._plan.config.actor
+        rollouts = self._local * (actor.credits + 1) + (actor.queue_size + 1) * actor.batch_rollouts
+        needed, memory = self._layout.nbytes * rollouts, psutil.virtual_memory().total
+        if needed > memory or (actor.actors and self._layout.nbytes > 2**30):
+            raise UsageError(
+                f"a rollout takes {self._layout.nbytes / 1e9:,.2f} GB, and the {rollouts} under way {needed / 1e9:,.1f} GB. "
+                f"An actor can send 1 GB at once, and this machine has {memory / 1e9:.1f} GB of memory. "
+                "Lower --envs-per-actor, --rollout-length or --batch-rollouts."
+            )
+
+
+def _objection(ours: Spaces, fingerprint: str, spaces: Any, theirs: Any) -> str | None:
+    if spaces != ours.describe():
+        return f"its env has other spaces than the learner's, which has {ours}."
+    return None if theirs == fingerprint else "its network differs from the learner's. Use the same code on both sides."
+
+
+def _for_rank(address: str, rank: int) -> str:
+    """Each rank has a socket of its own: on the next port, or at a numbered path."""
+    head, _, port = address.rpartition(":")
+    if address.startswith("tcp://"):
+        return f"{head}:{int(port) + rank}" if port.isdecimal() and int(port) else address
+    return f"{address}-{rank}" if rank else address

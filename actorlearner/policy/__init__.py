@@ -1,0 +1,1 @@
+"""From observations to actions: front end, normalisers, encoders, core and output layer."""

@@ -1,0 +1,30 @@
+"""LSTM and GRU cores, whose state is one flat row for each slot."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+
+class Core(nn.Module):
+    def __init__(self, kind: str, inputs: int, size: int, layers: int) -> None:
+        super().__init__()
+        self.rnn = (nn.LSTM if kind == "lstm" else nn.GRU)(inputs, size, layers)
+        self._shape = (2 if kind == "lstm" else 1, layers, size)
+        self.features, self.state_size = size, self._shape[0] * layers * size
+
+    def forward(self, x: Tensor, state: Tensor, resets: Tensor | None) -> tuple[Tensor, Tensor]:
+        """`x` is [T * B, inputs] and `state` [B, S]. The state is cleared after the steps marked in `resets` [T, B]."""
+        steps = x.float().view(-1, len(state), x.shape[-1])
+        parts = state.reshape(len(state), *self._shape).permute(1, 2, 0, 3).contiguous()
+        ends = list(range(1, len(steps)))
+        if resets is not None and resets.is_cpu:  # on a GPU, asking would stall it
+            ends = (resets[:-1].any(1).nonzero()[:, 0] + 1).tolist()
+        outputs = []
+        for start, end in pairwise([0, *ends, len(steps)]):
+            output, after = self.rnn(steps[start:end], tuple(parts) if len(parts) == 2 else parts[0])
+            parts = torch.stack(after) if len(parts) == 2 else after[None]
+            if resets is not None:
+                parts = parts.masked_fill(resets[end - 1, :, None], 0)
+            outputs.append(output)
+        return torch.cat(outputs).flatten(0, 1), parts.permute(2, 0, 1, 3).flatten(1)

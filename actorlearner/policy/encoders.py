@@ -1,0 +1,119 @@
+"""The built-in encoders. Each takes [N, ...], with images as [N, H, W, C], and gives [N, features]."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from actorlearner.errors import UsageError
+from actorlearner.spaces.observations import SCREEN_SIDE
+
+Activation = Callable[[], nn.Module]
+
+
+class _Tanh(torch.autograd.Function):
+    @staticmethod
+    def forward(context: torch.autograd.function.FunctionCtx, x: Tensor) -> Tensor:
+        y = (x + x).sigmoid_().mul_(2).sub_(1)
+        context.save_for_backward(y)
+        return y
+
+    @staticmethod
+    def backward(context: torch.autograd.function.FunctionCtx, gradient: Tensor) -> Tensor:  # type: ignore[override]
+        return torch.ops.aten.tanh_backward(gradient, *context.saved_tensors)  # type: ignore[attr-defined]
+
+
+class Tanh(nn.Module):
+    """On AMD CPUs, torch's own tanh takes several times as long as one made from its sigmoid."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.is_cpu and not torch.compiler.is_compiling() and x.numel() > 2**14:
+            return _Tanh.apply(x)
+        return x.tanh()
+
+
+ACTIVATIONS: dict[str, Activation] = {
+    "tanh": Tanh,
+    "relu": lambda: nn.ReLU(inplace=True),
+    "elu": nn.ELU,
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+    "leaky_relu": nn.LeakyReLU,
+}
+
+
+class MLP(nn.Sequential):
+    def __init__(self, inputs: int, hidden: Sequence[int], activation: Activation) -> None:
+        widths = [inputs, *hidden]
+        super().__init__(*(layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), activation())))
+        self.features = widths[-1]
+
+
+class CNN(nn.Module):
+    """Convolutions and one dense layer, channels-last throughout."""
+
+    def __init__(
+        self, shape: Sequence[int], layers: Sequence[nn.Module], features: int, activation: Activation
+    ) -> None:
+        super().__init__()
+        self.convolutions, self.features = nn.Sequential(*layers), features
+        self.convolutions.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        with torch.no_grad():
+            flat = self._convolve(torch.zeros(1, *shape)).shape[1]
+        self.dense = MLP(flat, [features], activation)
+
+    def _convolve(self, images: Tensor) -> Tensor:
+        return self.convolutions(images.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.dense(self._convolve(images))
+
+
+def nature(shape: Sequence[int], activation: Activation) -> CNN:
+    """Mnih et al. 2015."""
+    if min(shape[:2]) < SCREEN_SIDE:
+        raise UsageError(f"the nature encoder needs {SCREEN_SIDE} pixels a side, not {shape[0]}x{shape[1]}: use grid.")
+    convolutions = nn.Conv2d(shape[2], 32, 8, 4), nn.Conv2d(32, 64, 4, 2), nn.Conv2d(64, 64, 3)
+    return CNN(shape, [layer for each in convolutions for layer in (each, activation())], 512, activation)
+
+
+def grid(shape: Sequence[int], activation: Activation) -> CNN:
+    """MinAtar's network (Young and Tian 2019), with a strided layer more for each doubling of a larger board."""
+    layers = [nn.Conv2d(shape[2], 16, 3, padding=int(min(shape[:2]) < 3)), activation()]
+    area, channels = shape[0] * shape[1], 16
+    while area > 200:
+        layers += [nn.Conv2d(channels, 32, 3, 2, 1), activation()]
+        area, channels = area // 4, 32
+    return CNN(shape, layers, 128, activation)
+
+
+class _Residual(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        first, second = (nn.Conv2d(channels, channels, 3, padding=1) for _ in range(2))
+        self.branch = nn.Sequential(nn.ReLU(), first, nn.ReLU(inplace=True), second)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.branch(x)
+
+
+def resnet(shape: Sequence[int], activation: Activation) -> CNN:
+    """IMPALA's deep network (Espeholt et al. 2018)."""
+    layers: list[nn.Module] = []
+    for before, after in pairwise([shape[2], 16, 32, 32]):
+        layers += [nn.Conv2d(before, after, 3, padding=1), nn.MaxPool2d(3, 2, 1), _Residual(after), _Residual(after)]
+    return CNN(shape, [*layers, nn.ReLU()], 256, activation)
+
+
+IMAGE_ENCODERS = {"nature": nature, "grid": grid, "resnet": resnet}
+
+
+def initialise(module: nn.Module, gain: float = 2**0.5) -> None:
+    """Orthogonal weights and zero biases."""
+    for name, parameter in module.named_parameters():
+        with torch.no_grad():
+            if "bias" in name:
+                parameter.zero_()
+            else:
+                parameter.copy_(nn.init.orthogonal_(torch.empty(parameter.shape), gain))

@@ -1,0 +1,175 @@
+"""Encoders, core and output layer, put together for a set of leaves."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from actorlearner import imports
+from actorlearner.config.schema import PolicyConfig
+from actorlearner.errors import UsageError, suggestion
+from actorlearner.policy import encoders
+from actorlearner.policy.cores import Core
+from actorlearner.policy.custom import Own
+from actorlearner.spaces.observations import Leaf
+
+_NAMES = ("auto", "mlp", *encoders.IMAGE_ENCODERS)
+
+
+class Output(NamedTuple):
+    # Logits and then means, as [outputs, N]: a softmax over a short last axis is ten times slower.
+    outputs: Tensor
+    values: Tensor  # [N]
+    state: Tensor  # [B, S]
+
+
+class Branch(nn.Module):
+    """One encoder and the leaves that it reads."""
+
+    def __init__(self, choice: Any, leaves: list[Leaf], config: PolicyConfig, alone: bool = True) -> None:
+        super().__init__()
+        self.keys, self.kind = [leaf.key for leaf in leaves], choice if choice in _NAMES else "own"
+        activation = encoders.ACTIVATIONS[config.activation]
+        self.encoder: Any
+        if self.kind == "own":
+            self.encoder = Own(choice, "encoder", leaves, alone, **config.policy_kwargs)
+            result = self.encoder.try_out()
+            if not isinstance(result, Tensor) or result.ndim < 2 or len(result) != 2:
+                raise UsageError(f"the encoder {imports.name_of(choice)} must return one tensor, [N, features].")
+            self.features = result[0].numel()
+            return
+        if choice == "mlp":
+            width = sum(sum(leaf.sizes) or int(np.prod(leaf.shape)) for leaf in leaves)
+            self.encoder = encoders.MLP(width, config.hidden, activation)
+        elif leaves[0].axes:
+            self.encoder = encoders.IMAGE_ENCODERS[choice](leaves[0].shape, activation)
+        else:
+            raise UsageError(f"the {choice} encoder needs an image, but {leaves[0].name} has shape {leaves[0].shape}.")
+        self.features = self.encoder.features
+        if config.orthogonal_init:
+            encoders.initialise(self.encoder)
+
+    def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        if self.kind == "own":
+            return self.encoder(inputs).flatten(1)
+        if self.kind == "mlp":
+            return self.encoder(_joined([inputs[key].flatten(1) for key in self.keys]))
+        return self.encoder(inputs[self.keys[0]])
+
+
+class Tower(nn.Module):
+    """Observations to features."""
+
+    def __init__(self, leaves: list[Leaf], config: PolicyConfig) -> None:
+        super().__init__()
+        branches = _branches(leaves, config)
+        self.branches = nn.ModuleList(branches)
+        # Without this layer, what one encoder sees could not change the meaning of what another sees.
+        widths = [min(256, max(branch.features for branch in branches))] if len(branches) > 1 else []
+        self.mixer = encoders.MLP(sum(b.features for b in branches), widths, encoders.ACTIVATIONS[config.activation])
+        self.core, self.features, self.state_size = None, self.mixer.features, 0
+        if config.core != "none":
+            self.core = Core(config.core, self.features, config.core_size, config.core_layers)
+            self.features, self.state_size = self.core.features, self.core.state_size
+        if config.orthogonal_init:
+            encoders.initialise(self.mixer)
+            encoders.initialise(self.core or nn.Identity(), 1.0)
+
+    def forward(self, inputs: Mapping[str, Tensor], state: Tensor, resets: Tensor | None) -> tuple[Tensor, Tensor]:
+        features = self.mixer(_joined([branch(inputs) for branch in self.branches]))
+        if self.core is None:
+            return features, state
+        with _full_precision(features):
+            return self.core(features, state, resets)
+
+
+class Network(nn.Module):
+    def __init__(self, leaves: list[Leaf], outputs: int, config: PolicyConfig) -> None:
+        super().__init__()
+        towers = [Tower(leaves, config) for _ in range(1 + config.separate_critic)]
+        self.towers = nn.ModuleList(towers)
+        self.output = nn.Linear(towers[0].features, outputs + 1)  # the last row is the value
+        self.state_size = sum(tower.state_size for tower in towers)
+        if config.orthogonal_init:
+            with torch.no_grad():
+                nn.init.orthogonal_(self.output.weight[:-1], 0.01)
+                nn.init.orthogonal_(self.output.weight[-1:])
+                self.output.bias.zero_()
+
+    def forward(self, inputs: Mapping[str, Tensor], state: Tensor, resets: Tensor | None) -> Output:
+        states = state.tensor_split(len(self.towers), 1)
+        features, after = zip(
+            *(tower(inputs, s, resets) for tower, s in zip(self.towers, states, strict=True)), strict=True
+        )
+        weight, bias = self.output.weight, self.output.bias[:, None]
+        with _full_precision(weight):
+            if len(features) == 1:
+                outputs, values = torch.addmm(bias, weight, features[0].float().T).split(len(weight) - 1)
+            else:
+                outputs = torch.addmm(bias[:-1], weight[:-1], features[0].float().T)
+                values = torch.addmm(bias[-1:], weight[-1:], features[1].float().T)
+        return Output(outputs, values.squeeze(0), _joined(list(after)))
+
+
+class OwnNetwork(nn.Module):
+    state_size = 0
+
+    def __init__(self, leaves: list[Leaf], outputs: int, config: PolicyConfig) -> None:
+        super().__init__()
+        self.own = Own(config.policy, "policy", leaves, not leaves[0].path, outputs, **config.policy_kwargs)
+        result = self.own.try_out()
+        shapes = [tuple(getattr(part, "shape", ())) for part in (result if isinstance(result, tuple) else [result])]
+        if shapes not in ([(2, outputs), (2,)], [(2, outputs), (2, 1)]):
+            raise UsageError(
+                f"the policy {imports.name_of(config.policy)} must return (outputs [N, {outputs}], values [N]). "
+                f"For N = 2 it returned shapes {shapes}."
+            )
+
+    def forward(self, inputs: Mapping[str, Tensor], state: Tensor, resets: Tensor | None) -> Output:
+        outputs, values = self.own(inputs)
+        return Output(outputs.float().T, values.float().flatten(), state)
+
+
+def _branches(leaves: list[Leaf], config: PolicyConfig) -> list[Branch]:
+    """Each image and each key in --encoders has a branch. All other leaves share one."""
+    keys = [leaf.key for leaf in leaves]
+    for key in config.encoders.keys() - keys:
+        raise UsageError(f"--encoders names {key!r}, but the observation has {', '.join(keys)}.{suggestion(key, keys)}")
+    for choice in (config.encoder, *config.encoders.values()):
+        if (
+            isinstance(choice, str)
+            and choice not in _NAMES
+            and ":" not in choice
+            and imports.UNIMPORTABLE not in choice
+        ):
+            raise UsageError(f"unknown encoder {choice!r}: use {', '.join(_NAMES)} or an import path.")
+    own, branches, rest = config.encoder not in _NAMES, [], []
+    for leaf in leaves:
+        choice = config.encoders.get(leaf.key, config.encoder if leaf.axes and not own else None)
+        if choice == "auto":
+            choice = "nature" if leaf.is_screen else "grid" if leaf.axes else "mlp"
+        if choice is None:
+            rest.append(leaf)
+        else:
+            branches.append(Branch(choice, [leaf], config))
+    if config.encoder in encoders.IMAGE_ENCODERS and not any(leaf.axes for leaf in leaves):
+        raise UsageError(f"--encoder {config.encoder} needs an image, and the observation has none.")
+    if rest:
+        branches.append(Branch(config.encoder if own else "mlp", rest, config, alone=not rest[0].path))
+    return branches
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
+def _full_precision(like: Tensor) -> AbstractContextManager:
+    device = like.device.type
+    return (
+        torch.autocast(device, enabled=False)
+        if device != "meta" and torch.is_autocast_enabled(device)
+        else nullcontext()
+    )

@@ -1,0 +1,77 @@
+"""Batched observation transforms. Images are [N, H, W, C]."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from actorlearner import imports
+from actorlearner.errors import UsageError
+
+_FORMS = {"grey": "grey", "gray": "gray", "resize": "resize=HxW", "crop": "crop=TOP,LEFT,H,W", "stack": "stack=N"}
+
+
+@dataclass(frozen=True)
+class Stack:
+    """The last few observations along the last axis, oldest first. An episode's first one fills the stack."""
+
+    frames: int
+
+    def push(self, new: Tensor, history: Tensor | None, fresh: Tensor) -> Tensor:
+        if history is None:
+            return torch.cat([new] * self.frames, -1)
+        stack = torch.cat([history[..., new.shape[-1] :], new], -1)
+        if fresh.any():
+            stack[fresh] = torch.cat([new[fresh]] * self.frames, -1)
+        return stack
+
+
+def parse(reference: Any) -> Callable[[Tensor], Tensor] | Stack:
+    name, _, text = reference.lower().partition("=") if isinstance(reference, str) else ("", "", "")
+    if name not in _FORMS:
+        if isinstance(reference, str) and ":" not in reference and not reference.startswith(imports.UNIMPORTABLE):
+            raise UsageError(f"unknown transform {reference!r}. Use {', '.join(_FORMS.values())} or an import path.")
+        found = imports.load(reference, "transforms")
+        return found() if isinstance(found, type) else found
+    numbers = [int(part) if part.strip().isdecimal() else -1 for part in re.split("[x,]", text) if text]
+    match name, numbers:
+        case ("grey" | "gray", []):
+            return grey
+        case ("resize", [_] | [_, _]) if min(numbers) > 0:
+            return partial(resize, size=(numbers[0], numbers[-1]))
+        case ("crop", [top, left, height, width]) if min(top, left, height - 1, width - 1) >= 0:
+            return partial(crop, top=top, left=left, height=height, width=width)
+        case ("stack", [frames]) if frames > 0:
+            return Stack(frames)
+    raise UsageError(f"cannot read the transform {reference!r}. Write {_FORMS[name]}.")
+
+
+def grey(images: Tensor) -> Tensor:
+    if images.ndim != 4 or images.shape[-1] != 3:
+        raise UsageError(f"the transform grey needs RGB images, not shape {tuple(images.shape[1:])}.")
+    return _like(images.float() @ torch.tensor([[0.299], [0.587], [0.114]], device=images.device), images)
+
+
+def resize(images: Tensor, size: tuple[int, int]) -> Tensor:
+    if images.ndim != 4:
+        raise UsageError(f"the transform resize needs images, not shape {tuple(images.shape[1:])}.")
+    planes = images.permute(0, 3, 1, 2)
+    if not (images.dtype == torch.uint8 and images.is_cpu):
+        planes = planes.float()
+    return _like(functional.interpolate(planes, size, mode="bilinear", antialias=True).permute(0, 2, 3, 1), images)
+
+
+def crop(images: Tensor, top: int, left: int, height: int, width: int) -> Tensor:
+    if images.ndim != 4 or top + height > images.shape[1] or left + width > images.shape[2]:
+        raise UsageError(f"crop={top},{left},{height},{width} does not fit in shape {tuple(images.shape[1:])}.")
+    return images[:, top : top + height, left : left + width]
+
+
+def _like(result: Tensor, original: Tensor) -> Tensor:
+    """Bytes stay bytes, so that rollouts stay small."""
+    return result.round().to(torch.uint8) if original.dtype == torch.uint8 and result.is_floating_point() else result

@@ -1,0 +1,87 @@
+"""A module's weights and buffers as one block of bytes, for the way from a learner to its actors."""
+
+import hashlib
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from actorlearner.errors import RunFailed
+from actorlearner.policy.encoders import CNN
+from actorlearner.policy.policy import Policy
+
+
+class Weights:
+    def __init__(self, modules: Iterable[nn.Module], dtypes: dict[Tensor, torch.dtype] | None = None) -> None:
+        """Covers what each of `modules` holds itself, not its children. `dtypes` has the tensors that are cast."""
+        self._places = [
+            (module, name)
+            for module in modules
+            for name, _ in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+        ]
+        self._layout, self.size = [], 0
+        for tensor in self._tensors():
+            dtype = (dtypes or {}).get(tensor, tensor.dtype)
+            # In memory order, so that channels-last weights are copied and not rearranged.
+            strides = torch.empty_like(tensor, device="meta").stride()
+            self._layout.append((self.size, dtype, tuple(tensor.shape), strides))
+            self.size += -(-tensor.numel() * dtype.itemsize // 16) * 16
+        self.fingerprint = hashlib.sha256(repr(self._layout).encode()).hexdigest()[:16]
+        self._staged: tuple[Tensor, list[Tensor]] | None = None
+
+    @torch.no_grad()
+    def snapshot(self) -> Callable[[], np.ndarray]:
+        """The weights as they are now. On a GPU the copy goes on behind the caller, and the result waits for it."""
+        tensors = self._tensors()
+        if self._staged is None:
+            block = torch.zeros(self.size, dtype=torch.uint8, device=tensors[0].device)
+            self._staged = block, self._views(block)
+        block, views = self._staged
+        for view, tensor in zip(views, tensors, strict=True):
+            view.copy_(tensor)
+        if not block.is_cuda:
+            return block.to("cpu", copy=True).numpy
+        host = torch.empty(self.size, dtype=torch.uint8, pin_memory=True).copy_(block, non_blocking=True)
+        copied = torch.cuda.current_stream(block.device).record_event()
+
+        def wait() -> np.ndarray:
+            copied.synchronize()
+            return host.numpy()
+
+        return wait
+
+    @torch.no_grad()
+    def load(self, block: np.ndarray) -> None:
+        if not isinstance(block, np.ndarray) or block.dtype != np.uint8 or block.shape != (self.size,):
+            raise RunFailed("the learner's weights do not fit this policy. Use the same code on both sides.")
+        for tensor, view in zip(self._tensors(), self._views(torch.from_numpy(block)), strict=True):
+            tensor.copy_(view)
+
+    def _tensors(self) -> list[Tensor]:
+        return [getattr(module, name) for module, name in self._places]
+
+    def _views(self, block: Tensor) -> list[Tensor]:
+        if not self.size:
+            return [torch.empty(shape) for _, _, shape, _ in self._layout]
+        return [
+            block.view(dtype).as_strided(shape, strides, start // dtype.itemsize)
+            for start, dtype, shape, strides in self._layout
+        ]
+
+
+def changing(policy: Policy, cast: bool = False) -> Weights:
+    """What learning changes. Actors run CNNs in the policy's precision, so those travel in it; `cast` keeps them so."""
+    dtypes = {
+        p: policy.precision for part in policy.network.modules() if isinstance(part, CNN) for p in part.parameters()
+    }
+    if cast:
+        for parameter, dtype in dtypes.items():
+            parameter.data = parameter.data.to(dtype)
+    fixed = set(policy.frontend.modules())
+    return Weights([module for module in policy.modules() if module not in fixed], dtypes)
+
+
+def fixed(policy: Policy) -> Weights:
+    """The front end, with any frozen encoder. It goes to each actor once."""
+    return Weights(policy.frontend.modules())

@@ -1,0 +1,100 @@
+"""Checkpoint files: `torch.save` archives of tensors and plain data, with a SHA-256 in the archive's comment."""
+
+import hashlib
+import logging
+import os
+import re
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from actorlearner.errors import UsageError
+from actorlearner.runs import files
+
+log = logging.getLogger(__name__)
+FORMAT = 1
+_MARK = b"sha256:"
+_TRAILER = 2 + len(_MARK) + 64  # the comment's length, and the comment
+_PARTS = {"options", "policies", "optimiser", "algorithm", "rewards", "feed", "random", "run"}
+
+
+class Damaged(UsageError):
+    """The file is not a whole checkpoint."""
+
+
+def write(path: Path, state: Mapping[str, Any]) -> None:
+    with files.replacing(path) as file:
+        try:
+            torch.save({"format": FORMAT, **state}, file)
+        except RuntimeError as error:  # torch hides a full disk behind an error of its own
+            raise error.__context__ if isinstance(error.__context__, OSError) else OSError(str(error)) from None
+        end = file.seek(-2, os.SEEK_END)
+        comment = _MARK + _digest(file, end)
+        file.seek(end)
+        file.write(len(comment).to_bytes(2, "little") + comment)
+
+
+def read(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            _verify(file)
+            file.seek(0)
+            state = torch.load(file, map_location="cpu", weights_only=True)
+        version = int(state["format"])
+    except (PermissionError, FileNotFoundError) as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}.") from None
+    except Exception as error:  # what a broken archive raises is not documented
+        raise Damaged(f"{path} is damaged, or is no checkpoint: {str(error).partition('.')[0][:120]}.") from None
+    if version > FORMAT:
+        raise UsageError(f"{path} has format {version}, and this version reads up to {FORMAT}. Upgrade actorlearner.")
+    if missing := _PARTS - state.keys():
+        raise Damaged(f"{path} is damaged, or is no checkpoint: it lacks {', '.join(sorted(missing))}.")
+    return state
+
+
+def listed(folder: Path) -> dict[int, Path]:
+    """The checkpoints of a run folder by step, oldest first."""
+    found = ((re.fullmatch(r"step-(\d+)\.pt", path.name), path) for path in (folder / "checkpoints").glob("step-*"))
+    return dict(sorted((int(match[1]), path) for match, path in found if match))
+
+
+def newest(run: Path) -> tuple[Path, dict[str, Any]]:
+    """A checkpoint file itself, or the newest good one of a run folder."""
+    if run.is_file():
+        return run, read(run)
+    if not run.is_dir():
+        raise UsageError(f"there is no run folder or checkpoint at {run}.")
+    paths = list(listed(run).values())
+    for path in reversed(paths):
+        try:
+            return path, read(path)
+        except Damaged as error:
+            log.warning(f"{error} Trying the one before it.")
+    if paths:
+        raise UsageError(f"every checkpoint in {run} is damaged. Restore one from a copy, or train in a new folder.")
+    raise UsageError(f"{run} has no checkpoint. Name a run folder that has saved one, or start again with `train`.")
+
+
+def _verify(file: IO[bytes]) -> None:
+    end = max(0, file.seek(0, os.SEEK_END) - _TRAILER)
+    file.seek(end)
+    trailer = file.read()
+    if trailer[2:].startswith(_MARK):
+        if trailer[2 + len(_MARK) :] != _digest(file, end):
+            raise ValueError("its checksum does not match")
+        return
+    # One that a user has edited and saved again has only the archive's own checksums.
+    with zipfile.ZipFile(file) as archive:
+        if any(entry.compress_type for entry in archive.infolist()) or archive.testzip():
+            raise ValueError("its checksum does not match")
+
+
+def _digest(file: IO[bytes], size: int) -> bytes:
+    file.seek(0)
+    digest = hashlib.sha256()
+    for start in range(0, size, 2**22):
+        digest.update(file.read(min(2**22, size - start)))
+    return digest.hexdigest().encode()

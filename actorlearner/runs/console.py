@@ -1,0 +1,76 @@
+"""Messages and progress: notes go to standard output, and warnings to standard error."""
+
+import logging
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+log = logging.getLogger("actorlearner")
+
+
+class _Printer(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        stream, text = sys.stderr if warning else sys.stdout, "warning: " * warning + record.getMessage()
+        with suppress(OSError, ValueError):  # a closed pipe is no reason to lose a run
+            print(
+                text.encode(stream.encoding or "utf-8", "backslashreplace").decode(stream.encoding or "utf-8"),
+                file=stream,
+                flush=True,
+            )
+
+
+def print_messages(quiet: bool = False) -> None:
+    """Leaves the logger's handlers alone if the user has given it some."""
+    log.setLevel(logging.WARNING if quiet else logging.INFO)
+    if not log.handlers:
+        log.addHandler(_Printer())
+        log.propagate = False
+
+
+class Display:
+    """A live line in a terminal; otherwise a plain line for each report."""
+
+    def __init__(self, steps: int, max_seconds: float | None, quiet: bool) -> None:
+        self._steps, self._max_seconds, self._return = steps, max_seconds, "-"
+        self._live: Progress | None = None
+        if not quiet and sys.stdout.isatty():
+            console = Console(soft_wrap=True, highlight=False, markup=False)
+            columns = BarColumn(None), TextColumn("{task.description}", markup=False)
+            self._live = Progress(
+                *columns, console=console, refresh_per_second=2, expand=True, redirect_stderr=sys.stderr.isatty()
+            )
+            self._task = self._live.add_task("starting", total=steps)
+            self._live.start()
+
+    def show(self, figures: Mapping[str, float]) -> None:
+        done, rate = figures["env_steps"], figures["steps_per_second"]
+        if "episode/return" in figures:
+            self._return = f"{figures['episode/return']:.{1 if abs(figures['episode/return']) >= 10 else 2}f}"
+        left = [max(0, self._steps - done) / rate] if rate else []
+        left += [max(0, self._max_seconds - figures["seconds"])] if self._max_seconds else []
+        eta = timedelta(seconds=round(min(*left, 1e9))) if left else "-"
+        lag = f"{figures['policy_lag/mean']:.1f}" if "policy_lag/mean" in figures else "-"
+        line = (
+            f"{short(done)}/{short(self._steps)} steps  {short(rate)}/s  ETA {eta}  return {self._return}  "
+            f"lag {lag}  actors {figures['actors']:.0f}"
+        )
+        if self._live:
+            self._live.update(self._task, completed=done, description=line)
+        else:
+            log.info(line)
+
+    def close(self) -> None:
+        if self._live:
+            self._live.stop()
+
+
+def short(number: float) -> str:
+    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if number >= size * 0.9995:
+            return f"{number / size:.3g}{suffix}"
+    return f"{number:.0f}"

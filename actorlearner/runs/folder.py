@@ -1,0 +1,99 @@
+"""A run's folder, which one learner at a time may write to."""
+
+import json
+import logging
+import re
+import time
+from collections.abc import Mapping
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from actorlearner.errors import UsageError
+from actorlearner.runs import checkpoints, files
+
+log = logging.getLogger(__name__)
+FORMAT = 1
+_OURS = ("run.json", "config.toml", "metrics.jsonl", "summary.json", "checkpoints", "tensorboard")
+
+
+def is_run(path: Path) -> bool:
+    return (path / "run.json").is_file()
+
+
+def refuse_if_taken(path: Path) -> None:
+    if is_run(path):
+        raise UsageError(
+            f"{path} already holds a run. Go on with it with `actorlearner resume` or --resume-if-exists, "
+            "or choose another --run-dir."
+        )
+    if taken := [name for name in _OURS if (path / name).exists()]:
+        raise UsageError(
+            f"{path} already holds {', '.join(taken)}, which a run would overwrite. Choose another --run-dir."
+        )
+
+
+def new_path(label: str) -> Path:
+    """A folder under runs/ that is made here, so that no other run can take it."""
+    stem = re.sub(r"[^\w.-]+", "-", label).strip("-.").lower()[-60:] + time.strftime("-%Y%m%d-%H%M%S")
+    for number in count(1):
+        path = Path("runs") / (stem if number == 1 else f"{stem}-{number}")
+        try:
+            path.mkdir(parents=True)
+            break
+        except OSError as error:
+            if not path.exists():
+                raise UsageError(f"cannot make {path}: {error.strerror}. Choose a --run-dir.") from None
+    return path
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        """Makes and locks it."""
+        self.path = path
+        self._lock = FileLock(path / ".lock", thread_local=False)
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire(timeout=0.5)
+        except Timeout:
+            raise UsageError(f"another learner is using {path}. Stop it, or choose another --run-dir.") from None
+        except OSError as error:
+            raise UsageError(f"cannot write to {path}: {error.strerror}. Choose another --run-dir.") from None
+
+    def mode(self) -> str:
+        """The command that started the run."""
+        try:
+            marks = json.loads((self.path / "run.json").read_bytes())
+            version, mode = int(marks["format"]), marks["mode"]
+        except (OSError, ValueError, KeyError, TypeError):
+            raise UsageError(f"{self.path} is not a run folder, or its run.json is damaged.") from None
+        if version > FORMAT:
+            raise UsageError(
+                f"{self.path} has format {version}, and this version reads up to {FORMAT}. Upgrade actorlearner."
+            )
+        return mode
+
+    def begin(self, mode: str, config: str, step: int) -> None:
+        """Readies it for a run that goes on from `step`. Later checkpoints are set aside, not deleted."""
+        try:
+            self.write("run.json", {"format": FORMAT, "mode": mode})
+            files.write_text(self.path / "config.toml", config)
+            (self.path / "checkpoints").mkdir(exist_ok=True)
+            (self.path / "summary.json").unlink(missing_ok=True)
+            for draft in (self.path / "checkpoints").glob(files.UNFINISHED + "*"):
+                draft.unlink()
+            for later, path in checkpoints.listed(self.path).items():
+                if later > step:
+                    (aside := self.path / "set-aside").mkdir(exist_ok=True)
+                    path.rename(aside / f"{path.stem}-{time.strftime('%Y%m%d-%H%M%S')}{path.suffix}")
+                    log.warning(f"moved {path.name}, which is later than where the run goes on, to {aside}")
+        except OSError as error:
+            raise UsageError(f"cannot write to {self.path}: {error.strerror}.") from None
+
+    def write(self, name: str, data: Mapping[str, Any]) -> None:
+        files.write_text(self.path / name, json.dumps(data, indent=2) + "\n", sync=name != "processes.json")
+
+    def close(self) -> None:
+        self._lock.release()

@@ -1,0 +1,70 @@
+"""Everything that rank 0 writes and shows while a run goes on."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from actorlearner.config import sources
+from actorlearner.config.schema import Config, plain
+from actorlearner.runs.console import Display
+from actorlearner.runs.folder import Folder
+from actorlearner.runs.metrics import MetricFiles
+from actorlearner.runs.saver import Saver
+
+log = logging.getLogger(__name__)
+
+
+class Outputs:
+    def __init__(self, folder: Folder, config: Config, mode: str, checkpoint: Mapping[str, Any] | None) -> None:
+        run, step = config.run, checkpoint["run"]["env_steps"] if checkpoint else 0
+        self.folder, self._config, self._warned = folder, run, False
+        self._options = plain(config.options()) | {"resume_if_exists": False}
+        del self._options["run_dir"]
+        folder.begin(mode, sources.to_toml(self._options), step)
+        self.saver = Saver(folder.path, run, checkpoint and checkpoint.get("kept"))
+        self._metrics = MetricFiles(folder.path, step)
+        self._metrics.table(self._options, step)
+        self._histograms_at = 0.0
+        self.display = Display(run.steps, run.max_seconds, run.quiet)
+
+    def report(self, figures: Mapping[str, float], policy: nn.Module) -> None:
+        self.display.show(figures)
+        with self._if_there_is_room():
+            self._metrics.write(figures)
+            if time.monotonic() >= self._histograms_at:
+                self._histograms_at = time.monotonic() + self._config.histogram_seconds
+                self._metrics.histograms(policy.named_parameters(), int(figures["env_steps"]))
+
+    def save(self, state: Callable[[], dict[str, Any]], score: float | None, must: bool) -> None:
+        """In the background. Unless it `must`, not while the last one is still being written."""
+        if must or not self.saver.busy:
+            with self._if_there_is_room():
+                self._metrics.flush()
+            self.saver.save_later({"options": self._options, **state()}, score, epoch=must)
+
+    def save_last(self, state: Mapping[str, Any], score: float | None) -> None:
+        self.saver.save_now({"options": self._options, **state}, score)
+
+    def note(self, name: str, data: Mapping[str, Any]) -> None:
+        with self._if_there_is_room():
+            self.folder.write(name, data)
+
+    def close(self) -> None:
+        self.display.close()
+        self.saver.wait()
+        with self._if_there_is_room():
+            self._metrics.close()
+        (self.folder.path / "processes.json").unlink(missing_ok=True)
+
+    @contextmanager
+    def _if_there_is_room(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if not self._warned:
+                log.warning(f"cannot write to {self.folder.path}: {error.strerror}. Metrics are being lost.")
+            self._warned = True

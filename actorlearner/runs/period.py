@@ -1,0 +1,67 @@
+"""What one rank has seen since the last report, and how the ranks' figures become the run's."""
+
+import logging
+import math
+from collections import Counter, defaultdict, deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from actorlearner.rollout import Rollout
+
+log = logging.getLogger(__name__)
+_MOST_FAULTS = 10  # printed; the rest are counted
+_UPDATES = 32  # that a reported loss is the mean of, at most
+
+_SUMMED = ("loss/", "actors", "actor/bad_numbers", "queuer/received", "queuer/dropped", "queuer/bad", "queuer/bytes")
+_BY_RANK = ("queuer/", "steps_per_second", "actor_steps_per_second/")
+
+
+class Period:
+    def __init__(self) -> None:
+        self._updates: deque[Mapping[str, Any]] = deque(maxlen=_UPDATES)
+        self._sums: Counter[str] = Counter()
+        self._max_lag, self._faults = 0, 0
+
+    def add(self, rollout: Rollout, lag: int, metrics: Mapping[str, Any]) -> None:
+        self._updates.append(metrics)
+        sums = {"batches": 1, "lag": lag, "steps": int(rollout.counted.sum()), "rows": rollout.valid.size}
+        self._sums.update(sums | {"env": rollout.env_seconds, "inference": rollout.inference_seconds})
+        self._max_lag = max(self._max_lag, lag)
+        for fault in rollout.faults:
+            self._faults += 1
+            if self._faults <= _MOST_FAULTS:
+                log.warning(
+                    f"{fault} That step is left out." + " More are only counted." * (self._faults == _MOST_FAULTS)
+                )
+
+    def take(self, seconds: float) -> dict[str, float]:
+        sums, values = self._sums, defaultdict(list)
+        for update in self._updates:
+            for name, value in update.items():
+                values[name].append(float(value))
+        figures = {"steps_per_second": sums["steps"] / max(seconds, 1e-9), "actor/bad_numbers": self._faults}
+        for name, each in values.items():
+            if finite := [value for value in each if math.isfinite(value)]:
+                figures[name] = finite[-1] if name.startswith("schedule/") else sum(finite) / len(finite)
+        if sums["batches"]:
+            figures |= {"policy_lag/mean": sums["lag"] / sums["batches"], "policy_lag/max": self._max_lag}
+            figures |= {f"actor/{part}_microseconds": 1e6 * sums[part] / sums["rows"] for part in ("env", "inference")}
+        self._updates.clear()
+        self._sums, self._max_lag = Counter(), 0
+        return figures
+
+
+def merged(ranks: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Each rank's losses are its terms of a mean over all ranks, so they add up."""
+    figures = {}
+    for name in dict.fromkeys(name for rank in ranks for name in rank):
+        values = [rank[name] for rank in ranks if name in rank]
+        if len(ranks) > 1 and name.startswith(_BY_RANK):
+            figures |= {f"rank{number}/{name}": rank[name] for number, rank in enumerate(ranks) if name in rank}
+        if name == "steps_per_second" or (len(ranks) > 1 and name.startswith("actor_steps_per_second/")):
+            continue
+        if len(values) == 1 or name.endswith("/max"):
+            figures[name] = max(values)
+        else:
+            figures[name] = sum(values) / (1 if name.startswith(_SUMMED) else len(values))
+    return figures

@@ -1,0 +1,77 @@
+"""Saves checkpoints behind the learner's back, and deletes those that are no longer wanted."""
+
+import logging
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from actorlearner.config.schema import RunConfig
+from actorlearner.errors import RunFailed
+from actorlearner.runs import checkpoints
+
+log = logging.getLogger(__name__)
+
+
+class Saver:
+    def __init__(self, folder: Path, config: RunConfig, kept: Mapping[str, Any] | None = None) -> None:
+        self._folder, self._config = folder, config
+        # The best as (mean return, step), and the steps that stand for an epoch.
+        self._kept = {"best": None, "epochs": [], **(kept or {})}
+        self._thread = threading.Thread()
+
+    @property
+    def busy(self) -> bool:
+        return self._thread.is_alive()
+
+    @property
+    def best(self) -> Path | None:
+        return checkpoints.listed(self._folder).get(self._kept["best"][1]) if self._kept["best"] else None
+
+    def save_later(self, state: Mapping[str, Any], score: float | None, epoch: bool) -> None:
+        def save(copy: Mapping[str, Any]) -> None:
+            try:
+                self._save(copy, score, epoch)
+            except RunFailed as error:
+                log.warning(f"{error} The run goes on, and will try again.")
+
+        self.wait()
+        self._thread = threading.Thread(target=save, args=[_copied(state)], name="saving")
+        self._thread.start()
+
+    def save_now(self, state: Mapping[str, Any], score: float | None) -> None:
+        self.wait()
+        self._save(_copied(state, copy=False), score, False)
+
+    def wait(self) -> None:
+        if self.busy:
+            self._thread.join()
+
+    def _save(self, state: Mapping[str, Any], score: float | None, epoch: bool) -> None:
+        step, kept = state["run"]["env_steps"], dict(self._kept)
+        path = self._folder / "checkpoints" / f"step-{step}.pt"
+        if score is not None and (kept["best"] is None or score >= kept["best"][0]):
+            kept["best"] = [score, step]
+        kept["epochs"] = kept["epochs"] + [step] * epoch
+        parameters = [value for policy in state["policies"].values() for value in policy["weights"].values()]
+        if any(isinstance(value, torch.Tensor) and value.isnan().any() for value in parameters):
+            raise RunFailed(f"{path.name} was not saved: the weights hold a NaN. Earlier checkpoints are whole.")
+        try:
+            checkpoints.write(path, {**state, "kept": kept})
+        except OSError as error:
+            raise RunFailed(f"cannot save {path}: {error.strerror or error}. Earlier checkpoints are whole.") from None
+        self._kept = kept
+        wanted = {*kept["epochs"], kept["best"] and kept["best"][1]}
+        for older, file in list(checkpoints.listed(self._folder).items())[: -self._config.keep_checkpoints]:
+            if older not in wanted:
+                file.unlink(missing_ok=True)
+
+
+def _copied(value: Any, copy: bool = True) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach().to("cpu", copy=copy)
+    if isinstance(value, Mapping):
+        return {key: _copied(item, copy) for key, item in value.items()}
+    return [_copied(item, copy) for item in value] if isinstance(value, list | tuple) else value

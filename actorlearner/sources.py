@@ -1,0 +1,149 @@
+"""Where a rank's rollouts come from: actors behind a queuer, envs in this process, or rank 0."""
+
+import math
+from dataclasses import replace
+from typing import Any, Protocol
+
+import numpy as np
+
+from actorlearner.collector import Collector
+from actorlearner.config.schema import Config
+from actorlearner.group import Group
+from actorlearner.policy.policy import Policy
+from actorlearner.policy.weights import Weights
+from actorlearner.rollout import Rollout, stack
+from actorlearner.transport.queuer import Queuer
+
+
+class Source:
+    """One that gives nothing."""
+
+    actors = 0
+
+    def get(self, version: int) -> Rollout | None:
+        """The next batch for the policy of `version`, or None after a short wait."""
+        return None
+
+    def publish_if_due(self, version: int, weights: Weights) -> None:
+        """Never waits for an actor."""
+
+    def counts(self, batches: int) -> dict[str, int]:
+        """The rollouts received, trained, dropped and queued, given how many of its batches were learned from."""
+        return {}
+
+    def metrics(self) -> dict[str, Any]:
+        return {}
+
+
+class Supervision(Protocol):
+    restarts: int
+    failure: BaseException | None  # set once it has given up
+
+
+class Actors(Source):
+    def __init__(self, queuer: Queuer, config: Config, supervisor: Supervision | None = None) -> None:
+        self._queuer, self._config, self._supervisor, self._taken = queuer, config.actor, supervisor, 0
+
+    @property
+    def actors(self) -> int:  # type: ignore[override]
+        return self._queuer.actors
+
+    def get(self, version: int) -> Rollout | None:
+        if self._supervisor and self._supervisor.failure:
+            raise self._supervisor.failure
+        batch = self._queuer.get(timeout=0.1)
+        self._taken += batch is not None
+        return batch
+
+    def publish_if_due(self, version: int, weights: Weights) -> None:
+        if version % self._config.publish_every == 0:
+            self._queuer.publish(version, weights.snapshot())
+
+    def counts(self, batches: int) -> dict[str, int]:
+        ledger, each = self._queuer.ledger, self._config.batch_rollouts
+        with ledger.lock:
+            queued = self._queuer.held + (self._taken - batches) * each
+            counts = {
+                "received": ledger.received,
+                "trained": batches * each,
+                "dropped": ledger.dropped.total(),
+                "queued": queued,
+            }
+        return counts | {"restarts": self._supervisor.restarts if self._supervisor else 0}
+
+    def metrics(self) -> dict[str, Any]:
+        return self._queuer.metrics()
+
+
+class Inline(Source):
+    """Acts with the learner's own policy. With a cut-off share, this is DD-PPO (Wijmans et al. 2020)."""
+
+    def __init__(self, collector: Collector, policy: Policy, config: Config, group: Group) -> None:
+        self._collector, self._policy, self._config, self._group, self._taken = (
+            collector,
+            policy,
+            config.actor,
+            group,
+            0,
+        )
+        self._needed = max(1, math.floor(config.cluster.cutoff_share * group.size + 1e-9))
+        collector.attach(policy)
+
+    def get(self, version: int) -> Rollout:
+        self._policy.eval()
+        batch = stack([self._collector.collect(version, self._late) for _ in range(self._config.batch_rollouts)])
+        self._policy.train()
+        if self._needed < self._group.size:
+            self._group.finish_rollout(self._needed)
+        self._taken += 1
+        return batch
+
+    def _late(self, steps: int) -> bool:
+        return self._needed < self._group.size and 4 * steps >= self._config.rollout_length and self._group.is_late()
+
+    def counts(self, batches: int) -> dict[str, int]:
+        each = self._config.batch_rollouts
+        return {
+            "received": self._taken * each,
+            "trained": batches * each,
+            "dropped": 0,
+            "queued": (self._taken - batches) * each,
+        }
+
+
+class Relay(Source):
+    """Decoupled PPO: rank 0 has the only players, and passes their batches on to all trainers."""
+
+    def __init__(self, players: Source | None, config: Config, recurrent: bool, group: Group) -> None:
+        self._players, self._config, self._recurrent, self._group = players, config, recurrent, group
+
+    @property
+    def actors(self) -> int:  # type: ignore[override]
+        return self._players.actors if self._players else 0
+
+    def get(self, version: int) -> Rollout | None:
+        whole = self._players and self._players.get(version)
+        fields = self._group.broadcast(whole and {**vars(whole), "episodes": {}, "faults": []})
+        if not fields:
+            return None
+        part = self._share(Rollout(**fields), version)
+        return replace(part, episodes=whole.episodes, faults=whole.faults) if whole else part
+
+    def _share(self, batch: Rollout, version: int) -> Rollout:
+        (length, width), rank, size = batch.valid.shape, self._group.rank, self._group.size
+        if self._config.cluster.rank_data == "split":
+            return batch.columns(width * rank // size, width * (rank + 1) // size)
+        # Every rank draws the same order, and takes its own steps from it: whole sequences for a recurrent policy.
+        rows = 1 if self._recurrent else length
+        order = np.random.default_rng([self._config.run.seed, version]).permutation(rows * width).reshape(rows, width)
+        return replace(batch, extras={"share": np.broadcast_to(order % size == rank, (length, width)).copy()})
+
+    def publish_if_due(self, version: int, weights: Weights) -> None:
+        if self._players:
+            self._players.publish_if_due(version, weights)
+
+    def counts(self, batches: int) -> dict[str, int]:
+        return self._players.counts(batches) if self._players else {}
+
+    def metrics(self) -> dict[str, Any]:
+        return self._players.metrics() if self._players else {}

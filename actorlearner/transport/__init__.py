@@ -1,0 +1,1 @@
+"""Rollouts and weights over ZeroMQ. docs/architecture.md describes the protocol."""

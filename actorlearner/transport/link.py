@@ -1,0 +1,138 @@
+"""An actor's side of the protocol."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import zmq
+
+from actorlearner.errors import RunFailed
+from actorlearner.transport import sockets, wire
+from actorlearner.transport.keys import Key
+
+log = logging.getLogger(__name__)
+# The learner pings every second, even in the middle of an update.
+SILENCE_SECONDS = 10.0
+
+
+class Finished(BaseException):
+    """The learner has finished. Not an Exception, so that it passes through an env's handlers."""
+
+
+class Lost(BaseException):
+    """The learner has gone, or no longer knows this actor."""
+
+
+class Link:
+    """One stay with a learner, from hello to its end."""
+
+    def __init__(self, address: str, key: Key | None, patient: bool = False) -> None:
+        """A `patient` link does not take silence for the learner's end: its supervisor would have ended it."""
+        self._address, self._key, self._patient = address, key, patient
+        self._socket = sockets.connect(address, key)
+        self._grants: deque[dict[str, Any]] = deque()
+        self._run: str | None = None
+        self._credits, self._sequence, self._has, self._beat_seconds = 0, 0, -1, 1.0
+        self._heard = self._spoke = time.monotonic()
+
+    def join(self, give_up: float, actor_id: int | None = None) -> dict[str, Any]:
+        """The learner's welcome."""
+        start, told = time.monotonic(), None
+        keyed = "the same keys" if self._key else "no --key"
+        reason = f"no learner has answered at {self._address}. Is one bound there, with {keyed}?"
+        self._send("hello", id=actor_id)
+        while (waited := time.monotonic() - start) < give_up:
+            message = self._receive(min(1.0, give_up - waited))
+            if message and message["kind"] == "welcome":
+                self._run = message["run"]
+                self._beat_seconds = min(1.0, message["options"]["actor_timeout"] / 8)
+                return message
+            if message and message["kind"] == "wait":
+                reason = message["reason"]
+                time.sleep(1)
+            if waited > 0.9 and told != reason:
+                log.info(f"waiting for up to {give_up:g} s: {(told := reason)}")
+            if not message or message["kind"] == "wait":  # a hello is lost with a learner that dies before it answers
+                self._send("hello", id=actor_id)
+        raise RunFailed(f"gave up after {give_up:g} s: {reason}")
+
+    def ready(self, spaces: Mapping[str, Any], fingerprint: str) -> None:
+        self._send("ready", spaces=spaces, fingerprint=fingerprint)
+
+    def wait_for_credit(self, in_order: bool) -> dict[str, Any] | None:
+        """Spends a credit, and returns the grant whose weights are to be used with it, if they are new.
+
+        Grants are taken `in_order` with a fixed lag. Otherwise the newest weights win.
+        """
+        self._drain()
+        weights = None
+        while True:
+            while self._grants and not (in_order and self._credits):
+                grant = self._grants.popleft()
+                self._credits += grant["credits"]
+                weights = grant if "weights" in grant else weights
+            if self._credits:
+                self._credits -= 1
+                return weights
+            self._take(self._receive(self._beat_seconds))
+            self.beat()
+
+    def send(self, rollout: Mapping[str, Any], compress: bool) -> None:
+        self._drain()  # first, so that the learner learns of the newest weights that have arrived
+        self._sequence += 1
+        self._send("rollout", compress, sequence=self._sequence, rollout=rollout)
+
+    def beat(self) -> None:
+        """Tells the learner of progress. Cheap enough to call after every env step."""
+        if time.monotonic() - self._spoke >= self._beat_seconds:
+            self._drain()
+            self._send("alive")
+
+    def close(self) -> None:
+        if self._run:
+            self._send("bye")
+        self._socket.close(100 if self._run else 0)
+
+    def _drain(self) -> None:
+        while message := self._receive(0):
+            self._take(message)
+        if time.monotonic() - self._heard > SILENCE_SECONDS and not self._patient:
+            raise Lost(f"the learner has been silent for {SILENCE_SECONDS:g} s")
+
+    def _take(self, message: dict[str, Any] | None) -> None:
+        match message and message["kind"]:
+            case "grant" if message:
+                self._grants.append(message)
+                self._has = message.get("version", self._has)
+            case "again":
+                self._credits += 1
+            case "stop":
+                raise Finished
+            case "rejoin" | "welcome":
+                raise Lost("the learner has stopped or started anew")
+
+    def _receive(self, seconds: float) -> dict[str, Any] | None:
+        if not self._socket.poll(int(1000 * seconds)):
+            return None
+        try:
+            message = wire.decode([frame.buffer for frame in self._socket.recv_multipart(copy=False)])
+            kind, protocol = message["kind"], message["protocol"]
+        except (wire.BadMessage, KeyError, TypeError, IndexError):
+            raise RunFailed(f"what answers at {self._address} is not an actorlearner learner.") from None
+        if kind == "refuse":
+            raise RunFailed(f"the learner refused this actor: {message.get('reason')}")
+        if protocol != wire.PROTOCOL:
+            raise RunFailed(f"the learner speaks protocol {protocol} and this actor {wire.PROTOCOL}.")
+        self._heard = time.monotonic()
+        return message
+
+    def _send(self, kind: str, compress: bool = False, **fields: Any) -> None:
+        header = {"kind": kind, "protocol": wire.PROTOCOL, "run": self._run, "has": self._has}
+        try:
+            self._socket.send_multipart(wire.encode(header | fields, compress), zmq.NOBLOCK, copy=False)
+        except zmq.Again:
+            if kind == "rollout":  # a thousand messages are waiting, so nobody is reading
+                raise Lost("the learner takes no messages") from None
+        self._spoke = time.monotonic()

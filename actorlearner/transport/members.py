@@ -1,0 +1,196 @@
+"""The learner's side of the protocol: who is there, and what their messages mean."""
+
+import logging
+import secrets
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import zmq
+
+from actorlearner.config.schema import ActorConfig
+from actorlearner.transport import rollouts, wire
+from actorlearner.transport.ledger import Ledger
+from actorlearner.transport.pacing import Free, Lockstep, Member, Snapshot
+from actorlearner.transport.wire import BadMessage
+
+log = logging.getLogger(__name__)
+MAX_ACTORS = 16_384
+START_SECONDS = 30.0  # the least that an actor gets to import and make its envs
+_MOST_NOTICES = 20
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What a learner tells its actors, and expects of them."""
+
+    welcome: Mapping[str, Any]
+    layout: rollouts.Layout
+    # Given an actor's spaces and the fingerprint of its weights, says why it cannot take part.
+    objection: Callable[[Any, Any], str | None]
+    local_actors: int = 0  # the ids below this are kept for them
+
+
+class Members:
+    def __init__(self, socket: zmq.Socket, config: ActorConfig, terms: Terms, first: Snapshot, ledger: Ledger) -> None:
+        self._socket, self._config, self._terms, self._ledger = socket, config, terms, ledger
+        self._run, self._version = secrets.token_hex(8), first.version
+        self.by_route: dict[bytes, Member] = {}
+        self.by_id: dict[int, Member] = {}
+        self.delivered: dict[int, float] = {}  # when each id last sent a good rollout
+        self._arrivals: Counter[int] = Counter()
+        self._notices = 0
+        self.pacing = (
+            Free(config, first, self._grant, self._drop_stale)
+            if config.lag == "free"
+            else Lockstep(config, first, self._grant)
+        )
+
+    def publish(self, snapshot: Snapshot) -> None:
+        self._version = snapshot.version
+        self.pacing.publish(snapshot)
+
+    def handle(self, route: bytes, frames: Sequence[Any]) -> None:
+        member = self.by_route.get(route)
+        try:
+            # Each step may add a final observation, and each episode its info.
+            message = wire.decode(frames, min(wire.MAX_BYTES, 3 * self._terms.layout.nbytes + 2**28))
+            if not isinstance(message, dict) or not isinstance(kind := message.get("kind"), str):
+                raise BadMessage("is not one of ours")
+            if kind == "hello":
+                self._hello(route, message)
+            elif member is None or message.get("run") != self._run:
+                if kind != "bye":
+                    self._send(route, "rejoin")
+                if kind == "rollout":
+                    raise BadMessage("is a rollout for another run, or from an actor that has not joined")
+            else:
+                self._from_member(member, kind, message)
+        except BadMessage as error:
+            self._ledger.bad_messages += 1
+            self._notice(f"dropped a message from {f'actor {member.id}' if member else 'a stranger'}: it {error}")
+
+    def tick(self, now: float, stalled: float) -> None:
+        """Forgets those who have gone or fallen silent. `stalled` is time in which this process did not run."""
+        for member in list(self.by_id.values()):
+            member.heard += stalled
+            patience = self._config.actor_timeout if member.ready else max(self._config.actor_timeout, START_SECONDS)
+            if not self._send(member.route, "ping"):
+                self._forget(member, "has gone")
+            elif now - member.heard > patience and member.id >= self._terms.local_actors:  # the supervisor has the rest
+                self._forget(member, f"has made no progress for {patience:g} s")
+
+    def dismiss(self, finished: bool) -> None:
+        """Unless the run has finished, actors stay to wait for its resumption."""
+        for route in self.by_route:
+            self._send(route, "stop" if finished else "rejoin")
+
+    def _hello(self, route: bytes, message: Mapping[str, Any]) -> None:
+        if (theirs := message.get("protocol")) != wire.PROTOCOL or type(theirs) is not int:
+            self._refuse(
+                route,
+                f"it speaks protocol {theirs!r:.20} and the learner {wire.PROTOCOL}. Install the same version on both sides.",
+            )
+            return
+        if route in self.by_route:
+            return
+        wanted, seats = message.get("id"), self.pacing.seats or MAX_ACTORS
+        if type(wanted) is not int or not 0 <= wanted < self._terms.local_actors:
+            wanted = next(number for number in count(self._terms.local_actors) if number not in self.by_id)
+        if wanted >= seats:
+            self._send(route, "wait", reason=f"the learner has all the {seats} actors that it takes")
+            return
+        if wanted in self.by_id:
+            self._forget(self.by_id[wanted], "was replaced")
+        self.by_route[route] = self.by_id[wanted] = Member(route, wanted, time.monotonic(), time.monotonic())
+        self._send(route, "welcome", id=wanted, incarnation=self._arrivals[wanted], **self._terms.welcome)
+
+    def _from_member(self, member: Member, kind: str, message: Mapping[str, Any]) -> None:
+        member.heard = time.monotonic()
+        if type(has := message.get("has")) is int:
+            member.has = min(has, member.sent)
+        if kind == "rollout":
+            self._rollout(member, message)
+        elif kind == "ready" and not member.ready:
+            if reason := self._terms.objection(message.get("spaces"), message.get("fingerprint")):
+                self._refuse(member.route, reason)
+                self._forget(member, None)
+                return
+            member.ready = True
+            self._arrivals[member.id] += 1
+            if member.id >= self._terms.local_actors:
+                log.info(f"actor {member.id} joined")
+            self.pacing.join(member)
+        elif kind == "bye":
+            self._forget(member, "left")
+        elif kind != "alive":
+            raise BadMessage(f"is of the unexpected kind {kind!r:.40}")
+
+    def _rollout(self, member: Member, message: Mapping[str, Any]) -> None:
+        sequence = message.get("sequence")
+        if type(sequence) is not int or sequence <= member.sequence or member.credits < 1:
+            self._reject(member, "duplicate")
+            raise BadMessage("is a rollout that came twice, or without a credit")
+        try:
+            rollout = rollouts.from_message(message.get("rollout"), self._terms.layout, member.id)
+            if not 0 <= rollout.version <= self._version:
+                raise BadMessage("is a rollout from weights that were never sent")
+        except BadMessage:
+            self._reject(member, "malformed")
+            self._send(member.route, "again")  # it keeps the credit, so that one bad rollout stalls nothing
+            raise
+        member.sequence, member.credits = sequence, member.credits - 1
+        self.delivered[member.id] = member.heard
+        with self._ledger.lock:
+            self._ledger.receive(member.id, int(rollout.valid.sum()))
+            self.pacing.add(member, rollout)
+
+    def _reject(self, member: Member, reason: str) -> None:
+        with self._ledger.lock:
+            self._ledger.receive(member.id, 0)
+            self._ledger.drop(reason)
+
+    def _drop_stale(self, member: Member, lag: int, limit: int) -> None:
+        if self._ledger.drop("stale"):
+            log.warning(
+                f"dropped a rollout of actor {member.id} at a policy lag of {lag}, above the --max-lag of {limit}. "
+                "Further ones are counted in queuer/dropped_stale."
+            )
+
+    def _grant(self, member: Member, credits: int, snapshot: Snapshot | None) -> None:
+        member.credits += credits
+        if snapshot is None:
+            self._send(member.route, "grant", credits=credits)
+        else:
+            member.sent = snapshot.version
+            self._send(member.route, "grant", credits=credits, version=snapshot.version, weights=snapshot.weights())
+
+    def _refuse(self, route: bytes, reason: str) -> None:
+        self._notice(f"refused an actor: {reason}")
+        self._send(route, "refuse", reason=reason)
+
+    def _forget(self, member: Member, what: str | None) -> None:
+        del self.by_route[member.route], self.by_id[member.id]
+        self.pacing.leave(member)
+        if what and member.id >= self._terms.local_actors:
+            log.log(logging.INFO if what == "left" else logging.WARNING, f"actor {member.id} {what}")
+
+    def _notice(self, text: str) -> None:
+        self._notices += 1
+        if self._notices <= _MOST_NOTICES:
+            last = " (no more of these will be printed)" if self._notices == _MOST_NOTICES else ""
+            log.warning("".join(c if c.isprintable() else " " for c in text) + last)
+
+    def _send(self, route: bytes, kind: str, **fields: Any) -> bool:
+        """Whether the peer is still there. It never blocks."""
+        frames = wire.encode({"kind": kind, "protocol": wire.PROTOCOL, "run": self._run, **fields})
+        try:
+            self._socket.send_multipart([route, *frames], zmq.NOBLOCK, copy=False)
+        except zmq.ZMQError as error:
+            if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
+                raise
+            return False
+        return True

@@ -1,0 +1,138 @@
+"""Who may act with which weights, and which rollouts make the next batch. No sockets: grants go to a callback."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from actorlearner.config.schema import ActorConfig
+from actorlearner.rollout import Rollout
+
+
+@dataclass(eq=False)
+class Member:
+    """An actor, as the learner knows it."""
+
+    route: bytes
+    id: int
+    joined: float
+    heard: float
+    ready: bool = False
+    credits: int = 0  # granted and not yet spent
+    sequence: int = 0  # of its last rollout
+    sent: int = -1  # the version of the last weights sent to it
+    has: int = -1  # and of the last that it has received
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    version: int
+    weights: Callable[[], Any]
+
+
+# Gives a member credits, and weights unless they are None.
+Grant = Callable[[Member, int, Snapshot | None], None]
+
+
+class Free:
+    """Actors run ahead as far as their credits go. A credit comes back when its rollout enters a batch."""
+
+    seats: int | None = None
+
+    def __init__(
+        self, config: ActorConfig, first: Snapshot, grant: Grant, drop: Callable[[Member, int, int], None]
+    ) -> None:
+        self._config, self._newest, self._grant, self._drop = config, first, grant, drop
+        self._members: set[Member] = set()
+        self._waiting: deque[tuple[Member, Rollout]] = deque()
+        self._filling: list[Rollout] = []
+
+    @property
+    def held(self) -> int:
+        return len(self._waiting) + len(self._filling)
+
+    def join(self, member: Member) -> None:
+        self._members.add(member)
+        self._offer(member, self._config.credits)
+
+    def leave(self, member: Member) -> None:
+        self._members.discard(member)
+
+    def add(self, member: Member, rollout: Rollout) -> None:
+        self._waiting.append((member, rollout))
+
+    def publish(self, snapshot: Snapshot) -> None:
+        self._newest = snapshot
+        # The others cannot start a rollout before their next grant, which will bring weights at least as new.
+        for member in [member for member in self._members if member.credits > 1]:
+            self._offer(member, 0)
+
+    def batch(self, version: int) -> list[Rollout] | None:
+        """The rollouts that the policy of `version` will learn from, once there are enough."""
+        config = self._config
+        under_way = len(self._members) * config.credits // config.batch_rollouts + config.queue_size
+        limit = max(64, 4 * (config.publish_every + under_way)) if config.max_lag is None else config.max_lag
+        while self._waiting and len(self._filling) < config.batch_rollouts:
+            member, rollout = self._waiting.popleft()
+            if version - rollout.version > limit:
+                self._drop(member, version - rollout.version, limit)
+                member.sent = member.has  # what was sent since may have been lost
+            else:
+                self._filling.append(rollout)
+            if member in self._members:
+                self._offer(member, 1)
+        if len(self._filling) < config.batch_rollouts:
+            return None
+        batch, self._filling = self._filling, []
+        return batch
+
+    def _offer(self, member: Member, credits: int) -> None:
+        due = member.has == member.sent < self._newest.version  # one snapshot in flight at most
+        if due or credits:
+            self._grant(member, credits, self._newest if due else None)
+
+
+class Lockstep:
+    """Batch n has equally many rollouts from each actor, in order of id, all made with the weights of n - lag."""
+
+    def __init__(self, config: ActorConfig, first: Snapshot, grant: Grant) -> None:
+        self.seats: int | None = config.actors
+        self._each, self._lag = config.batch_rollouts // config.actors, int(config.lag)
+        self._grant, self._start, self._snapshots = grant, first.version, {first.version: first}
+        self._members: dict[int, Member] = {}
+        self._waiting: list[deque[Rollout]] = [deque() for _ in range(config.actors)]
+        self._delivered: dict[int, int] = defaultdict(int)
+
+    @property
+    def held(self) -> int:
+        return sum(map(len, self._waiting))
+
+    def join(self, member: Member) -> None:
+        self._members[member.id] = member
+        self._offer(member)
+
+    def leave(self, member: Member) -> None:
+        self._members.pop(member.id, None)
+
+    def add(self, member: Member, rollout: Rollout) -> None:
+        self._waiting[member.id].append(rollout)
+        self._delivered[member.id] += 1
+
+    def publish(self, snapshot: Snapshot) -> None:
+        self._snapshots[snapshot.version] = snapshot
+        self._snapshots.pop(snapshot.version - self._lag - 1, None)
+        for member in list(self._members.values()):
+            self._offer(member)
+
+    def batch(self, version: int) -> list[Rollout] | None:
+        if any(len(waiting) < self._each for waiting in self._waiting):
+            return None
+        return [waiting.popleft() for waiting in self._waiting for _ in range(self._each)]
+
+    def _offer(self, member: Member) -> None:
+        while member.id in self._members:
+            batches, within = divmod(self._delivered[member.id] + member.credits, self._each)
+            snapshot = self._snapshots.get(self._start + max(0, batches - self._lag))
+            if snapshot is None:
+                return
+            self._grant(member, self._each - within, snapshot)

@@ -1,0 +1,131 @@
+"""The thread that owns the learner's socket: it receives, checks and stacks rollouts, and hands out weights."""
+
+import queue
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import zmq
+
+from actorlearner.config.schema import ActorConfig
+from actorlearner.rollout import Rollout, stack
+from actorlearner.transport.ledger import Ledger
+from actorlearner.transport.members import Members, Terms
+from actorlearner.transport.pacing import Snapshot
+from actorlearner.transport.sockets import Listener
+
+_TICK_SECONDS = 1.0
+_BURST = 16  # messages read before batches and weights get their turn
+
+
+class Queuer:
+    def __init__(
+        self,
+        listener: Listener,
+        config: ActorConfig,
+        terms: Terms,
+        first: Snapshot,
+        profiled: AbstractContextManager | None = None,
+    ) -> None:
+        self.ledger = Ledger()
+        self.members = Members(listener.socket, config, terms, first, self.ledger)
+        self._socket, self._config, self._next_version = listener.socket, config, first.version
+        self._batches: queue.SimpleQueue[Rollout] = queue.SimpleQueue()
+        self._snapshots: deque[Snapshot] = deque()
+        self._bell, self._ringer = socket.socketpair()
+        self._finished: bool | None = None
+        self._error: BaseException | None = None
+        self._full_seconds, self._since = 0.0, time.monotonic()
+        self._thread = threading.Thread(target=self._main, args=[profiled or nullcontext()], name="queuer", daemon=True)
+        self._thread.start()
+
+    def get(self, timeout: float) -> Rollout | None:
+        """The next batch, if one comes in time."""
+        if self._error:
+            raise self._error
+        start = time.perf_counter()
+        try:
+            batch = self._batches.get(timeout=timeout)
+        except queue.Empty:
+            return None
+        finally:
+            self.ledger.learner_waited += time.perf_counter() - start
+        if self.members.pacing.held:
+            self._ringer.send(b"!")
+        return batch
+
+    def publish(self, version: int, weights: Callable[[], Any]) -> None:
+        self._snapshots.append(Snapshot(version, weights))
+        self._ringer.send(b"!")
+
+    @property
+    def actors(self) -> int:
+        return sum(member.ready for member in list(self.members.by_id.values()))
+
+    @property
+    def held(self) -> int:
+        """Rollouts that have not been taken yet. Exact while `ledger.lock` is held."""
+        return self.members.pacing.held + self._batches.qsize() * self._config.batch_rollouts
+
+    def metrics(self) -> dict[str, Any]:
+        full, self._full_seconds, since, self._since = self._full_seconds, 0.0, self._since, time.monotonic()
+        depth = {"queuer/depth": self._batches.qsize(), "queuer/rollouts_waiting": self.members.pacing.held}
+        return self.ledger.metrics() | depth | {"queuer/full_share": min(1.0, full / max(self._since - since, 1e-9))}
+
+    def close(self, finished: bool) -> None:
+        if self._finished is None:
+            self._finished = finished
+            self._ringer.send(b"!")
+            self._thread.join()
+            self._bell.close()
+            self._ringer.close()
+
+    def _main(self, profiled: AbstractContextManager) -> None:
+        try:
+            with profiled:
+                self._loop()
+            self.members.dismiss(bool(self._finished))
+        except BaseException as error:
+            self._error = error
+
+    def _loop(self) -> None:
+        poller, ticked = zmq.Poller(), time.monotonic()
+        poller.register(self._socket, zmq.POLLIN)
+        poller.register(self._bell.fileno(), zmq.POLLIN)
+        while self._finished is None:
+            before, full = time.monotonic(), self._batches.qsize() >= self._config.queue_size
+            events = dict(poller.poll(int(1000 * _TICK_SECONDS / 4)))
+            now = time.monotonic()
+            self._full_seconds += full * (now - before)
+            if self._bell.fileno() in events:
+                self._bell.recv(4096)
+            while self._snapshots:
+                self.members.publish(self._snapshots.popleft())
+            if self._socket in events:
+                self._receive()
+            self._stack()
+            if now - ticked >= _TICK_SECONDS:
+                self.members.tick(now, stalled=max(0, now - ticked - 2 * _TICK_SECONDS))
+                ticked = now
+
+    def _receive(self) -> None:
+        for _ in range(_BURST):
+            try:
+                route, *frames = self._socket.recv_multipart(zmq.NOBLOCK, copy=False)
+            except zmq.Again:
+                return
+            self.ledger.bytes += sum(map(len, frames))
+            self.members.handle(route.bytes, [frame.buffer for frame in frames])
+
+    def _stack(self) -> None:
+        while self._batches.qsize() < self._config.queue_size:
+            with self.ledger.lock:
+                rollouts = self.members.pacing.batch(self._next_version)
+                if rollouts is None:
+                    return
+                self._batches.put(stack(rollouts))
+                self._next_version += 1

@@ -1,0 +1,127 @@
+"""Opens the two ends of the transport, and refuses addresses that are wrong or unsafe."""
+
+import ipaddress
+import re
+import socket
+import stat
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import zmq
+from zmq.auth.thread import ThreadAuthenticator
+
+from actorlearner.errors import UsageError
+from actorlearner.transport.keys import Key
+from actorlearner.transport.wire import MAX_BYTES
+
+DEFAULT_BIND = "tcp://127.0.0.1:5555"
+
+
+def check_address(address: str, binding: bool) -> None:
+    kind, _, place = address.partition("://")
+    port = re.fullmatch(r".+:(\d+|\*)", place)
+    if kind == "tcp" and port and (binding if port[1] in ("*", "0") else int(port[1]) < 2**16):
+        return
+    if kind == "ipc" and len(place.encode()) > zmq.IPC_PATH_MAX_LEN > 0:
+        raise UsageError(f"the path in {address} is longer than {zmq.IPC_PATH_MAX_LEN} bytes. Use a shorter one.")
+    if kind not in ("ipc", "inproc") or not place:
+        raise UsageError(f"{address!r} is not an address. Write tcp://HOST:PORT or ipc://PATH.")
+
+
+class Listener:
+    """The learner's ROUTER socket. `local` is a second address, private to this user, that needs no key."""
+
+    def __init__(
+        self, address: str | None, key: Key | None = None, insecure: bool = False, local: str | None = None
+    ) -> None:
+        with ExitStack() as stack:
+            # inproc needs the one context that actor threads can find too.
+            shared = address and address.startswith("inproc")
+            context = zmq.Context.instance() if shared else stack.enter_context(zmq.Context())
+            self.socket = stack.enter_context(_open(context, zmq.ROUTER, address or "", None))
+            self.socket.router_mandatory = True  # so that sending tells who has gone
+            self.local = local and self._bind(local, stack)
+            if key:  # it covers the addresses that are bound from here on
+                authenticator = ThreadAuthenticator(context)
+                authenticator.start()
+                stack.callback(authenticator.stop)
+                authenticator.configure_curve_callback("*", _Only(key.peer.encode()))
+                self.socket.curve_secretkey, self.socket.curve_server = key.secret_key.encode(), True
+            if address:
+                check_address(address, binding=True)
+            self.address = address and self._bind(_numeric(address, key is not None or insecure), stack)
+            self.close = stack.pop_all().close
+
+    def _bind(self, address: str, stack: ExitStack) -> str:
+        path = Path(address.removeprefix("ipc://")) if address.startswith("ipc://") else None
+        if path and path.exists():  # ZeroMQ would take the path over without a word
+            if not stat.S_ISSOCK(path.stat().st_mode):
+                raise UsageError(f"cannot bind {address}: {path} exists and is not a socket. Choose another path.")
+            with socket.socket(socket.AF_UNIX) as trial:
+                if trial.connect_ex(str(path)) == 0:
+                    raise UsageError(f"cannot bind {address}: the address is already in use. Choose another --bind.")
+        try:
+            self.socket.bind(address)
+        except zmq.ZMQError as error:
+            cause = zmq.strerror(error.errno or 0)
+            raise UsageError(f"cannot bind {address}: {cause[:1].lower()}{cause[1:]}. Choose another --bind.") from None
+        if path and path.exists():
+            path.chmod(0o600)
+            stack.callback(path.unlink, missing_ok=True)
+        return self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
+
+
+class _Only:
+    def __init__(self, public_key: bytes) -> None:
+        self._public_key = public_key
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        return key == self._public_key
+
+
+def connect(address: str, key: Key | None) -> zmq.Socket:
+    """An actor's DEALER socket."""
+    check_address(address, binding=False)
+    dealer = _open(zmq.Context.instance(), zmq.DEALER, address, key)
+    if key:
+        dealer.curve_serverkey = key.peer.encode()
+    try:
+        dealer.connect(address)
+    except zmq.ZMQError as error:
+        dealer.close(0)
+        raise UsageError(f"cannot connect to {address}: {zmq.strerror(error.errno or 0)}.") from None
+    return dealer
+
+
+def reachable(address: str) -> str:
+    """A bound address as actors elsewhere would write it."""
+    return re.sub(r"//(0\.0\.0\.0|\[::\]):", f"//{socket.gethostname()}:", address)
+
+
+def _open(context: zmq.Context, kind: int, address: str, key: Key | None) -> zmq.Socket:
+    opened = context.socket(kind)
+    opened.linger, opened.maxmsgsize, opened.ipv6 = 500, MAX_BYTES, "[" in address
+    if key:
+        opened.curve_publickey, opened.curve_secretkey = key.public_key.encode(), key.secret_key.encode()
+    return opened
+
+
+def _numeric(address: str, may_be_public: bool) -> str:
+    """ZeroMQ binds numbers and interface names, but no host names."""
+    if not address.startswith("tcp://"):
+        return address
+    host, _, port = address.removeprefix("tcp://").rpartition(":")
+    if host != "*" and not host.startswith("[") and host not in dict(socket.if_nameindex()).values():
+        try:
+            host = socket.gethostbyname(host)
+        except (OSError, UnicodeError):
+            raise UsageError(f"cannot bind {address}: there is no host {host!r}.") from None
+    loopback = host == "lo"
+    with suppress(ValueError):
+        loopback = ipaddress.ip_address(host.strip("[]")).is_loopback
+    if not loopback and not may_be_public:
+        raise UsageError(
+            f"binding {address} would let anyone who can reach it train this policy and read its weights. "
+            "Give --key (see `actorlearner keygen`), or --insecure on a network that you trust."
+        )
+    return f"tcp://{host}:{port}"
