@@ -48,7 +48,8 @@ class ActorCritic(Algorithm):
         now = self.policy.unroll(batch)
         targets, advantages = self.estimate(batch, now, weighted=True)
         shares = self.shares(batch.counted)
-        policy_loss = self.policy_loss(now.log_prob, batch.log_prob, self.standardised(advantages, shares), progress)
+        advantages = self.standardised(advantages, targets, shares)
+        policy_loss = self.policy_loss(now.log_prob, batch.log_prob, advantages, progress)
         metrics = self.descend(policy_loss, (now.values - targets).square(), now.entropy, shares, progress)
         return metrics | self.diagnose(now, batch, targets, shares)
 
@@ -82,13 +83,16 @@ class ActorCritic(Algorithm):
         weights = counted.float()
         return weights / self.optimiser.total(weights.sum()).clamp(min=1)
 
-    def standardised(self, advantages: Tensor, shares: Tensor) -> Tensor:
+    def standardised(self, advantages: Tensor, targets: Tensor, shares: Tensor) -> Tensor:
+        """Once a task is solved its advantages are noise, which without a floor would be scaled up and learned."""
         if not self.config.normalise_advantages:
             return advantages
         total = self.optimiser.total
         centred = advantages - total((advantages * shares).sum())
-        variance, inverse_count = total(torch.stack([(centred.square() * shares).sum(), shares.square().sum()]))
-        return centred / ((variance / (1 - inverse_count).clamp(min=0.5)).sqrt() + 1e-8)
+        squares = torch.stack([centred.square(), targets.square(), shares]).flatten(1)
+        variance, size, inverse_count = total(squares @ shares.flatten())
+        variance = variance / (1 - inverse_count).clamp(min=0.5)
+        return centred / (torch.maximum(variance, self.config.advantage_floor**2 * size).sqrt() + 1e-8)
 
     def descend(
         self, policy_loss: Tensor, value_loss: Tensor, entropy: Tensor, shares: Tensor, progress: float

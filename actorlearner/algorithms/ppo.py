@@ -57,7 +57,7 @@ class PPO(ActorCritic):
             # The first step is always taken: with a lag, the policies differ before it.
             if config.target_kl is not None and taken and kl > 1.5 * config.target_kl:
                 break
-            policy_loss = self.policy_loss(log_prob, behaviour, self.standardised(advantage, shares), progress)
+            policy_loss = self.policy_loss(log_prob, behaviour, self.standardised(advantage, target, shares), progress)
             metrics = self.descend(
                 policy_loss, value_loss(values, old_values, target, config.value_clip), entropy, shares, progress
             )

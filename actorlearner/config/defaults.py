@@ -8,6 +8,7 @@ _ALGORITHMS: dict[str, dict[str, Any]] = {
     "ppo": {
         "lag": 0,
         "advantages": "gae",
+        "advantage_floor": 0.0,
         "envs_per_actor": 16,
         "rollout_length": 64,
         "epochs": 4,
@@ -54,6 +55,7 @@ _SCREENS: dict[str, dict[str, Any]] = {
         "envs_per_actor": 16,
         "rollout_length": 16,
         "credits": 1,
+        "advantage_floor": 0.0,
         "lr": 4e-4,
         "entropy_coef": 0.01,
         "max_grad_norm": 0.5,

@@ -103,6 +103,9 @@ class AlgorithmConfig:
     rho_max: float = option(1.0, "V-trace: the limit of importance weights.", above=0)
     c_max: float = option(1.0, "V-trace: the limit of trace coefficients.", above=0)
     normalise_advantages: bool = option(True, "Standardise advantages within each gradient step.")
+    advantage_floor: float = option(
+        0.2, "Divide advantages by no less than this share of the targets' root mean square.", least=0
+    )
     value_coef: float = option(0.5, "Weight of the mean squared value error.", least=0)
     entropy_coef: float = option(0.003, "Weight of the entropy bonus.", least=0)
     entropy_floor: float | None = option(None, "Anneal the entropy weight linearly to this.", least=0)

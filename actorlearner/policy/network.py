@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from actorlearner import imports
 from actorlearner.config.schema import PolicyConfig
@@ -104,13 +105,13 @@ class Network(nn.Module):
         features, after = zip(
             *(tower(inputs, s, resets) for tower, s in zip(self.towers, states, strict=True)), strict=True
         )
-        weight, bias = self.output.weight, self.output.bias[:, None]
+        weight, bias = self.output.weight, self.output.bias
         with _full_precision(weight):
             if len(features) == 1:
-                outputs, values = torch.addmm(bias, weight, features[0].float().T).split(len(weight) - 1)
+                outputs, values = self.output(features[0].float()).T.contiguous().split(len(weight) - 1)
             else:
-                outputs = torch.addmm(bias[:-1], weight[:-1], features[0].float().T)
-                values = torch.addmm(bias[-1:], weight[-1:], features[1].float().T)
+                outputs = functional.linear(features[0].float(), weight[:-1], bias[:-1]).T.contiguous()
+                values = functional.linear(features[1].float(), weight[-1:], bias[-1:]).T
         return Output(outputs, values.squeeze(0), _joined(list(after)))
 
 
