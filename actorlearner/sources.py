@@ -79,13 +79,8 @@ class Inline(Source):
     """Acts with the learner's own policy. With a cut-off share, this is DD-PPO (Wijmans et al. 2020)."""
 
     def __init__(self, collector: Collector, policy: Policy, config: Config, group: Group) -> None:
-        self._collector, self._policy, self._config, self._group, self._taken = (
-            collector,
-            policy,
-            config.actor,
-            group,
-            0,
-        )
+        self._collector, self._policy, self._config, self._group = collector, policy, config.actor, group
+        self._taken = 0
         self._needed = max(1, math.floor(config.cluster.cutoff_share * group.size + 1e-9))
         collector.attach(policy)
 

@@ -87,24 +87,12 @@ class Optimiser:
             "maximize": False,
         }
         if self.config.optimiser == "adam":
-            skipping = {"grad_scale": divisor, "found_inf": None if bad is None else bad.float()}
-            if self._device.type == "mps":  # whose kernel takes neither
+            if self._device.type == "mps":  # whose kernel can neither scale nor skip
                 torch._foreach_div_(gradients, divisor)
-                skipping = {}
-            adam(
-                self.parameters,
-                gradients,
-                first,
-                second,
-                [],
-                steps,
-                fused=True,
-                amsgrad=False,
-                beta1=0.9,
-                beta2=0.999,
-                **skipping,
-                **shared,
-            )  # type: ignore[arg-type]
+            else:
+                shared |= {"grad_scale": divisor, "found_inf": None if bad is None else bad.float()}
+            shared |= {"fused": True, "amsgrad": False, "beta1": 0.9, "beta2": 0.999}
+            adam(self.parameters, gradients, first, second, [], steps, **shared)
             return
         for gradient in gradients:
             gradient.div_(divisor)

@@ -47,7 +47,8 @@ class PPO(ActorCritic):
             # The clipped ratio is to the behaviour policy, so the advantages must not be weighted as well.
             targets, advantages = self.estimate(batch, before, weighted=False)
         steps = torch.stack([batch.log_prob, before.values, targets, advantages, batch.counted]).flatten(1)
-        count, taken = self._minibatch_count(batch), []
+        count = self._minibatch_count(batch)
+        taken: list[Metrics] = []
         for index, columns in self._minibatches(batch, count):
             log_prob, entropy, values = self._evaluate(batch, index, columns)
             behaviour, old_values, target, advantage, counted = steps[:, index]

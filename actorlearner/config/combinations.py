@@ -38,13 +38,16 @@ def problems(config: Config, replays: bool) -> Iterator[str]:
     ):
         yield f"--reward-min ({algorithm.reward_min}) must be below --reward-max ({algorithm.reward_max})."
     if algorithm.entropy_floor is not None and algorithm.entropy_floor > algorithm.entropy_coef:
-        yield f"--entropy-floor ({algorithm.entropy_floor}) must not be above --entropy-coef ({algorithm.entropy_coef})."
+        yield f"--entropy-floor ({algorithm.entropy_floor}) must not exceed --entropy-coef ({algorithm.entropy_coef})."
     if algorithm.clip_floor is not None and algorithm.clip_floor > algorithm.clip:
         yield f"--clip-floor ({algorithm.clip_floor}) must not be above --clip ({algorithm.clip})."
     if algorithm.algo in ("impala", "a2c") and (
         algorithm.epochs > 1 or algorithm.minibatch_size or algorithm.random_shift
     ):
-        yield f"{algorithm.algo} takes one gradient step a batch: --epochs, --minibatch-size and --random-shift need appo or ppo."
+        yield (
+            f"{algorithm.algo} takes one gradient step a batch: "
+            "--epochs, --minibatch-size and --random-shift need appo or ppo."
+        )
     if policy.policy is not None and (policy.core != "none" or policy.encoder != "auto" or policy.encoders):
         yield "--policy replaces the whole network: drop --core, --encoder and --encoders, or drop --policy."
     if cluster.cutoff_share < 1 and actor.actors:
@@ -56,7 +59,7 @@ def problems(config: Config, replays: bool) -> Iterator[str]:
     if cluster.key and not cluster.bind:
         yield "--key guards the address in --bind, and there is none: add --bind, or drop --key."
     if cluster.rank_data != "own" and actor.envs_per_actor * actor.batch_rollouts < cluster.learners:
-        yield f"--rank-data {cluster.rank_data} needs an env for each of {cluster.learners} ranks: raise --envs-per-actor."
+        yield f"--rank-data {cluster.rank_data} needs an env for each rank: raise --envs-per-actor."
     if config.run.resume_if_exists and not config.run.run_dir:
         yield "--resume-if-exists needs --run-dir, to know where to look."
     if replays:

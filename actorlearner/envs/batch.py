@@ -145,7 +145,7 @@ class EnvBatch(ABC):
 
 def numbers_in(info: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:
     """The numeric entries of one env's info, nested ones too."""
-    found = {}
+    found: dict[str, float] = {}
     for key, value in info.items():
         if isinstance(value, Mapping):
             found |= numbers_in(value, f"{prefix}{key}/")

@@ -25,7 +25,8 @@ def check(config: EnvConfig, size: int, say: Callable[[str], None]) -> int:
         spaces, rng = envs.spaces, np.random.default_rng(0)
         kind = f"a vector env in {envs.mode.name} mode" if isinstance(envs, NativeBatch) else "plain envs in a loop"
         say(f"{spaces}\nback end: {kind}")
-        trace, returns, notes, steps, spent = [_copy(obs)], [], {}, 0, 0.0
+        trace, returns, steps, spent = [_copy(obs)], [], 0, 0.0
+        notes: dict[str, None] = {}
         start = time.monotonic()
         while time.monotonic() - start < _SECONDS or len(trace) < 2:
             actions, before = _random_actions(spaces, obs, size, rng), time.perf_counter()
@@ -37,9 +38,7 @@ def check(config: EnvConfig, size: int, say: Callable[[str], None]) -> int:
             if len(trace) <= _REPEATED_STEPS:
                 trace.append(_copy(obs))
         problems = list({fault.partition(": ")[2]: fault for fault in envs.faults}.values())
-    say(
-        f"speed: {steps / spent:,.0f} steps/s with {size} envs, or {1e6 * spent / max(steps, 1):,.1f} microseconds a step"
-    )
+    say(f"speed: {steps / spent:,.0f} steps/s with {size} envs, {1e6 * spent / max(steps, 1):,.1f} microseconds each")
     if returns:
         say(f"random play: mean return {np.mean(returns):.2f} over {len(returns):,} episodes")
     else:

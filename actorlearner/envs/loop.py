@@ -79,7 +79,7 @@ class LoopBatch(EnvBatch):
     def close(self) -> None:
         self._opened.close()
 
-    def _reset_one(self, slot: int, **seed: Any) -> tuple[Any, Mapping[str, Any]]:
+    def _reset_one(self, slot: int, **seed: Any) -> tuple[Any, dict[str, Any]]:
         result = self.envs[slot].reset(**seed)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
             raise self.fault(slot, "reset must return (observation, info).")

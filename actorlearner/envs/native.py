@@ -90,7 +90,7 @@ class NativeBatch(EnvBatch):
             masks = info.get(MASK)
             observation, info = self.env.reset(options={"reset_mask": ended})
             if self.spaces.mask == "info":
-                info = {MASK: np.where(ended.reshape(-1, *[1] * (np.ndim(masks) - 1)), info[MASK], masks)}  # type: ignore[arg-type]
+                info = {MASK: np.where(ended.reshape(-1, *[1] * (np.ndim(masks) - 1)), info[MASK], masks)}
         step.obs = self._with_masks(observation, info)
         return step
 
@@ -155,7 +155,7 @@ class NativeBatch(EnvBatch):
         return self._numbers(final, slots, "")
 
     def _numbers(self, info: Mapping[str, Any], slots: np.ndarray, prefix: str) -> dict[str, np.ndarray]:
-        found = {}
+        found: dict[str, np.ndarray] = {}
         for key, values in info.items():
             if str(key).startswith("_") or key in ("final_obs", "env_id", "players"):
                 continue

@@ -94,8 +94,9 @@ class ReplayFeed:
                 for each in (places, buffer.successor[rows[-1]])
             )
             last = np.arange(1, len(rows) + 1)[:, None] == lengths
-            steps = buffer.actions[places], buffer.rewards[rows], last, buffer.terminated[rows[-1]]
-            return Transitions(obs, *map(move, steps), next_obs, move(weights.astype(np.float32)), errors)  # type: ignore[call-arg]
+            steps = move(buffer.actions[places]), move(buffer.rewards[rows]), move(last)
+            terminated = move(buffer.terminated[rows[-1]])
+            return Transitions(obs, *steps, terminated, next_obs, move(weights.astype(np.float32)), errors)
 
     def metrics(self) -> dict[str, float]:
         beta = {"schedule/priority_beta": self._beta} if self._config.prioritised else {}

@@ -82,7 +82,8 @@ def _changed(checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> dict[st
     fixed = _FIXED | ({"replay_size"} if "buffer" in checkpoint["feed"] else set())
     sources.refuse(
         [
-            f"{flag(name)} cannot change on resume: the run has {before[name]}, not {changes[name]}. Drop it, or start a new run."
+            f"{flag(name)} cannot change on resume: the run has {before[name]}, not {changes[name]}. "
+            "Drop it, or start a new run."
             for name in sorted(changes.keys() & fixed)
             if not _moved(before[name], changes[name])
         ]

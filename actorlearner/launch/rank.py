@@ -79,7 +79,8 @@ def _open_outputs(plan: Plan, learner: Learner, held: Folder | None, stack: Exit
     acting = acting if actor.actors else f"{actor.envs_per_actor} envs inline"
     ranks = f" on each of {learner.group.size} ranks" if learner.group.size > 1 else ""
     log.info(
-        f"{algo} on {env}: {acting}{ranks}, {count:,} parameters on {learner.policy.device} in {config.compute.precision}"
+        f"{algo} on {env}: {acting}{ranks}, "
+        f"{count:,} parameters on {learner.policy.device} in {config.compute.precision}"
     )
     log.info(f"run folder: {held.path}")
     outputs = Outputs(held, config, plan.mode, plan.checkpoint)

@@ -104,7 +104,7 @@ def _join(request: Request, seat: Seat, stack: ExitStack) -> Outcome:
             Spaces.rebuild(told[1]),
             told[2],
             path,
-            path and checkpoints.read(path),
+            checkpoints.read(path) if path else None,
         )
     signals = stack.enter_context(Signals(second_exits=False))
     return Outcome(*run_rank(plan, group, held, signals, seat.local_rank), seat.rank)

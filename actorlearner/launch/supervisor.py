@@ -43,13 +43,8 @@ class Supervisor:
     ) -> None:
         self.restarts = 0
         self.failure: BaseException | None = None
-        self._actor, self._config, self._members, self._janitor, self._on_change = (
-            actor,
-            config,
-            members,
-            janitor,
-            on_change,
-        )
+        self._actor, self._config, self._members = actor, config, members
+        self._janitor, self._on_change = janitor, on_change
         self._closing = threading.Event()
         self._children = {number: self._start(number, 0) for number in range(config.actor.actors)}
         self._announce()
@@ -135,7 +130,10 @@ class Supervisor:
         if report:
             return f"actor {number}{report[1:]}"
         if child.stuck:
-            return f"actor {number} (pid {child.process.pid}) was stuck, with no env step within --actor-timeout, and was killed."
+            return (
+                f"actor {number} (pid {child.process.pid}) was stuck, with no env step within --actor-timeout, "
+                "and was killed."
+            )
         code = child.process.exitcode or 0
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
         return f"actor {number} (pid {child.process.pid}) {how}."

@@ -111,7 +111,8 @@ class Supply:
         needed, memory = self._layout.nbytes * rollouts, psutil.virtual_memory().total
         if needed > memory or (actor.actors and self._layout.nbytes > 2**30):
             raise UsageError(
-                f"a rollout takes {self._layout.nbytes / 1e9:,.2f} GB, and the {rollouts} under way {needed / 1e9:,.1f} GB. "
+                f"a rollout takes {self._layout.nbytes / 1e9:,.2f} GB, "
+                f"and the {rollouts} under way {needed / 1e9:,.1f} GB. "
                 f"An actor can send 1 GB at once, and this machine has {memory / 1e9:.1f} GB of memory. "
                 "Lower --envs-per-actor, --rollout-length or --batch-rollouts."
             )

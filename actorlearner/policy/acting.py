@@ -58,14 +58,14 @@ class NumpyActing(Acting):
     def refresh(self) -> None:
         super().refresh()
         network = self.policy.network
-        linear = [layer for layer in network.get_submodule("towers.0").modules() if isinstance(layer, nn.Linear)]
+        modules = [*network.get_submodule("towers.0").modules(), network.output]
         *self._layers, (weight, bias) = [
-            (layer.weight.detach().numpy(), layer.bias.detach().numpy()[:, None]) for layer in [*linear, network.output]
+            (layer.weight.detach().numpy(), layer.bias.detach().numpy()[:, None])
+            for layer in modules
+            if isinstance(layer, nn.Linear)
         ]
         self._output = weight[:-1], bias[:-1]
-        self._inputs = [
-            (leaf.key, each.columns) for leaf, each in zip(self.policy.leaves, self.policy.inputs, strict=True)
-        ]
+        self._inputs = [(key, each.columns) for key, each in self.policy.input_of.items()]
         self._activation = _ACTIVATIONS[self.policy.blueprint.config.activation]
 
     def _outputs(self, obs: Mapping[str, np.ndarray]) -> np.ndarray:

@@ -16,7 +16,7 @@ LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
 
 
 def padding(actions: Actions) -> tuple[np.ndarray, np.ndarray] | None:
-    """For choices of unequal sizes: which logit fills each cell of [choices, largest size], and which cells are real."""
+    """For choices of unequal sizes: which logit fills each cell of [choices, largest size], and which are real."""
     if len(set(actions.sizes)) < 2:
         return None
     real = np.arange(max(actions.sizes)) < np.array(actions.sizes)[:, None]

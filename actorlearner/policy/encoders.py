@@ -20,7 +20,7 @@ class _Tanh(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(context: torch.autograd.function.FunctionCtx, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(context: torch.autograd.function.FunctionCtx, gradient: Tensor) -> Tensor:
         return torch.ops.aten.tanh_backward(gradient, *context.saved_tensors)  # type: ignore[attr-defined]
 
 

@@ -44,8 +44,8 @@ class Policy(nn.Module):
         self.observation_space, self.action_space = self.spaces.observation_space, self.spaces.action_space
         self.frontend = frontend_of(blueprint)
         self.leaves = self.frontend.leaves
-        self._inputs = {leaf.key: input_for(leaf, config.normalise_observations) for leaf in self.leaves}
-        self.inputs = nn.ModuleList(self._inputs.values())
+        self.input_of = {leaf.key: input_for(leaf, config.normalise_observations) for leaf in self.leaves}
+        self.inputs = nn.ModuleList(self.input_of.values())
         self.network = (Network if config.policy is None else OwnNetwork)(
             self.leaves, self.spaces.actions.outputs, config
         )
@@ -68,7 +68,7 @@ class Policy(nn.Module):
         """
         with self._autocast():
             return (network or self.network)(
-                {key: encode(obs[key]) for key, encode in self._inputs.items()}, state, resets
+                {key: encode(obs[key]) for key, encode in self.input_of.items()}, state, resets
             )
 
     def unroll(self, batch: Rollout) -> Unrolled:
@@ -90,7 +90,7 @@ class Policy(nn.Module):
 
     def observe(self, rollout: Rollout, total: Total) -> None:
         """Moves the normalisers towards a rollout of NumPy arrays."""
-        for key, encode in self._inputs.items():
+        for key, encode in self.input_of.items():
             encode.observe(rollout.obs[key], rollout.counted, total)
 
     def choose(

@@ -72,7 +72,7 @@ class Weights:
 
 def changing(policy: Policy, cast: bool = False) -> Weights:
     """What learning changes. Actors run CNNs in the policy's precision, so those travel in it; `cast` keeps them so."""
-    dtypes = {
+    dtypes: dict[Tensor, torch.dtype] = {
         p: policy.precision for part in policy.network.modules() if isinstance(part, CNN) for p in part.parameters()
     }
     if cast:

@@ -43,7 +43,7 @@ class MetricFiles:
         for name, parameter in parameters:
             values = parameter.detach().flatten()[:: max(1, parameter.numel() // 10_007) | 1].float().cpu()
             if parameter.requires_grad and len(values) and values.isfinite().all():
-                self._board.add_histogram(f"parameters/{name}", values, step, bins=30)  # type: ignore[arg-type]
+                self._board.add_histogram(f"parameters/{name}", values, step, bins=30)
 
     def flush(self) -> None:
         self._board.flush()

@@ -53,7 +53,7 @@ class Period:
 
 def merged(ranks: Sequence[Mapping[str, float]]) -> dict[str, float]:
     """Each rank's losses are its terms of a mean over all ranks, so they add up."""
-    figures = {}
+    figures: dict[str, float] = {}
     for name in dict.fromkeys(name for rank in ranks for name in rank):
         values = [rank[name] for rank in ranks if name in rank]
         if len(ranks) > 1 and name.startswith(_BY_RANK):

@@ -54,7 +54,7 @@ class Actions:
 
     def layout(self) -> dict[str, tuple[int, np.dtype]]:
         """The width and dtype of each array that is in use."""
-        arrays = {
+        arrays: dict[str, tuple[int, np.dtype]] = {
             "discrete": (len(self.sizes), np.dtype("int64")),
             "continuous": (self.continuous, np.dtype("float32")),
         }

@@ -92,7 +92,8 @@ class Members:
         if (theirs := message.get("protocol")) != wire.PROTOCOL or type(theirs) is not int:
             self._refuse(
                 route,
-                f"it speaks protocol {theirs!r:.20} and the learner {wire.PROTOCOL}. Install the same version on both sides.",
+                f"it speaks protocol {theirs!r:.20} and the learner {wire.PROTOCOL}. "
+                "Install the same version on both sides.",
             )
             return
         if route in self.by_route:
