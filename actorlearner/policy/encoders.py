@@ -117,3 +117,6 @@ def initialise(module: nn.Module, gain: float = 2**0.5) -> None:
                 parameter.zero_()
             else:
                 parameter.copy_(nn.init.orthogonal_(torch.empty(parameter.shape), gain))
+    for block in module.modules():
+        if isinstance(block, _Residual):  # it starts as the identity, or the features would grow with every block
+            nn.init.zeros_(block.get_parameter("branch.3.weight"))

@@ -1,0 +1,61 @@
+"""Device placement. A tensor on `meta` has no values, so any wait for the device or any stray CPU tensor raises."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from actorlearner import load_policy
+from actorlearner.algorithms import BUILT_IN
+from tests import toys
+from tests.envs.test_spaces import ACTIONS, BRIEF, NESTED, REPLAY
+from tests.parts import learner_for, plan_for, rollouts_of, update
+
+cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+def options_for(algo):
+    if algo == "dqn":
+        return {
+            "env": partial(toys.Sampled, NESTED, ACTIONS["multi-discrete"]),
+            "algo": algo,
+            **REPLAY,
+            "replay_start": 1,
+        }
+    shift = {"random_shift": 2} if "ppo" in algo else {}
+    return {"env": partial(toys.Sampled, NESTED, ACTIONS["mixed"]), "algo": algo, "core": "lstm", **shift}
+
+
+@pytest.mark.parametrize("optimiser", ["adam", "rmsprop"])
+@pytest.mark.parametrize("algo", BUILT_IN)
+def test_an_update_stays_on_its_device_and_never_waits_for_it(algo, optimiser):
+    plan = plan_for(**options_for(algo), optimiser=optimiser)
+    learner, (rollout,) = learner_for(plan, "meta"), rollouts_of(plan)
+    found = update(learner, rollout)
+    learner.policy.observe(rollout, learner.group.total)
+    assert found["loss/total"].is_meta
+    assert all(tensor.is_meta for tensor in [*learner.policy.parameters(), *learner.policy.buffers()])
+
+
+@cuda
+@pytest.mark.parametrize("algo", BUILT_IN)
+def test_cuda_gives_the_cpus_loss_without_a_sync(algo):
+    plan = plan_for(**options_for(algo))
+    (rollout,), learner = rollouts_of(plan), learner_for(plan, "cuda")
+    expected = update(learner_for(plan), rollout)["loss/total"]
+    torch.testing.assert_close(update(learner, rollout)["loss/total"].cpu(), expected, atol=1e-2, rtol=1e-2)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        update(learner, rollout)
+        learner.policy.observe(rollout, learner.group.total)
+        learner.weights.snapshot()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@cuda
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("acting", [{"actors": 0}, {"actors": 1}, {"actors": 1, "actor_device": "cuda"}])
+def test_a_cuda_run_loads_on_the_cpu(train, acting, precision):
+    result = train(**options_for("appo"), **BRIEF, **acting, device="cuda", precision=precision)
+    assert load_policy(result).device.type == "cpu"

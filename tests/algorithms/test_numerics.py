@@ -1,0 +1,90 @@
+from functools import partial
+
+import pytest
+import torch
+
+from actorlearner import RunFailed
+from actorlearner.algorithms import BUILT_IN
+from actorlearner.algorithms.optimiser import Diverged, Optimiser
+from actorlearner.config.schema import OptimiserConfig
+from actorlearner.group import Group
+from tests import toys
+from tests.commands import metrics, summary, weights
+from tests.envs.test_spaces import BRIEF, NESTED, REPLAY
+from tests.parts import learner_for, plan_for, rollouts_of, update
+
+
+def finite(run):
+    return all(tensor.isfinite().all() for tensor in weights(run).values())
+
+
+@pytest.mark.parametrize("name", ["adam", "rmsprop"])
+def test_steps_equal_torchs_own_optimiser_with_clipping(name):
+    ours, theirs = (torch.nn.Parameter(torch.arange(4.0)) for _ in range(2))
+    optimiser = Optimiser([ours], OptimiserConfig(optimiser=name, lr=0.1), Group())
+    reference = (torch.optim.Adam if name == "adam" else torch.optim.RMSprop)([theirs], lr=0.1, eps=1e-5)
+    for size in (1.0, 0.01, 5.0):
+        optimiser.step(size * ours.square().sum())
+        reference.zero_grad()
+        (size * theirs.square().sum()).backward()
+        torch.nn.utils.clip_grad_norm_([theirs], 1.0)
+        reference.step()
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_a_bad_update_is_skipped_and_several_in_a_row_stop_the_run():
+    parameter = torch.nn.Parameter(torch.ones(2))
+    optimiser = Optimiser([parameter], OptimiserConfig(max_bad_updates=3, lr=0), Group())
+    for factor in (torch.nan, torch.inf, 1.0, torch.nan, torch.nan):
+        optimiser.step(factor * parameter.sum())
+    assert optimiser.check()["learner/skipped_updates"] == 4
+    with pytest.raises(Diverged, match="3 updates in a row"):
+        optimiser.step(torch.nan * parameter.sum())
+    assert parameter.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("algo", ["impala", "ppo"])
+@pytest.mark.parametrize("lr", [10, 1e18])
+def test_far_too_high_a_rate_sends_no_nan_to_the_env_or_the_checkpoint(train, tmp_path, algo, lr):
+    env = partial(toys.Sampled, toys.box(3), toys.box(2, low=-1, high=1), lambda action: 1e-9 * action[0])
+    try:
+        train(env=env, algo=algo, lr=lr, activation="relu", **BRIEF | {"steps": 1600}, run_dir=tmp_path)
+    except RunFailed as error:
+        assert "Lower --lr" in str(error)  # noqa: PT017
+        assert summary(tmp_path)["stop_reason"] == "error"
+    assert finite(tmp_path)
+
+
+@pytest.mark.parametrize("actors", [0, 1])
+@pytest.mark.parametrize("algo", ["impala", "dqn"])
+def test_bad_numbers_from_an_env_are_named_and_left_out(train, messages, algo, actors):
+    options = {"algo": algo, "actors": actors, **BRIEF, **(REPLAY if algo == "dqn" else {})}
+    result = train(env=partial(toys.Faulty, "numbers", at=3), **options)
+    assert any("actor 0, env 0: observation holds inf" in line for line in messages)
+    assert any("actor 0, env 0: reward holds nan" in line for line in messages)
+    assert finite(result.run_dir)
+    assert result.mean_return_100 == 5
+    assert metrics(result.run_dir)[-1]["learner/skipped_updates"] == 0
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("algo", BUILT_IN)
+def test_mixed_precision_trains(train, algo, precision):
+    options = REPLAY if algo == "dqn" else {"core": "lstm"}
+    result = train(env=partial(toys.Sampled, NESTED), algo=algo, precision=precision, **BRIEF, **options)
+    last = metrics(result.run_dir)[-1]
+    assert finite(result.run_dir)
+    assert last["learner/skipped_updates"] < result.gradient_steps
+    assert ("learner/loss_scale" in last) == (precision == "fp16")
+
+
+def test_compiling_changes_no_result():
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    try:
+        get_cpp_compiler()
+    except RuntimeError:
+        pytest.skip("torch.compile needs a C++ compiler")
+    plans = [plan_for(env="CartPole-v1", compile=wanted) for wanted in (False, True)]
+    plain, compiled = (update(learner_for(plan), rollouts_of(plan)[0]) for plan in plans)
+    torch.testing.assert_close(compiled, plain, atol=1e-5, rtol=1e-4)

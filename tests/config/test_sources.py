@@ -1,0 +1,119 @@
+import subprocess
+import sys
+
+import pytest
+
+from actorlearner import UsageError
+from actorlearner.cli import main
+from actorlearner.config import sources
+from tests.commands import ROOT, same_weights
+from tests.envs.test_spaces import BRIEF
+from tests.parts import plan_for
+
+CLEAN = 'env = "CartPole-v1"\nenvs_per_actor = 8\nsteps = 1000000\nlr = 0.001\nrun_dir = "my runs/café"\n'
+SAVED = {
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "UTF-16": CLEAN.encode("utf-16"),
+    "UTF-16 with no mark": CLEAN.encode("utf-16-le"),
+    "CRLF": CLEAN.replace("\n", "\r\n").encode(),
+    "dashes and capitals": CLEAN.replace("envs_per_actor", "Envs-Per-Actor").encode(),
+    "1e6": CLEAN.replace("1000000", "1e6").encode(),
+    "quoted numbers": CLEAN.replace("1000000", '"1M"').replace("0.001", '"1e-3"').encode(),
+    "a Latin-1 comment": "# café\n".encode("latin-1") + CLEAN.encode(),
+}
+
+
+def read(tmp_path, data):
+    (path := tmp_path / "my réglages.toml").write_bytes(data)
+    return sources.gather(path, {})
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_files_as_people_save_them_read_as_the_clean_one(tmp_path, name):
+    assert read(tmp_path, SAVED[name]) == read(tmp_path, CLEAN.encode())
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('gamma = "0,99"', "ambiguous"),
+        ('replay_size = "100.000"', "ambiguous"),
+        ("envs-per-actor = 9", "twice"),
+        ('key = "C:\\new\\keys"', "backslash"),
+        ("gamme = 1", "Did you mean gamma"),
+        ("[ppo]", "top-level"),
+        ("algo = ppo", "quotes"),
+    ],
+)
+def test_an_unclear_line_is_named_with_its_cause(tmp_path, line, cause):
+    with pytest.raises(UsageError, match=f"line 6: .*{cause}"):
+        read(tmp_path, (CLEAN + line).encode())
+
+
+def test_a_flag_beats_the_environment_which_beats_the_source(monkeypatch):
+    monkeypatch.setenv("ACTORLEARNER_STEPS", "2k")
+    monkeypatch.setenv("ACTORLEARNER_ACTORS", "5")
+    options = sources.gather("cartpole", {"actors": 3})
+    assert (options["env"], options["steps"], options["actors"]) == ("CartPole-v1", 2000, 3)
+
+
+def test_an_unknown_key_gets_a_suggestion_wherever_it_is(train, monkeypatch, capsys):
+    assert main(["train", "cartpole", "--rolout-length", "3"]) == 2
+    assert "Did you mean --rollout-length?" in capsys.readouterr().err
+    with pytest.raises(UsageError, match=r"Did you mean rollout_length\?"):
+        train("cartpole", rolout_length=3)
+    monkeypatch.setenv("ACTORLEARNER_ROLOUT_LENGTH", "3")
+    with pytest.raises(UsageError, match=r"Did you mean ACTORLEARNER_ROLLOUT_LENGTH\?"):
+        train("cartpole")
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        ("cartpole --gamma 2 --steps many --core rnn", ["3 problems", "--gamma", "--steps", "--core"]),
+        ("cartpole --lag 0 --actors 2 --batch-rollouts 3 --publish-every 2", ["2 problems", "multiple of --actors"]),
+        (
+            "cartpole --gamma 2 --gama 1 --lag 0 --publish-every 2",
+            ["3 problems", "--gama", "--gamma", "--publish-every"],
+        ),
+        ("--env CartPol-v1", ["unknown env", "CartPole"]),
+        ("--env missing.py:make", ["no file"]),
+        ("cartpol", ["Did you mean cartpole?"]),
+        ("", ["--env"]),
+        ("cartpole --algo pop", ["Did you mean ppo?"]),
+        ("cartpole --device cuda:99", ["--device cuda:99"]),
+        ("cartpole --envs-per-actor 1G", ["GB", "--envs-per-actor"]),
+        ("cartpole --bind localhost", ["tcp://HOST:PORT"]),
+        ("cartpole --bind tcp://0.0.0.0:5555", ["--key", "--insecure"]),
+        ("cartpole --env-kwargs colour=red", ["colour"]),
+    ],
+)
+def test_bad_input_exits_2_with_its_cause_before_anything_starts(tmp_path, monkeypatch, capsys, line, named):
+    monkeypatch.chdir(tmp_path)
+    assert main(["train", *line.split()]) == 2
+    said = capsys.readouterr().err
+    assert all(part in said for part in named), said
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_runs_config_repeats_it(train):
+    first = train(env="CartPole-v1", env_kwargs={"render_mode": None}, algo="ppo", seed=3, **BRIEF)
+    assert same_weights(first.run_dir, train(first.run_dir / "config.toml").run_dir)
+
+
+@pytest.mark.parametrize("name", sources.preset_names())
+def test_a_preset_is_listed_prints_and_resolves(capsys, name):
+    assert main(["presets"]) == main(["presets", name]) == 0
+    assert capsys.readouterr().out.endswith((sources.PRESETS / f"{name}.toml").read_text())
+    options = sources.gather(name, {})
+    try:
+        assert plan_for(**options).config.run.steps == options["steps"]
+    except UsageError as error:
+        if "extra" not in str(error) and "not installed" not in str(error):
+            raise
+        pytest.skip(str(error))
+
+
+def test_help_imports_no_torch():
+    code = "import sys, actorlearner.cli as cli; cli.main([]); sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True).returncode == 0

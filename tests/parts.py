@@ -1,0 +1,46 @@
+"""Builds a run's parts without running it."""
+
+from contextlib import closing
+
+import torch
+
+from actorlearner.collector import Collector, Place
+from actorlearner.config import sources
+from actorlearner.group import Group
+from actorlearner.launch.plan import Plan
+from actorlearner.launch.policies import first_policy
+from actorlearner.launch.resolve import resolve
+from actorlearner.learner import Learner
+
+SMALL = {"actors": 0, "envs_per_actor": 4, "rollout_length": 8, "device": "cpu", "precision": "fp32"}
+
+
+def plan_for(**options):
+    return Plan(*resolve(sources.gather(None, SMALL | options), "train"), "train")
+
+
+def learner_for(plan, device="cpu", group=None):
+    return Learner(plan.config, first_policy(plan), torch.device(device), group or Group())
+
+
+def rollouts_of(plan, policy=None, count=1):
+    with closing(Collector(plan.config, Place())) as collector:
+        collector.attach(policy or first_policy(plan))
+        return [collector.collect(0) for _ in range(count)]
+
+
+def tensors(rollout):
+    return rollout.map(torch.from_numpy)
+
+
+def stir(policy, size=0.1):
+    """Fresh policies are all but uniform, which would hide a fault of alignment."""
+    with torch.no_grad():
+        for parameter in policy.network.parameters():
+            spread = size if parameter.ndim < 2 else 10 * size / parameter[0].numel() ** 0.5
+            parameter.add_(torch.randn(parameter.shape) * spread)
+    return policy
+
+
+def update(learner, rollout):
+    return learner.algorithm.update(learner.feed.batch(learner.rewards.shape(rollout), 0.0), 0.0)
