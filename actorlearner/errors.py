@@ -1,6 +1,6 @@
 """The errors that users see. Each message names the cause and the way out."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 
 
@@ -16,7 +16,7 @@ class EnvFault(RunFailed):
     """An env gave something that does not fit its spaces."""
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
+def suggestion(word: str, known: Iterable[str], spell: Callable[[str], str] = str) -> str:
     """A sentence that offers the nearest known word, or nothing."""
     close = get_close_matches(word, list(known), n=1)
-    return f" Did you mean {close[0]}?" if close else ""
+    return f" Did you mean {spell(close[0])}?" if close else ""

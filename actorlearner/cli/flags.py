@@ -21,6 +21,9 @@ class Parser(argparse.ArgumentParser):
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
         arguments, rest = self.parse_known_args(args, namespace)
         unknown = [word.partition("=")[0] for word in rest if word.startswith("--")]
+        if unknown and hasattr(arguments, "unknown"):  # to be reported with the other options' problems
+            arguments.unknown = [word[2:] for word in unknown]
+            return arguments
         sources.refuse([f"unknown option {word}.{suggestion(word, self._option_string_actions)}" for word in unknown])
         if rest:
             self.error(f"did not expect {' '.join(rest)}")
@@ -31,6 +34,8 @@ class Parser(argparse.ArgumentParser):
 
 
 def add_options(parser: argparse.ArgumentParser, only: Collection[str] = OPTIONS) -> None:
+    if only is OPTIONS:
+        parser.set_defaults(unknown=[])
     for kind in SECTIONS:
         entries = [entry for entry in fields(kind) if entry.name in only]
         group = parser.add_argument_group(kind.__doc__) if entries else parser
@@ -45,7 +50,8 @@ def add_options(parser: argparse.ArgumentParser, only: Collection[str] = OPTIONS
 
 
 def options_in(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: value for name, value in vars(arguments).items() if name in OPTIONS}
+    known = {name: value for name, value in vars(arguments).items() if name in OPTIONS}
+    return known | dict.fromkeys(getattr(arguments, "unknown", ()))
 
 
 def placeholder(entry: Field) -> str:

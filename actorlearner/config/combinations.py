@@ -1,8 +1,17 @@
 """Options that are each fine but do not go together."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
+from actorlearner.config.defaults import defaults_for
 from actorlearner.config.schema import Config
+
+
+def provisional(given: Mapping[str, Any]) -> Config:
+    """A config from before the env and the machine have been looked at."""
+    options = defaults_for(str(given.get("algo")).lower()) | dict(given)
+    rollouts = 1 if options.get("lag", "free") == "free" else max(1, options.get("actors", 1))
+    return Config.of({"batch_rollouts": rollouts} | options)
 
 
 def problems(config: Config, replays: bool) -> Iterator[str]:
@@ -56,6 +65,10 @@ def problems(config: Config, replays: bool) -> Iterator[str]:
         yield "--cutoff-share needs --batch-rollouts 1 and --rank-data own."
     if cluster.rank_data == "shared" and algorithm.algo in ("impala", "a2c"):
         yield "--rank-data shared has each rank sample minibatches: use --algo ppo or appo, or --rank-data split."
+    if cluster.print_script and cluster.launcher != "slurm":
+        yield "--print-script needs --launcher slurm."
+    if cluster.launcher == "ray" and cluster.bind:
+        yield "--launcher ray chooses the addresses and makes the keys: drop --bind and --key."
     if cluster.key and not cluster.bind:
         yield "--key guards the address in --bind, and there is none: add --bind, or drop --key."
     if cluster.rank_data != "own" and actor.envs_per_actor * actor.batch_rollouts < cluster.learners:

@@ -84,8 +84,10 @@ _CONTINUOUS: dict[str, dict[str, Any]] = {
 _ATARI: dict[str, Any] = {"reward_min": -1.0, "reward_max": 1.0, "normalise_rewards": False}
 
 
-def defaults_for(algo: str, grids: bool, screens: bool, continuous: bool, atari: bool) -> dict[str, Any]:
-    found = dict(_ALGORITHMS[algo])
+def defaults_for(
+    algo: str, grids: bool = False, screens: bool = False, continuous: bool = False, atari: bool = False
+) -> dict[str, Any]:
+    found = dict(_ALGORITHMS.get(algo, {}))
     for applies, table in ((grids and not screens, _GRIDS), (screens, _SCREENS), (continuous, _CONTINUOUS)):
         if applies:
             found |= table["all"] | table.get(algo, {})

@@ -179,6 +179,9 @@ class ClusterConfig:
     insecure: bool = option(False, "Allow binding beyond loopback without a key.")
     compress: Literal["auto", "on", "off"] = option("auto", "Compress image rollouts; auto does over TCP.")
     learners: int = option(1, "Learner ranks.", least=1)
+    launcher: Literal["local", "slurm", "ray"] = option("local", "What starts the learners and their actors.")
+    sbatch: dict[str, Any] = option({}, "SLURM: sbatch's long options, as in partition=gpu time=4:00:00.")
+    print_script: bool = option(False, "SLURM: print the batch script, and submit nothing.")
     rank_data: Literal["own", "split", "shared"] = option(
         "own", "Each rank has its own actors, or rank 0 splits or shares the data of its actors."
     )

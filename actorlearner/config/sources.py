@@ -10,7 +10,7 @@ from typing import Any
 
 import tomli_w
 
-from actorlearner.config import values
+from actorlearner.config import combinations, values
 from actorlearner.config.schema import OPTIONS, flag, plain
 from actorlearner.errors import UsageError, suggestion
 
@@ -29,6 +29,8 @@ def gather(
     variables = {name.removeprefix(PREFIX): text for name, text in os.environ.items() if name.startswith(PREFIX)}
     options |= parse_all(variables, problems, lambda name: PREFIX + name.upper())
     options |= parse_all(overrides, problems, flag if as_flags else str)
+    if problems and "env" in options:  # otherwise these are checked once the env has been looked at
+        problems += combinations.problems(combinations.provisional(options), options.get("algo") == "dqn")
     refuse(problems)
     return options
 
@@ -51,10 +53,10 @@ def parse_all(
     for key, value in raw.items():
         name = key.strip().lower().replace("-", "_")
         if name not in OPTIONS:
-            hint = suggestion(spell(name).lower(), [spell(known).lower() for known in OPTIONS])
+            hint = suggestion(name, OPTIONS, spell)
             if isinstance(value, Mapping) and not hint:
                 hint = " Options are top-level keys: remove the heading."
-            problems.append(f"{place(key)}unknown option {spell(key)}.{hint.replace(PREFIX.lower(), PREFIX)}")
+            problems.append(f"{place(key)}unknown option {spell(key)}.{hint}")
         elif name in options:
             problems.append(f"{place(key)}{spell(name)} is given twice, in two spellings. Keep one.")
         else:

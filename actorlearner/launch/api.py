@@ -2,15 +2,18 @@
 
 import os
 import signal
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from actorlearner import processes
 from actorlearner.config import sources
+from actorlearner.errors import UsageError
+from actorlearner.launch import slurm
+from actorlearner.launch.request import Outcome, Request
 
 if TYPE_CHECKING:
-    from actorlearner.launch.ranks import Outcome
     from actorlearner.policy.policy import Policy
 
 
@@ -52,11 +55,31 @@ def load_policy(run: "str | os.PathLike[str] | Result", /, **objects: Any) -> "P
     return saved_policy(checkpoints.newest(path)[1], objects).eval()
 
 
-def start(options: dict[str, Any], mode: str, resume: Path | None = None) -> "Outcome":
-    if mode == "train" and (options.get("actors") != 0 or options.get("learners", 1) > 1):
+def start(options: dict[str, Any], mode: str, resume: Path | None = None) -> Outcome:
+    known = _saved_options(resume) | options
+    options = options | {"launcher": known.get("launcher", "local")}
+    if options["launcher"] != "local" and slurm.IN_JOB not in os.environ:
+        from actorlearner.launch.cluster import send
+        from actorlearner.runs.console import print_messages
+
+        print_messages(known.get("quiet", False))
+        return send(Request(options, mode, resume), known)
+    if mode == "train" and (known.get("actors") != 0 or known.get("learners", 1) > 1):
         # Before this process imports torch, so that both do it at once.
-        processes.preload("actorlearner.launch.supervisor")
-    from actorlearner.launch.plan import Request
+        processes.preload("actorlearner.launch.children")
     from actorlearner.launch.ranks import launch
 
-    return launch(Request(options, mode, resume))
+    if int(os.environ.get("SLURM_RESTART_COUNT", 0)) and options.get("run_dir"):
+        options = options | {"resume_if_exists": True}
+    outcome = launch(Request(options, mode, resume))
+    if outcome.rank == 0 and (resume or options.get("run_dir")):  # or else it would start anew
+        slurm.requeue_if_warned(outcome.summary.get("signal"))
+    return outcome
+
+
+def _saved_options(run: Path | None) -> dict[str, Any]:
+    """Enough of a run to choose its launcher. The checkpoint has the last word."""
+    if run is not None:
+        with suppress(UsageError):
+            return sources.gather((run.absolute().parent.parent if run.is_file() else run) / "config.toml", {})
+    return {}

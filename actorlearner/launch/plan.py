@@ -10,6 +10,7 @@ from typing import Any
 from actorlearner.config import sources
 from actorlearner.config.schema import Config, PolicyConfig, flag, plain
 from actorlearner.errors import UsageError
+from actorlearner.launch.request import Request
 from actorlearner.launch.resolve import anchored, resolve
 from actorlearner.rollout import POLICY
 from actorlearner.runs import checkpoints, folder
@@ -19,15 +20,6 @@ from actorlearner.spaces import Spaces
 log = logging.getLogger(__name__)
 _FIXED = {entry.name for entry in fields(PolicyConfig)} | {"algo", "optimiser", "warm_start"}
 _UNSAVED = ("run_dir", "resume_if_exists")
-
-
-@dataclass(frozen=True)
-class Request:
-    """What the user asked for."""
-
-    options: Mapping[str, Any]
-    mode: str = "train"  # or "learner", which starts no actors
-    resume: Path | None = None
 
 
 @dataclass
@@ -53,10 +45,7 @@ def make_plan(request: Request, stack: ExitStack, local_ranks: int | None = None
         return Plan(*resolve(given, request.mode, local_ranks), request.mode), None
     start = start or wanted
     assert start
-    home = start.parent.parent if start.is_file() else start
-    if not folder.is_run(home):
-        hint = "Use it with --warm-start." if start.is_file() else "Name the folder that `train` printed."
-        raise UsageError(f"{start} is {'not in a' if start.is_file() else 'no'} run folder. {hint}")
+    home = folder.home_of(start)
     if wanted and wanted.resolve() != home.resolve():
         raise UsageError(f"a run goes on in its own folder: drop --run-dir, or copy {home} there and resume the copy.")
     held = Folder(home)

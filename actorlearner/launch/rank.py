@@ -67,7 +67,7 @@ def _open_outputs(plan: Plan, learner: Learner, held: Folder | None, stack: Exit
     algo = imports.name_of(config.algorithm.algo).rpartition(":")[2]
     if held is None:
         wanted = config.run.run_dir
-        held = Folder(Path(wanted).expanduser() if wanted else folder.new_path(f"{env.rpartition(':')[2]}-{algo}"))
+        held = Folder(Path(wanted).expanduser() if wanted else folder.new_path(env, algo))
         stack.callback(held.close)
         folder.refuse_if_taken(held.path)
     actor, count = config.actor, sum(parameter.numel() for parameter in learner.optimiser.parameters)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
+import torch
 from torch import distributed as dist
 
 from actorlearner import hardware, imports, processes
@@ -22,20 +23,15 @@ from actorlearner.config.schema import ClusterConfig, Config, plain
 from actorlearner.errors import RunFailed, UsageError
 from actorlearner.group import Group, RankLost, Ranks
 from actorlearner.launch.janitor import Janitor
-from actorlearner.launch.plan import Plan, Request, make_plan
+from actorlearner.launch.plan import Plan, make_plan
 from actorlearner.launch.rank import run_rank
+from actorlearner.launch.request import Outcome, Request
 from actorlearner.launch.signals import Signals
 from actorlearner.runs import checkpoints
 from actorlearner.runs.console import print_messages
 from actorlearner.spaces import Spaces
 
 log = logging.getLogger(__name__)
-
-
-class Outcome(NamedTuple):
-    folder: Path
-    summary: dict[str, Any]
-    rank: int = 0
 
 
 class Seat(NamedTuple):
@@ -47,14 +43,15 @@ class Seat(NamedTuple):
     local_size: int
 
 
-def launch(request: Request) -> Outcome:
+def launch(request: Request, signals: Signals | None = None) -> Outcome:
+    """`signals` is for a caller that stops the run by other means than this process's signals."""
     print_messages(request.options.get("quiet", False))
     with ExitStack() as stack:
         if seat := _seat(request):
-            return _join(request, seat, stack)
+            return _join(request, seat, stack, signals)
         plan, held = make_plan(request, stack)
         print_messages(plan.config.run.quiet)
-        signals = stack.enter_context(Signals())
+        signals = signals or stack.enter_context(Signals(second_exits="SLURM_STEP_ID" not in os.environ))
         group = stack.enter_context(_local_ranks(plan)) if plan.config.cluster.learners > 1 else Group()
         return Outcome(*run_rank(plan, group, held, signals))
 
@@ -82,7 +79,8 @@ def _seat(request: Request) -> Seat | None:
     return seat
 
 
-def _join(request: Request, seat: Seat, stack: ExitStack) -> Outcome:
+def _join(request: Request, seat: Seat, stack: ExitStack, signals: Signals | None) -> Outcome:
+    signals = signals or stack.enter_context(Signals(second_exits=False))
     options = {**request.options, "learners": seat.size}
     if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) and not (options.get("run_dir") or request.resume):
         raise UsageError("torchrun --max-restarts needs --run-dir, so that a restarted job finds its checkpoint.")
@@ -106,8 +104,8 @@ def _join(request: Request, seat: Seat, stack: ExitStack) -> Outcome:
             path,
             checkpoints.read(path) if path else None,
         )
-    signals = stack.enter_context(Signals(second_exits=False))
-    return Outcome(*run_rank(plan, group, held, signals, seat.local_rank), seat.rank)
+    card = seat.local_rank if torch.cuda.device_count() > 1 else 0  # a scheduler may show each task only its own
+    return Outcome(*run_rank(plan, group, held, signals, card), seat.rank)
 
 
 def _store(request: Request, seat: Seat, timeout: float) -> dist.Store:

@@ -7,6 +7,7 @@ import shlex
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from actorlearner.actor import Actor, layout_of
 from actorlearner.collector import Collector, Place
 from actorlearner.config.schema import plain
 from actorlearner.errors import UsageError
+from actorlearner.launch.children import Child, LocalChild
 from actorlearner.launch.janitor import Janitor
 from actorlearner.launch.plan import Plan
 from actorlearner.launch.supervisor import Supervisor
@@ -40,20 +42,30 @@ class Supply:
         self._plan, self._learner, self._stack = plan, learner, stack
         self.finished = False  # whether remote actors are to exit, and not wait for the run's resumption
         config, self._group = plan.config, learner.group
-        cluster = config.cluster
-        self._has_own = cluster.rank_data == "own" or self._group.rank == 0
+        self._has_own = config.cluster.rank_data == "own" or self._group.rank == 0
         self._local = config.actor.actors if plan.mode == "train" else 0
         self._layout = layout_of(config, learner.policy)
         self._check_memory()
         self._listener: sockets.Listener | None = None
+        self._actor_key: keys.Key | None = None  # that this rank hands to the actors that it starts
         if self._has_own and config.actor.actors:
-            self._private = stack.enter_context(tempfile.TemporaryDirectory(prefix="actorlearner-"))
-            local = f"ipc://{self._private}/s" if os.name == "posix" else "tcp://127.0.0.1:*"
-            key = keys.read(cluster.key, "learner") if cluster.key else None
-            address = cluster.bind and _for_rank(cluster.bind, self._group.rank)
-            self._listener = stack.enter_context(
-                closing(sockets.Listener(address, key, cluster.insecure, local if self._local else None))
-            )
+            self._listener = stack.enter_context(closing(self._listen()))
+
+    def _listen(self) -> sockets.Listener:
+        cluster = self._plan.config.cluster
+        if cluster.launcher == "ray":
+            from actorlearner.launch.ray_workers import address
+
+            made = keys.generate()
+            self._actor_key = made["actor"]
+            return sockets.Listener(f"tcp://{address()}:*", made["learner"])
+        self._private = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="actorlearner-"))
+        local = f"ipc://{self._private}/s"
+        if os.name != "posix" or len(local.encode()) > 100:
+            local = "tcp://127.0.0.1:*"
+        key = keys.read(cluster.key, "learner") if cluster.key else None
+        bind = cluster.bind and _for_rank(cluster.bind, self._group.rank)
+        return sockets.Listener(bind, key, cluster.insecure, local if self._local else None)
 
     def start(self, profile: Path | None, on_change: Callable[[list[int]], None], version: int) -> Source:
         """`on_change` is told the local actors' process ids."""
@@ -87,23 +99,30 @@ class Supply:
         first = Snapshot(self._version, learner.weights.snapshot())
         queuer = Queuer(listener, config.actor, terms, first, profiled(profile, f"{prefix}queuer"))
         stack.callback(lambda: queuer.close(self.finished))
-        if listener.address:
+        if listener.address and not self._actor_key:
             key = ["--key", "actor.key"] if config.cluster.key else []
             command = shlex.join(["actorlearner", "actor", "--connect", sockets.reachable(listener.address), *key])
             wanted = f"{config.actor.actors} actors" if config.actor.lag != "free" and not self._local else "actors"
             log.info(f"start {wanted} with: {command}")
-        if not listener.local:
+        if not self._local:
             return Actors(queuer, config)
-        leftovers = [self._private, multiprocessing.util.get_temp_dir()]
-        leftovers += [listener.address[6:]] if (listener.address or "").startswith("ipc://") else []  # type: ignore[index]
-        janitor = stack.enter_context(closing(Janitor(leftovers)))
-        supervisor = Supervisor(
-            Actor(listener.local, profile=profile, own=config.options()), config, queuer.members, janitor, on_change
-        )
+        actor = Actor(listener.local or listener.address or "", self._actor_key, profile=profile, own=config.options())
+        start = self._starter(listener)
+        supervisor = Supervisor(lambda number: start(replace(actor, id=number)), config, queuer.members, on_change)
         stack.callback(supervisor.close)
         stack.callback(lambda: queuer.close(self.finished))
         stack.callback(supervisor.stand_down)
         return Actors(queuer, config, supervisor)
+
+    def _starter(self, listener: sockets.Listener) -> Callable[[Actor], Child]:
+        if self._actor_key:
+            from actorlearner.launch.ray_workers import RayChild
+
+            return partial(RayChild, self._plan.config.actor)
+        leftovers = [self._private, multiprocessing.util.get_temp_dir()]
+        if listener.address and listener.address.startswith("ipc://"):
+            leftovers.append(os.path.abspath(listener.address.removeprefix("ipc://")))
+        return partial(LocalChild, self._stack.enter_context(closing(Janitor(leftovers))))
 
     def _check_memory(self) -> None:
         actor = self._plan.config.actor

@@ -23,6 +23,15 @@ def is_run(path: Path) -> bool:
     return (path / "run.json").is_file()
 
 
+def home_of(run: Path) -> Path:
+    """The run folder that `run` is, or is a checkpoint of."""
+    home = run.absolute().parent.parent if run.is_file() else run
+    if not is_run(home):
+        hint = "Use it with --warm-start." if run.is_file() else "Name the folder that `train` printed."
+        raise UsageError(f"{run} is {'not in a' if run.is_file() else 'no'} run folder. {hint}")
+    return home
+
+
 def refuse_if_taken(path: Path) -> None:
     if is_run(path):
         raise UsageError(
@@ -35,8 +44,9 @@ def refuse_if_taken(path: Path) -> None:
         )
 
 
-def new_path(label: str) -> Path:
+def new_path(env: str, algo: str) -> Path:
     """A folder under runs/ that is made here, so that no other run can take it."""
+    label = "-".join(name.rpartition(":")[2] for name in (env, algo))
     stem = re.sub(r"[^\w.-]+", "-", label).strip("-.").lower()[-60:] + time.strftime("-%Y%m%d-%H%M%S")
     for number in count(1):
         path = Path("runs") / (stem if number == 1 else f"{stem}-{number}")

@@ -50,7 +50,7 @@ def test_far_too_high_a_rate_sends_no_nan_to_the_env_or_the_checkpoint(train, tm
     try:
         train(env=env, algo=algo, lr=lr, activation="relu", **BRIEF | {"steps": 1600}, run_dir=tmp_path)
     except RunFailed as error:
-        assert "Lower --lr" in str(error)  # noqa: PT017
+        assert "Lower --lr" in str(error)
         assert summary(tmp_path)["stop_reason"] == "error"
     assert finite(tmp_path)
 

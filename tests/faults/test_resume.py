@@ -104,7 +104,7 @@ def test_a_damaged_checkpoint_is_reported_and_the_one_before_is_used(train, mess
     assert [event.step for event in scalars(run).Scalars("loss/total")] == list(range(32, 321, 32))
     for path in paths:
         path.write_bytes(b"")
-    with pytest.raises(UsageError, match="every checkpoint .* is damaged"):
+    with pytest.raises(UsageError, match=r"every checkpoint .* is damaged"):
         train(**SMALL, run_dir=run, resume_if_exists=True)
 
 

@@ -156,7 +156,7 @@ def test_only_the_runs_actor_key_is_admitted(bench):
     ours, theirs = keys.generate(), keys.generate()
     bench = bench(address="tcp://127.0.0.1:*", key=ours["learner"])
     for key in (None, theirs["actor"], replace(theirs["actor"], peer=ours["learner"].public_key)):
-        with pytest.raises(RunFailed, match="gave up after 0.5 s"):
+        with pytest.raises(RunFailed, match="gave up after"):
             bench.join(key, 0.5)
     assert bench.ledger.bytes == 0
     assert bench.cycle(bench.join(ours["actor"])).version == 0

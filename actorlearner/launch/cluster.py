@@ -1,0 +1,49 @@
+"""Checks what can be checked before a job goes to a cluster, whose nodes may have other CPUs and GPUs than this one."""
+
+import os
+import shutil
+from collections.abc import Mapping
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from actorlearner import algorithms, imports
+from actorlearner.config import combinations, sources
+from actorlearner.envs.make import EnvMaker
+from actorlearner.errors import UsageError
+from actorlearner.launch import slurm
+from actorlearner.launch.request import Outcome, Request
+from actorlearner.launch.resolve import anchored
+from actorlearner.runs import folder
+
+
+def send(request: Request, known: Mapping[str, Any]) -> Outcome:
+    """`known` is the request's options, over those of the run that it resumes."""
+    config = combinations.provisional(known)
+    sources.refuse(list(combinations.problems(config, algorithms.find(config.algorithm.algo).replays)))
+    if config.env.env is None:
+        raise UsageError("no env was named. Give --env, or a preset: `actorlearner presets` lists them.")
+    EnvMaker(known["env"]).is_vectorised()  # finds it without making one
+    if config.cluster.launcher == "ray" and not find_spec("ray"):
+        raise UsageError("--launcher ray needs the `ray` extra: in the checkout, pip install '.[ray]'.")
+    if config.cluster.launcher == "slurm" and not config.cluster.print_script and not shutil.which("sbatch"):
+        raise UsageError("--launcher slurm needs sbatch, which is not on the PATH. --print-script shows the job.")
+    if request.resume:
+        home = folder.home_of(request.resume)
+    elif config.run.run_dir:
+        home = Path(config.run.run_dir).expanduser()
+        if not (config.run.resume_if_exists and folder.is_run(home)):
+            folder.refuse_if_taken(home)
+    else:
+        home = folder.new_path(imports.name_of(config.env.env), imports.name_of(config.algorithm.algo))
+        if config.cluster.print_script:
+            home.rmdir()
+    home = Path(os.path.abspath(home))
+    options = anchored(request.options) | {"run_dir": str(home), "learners": config.cluster.learners}
+    request = replace(request, options=options, resume=request.resume and request.resume.absolute())
+    if config.cluster.launcher == "slurm":
+        return slurm.submit(request, config, home)
+    from actorlearner.launch.ray_job import run_on_ray
+
+    return run_on_ray(request, config, home)

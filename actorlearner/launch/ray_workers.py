@@ -1,0 +1,70 @@
+"""Processes on a Ray cluster, and a supervised actor in one."""
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from actorlearner.actor import Actor
+from actorlearner.config.schema import ActorConfig
+from actorlearner.launch.children import report_of
+
+_ACTORS_ON_A_GPU = 4
+
+
+class Worker:
+    """Runs functions as if in the user's folder. Ray ends it when the process that made it ends."""
+
+    def settle(self, folder: str, paths: list[str]) -> str:
+        with suppress(OSError):
+            os.chdir(folder)
+        sys.path += [path for path in paths if path not in sys.path]
+        return address()
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        return function(*args)
+
+
+def start_worker(**resources: Any) -> tuple[Any, Any]:
+    """The worker, and its future address, which is ready once it has a place."""
+    worker = ray.remote(Worker).options(**resources).remote()
+    return worker, worker.settle.remote(os.getcwd(), sys.path)
+
+
+def address() -> str:
+    return ray.util.get_node_ip_address()
+
+
+def is_ready(future: Any, seconds: float = 0) -> bool:
+    return bool(ray.wait([future], timeout=seconds)[0])
+
+
+class RayChild:
+    pid = None
+
+    def __init__(self, config: ActorConfig, actor: Actor) -> None:
+        gpus = 1 / _ACTORS_ON_A_GPU if config.actor_device.startswith("cuda") else 0
+        resources = {"num_cpus": config.actor_threads, "num_gpus": gpus, "scheduling_strategy": "SPREAD"}
+        self._worker, self._placed = start_worker(**resources)
+        self._report = self._worker.call.remote(report_of, actor)
+
+    def waits_for_room(self) -> bool:
+        return not is_ready(self._placed)
+
+    def ending(self, seconds: float = 0) -> tuple[str, str] | None:
+        if not is_ready(self._report, seconds):
+            return None
+        try:
+            return ray.get(self._report), "lost its learner"
+        except RayError as error:
+            return "", f"was lost with its Ray worker or node ({type(error).__name__})"
+
+    def terminate(self) -> None:
+        """It ends by itself on hearing that the learner has."""
+
+    def bury(self) -> None:
+        ray.kill(self._worker)

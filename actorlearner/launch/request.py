@@ -1,0 +1,19 @@
+"""What the user asks a launcher for, and what comes back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+
+@dataclass(frozen=True)
+class Request:
+    options: Mapping[str, Any]
+    mode: str = "train"  # or "learner", which starts no actors
+    resume: Path | None = None
+
+
+class Outcome(NamedTuple):
+    folder: Path
+    summary: dict[str, Any]
+    rank: int = 0

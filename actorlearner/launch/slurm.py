@@ -1,0 +1,108 @@
+"""Submits a job to SLURM, and requeues it when its time is nearly up."""
+
+import json
+import logging
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from actorlearner import imports
+from actorlearner.config.schema import Config, flag, plain
+from actorlearner.errors import RunFailed, UsageError
+from actorlearner.launch.request import Outcome, Request
+
+log = logging.getLogger(__name__)
+IN_JOB = "SUBMITTED_BY_ACTORLEARNER"
+_WARNINGS = [getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
+
+
+def submit(request: Request, config: Config, home: Path) -> Outcome:
+    text = script(request, config, home)
+    if config.cluster.print_script:
+        print(text, end="")
+        return Outcome(home, {})
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+        (home / "job.sh").write_text(text, "utf-8")
+    except OSError as error:
+        raise UsageError(f"cannot write to {home}: {error.strerror}. Choose another --run-dir.") from None
+    if config.cluster.sbatch.get("wait"):
+        log.info(f"waiting for the job to end; its output goes to {home / 'slurm.log'}")
+    done = subprocess.run(["sbatch", "--parsable"], input=text, capture_output=True, encoding="utf-8")
+    job = done.stdout.strip().partition(";")[0]
+    if done.returncode and not job:
+        raise UsageError(f"sbatch refused the job: {done.stderr.strip()}\nSee --sbatch.")
+    if done.returncode:
+        raise RunFailed(f"job {job} ended with status {done.returncode}. See {home / 'slurm.log'}")
+    log.info(f"submitted job {job}; its output goes to {home / 'slurm.log'}")
+    return Outcome(home, {"job_id": job})
+
+
+def script(request: Request, config: Config, home: Path) -> str:
+    actor, compute = config.actor, config.compute
+    settings: dict[str, Any] = {
+        "job-name": "actorlearner",
+        "ntasks": config.cluster.learners,
+        "cpus-per-task": (request.mode == "train") * actor.actors * actor.actor_threads + compute.threads,
+        **({"gpus-per-task": 1, "gpu-bind": "none"} if compute.device.startswith("cuda") else {}),
+        "signal": "USR1@90",
+        "requeue": True,
+        "output": "/dev/null",  # the script redirects it, since sbatch reads % and \ in a path as patterns
+        **{name.lower().replace("_", "-").lstrip("-"): value for name, value in config.cluster.sbatch.items()},
+    }
+    if str(settings["ntasks"]) != str(config.cluster.learners):
+        raise UsageError("each task is a learner: give --learners, and drop ntasks from --sbatch.")
+    options = {name: value for name, value in request.options.items() if name != "print_script"}
+    words = ["resume", str(home)] if request.resume else [request.mode]
+    words += _flags(options | {"resume_if_exists": True})
+    if request.resume and request.resume.is_file():
+        raise UsageError("a requeued job must take the newest checkpoint: name the run's folder, not a file in it.")
+    lines = [
+        "#!/bin/sh",
+        *(_directive(name, value) for name, value in settings.items() if value is not False),
+        f"mkdir -p {shlex.quote(str(home))} || exit",
+        *([f"exec >>{shlex.quote(str(home / 'slurm.log'))} 2>&1"] if settings["output"] == "/dev/null" else []),
+        f"cd {shlex.quote(os.getcwd())} || exit",
+        f"export {IN_JOB}=1 SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK",
+        f"exec srun {shlex.join([sys.executable, '-m', 'actorlearner', *words])}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def requeue_if_warned(number: int | None) -> None:
+    """SIGTERM is no such warning: `scancel` sends it, and SLURM requeues a job that it preempts by itself."""
+    job = os.environ.get("SLURM_JOB_ID")
+    if not job or number not in _WARNINGS:
+        return
+    log.info(f"requeueing job {job}")
+    try:
+        subprocess.run(["scontrol", "requeue", job], check=True, timeout=60)
+    except (OSError, subprocess.SubprocessError) as error:
+        log.warning(f"could not requeue job {job} ({error}). The run is saved: submit it again.")
+
+
+def _directive(name: str, value: Any) -> str:
+    text = str(value)
+    if not re.fullmatch(r"[a-z][a-z-]*", name) or not text.isprintable():
+        raise UsageError(f"--sbatch takes sbatch's long options with values on one line, not {name!r}={value!r}.")
+    if re.search(r"[^\w@%+=:,./-]", text):
+        text = '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'
+    return f"#SBATCH --{name}" + ("" if value is True else f"={text}")
+
+
+def _flags(options: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in plain(options).items():
+        if imports.UNIMPORTABLE in str(value):
+            raise UsageError(
+                f"a batch job cannot import {flag(name)}. Move it to a module, and name it as module:name."
+            )
+        if isinstance(value, bool):
+            yield flag(name if value else f"no_{name}")
+        else:
+            yield f"{flag(name)}={json.dumps(value) if isinstance(value, list | dict) else value}"
