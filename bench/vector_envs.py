@@ -16,6 +16,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from measure import spread
 
 from actorlearner.envs import ProcessVectorEnv
 
@@ -34,10 +35,6 @@ def steps_per_second(env: Any, actions: np.ndarray, seconds: float) -> float:
         env.step(actions[steps % len(actions)])
         steps += 1
     return steps * NUM_ENVS / elapsed
-
-
-def spread(values: list[float], digits: int) -> str:
-    return f"{statistics.median(values):,.{digits}f} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
 
 
 def main() -> int:

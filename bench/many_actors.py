@@ -1,0 +1,114 @@
+"""One real learner and 256 simulated actors over TCP, at rising rates. Exits 1 if the first rate is not taken in.
+
+A simulated actor speaks the real protocol, sleeps for as long as its envs would take, and sends a recorded rollout.
+The last line replaces the update with nothing, to find the rate at which the queuer itself saturates.
+"""
+
+import argparse
+import random
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+from measure import ACTORLEARNER, HERE, megabytes, rate, reports
+
+from actorlearner.actor import layout_of
+from actorlearner.algorithms import IMPALA
+from actorlearner.collector import Collector, Place
+from actorlearner.config import sources
+from actorlearner.launch.resolve import resolve
+from actorlearner.policy import weights
+from actorlearner.policy.blueprint import Blueprint
+from actorlearner.policy.policy import Policy
+from actorlearner.transport.link import Finished, Link
+from actorlearner.transport.rollouts import to_message
+
+OPTIONS = {"env": f"{HERE / 'sleepy.py'}:Sleepy", "envs_per_actor": 16, "rollout_length": 16, "batch_rollouts": 16}
+STEPS, WARM_UP = 16 * 16, 6
+
+
+class Idle(IMPALA):
+    def update(self, batch: Any, progress: float) -> dict:
+        return {}
+
+
+def recorded() -> tuple[dict[str, Any], tuple[Any, str]]:
+    config, spaces = resolve(sources.gather(None, OPTIONS), "learner")
+    policy = Policy(Blueprint(config.policy, spaces))
+    with closing(Collector(config, Place())) as collector:
+        collector.attach(policy)
+        message = to_message(collector.collect(0), layout_of(config, policy))
+    return message, (spaces.describe(), weights.changing(policy).fingerprint)
+
+
+def simulate(address: str, seconds: float, message: dict[str, Any], credentials: tuple[Any, str]) -> None:
+    with closing(Link(address, None)) as link, suppress(Finished):
+        link.join(60)
+        link.ready(*credentials)
+        version = 0
+        time.sleep(random.random() * seconds)
+        while True:
+            if grant := link.wait_for_credit(in_order=False):
+                version = grant["version"]
+            time.sleep(seconds)
+            link.send(message | {"version": version}, False)
+
+
+def trial(actors: int, offered: float, seconds: float, more: list[str]) -> bool:
+    """`offered` is rollouts a second, from all actors."""
+    with tempfile.TemporaryDirectory() as run, ThreadPoolExecutor(actors) as threads:
+        words = [f"--{name}={value}" for name, value in OPTIONS.items()] + more
+        words += f"--bind tcp://127.0.0.1:* --steps 1G --max-seconds {WARM_UP + seconds} --report-seconds 1".split()
+        with subprocess.Popen(
+            [*ACTORLEARNER, "learner", *words, "--run-dir", run], stdout=subprocess.PIPE, text=True
+        ) as learner:
+            assert learner.stdout
+            address, sample = next(line for line in learner.stdout if "--connect" in line).split()[-1], recorded()
+            simulated = [threads.submit(simulate, address, actors / offered, *sample) for _ in range(actors)]
+            memory = [megabytes(learner.pid) for line in learner.stdout if " ETA " in line][WARM_UP:-1]
+        for each in simulated:
+            each.result()
+        rows = reports(Path(run))
+    taken, shares = rate(rows, WARM_UP) / STEPS, Counter[str]()
+    for row in rows[WARM_UP:-1]:
+        shares.update({name: value for name, value in row.items() if name.startswith("actor_steps_per_second/")})
+    least = min(shares.values()) / (shares.total() / actors) if len(shares) == actors else 0
+    cells = f"{offered:,.0f}{' (no update)' * bool(more)}", f"{taken:,.0f}", f"{taken / offered:.0%}", f"{least:.0%}"
+    print(
+        "",
+        *cells,
+        f"{rows[-2]['policy_lag/mean']:.0f}",
+        f"{memory[0]:.0f} to {memory[-1]:.0f}",
+        "",
+        sep=" | ",
+        flush=True,
+    )
+    return taken >= 0.9 * offered and least >= 0.8 and memory[-1] < 1.05 * memory[0]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--actors", type=int, default=256)
+    parser.add_argument("--seconds", type=float, default=20)
+    parser.add_argument("--rates", type=float, nargs="+", default=[256, 512, 1024, 2048], help="Rollouts a second.")
+    arguments = parser.parse_args()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    print(
+        "| Rollouts/s offered | Taken in | Share | Least served actor, of the mean | Lag | Learner MB |\n"
+        + "|---" * 6
+        + "|"
+    )
+    met = [trial(arguments.actors, offered, arguments.seconds, []) for offered in arguments.rates]
+    trial(arguments.actors, 8 * max(arguments.rates), arguments.seconds, ["--algo", f"{__file__}:Idle"])
+    return int(not met[0])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
