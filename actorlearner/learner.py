@@ -50,9 +50,9 @@ class Learner:
         self.feed: QueueFeed | ReplayFeed = QueueFeed(Mover(device))
         if kind.replays:
             actor, spaces, size = config.actor, policy.spaces, config.algorithm.minibatch_size or 1
-            rows = (actor.rollout_length + 1) * actor.envs_per_actor * actor.batch_rollouts
+            shape = actor.rollout_length, actor.envs_per_actor * actor.batch_rollouts
             leaves = policy.leaves + spaces.mask_leaves
-            self.feed = ReplayFeed(config.replay, leaves, len(spaces.actions.sizes), rows, size, Mover(device), seed)
+            self.feed = ReplayFeed(config.replay, leaves, len(spaces.actions.sizes), shape, size, Mover(device), seed)
         self.weights = weights.changing(policy)
         if config.compute.compile:
             policy.network.compile()

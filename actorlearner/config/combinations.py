@@ -87,7 +87,7 @@ def _replay_problems(config: Config) -> Iterator[str]:
         yield "DQN has one replay buffer and one learner: drop --learners, and add --actors."
     if config.algorithm.minibatch_size is None:
         yield "DQN needs a --minibatch-size."
-    rows = (actor.rollout_length + 1) * actor.envs_per_actor * actor.batch_rollouts
+    rows = actor.rollout_length * actor.envs_per_actor * actor.batch_rollouts
     if replay.replay_size < max(replay.replay_start, 2 * rows):
         yield (
             f"--replay-size ({replay.replay_size}) must hold --replay-start ({replay.replay_start}) and two batches "

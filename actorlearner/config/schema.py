@@ -146,7 +146,7 @@ class OptimiserConfig:
 class ReplayConfig:
     """Replay (DQN)"""
 
-    replay_size: int = option(100_000, "Observations that the replay buffer holds.", least=1)
+    replay_size: int = option(100_000, "Transitions that the replay buffer holds.", least=1)
     replay_start: int = option(2_000, "Transitions to gather before the first update.", least=1)
     updates_per_step: float = option(
         1 / 16, "Updates for each env step: 4 for each step of 64 envs is 0.0625.", above=0

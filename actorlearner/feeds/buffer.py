@@ -15,6 +15,16 @@ from actorlearner.rollout import Rollout
 from actorlearner.spaces.observations import Leaf
 
 
+def rows_for(transitions: int, length: int) -> int:
+    """A rollout's last observation has a row too."""
+    return transitions * (length + 1) // length
+
+
+def frames_for(transitions: int) -> int:
+    """One for each step, and some for the whole stacks with which episodes start."""
+    return transitions + transitions // 20
+
+
 class Column:
     """One leaf of the observations."""
 
@@ -35,11 +45,11 @@ class Column:
 class StackedColumn(Column):
     """A frame stack, with each frame stored once, in a ring of its own."""
 
-    def __init__(self, leaf: Leaf, capacity: int, least: int) -> None:
+    def __init__(self, leaf: Leaf, capacity: int, pool: int) -> None:
         self.leaf = leaf
         size = int(np.prod(leaf.shape)) // leaf.frames
         self.arrays = {
-            "pool": np.zeros((max(capacity, 2 * least * leaf.frames), size), leaf.dtype),
+            "pool": np.zeros((pool, size), leaf.dtype),
             "numbers": np.zeros((capacity, leaf.frames), np.int64),
             "written": np.zeros((), np.int64),
         }
@@ -71,10 +81,16 @@ class StackedColumn(Column):
 
 
 class Buffer:
-    def __init__(self, leaves: Sequence[Leaf], choices: int, capacity: int, batch_rows: int) -> None:
+    def __init__(self, leaves: Sequence[Leaf], choices: int, transitions: int, length: int, width: int) -> None:
+        """`length` and `width` are those of the batches that will be added."""
+        capacity = rows_for(transitions, length)
         self.capacity, self.tree = capacity, SumTree(capacity)
         self.columns = {
-            leaf.key: StackedColumn(leaf, capacity, batch_rows) if leaf.frames > 1 else Column(leaf, capacity)
+            leaf.key: StackedColumn(
+                leaf, capacity, max(frames_for(transitions), 2 * (length + 1) * width * leaf.frames)
+            )
+            if leaf.frames > 1
+            else Column(leaf, capacity)
             for leaf in leaves
         }
         self.actions, self.rewards = np.zeros((capacity, choices), np.int64), np.zeros(capacity, np.float32)
@@ -149,6 +165,9 @@ class Buffer:
             yield from ((f"{key}.{name}", array) for name, array in column.arrays.items())
 
     def restore(self, saved: Mapping[str, np.ndarray]) -> None:
+        for key, column in self.columns.items():
+            if "pool" in column.arrays:  # a frame's place depends on the size that the pool had
+                column.arrays["pool"] = np.empty_like(saved[f"{key}.pool"])
         for name, array in self.arrays():
             array[... if array.ndim == 0 else slice(len(saved[name]))] = saved[name]
         everywhere = np.arange(self.capacity)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from actorlearner.config.schema import ReplayConfig
 from actorlearner.errors import UsageError
-from actorlearner.feeds.buffer import Buffer
+from actorlearner.feeds.buffer import Buffer, frames_for, rows_for
 from actorlearner.feeds.device import Mover
 from actorlearner.rollout import Rollout
 from actorlearner.spaces.observations import Leaf
@@ -30,9 +30,14 @@ class Transitions(NamedTuple):
     errors: list[Tensor]  # the algorithm appends the size of each transition's error
 
 
-def replay_bytes(leaves: Sequence[Leaf], config: ReplayConfig) -> int:
-    row = 48 + sum(int(np.prod(leaf.shape)) * leaf.dtype.itemsize // leaf.frames + 8 * leaf.frames for leaf in leaves)
-    return row * config.replay_size
+def replay_bytes(leaves: Sequence[Leaf], transitions: int, length: int) -> int:
+    total = 48 * (rows := rows_for(transitions, length))
+    for leaf in leaves:
+        size = int(np.prod(leaf.shape)) * leaf.dtype.itemsize
+        total += (
+            frames_for(transitions) * size // leaf.frames + 8 * leaf.frames * rows if leaf.frames > 1 else rows * size
+        )
+    return total
 
 
 class ReplayFeed:
@@ -41,13 +46,14 @@ class ReplayFeed:
         config: ReplayConfig,
         leaves: Sequence[Leaf],
         choices: int,
-        batch_rows: int,
+        shape: tuple[int, int],
         size: int,
         mover: Mover,
         seed: int,
     ) -> None:
-        """`batch_rows` is the most observations in a batch of rollouts, and `size` that of a sampled batch."""
-        needed, memory = replay_bytes(leaves, config) * (1 + config.save_replay), psutil.virtual_memory().total
+        """`shape` is the [T, B] of a batch of rollouts, and `size` that of a sampled batch."""
+        needed = replay_bytes(leaves, config.replay_size, shape[0]) * (1 + config.save_replay)
+        memory = psutil.virtual_memory().total
         if needed > memory:
             raise UsageError(
                 f"a replay buffer of {config.replay_size:,} needs {needed / 1e9:,.1f} GB"
@@ -55,7 +61,7 @@ class ReplayFeed:
                 "Lower --replay-size."
             )
         self._config, self._size, self._mover, self._rng = config, size, mover, np.random.default_rng(seed)
-        self.buffer = Buffer(leaves, choices, config.replay_size, batch_rows)
+        self.buffer = Buffer(leaves, choices, config.replay_size, *shape)
         self._entered, self._owed, self._top_priority, self._beta = 0, 0.0, 1.0, config.priority_beta
 
     def batch(self, rollout: Rollout, progress: float) -> Iterator[Transitions]:

@@ -68,7 +68,7 @@ def _changed(checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> dict[st
     saved = sources.restore(checkpoint["options"])
     before = plain(Config.of(saved).options())
     changes = {name: value for name, value in plain(given).items() if name not in _UNSAVED and value != before[name]}
-    fixed = _FIXED | ({"replay_size"} if "buffer" in checkpoint["feed"] else set())
+    fixed = _FIXED | ({"replay_size", "rollout_length"} if "buffer" in checkpoint["feed"] else set())
     sources.refuse(
         [
             f"{flag(name)} cannot change on resume: the run has {before[name]}, not {changes[name]}. "

@@ -138,9 +138,17 @@ class Supply:
 
 
 def _objection(ours: Spaces, fingerprint: str, spaces: Any, theirs: Any) -> str | None:
-    if spaces != ours.describe():
+    try:
+        same_spaces = bool(spaces == ours.describe())
+    except ValueError:  # it holds arrays, which no description does
+        same_spaces = False
+    if not same_spaces:
         return f"its env has other spaces than the learner's, which has {ours}."
-    return None if theirs == fingerprint else "its network differs from the learner's. Use the same code on both sides."
+    return (
+        None
+        if str(theirs) == fingerprint
+        else "its network differs from the learner's. Use the same code on both sides."
+    )
 
 
 def _for_rank(address: str, rank: int) -> str:

@@ -133,6 +133,7 @@ class Link:
         try:
             self._socket.send_multipart(wire.encode(header | fields, compress), zmq.NOBLOCK, copy=False)
         except zmq.Again:
-            if kind == "rollout":  # a thousand messages are waiting, so nobody is reading
+            if kind == "rollout":  # nobody is reading
+                self._drain()  # it may have just finished
                 raise Lost("the learner takes no messages") from None
         self._spoke = time.monotonic()

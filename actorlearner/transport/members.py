@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 MAX_ACTORS = 16_384
 START_SECONDS = 30.0  # the least that an actor gets to import and make its envs
 _MOST_NOTICES = 20
+_FAREWELL_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Members:
                 raise BadMessage("is not one of ours")
             if kind == "hello":
                 self._hello(route, message)
-            elif member is None or message.get("run") != self._run:
+            elif member is None or str(message.get("run")) != self._run:
                 if kind != "bye":
                     self._send(route, "rejoin")
                 if kind == "rollout":
@@ -87,6 +88,11 @@ class Members:
         """Unless the run has finished, actors stay to wait for its resumption."""
         for route in self.by_route:
             self._send(route, "stop" if finished else "rejoin")
+        # Closing a connection that still brings data resets it, and the peer may lose what it has not read yet.
+        remote = any(number >= self._terms.local_actors for number in self.by_id)
+        deadline = time.monotonic() + _FAREWELL_SECONDS
+        while remote and time.monotonic() < deadline and self._socket.poll(100):
+            self._socket.recv_multipart(copy=False)
 
     def _hello(self, route: bytes, message: Mapping[str, Any]) -> None:
         if (theirs := message.get("protocol")) != wire.PROTOCOL or type(theirs) is not int:

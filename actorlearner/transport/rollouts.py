@@ -52,7 +52,9 @@ def from_message(message: Any, layout: Layout, actor_id: int) -> Rollout:
         _check_arrays(rollout, layout)
         _check_values(rollout, layout)
         _check_notes(rollout, layout)
-    except (TypeError, KeyError, AttributeError, IndexError) as error:
+    except BadMessage:
+        raise
+    except (TypeError, KeyError, AttributeError, IndexError, ValueError) as error:
         raise BadMessage(f"is not a rollout: {error!r:.200}") from None
     return rollout
 
@@ -79,7 +81,7 @@ def _check_arrays(rollout: Rollout, layout: Layout) -> None:
     for name, (size, dtype) in parts.items():
         _expect(f"{name} actions", rollout.actions[name], (length, width, size), dtype)
     known = len(rollout.obs) == len(rollout.final_obs) == len(layout.leaves) and len(rollout.actions) == len(parts)
-    _require(known and rollout.extras == {}, "has arrays that this run does not use")
+    _require(known and type(rollout.extras) is dict and not rollout.extras, "has arrays that this run does not use")
 
 
 def _check_values(rollout: Rollout, layout: Layout) -> None:
@@ -100,7 +102,7 @@ def _check_values(rollout: Rollout, layout: Layout) -> None:
 
 def _check_notes(rollout: Rollout, layout: Layout) -> None:
     episodes, seconds = rollout.episodes, (rollout.env_seconds, rollout.inference_seconds)
-    _require(type(rollout.version) is int and rollout.policy == POLICY, "names no policy of this run")
+    _require(type(rollout.version) is int and str(rollout.policy) == POLICY, "names no policy of this run")
     _require(all(type(each) is float and 0 <= each < 1e9 for each in seconds), "has times that are no times")
     _require(
         type(rollout.faults) is list and all(type(fault) is str for fault in rollout.faults),

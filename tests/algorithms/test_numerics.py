@@ -78,13 +78,9 @@ def test_mixed_precision_trains(train, algo, precision):
     assert ("learner/loss_scale" in last) == (precision == "fp16")
 
 
-def test_compiling_changes_no_result():
-    from torch._inductor.cpp_builder import get_cpp_compiler
-
-    try:
-        get_cpp_compiler()
-    except RuntimeError:
-        pytest.skip("torch.compile needs a C++ compiler")
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_compiling_changes_no_result(monkeypatch, backend):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     plans = [plan_for(env="CartPole-v1", compile=wanted) for wanted in (False, True)]
     plain, compiled = (update(learner_for(plan), rollouts_of(plan)[0]) for plan in plans)
     torch.testing.assert_close(compiled, plain, atol=1e-5, rtol=1e-4)

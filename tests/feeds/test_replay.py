@@ -45,12 +45,13 @@ def test_n_step_targets_stop_at_the_episodes_end_after_the_ring_has_wrapped(mode
     for rollout in rollouts_of(plan, count=12):
         batch = next(learner.feed.batch(rollout, 0))
     now, then = batch.obs["observation"], batch.next_obs["observation"]
-    steps = then[:, 1] - now[:, 1]
-    assert torch.equal(now[:, 0], then[:, 0])
+    steps = batch.last.int().argmax(0) + 1
+    assert torch.equal(batch.terminated, (now[:, 1] + steps == 5) & (not truncates))
+    assert torch.equal((then - now)[~batch.terminated], torch.stack([0.0 * steps, steps], 1)[~batch.terminated])
     assert set(steps.tolist()) == {1, 2, 3}
     dqn = learner.algorithm
     best = dqn.action_values(batch.next_obs)[0].argmax(1, keepdim=True)
-    bootstrap = dqn.action_values(batch.next_obs, dqn.target)[0].gather(1, best)[:, 0] * ((then[:, 1] < 5) | truncates)
+    bootstrap = dqn.action_values(batch.next_obs, dqn.target)[0].gather(1, best)[:, 0] * ~batch.terminated
     torch.testing.assert_close(dqn.targets(batch), 2 * (1 - 0.5**steps) + 0.5**steps * bootstrap)
 
 
@@ -75,14 +76,15 @@ def test_frames_are_stored_once_and_come_back_whole():
         buffer.add(rollout, 1.0)
         stored = buffer.observations((first + np.arange(36)) % buffer.capacity)["observation"]
         assert np.array_equal(stored, rollout.obs["observation"].reshape(stored.shape))
-    assert sum(array.nbytes for _, array in buffer.arrays()) / buffer.transitions < 8200
+    assert sum(array.nbytes for _, array in buffer.arrays()) / buffer.transitions < 8500
 
 
-def test_an_atari_transition_takes_under_8_kb():
+@pytest.mark.parametrize("length", [1, 16])
+def test_an_atari_transition_takes_under_8_kb(length):
     pytest.importorskip("ale_py")
-    plan = plan_for(env="ALE/Pong-v5", algo="dqn", replay_size=600, replay_start=1)
+    plan = plan_for(env="ALE/Pong-v5", algo="dqn", rollout_length=length, replay_size=600, replay_start=1)
     buffer = learner_for(plan).feed.buffer
-    for rollout in rollouts_of(plan, count=10):
+    for rollout in rollouts_of(plan, count=170 // length):
         buffer.add(rollout, 1.0)
     assert sum(array.nbytes for _, array in buffer.arrays()) / buffer.transitions < 8000
 

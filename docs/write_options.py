@@ -1,0 +1,38 @@
+"""Writes options.md from the config classes. A test checks that it is current."""
+
+from dataclasses import fields
+from pathlib import Path
+
+from actorlearner.cli.flags import placeholder, shown_default
+from actorlearner.config.schema import SECTIONS, flag
+
+HEAD = """# Options
+
+<!-- Written by `python docs/write_options.py`. -->
+
+One name serves as a flag (`--envs-per-actor`), a TOML key and Python keyword (`envs_per_actor`), and an environment
+variable (`ACTORLEARNER_ENVS_PER_ACTOR`). A flag beats the environment, which beats the preset or file, which beats the
+defaults. Switches have a `--no-` form, and `none` clears an option that may be empty.
+
+Counts take `1000000`, `1_000_000`, `1e6` or `1M`. A file has top-level keys only. It may be UTF-8 or UTF-16, with any
+line ends, dashes for underscores, any letter case and quoted numbers. What could be read in two ways, such as `"0,5"`,
+is refused with its line.
+
+The defaults below are IMPALA's on flat observations. [Other algorithms and tasks](algorithms.md) change some, and a
+run's `config.toml` has those that applied.
+"""
+
+
+def page() -> str:
+    lines = [HEAD]
+    for kind in SECTIONS:
+        lines += [f"## {kind.__doc__}", "", "| Option | Default | Meaning |", "|---|---|---|"]
+        for entry in fields(kind):
+            usage = f"{flag(entry.name)} {placeholder(entry)}".strip().replace("|", "\\|")
+            lines.append(f"| `{usage}` | {shown_default(entry)} | {entry.metadata['help']} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    Path(__file__).with_name("options.md").write_text(page(), "utf-8")
