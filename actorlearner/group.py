@@ -1,5 +1,6 @@
 """The learner ranks. Every rank makes the same calls in the same order. A group of one does nothing."""
 
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -143,7 +144,10 @@ class Ranks(Group):
 
     def close(self) -> None:
         if dist.is_initialized():
-            dist.destroy_process_group()
+            # It waits for pending sums, which never end while another rank is stuck.
+            closing = threading.Thread(target=dist.destroy_process_group, name="leaving the ranks", daemon=True)
+            closing.start()
+            closing.join(3)
 
     def _await_all(self, waiting: Callable[[str], None]) -> None:
         self.beat()

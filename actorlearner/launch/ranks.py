@@ -4,12 +4,10 @@ import logging
 import multiprocessing.util
 import os
 import sys
-import tempfile
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +20,7 @@ from actorlearner.config import sources
 from actorlearner.config.schema import ClusterConfig, Config, plain
 from actorlearner.errors import RunFailed, UsageError
 from actorlearner.group import Group, RankLost, Ranks
+from actorlearner.launch import stores
 from actorlearner.launch.janitor import Janitor
 from actorlearner.launch.plan import Plan, make_plan
 from actorlearner.launch.rank import run_rank
@@ -87,7 +86,9 @@ def _join(request: Request, seat: Seat, stack: ExitStack, signals: Signals | Non
     if int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) and not request.resume:
         options["resume_if_exists"] = True
     timeout = options.get("rank_timeout", ClusterConfig.rank_timeout)
-    group = stack.enter_context(_member(_store(request, seat, timeout), seat.rank, seat.size, timeout))
+    home = Path(request.options.get("run_dir") or request.resume or "runs").expanduser()
+    store = stores.from_environment(seat.rank, home.parent if home.is_file() else home, timeout)
+    group = stack.enter_context(_member(store, seat.rank, seat.size, timeout))
     plan, held = (
         make_plan(replace(request, options=options), stack, seat.local_size) if seat.rank == 0 else (None, None)
     )
@@ -108,29 +109,6 @@ def _join(request: Request, seat: Seat, stack: ExitStack, signals: Signals | Non
     return Outcome(*run_rank(plan, group, held, signals, card), seat.rank)
 
 
-def _store(request: Request, seat: Seat, timeout: float) -> dist.Store:
-    variables = os.environ
-    if "MASTER_ADDR" in variables and "MASTER_PORT" in variables:
-        host, port = variables["MASTER_ADDR"], int(variables["MASTER_PORT"])
-        serves = seat.rank == 0 and variables.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-        if not serves:
-            log.info(f"rank {seat.rank} is looking for rank 0 at {host}:{port}")
-        try:
-            store = dist.TCPStore(
-                host, port, is_master=serves, timeout=timedelta(seconds=timeout), wait_for_workers=False
-            )
-        except RuntimeError as error:
-            cause = (
-                f"cannot listen on port {port}" if serves else f"rank 0 is missing: nothing answers at {host}:{port}"
-            )
-            raise RankLost(f"{cause} ({str(error).splitlines()[0][:200]})") from None
-        return dist.PrefixStore(f"actorlearner/{variables.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    home = Path(request.options.get("run_dir") or request.resume or "runs").expanduser()
-    step = "-".join(variables.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "RESTART_COUNT", "STEP_ID"))
-    (home := home.parent if home.is_file() else home).mkdir(parents=True, exist_ok=True)
-    return dist.FileStore(str(home / f".ranks-{step}"), seat.size)
-
-
 @contextmanager
 def _member(store: dist.Store, rank: int, size: int, timeout: float) -> Iterator[Group]:
     with closing(Ranks(store, rank, size, timeout, log.info)) as group:
@@ -144,23 +122,20 @@ def _member(store: dist.Store, rank: int, size: int, timeout: float) -> Iterator
 
 @contextmanager
 def _local_ranks(plan: Plan) -> Iterator[Group]:
-    """This process is rank 0. The ranks meet in a file, and talk over loopback."""
+    """This process is rank 0. The ranks talk over loopback."""
     cluster = plan.config.cluster
     hardware.device(plan.config.compute.device, f"rank {cluster.learners - 1}'s --device", cluster.learners - 1)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     with ExitStack() as stack:
-        private = stack.enter_context(tempfile.TemporaryDirectory(prefix="actorlearner-", ignore_cleanup_errors=True))
-        janitor = stack.enter_context(closing(Janitor([private, multiprocessing.util.get_temp_dir()])))
+        janitor = stack.enter_context(closing(Janitor([multiprocessing.util.get_temp_dir()])))
+        store = stores.serve("127.0.0.1", cluster.rank_timeout)
         children: list[Any] = []
         stack.callback(_end, children)
         for rank in range(1, cluster.learners):
             children.append(
-                processes.start(
-                    _local_rank, replace(plan, checkpoint=None), f"{private}/store", rank, name=f"rank-{rank}"
-                )
+                processes.start(_local_rank, replace(plan, checkpoint=None), store.port, rank, name=f"rank-{rank}")
             )
             janitor.tell(f"+{children[-1].pid}")
-        store = dist.FileStore(f"{private}/store", -1)
         yield stack.enter_context(_member(store, 0, cluster.learners, cluster.rank_timeout))
 
 
@@ -178,13 +153,15 @@ def _is_stopped(pid: int) -> bool:
         return False
 
 
-def _local_rank(plan: Plan, store: str, rank: int) -> None:
+def _local_rank(plan: Plan, port: int, rank: int) -> None:
     print_messages(quiet=plan.config.run.quiet or plan.mode == "train")
     cluster, path = plan.config.cluster, plan.checkpoint_path
     try:
         with (
             Signals(second_exits=False) as signals,
-            _member(dist.FileStore(store, -1), rank, cluster.learners, cluster.rank_timeout) as group,
+            _member(
+                stores.reach("127.0.0.1", port, cluster.rank_timeout), rank, cluster.learners, cluster.rank_timeout
+            ) as group,
         ):
             run_rank(replace(plan, checkpoint=checkpoints.read(path) if path else None), group, None, signals, rank)
     except Exception:  # rank 0 has been told, and tells the user

@@ -100,6 +100,15 @@ def test_slurm_variables_alone_start_no_ranks_and_a_missing_rank_is_named(comman
     assert "rank 1 of 2 is missing" in said
 
 
+def test_a_stuck_rank_ends_a_job_whose_ranks_were_started_apart(commands, machines, tmp_path):
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": machines[0].address, "MASTER_PORT": "29500", "GLOO_SOCKET_IFNAME": "wire"}
+    line = f"train {ENDLESS} --rank-timeout 8 --run-dir run"
+    first, second = (commands.start(line, prefix=each.prefix, RANK=str(n), **job) for n, each in enumerate(machines))
+    until(lambda: metrics(tmp_path / "run"), lambda: first.output)
+    second.send_signal(signal.SIGSTOP)
+    assert "rank 1 is stuck" in first.ends(1, seconds=40)
+
+
 def test_torchrun_restarts_a_job_from_its_checkpoint(commands, machines, tmp_path):
     torchrun = f"-m torch.distributed.run --nproc-per-node 2 --max-restarts 1 --master-port {free_port()}"
     line = f"{torchrun} -m actorlearner train {ENDLESS} --checkpoint-seconds 0.2 --report-seconds 0.2 --run-dir run"

@@ -1,3 +1,4 @@
+import secrets
 import signal
 import sys
 import tempfile
@@ -12,6 +13,8 @@ from tests.commands import accounted_for, metrics, summary, until
 pytestmark = [pytest.mark.skipif(not find_spec("ray"), reason="needs the ray extra"), pytest.mark.timeout(400)]
 VARIABLES = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": secrets.token_hex(32),
     "GLOO_SOCKET_IFNAME": "wire",
     "RAY_health_check_period_ms": "1000",
     "RAY_health_check_timeout_ms": "3000",
