@@ -1,17 +1,20 @@
 """The actor loop, and how an actor joins a learner."""
 
 import logging
+import threading
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 
-from actorlearner import hardware
+from actorlearner import hardware, processes
 from actorlearner.collector import Collector, Place
-from actorlearner.config import sources
+from actorlearner.config import keywords, sources
 from actorlearner.config.schema import Config, PolicyConfig
 from actorlearner.errors import RunFailed
 from actorlearner.policy import weights
@@ -23,7 +26,7 @@ from actorlearner.transport.link import Finished, Link, Lost
 from actorlearner.transport.rollouts import Layout, to_message
 
 log = logging.getLogger(__name__)
-_IMPORTED = ("wrappers", "encoder", "encoders", "policy", "transforms", "frozen_encoder")
+_IMPORTED = ("wrappers", "encoder", "encoders", "policy", "transforms", "frozen_encoder", keywords.IMPORT)
 
 
 def act(
@@ -52,9 +55,12 @@ class Actor:
     own: Mapping[str, Any] = field(default_factory=dict)
     # The modules and files that the learner may have this actor import; None allows any.
     allowed: tuple[str, ...] | None = None
+    spec: EnvSpec | None = None  # of an id that the user's script may have registered itself
 
     def run(self) -> None:
         """Returns when a learner has finished."""
+        if self.spec:
+            gym.registry.setdefault(self.spec.id, self.spec)
         while True:
             try:
                 with closing(Link(self.address, self.key, patient=self.id is not None)) as link:
@@ -67,10 +73,9 @@ class Actor:
                 log.warning(f"{lost}; joining again")
 
     def _stay(self, link: Link, welcome: Mapping[str, Any]) -> None:
-        options = sources.restore(welcome["options"]) | dict(self.own)
-        config = Config.of(options)
         if self.allowed is not None:
             _check_imports([welcome["options"], welcome["blueprint"]], self.allowed)
+        config = Config.of(sources.restore(welcome["options"]) | dict(self.own))
         device = hardware.device(config.actor.actor_device, "--actor-device")
         place = Place(welcome["id"], welcome["rank"], str(device), welcome["start_version"], welcome["incarnation"])
         with ExitStack() as stack:
@@ -81,6 +86,8 @@ class Actor:
             weights.fixed(policy).load(np.asarray(welcome["fixed"]))
             policy.precision = PRECISIONS[config.compute.precision]
             changing = weights.changing(policy, cast=True)
+            if threading.current_thread() is threading.main_thread():  # or they are not this actor's alone
+                processes.seed_globals(place.first_seed(config))
             collector = stack.enter_context(closing(Collector(config, place, link.beat)))
             link.ready(collector.spaces.describe(), changing.fingerprint)
             if difference := collector.spaces.differs_from(policy.spaces):

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -53,6 +53,10 @@ class Group:
     def fail(self, reason: str) -> None:
         """Leaves word for the others of why this rank is ending."""
 
+    def excused(self) -> AbstractContextManager:
+        """For work that may take long without being stuck, such as reading or writing a checkpoint."""
+        return nullcontext()
+
     def close(self) -> None:
         """Leaves the group."""
 
@@ -66,7 +70,7 @@ class Ranks(Group):
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float, waiting: Callable[[str], None]) -> None:
         self.rank, self.size, self._store, self._timeout = rank, size, store, timeout
-        self._beaten, self._asked, self._round = 0.0, 0.0, 0
+        self._beaten, self._asked, self._round, self._excuses = 0.0, 0.0, 0, 0
         self._await_all(waiting)
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
         # A slow rank is waited for as long as it makes progress, so gloo's own limit is out of the way.
@@ -119,6 +123,26 @@ class Ranks(Group):
         if time.monotonic() - self._beaten >= _BEAT_SECONDS:
             self._beaten = time.monotonic()
             self._count(f"beats/{self.rank}", 1)
+
+    @contextmanager
+    def excused(self) -> Iterator[None]:  # type: ignore[override]
+        self._excuses += 1
+        try:
+            yield
+        finally:
+            self._excuses -= 1
+
+    def verdict(self) -> str | None:
+        """Why the others have given up, if this rank has stopped making progress. For another thread to call often."""
+        with suppress(RankLost, RuntimeError):
+            if self._excuses:
+                self.beat()
+        if time.monotonic() - self._beaten > self._timeout:
+            try:
+                self._pass_on_failures()
+            except RuntimeError as error:
+                return str(error) if isinstance(error, RankLost) else None
+        return None
 
     def finish_rollout(self, needed: int) -> None:
         if self._count("finished", 1) == self._round * self.size + needed:
@@ -177,6 +201,8 @@ class Ranks(Group):
             return
         seen: dict[int, tuple[int, float]] = {}
         while True:
+            if time.monotonic() - self._beaten > 4 * _BEAT_SECONDS:  # the whole job was paused
+                seen.clear()
             self.beat()
             try:
                 work.wait(timedelta(seconds=_BEAT_SECONDS))
@@ -189,7 +215,7 @@ class Ranks(Group):
             for rank, beats in self._beats().items():
                 if rank not in seen or seen[rank][0] != beats:
                     seen[rank] = beats, time.monotonic()
-            if stuck := [rank for rank, (_, since) in seen.items() if time.monotonic() - since > self._timeout]:
+            if stuck := [rank for rank, (_, since) in seen.items() if self._beaten - since > self._timeout]:
                 raise RankLost(f"{_named(stuck)} is stuck: no progress for {self._timeout:g} s (--rank-timeout).")
 
     @contextmanager

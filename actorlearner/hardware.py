@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import torch
 from threadpoolctl import threadpool_limits
 
@@ -20,6 +21,17 @@ def cpus() -> int:
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         count = min(count, max(1, quota // period))
     return count
+
+
+def memory() -> int:
+    """The bytes that this process may use, within its container's or its job's limit."""
+    limits = [psutil.virtual_memory().total]
+    with suppress(OSError):
+        group = Path(Path("/proc/self/cgroup").read_text().strip().rpartition("::")[2].lstrip("/"))
+        for folder in (group, *group.parents):
+            with suppress(OSError, ValueError):
+                limits.append(int(Path("/sys/fs/cgroup", folder, "memory.max").read_text()))
+    return min(limits)
 
 
 def device(name: str, option: str = "--device", local_rank: int = 0) -> torch.device:

@@ -8,6 +8,7 @@ import torch
 
 from actorlearner import algorithms, imports
 from actorlearner.algorithms.optimiser import Optimiser
+from actorlearner.config import keywords
 from actorlearner.config.schema import Config
 from actorlearner.errors import UsageError
 from actorlearner.feeds.device import Mover
@@ -38,6 +39,7 @@ class Learner:
         policy.precision = PRECISIONS[config.compute.precision]
         self.optimiser = Optimiser(policy.parameters(), config.optimiser, group, config.compute.precision == "fp16")
         kind, extra = algorithms.find(config.algorithm.algo), config.algorithm.algo_kwargs
+        keywords.require_whole(extra, "algo_kwargs")
         named = imports.parameters(kind)
         if (unknown := extra.keys() - named.keys()) and not any(
             each.kind is each.VAR_KEYWORD for each in named.values()
@@ -80,6 +82,10 @@ class Learner:
         random = state["random"]
         torch.set_rng_state(random["torch"])
         self.algorithm.generator.set_state(random["algorithm"])
+        if self.group.rank:  # the saved state is rank 0's
+            self.algorithm.generator.manual_seed(
+                self.algorithm.generator.initial_seed() + self.optimiser.updates * self.group.size + self.group.rank
+            )
         if "cuda" in random and self.policy.device.type == "cuda":
             torch.cuda.set_rng_state(random["cuda"], self.policy.device)
 

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import random
 import signal
 import sys
 import threading
@@ -42,6 +43,15 @@ def start(target: Callable[..., None], *args: Any, name: str, handles: tuple[Any
     with _starting, _without_main():
         process.start()
     return process
+
+
+def seed_globals(seed: int | None) -> None:
+    """For envs and transforms that draw from them. Children of the fork server would all draw the same numbers."""
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed and seed % 2**32)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(random.getrandbits(63))
 
 
 def _child(payload: bytes, handles: tuple[Any, ...], environment: dict[str, str]) -> None:

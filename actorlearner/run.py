@@ -58,6 +58,12 @@ class Run:
         """Of training: the clock starts with the first rollout."""
         return self._earlier_seconds + (0 if self._began is None else (self._ended or time.monotonic()) - self._began)
 
+    @property
+    def ends_an_epoch(self) -> bool:
+        """Whether a checkpoint now would be the first of a new --checkpoint-epoch."""
+        epoch = self._config.checkpoint_epoch
+        return epoch is not None and self.env_steps // epoch > self._saved_steps // epoch
+
     def rounds(self) -> Iterator[Rollout]:
         """Each batch that this rank is to learn from, once every rank has one."""
         rollout = None
@@ -113,15 +119,15 @@ class Run:
             self.stop_reason = "signal" if self.signal else "seconds"
         if self._reached_goal():
             return True
-        epoch = self._config.checkpoint_epoch
-        new_epoch = epoch is not None and self.env_steps // epoch > self._saved_steps // epoch
+        new_epoch = self.ends_an_epoch
         save = new_epoch or (votes[0]["save"] and self.env_steps > self._saved_steps)
         if save or votes[0]["report"]:
             self.report()
         if save:
             self._saved, self._saved_steps = time.monotonic(), self.env_steps
             if self._outputs:
-                self._outputs.save(self.state, self.episodes.mean(), must=new_epoch)
+                with self._group.excused():
+                    self._outputs.save(self.state, self.episodes.mean(), must=new_epoch)
         return False
 
     def _reached_goal(self) -> bool:

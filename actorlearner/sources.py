@@ -80,8 +80,8 @@ class Inline(Source):
 
     def __init__(self, collector: Collector, policy: Policy, config: Config, group: Group) -> None:
         self._collector, self._policy, self._config, self._group = collector, policy, config.actor, group
-        self._taken = 0
-        self._needed = max(1, math.floor(config.cluster.cutoff_share * group.size + 1e-9))
+        self._taken, share = 0, config.cluster.cutoff_share
+        self._needed = max(1, min(math.ceil(share * group.size - 1e-9), group.size - (share < 1)))
         collector.attach(policy)
 
     def get(self, version: int) -> Rollout:

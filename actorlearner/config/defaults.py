@@ -41,7 +41,13 @@ _ALGORITHMS: dict[str, dict[str, Any]] = {
 
 # Boards and other small images.
 _GRIDS: dict[str, dict[str, Any]] = {
-    "all": {"activation": "relu", "separate_critic": False, "entropy_coef": 0.01, "steps": 5_000_000},
+    "all": {
+        "activation": "relu",
+        "separate_critic": False,
+        "entropy_coef": 0.03,
+        "advantage_floor": 0.0,
+        "steps": 5_000_000,
+    },
     "impala": {"envs_per_actor": 32},
     "dqn": {"steps": 1_000_000, "lr": 5e-4, "minibatch_size": 64, "replay_start": 5_000, "target_period": 250},
 }

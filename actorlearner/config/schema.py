@@ -8,7 +8,9 @@ from dataclasses import Field, dataclass, field, fields
 from typing import Any, Literal, NewType, Self
 
 from actorlearner import imports
+from actorlearner.config import keywords
 
+_KEYWORDS = ("env_kwargs", "policy_kwargs", "algo_kwargs", "sbatch")
 # A name or an import path; from Python, the object itself.
 Reference = NewType("Reference", object)
 
@@ -242,7 +244,9 @@ def section(kind: Any, options: Mapping[str, Any]) -> Any:
 def plain(value: Any) -> Any:
     """Options as TOML, msgpack and a checkpoint can hold them: objects become import paths."""
     if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
+        if "wrapper" in value:
+            return keywords.pack(value)
+        return {str(key): (keywords.pack if key in _KEYWORDS else plain)(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if value is None or type(value) in (bool, int, float, str):

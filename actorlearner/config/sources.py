@@ -120,6 +120,10 @@ def _from_file(path: Path, problems: list[str]) -> dict[str, Any]:
             'key = value, once for each key, with text such as "1M" in straight quotes, true and false in lower '
             "case, and a dot for decimals."
         ) from None
+    for line in lines:  # TOML has read 500.000 as 500.0
+        found = re.match(r"\s*([\w-]+)\s*=\s*([1-9]\d{0,2}\.\d{3})\s*(#|$)", line)
+        if found and isinstance(raw.get(found[1]), float):
+            raw[found[1]] = found[2]
 
     def place(key: str) -> str:
         pattern = re.compile(rf"""\s*\[*["']?{re.escape(key)}["']?\s*[=.\]]""")

@@ -1,5 +1,6 @@
 """Reads an option's value, as people write it, into the type that the schema gives it."""
 
+import datetime
 import json
 import math
 import numbers
@@ -11,6 +12,7 @@ from dataclasses import Field
 from decimal import Decimal
 from typing import Any, Literal, get_args, get_origin
 
+from actorlearner.config import keywords
 from actorlearner.config.schema import Reference
 from actorlearner.errors import suggestion
 
@@ -57,7 +59,7 @@ def _convert(kind: Any, value: Any) -> Any:
     if origin is tuple:
         return tuple(_convert(get_args(kind)[0], item) for item in _items(value, get_args(kind)[0] is int))
     if origin is dict:
-        return _table(value)
+        return keywords.unpack(_table(value))
     if kind is bool:
         if str(value).strip().lower() not in _BOOLEANS:
             raise ValueError(f"must be true or false, not {value!r}.")
@@ -67,9 +69,13 @@ def _convert(kind: Any, value: Any) -> Any:
     if kind is float:
         return float(_number(value))
     if isinstance(value, str | os.PathLike) and (text := str(os.fspath(value)).strip()):
+        if any(character < " " for character in text):
+            raise ValueError(f"has a control character in {text!r}. In a file, write a path with / or single quotes.")
         return text
+    if isinstance(value, Mapping) and "wrapper" not in value:
+        raise ValueError("must not be a table. Options are top-level keys: remove the heading.")
     if kind is Reference and (callable(value) or isinstance(value, Mapping)):
-        return value
+        return keywords.unpack(value)
     if kind is str and type(value).__name__ == "device":
         return str(value)
     raise ValueError(f"must be {'text' if kind is str else 'a name, an import path or a callable'}, not {value!r}.")
@@ -130,7 +136,8 @@ def _literal(text: str) -> Any:
         return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
     except ValueError:
         try:
-            return tomllib.loads(f"value = {text}")["value"]
+            found = tomllib.loads(f"value = {text}")["value"]
+            return text if isinstance(found, datetime.date | datetime.time) else found
         except ValueError:
             if text.startswith(("[", "{")):
                 raise ValueError(f"has {text!r}, which is neither JSON nor TOML.") from None

@@ -5,6 +5,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from actorlearner import imports
 from actorlearner.errors import UsageError
 
 FRAMES = 4
@@ -32,7 +33,26 @@ def vector(name: str, num_envs: int, sticky_actions: float, threads: int, kwargs
         raise UsageError(f"env {name}: {error}. See --env-kwargs.") from None
 
 
+def vector_takes(kwargs: Mapping[str, Any]) -> bool:
+    from ale_py.vector_env import AtariVectorEnv
+
+    return kwargs.keys() <= imports.parameters(AtariVectorEnv).keys()
+
+
+class _Fire(gym.Wrapper):
+    """Starts the games that wait for FIRE, as ALE's vector env does."""
+
+    def reset(self, **settings: Any) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(**settings)
+        if "FIRE" in (meanings := self.get_wrapper_attr("get_action_meanings")()):
+            observation, _, _, _, info = self.env.step(meanings.index("FIRE"))
+        return observation, info
+
+
 def one(name: str, sticky_actions: float, kwargs: Mapping[str, Any]) -> gym.Env:
-    settings: dict[str, Any] = {"frameskip": 1, "repeat_action_probability": sticky_actions, **kwargs}
-    env = gym.wrappers.AtariPreprocessing(gym.make(name, **settings))
-    return gym.wrappers.FrameStackObservation(env, FRAMES, padding_type="zero")
+    settings: dict[str, Any] = {"repeat_action_probability": sticky_actions, **kwargs}
+    if settings.get("obs_type") == "ram":
+        return _Fire(gym.make(name, **settings))
+    skip, frames = settings.pop("frameskip", 4), settings.pop("stack_num", FRAMES)
+    env = gym.wrappers.AtariPreprocessing(gym.make(name, frameskip=1, **settings), frame_skip=skip)
+    return gym.wrappers.FrameStackObservation(_Fire(env), frames, padding_type="zero")

@@ -1,6 +1,7 @@
 """Chooses and opens the back end that steps a batch of envs."""
 
 import logging
+import shlex
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from gymnasium.vector import AutoresetMode
 
 from actorlearner import imports
+from actorlearner.config import keywords
 from actorlearner.config.schema import EnvConfig
 from actorlearner.envs import atari
 from actorlearner.envs.batch import EnvBatch
@@ -33,10 +35,12 @@ def open_batch(
     """`size` envs, not yet reset. `offered` is what a factory may ask for: rank, actor_id and device."""
     if config.env is None:
         raise UsageError("no env was named. Give --env, or a preset: `actorlearner presets` lists them.")
+    keywords.require_whole(config.env_kwargs, "env_kwargs")
+    keywords.require_whole([each for each in config.wrappers if not isinstance(each, str)], "wrappers")
     offered = {"rank": 0, "actor_id": 0, "device": "cpu", **(offered or {})}
     source: Any = config.env
     maker = EnvMaker(source, config.env_kwargs, config.wrappers, offered, config.sticky_actions, config.env_threads)
-    frames = atari.FRAMES if atari.is_atari(source) and not config.wrappers and not config.env_kwargs else 1
+    frames = config.env_kwargs.get("stack_num", atari.FRAMES) if atari.is_atari(source) else 1
     backend, batch = config.env_backend, None
     if backend == "envpool":
         batch = NativeBatch(EnvPool(maker, size, seed), size, frames)
@@ -70,7 +74,7 @@ def probe(config: EnvConfig, seed: int, offered: Mapping[str, Any] | None = None
         except UsageError:
             raise
         except EnvFault as error:
-            raise EnvFault(f"{error}\n{check_hint(config)}") from None
+            raise EnvFault(f"{error}{check_hint(config)}") from None
         except Exception:
             # Only masks in `info` depend on it. If it fails in actors too, the run reports it with its traceback.
             log.debug("the env's first reset failed", exc_info=True)
@@ -82,7 +86,13 @@ def probe(config: EnvConfig, seed: int, offered: Mapping[str, Any] | None = None
 
 
 def check_hint(config: EnvConfig) -> str:
-    return f"Run `actorlearner check --env {imports.name_of(config.env)}` to see this without training."
+    """Empty for an env that no command can name."""
+    if (name := imports.name_of(config.env)).startswith(imports.UNIMPORTABLE):
+        return ""
+    same = (
+        ", with the same env options," if config.env_kwargs or config.wrappers or config.env_backend != "auto" else ""
+    )
+    return f"\nRun `actorlearner check --env {shlex.quote(name)}`{same} to see this without training."
 
 
 def close_in_time(close: Callable[[], None]) -> None:

@@ -12,6 +12,7 @@ from actorlearner.spaces import Spaces
 from actorlearner.spaces.observations import MASK
 
 Observations = dict[str, np.ndarray]
+LATE_MASK = f"step's info has an {MASK}, but reset's has none. Give it in both."
 # An env that gives a NaN or an infinity this many times in a row is broken, not unlucky.
 MOST_BAD_STEPS = 100
 
@@ -73,6 +74,8 @@ class EnvBatch(ABC):
         self._score(step, ended)
         self._leave_out_bad_numbers(step, ended)
         self._check_choices(step.obs)
+        if step.final_obs:
+            self._check_inside(step.final_obs, np.flatnonzero(step.truncated & ~step.terminated), "the final ")
         if self.terminal_on_life_loss:
             self._end_at_lost_lives(step, ended)
         return step
@@ -127,11 +130,15 @@ class EnvBatch(ABC):
                 bad[slots[rows]] = True
         return bad
 
-    def _check_choices(self, obs: Observations) -> None:
+    def _check_inside(self, obs: Observations, slots: Any, which: str = "") -> None:
         for leaf in self.spaces.leaves:
             if leaf.sizes and (outside := leaf.outside(obs[leaf.key])).any():
-                slot = int(outside.argmax())
-                raise self.fault(slot, f"{leaf.name} is {obs[leaf.key][slot]}, which lies outside its space.")
+                row = int(outside.argmax())
+                problem = f"{which}{leaf.name} is {obs[leaf.key][row]}, which lies outside its space."
+                raise self.fault(slots[row], problem)
+
+    def _check_choices(self, obs: Observations) -> None:
+        self._check_inside(obs, range(self.size))
         if MASK in obs and (empty := self.spaces.actions.nothing_legal(obs[MASK])).any():
             raise self.fault(int(empty.argmax()), "the action mask allows nothing. End the episode, or allow a no-op.")
 

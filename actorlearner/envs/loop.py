@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from actorlearner.envs.batch import EnvBatch, Observations, Step, columns_of, numbers_in
+from actorlearner.envs.batch import LATE_MASK, EnvBatch, Observations, Step, columns_of, numbers_in
 from actorlearner.errors import EnvFault
 from actorlearner.spaces import Spaces
 from actorlearner.spaces.actions import one_of
@@ -25,6 +25,8 @@ class LoopBatch(EnvBatch):
                 on_progress()
             env = self.envs[0]
             mask: Any = "method" if env.has_wrapper_attr("action_masks") else None
+            if env.has_wrapper_attr("stack_size"):  # Gymnasium's FrameStackObservation
+                frames = int(env.get_wrapper_attr("stack_size"))
             self.spaces = Spaces(env.observation_space, env.action_space, mask, frames)
             self._opened = opened.pop_all()
         self._actions: Any = None
@@ -94,15 +96,18 @@ class LoopBatch(EnvBatch):
         try:
             for leaf in spaces.leaves:
                 value = leaf.pick(observation) if leaf.path else observation
-                fits = type(value) is np.ndarray and value.shape == leaf.shape
+                fits = type(value) is np.ndarray and value.shape == leaf.shape and value.dtype == leaf.dtype
                 into[leaf.key][row] = value if fits else leaf.check(value)
             if spaces.mask == "method":
-                into[MASK][row] = spaces.actions.flat_mask(self.envs[slot].get_wrapper_attr("action_masks")())
+                masks = self.envs[slot].get_wrapper_attr("action_masks")
+                into[MASK][row] = spaces.actions.flat_mask(masks() if callable(masks) else masks)
             elif spaces.mask:
                 holder = observation if spaces.mask == "observation" else info
                 if MASK in holder:
                     into[MASK][row] = spaces.actions.flat_mask(holder[MASK])
                 elif into is self._obs:  # a final observation needs none
                     raise EnvFault(f"the {spaces.mask} has no {MASK}, though it had one after reset.")
+            elif MASK in info:
+                raise EnvFault(LATE_MASK)
         except EnvFault as error:
             raise self.fault(slot, error) from None

@@ -1,6 +1,7 @@
 """Turns what `--env` names into Gymnasium envs."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -52,7 +53,7 @@ class EnvMaker:
         if self.wrappers or not (atari.is_atari(source) or spec.vector_entry_point):
             return False
         if atari.is_atari(source):
-            return True
+            return atari.vector_takes(self.kwargs)
         entry = imports.load(spec.vector_entry_point, "env")
         return set(self.kwargs) <= set(imports.parameters(entry)) and not spec.additional_wrappers
 
@@ -79,6 +80,8 @@ class EnvMaker:
         try:
             return gym.spec(name).id
         except gym.error.Error as error:
+            if game := re.fullmatch(r"([A-Za-z]+?)(?:NoFrameskip|Deterministic)-v[04]", name):
+                raise UsageError(f"unknown env {self.env!r}. For Atari, write ALE/{game[1]}-v5.") from None
             raise UsageError(
                 f"unknown env {self.env!r}: {error} Give a Gymnasium id, module:EnvId, module:callable or "
                 "path/file.py:callable."
@@ -108,8 +111,23 @@ class EnvMaker:
     def _wrapped(self, env: Any) -> Any:
         for wrapper in self.wrappers:
             kwargs = dict(wrapper) if isinstance(wrapper, Mapping) else {"wrapper": wrapper}
-            env = imports.load(kwargs.pop("wrapper", ""), "wrappers")(env, **kwargs)
+            env = _wrap(imports.load(kwargs.pop("wrapper", ""), "wrappers"), env, kwargs)
         return env
+
+
+def _wrap(wrapper: Any, env: Any, kwargs: dict[str, Any]) -> Any:
+    name, named = imports.name_of(wrapper), imports.parameters(wrapper)
+    if isinstance(wrapper, type) and issubclass(wrapper, gym.Wrapper) and not isinstance(env, gym.Env):
+        raise UsageError(f"the wrapper {name} is for single envs, and this is a vector env. Use a VectorWrapper.")
+    try:
+        if named:
+            inspect.signature(wrapper).bind(env, **kwargs)
+    except TypeError as error:
+        raise UsageError(f"cannot call the wrapper {name}: {error}. Write {{ wrapper = ..., KEY = VALUE }}.") from None
+    for key, value in kwargs.items():  # TOML has no tuples
+        if isinstance(value, list) and key in named and str(named[key].annotation).startswith("tuple"):
+            kwargs[key] = tuple(value)
+    return wrapper(env, **kwargs)
 
 
 def _register_family(name: str) -> None:

@@ -1,15 +1,23 @@
 """Envs that are vectorised already, in any of Gymnasium's autoreset modes."""
 
+import logging
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from actorlearner.envs.batch import EnvBatch, Observations, Step, columns_of, numbers_in
+from actorlearner.envs.batch import LATE_MASK, EnvBatch, Observations, Step, columns_of, numbers_in
 from actorlearner.errors import EnvFault, UsageError
 from actorlearner.spaces import Spaces
 from actorlearner.spaces.observations import MASK
+
+log = logging.getLogger(__name__)
+_UNDECLARED = (
+    "the vector env resets in the same step as an episode ends, but does not say so. "
+    'Set its metadata["autoreset_mode"] to gymnasium.vector.AutoresetMode.SAME_STEP.'
+)
 
 
 def autoreset_mode(env: Any) -> AutoresetMode:
@@ -17,7 +25,10 @@ def autoreset_mode(env: Any) -> AutoresetMode:
     mode = getattr(env, "autoreset_mode", None)
     if mode is None:
         mode = getattr(env, "metadata", {}).get("autoreset_mode", AutoresetMode.NEXT_STEP)
-    return AutoresetMode(mode)
+    for known in AutoresetMode:
+        if str(getattr(mode, "value", mode)).replace("_", "").lower() == known.value.lower():
+            return known
+    raise UsageError(f"the env's autoreset_mode is {mode!r}. Use a gymnasium.vector.AutoresetMode.")
 
 
 class NativeBatch(EnvBatch):
@@ -36,16 +47,17 @@ class NativeBatch(EnvBatch):
         pairs = [("step_async", "step_wait"), ("send", "recv")]
         self._halves = next((pair for pair in pairs if all(hasattr(type(env), name) for name in pair)), None)
         self._actions: Any = None
-        self._filler = np.zeros(size, bool)
+        self._filler, self._doubted = np.zeros(size, bool), False
 
     @property
     def overlaps(self) -> bool:
         return self._halves is not None
 
     def _find_mask_method(self) -> Any:
+        env: Any
         for env in (self.env, getattr(self.env, "unwrapped", None)):
             if hasattr(env, "action_masks"):
-                return env.action_masks  # type: ignore[union-attr]
+                return env.action_masks if callable(env.action_masks) else partial(getattr, env, "action_masks")
         env = getattr(self.env, "unwrapped", self.env)
         if hasattr(env, "has_attr"):
             has_masks = env.has_attr("action_masks")
@@ -84,6 +96,7 @@ class NativeBatch(EnvBatch):
         if len(cut):
             step.final_obs = self._final_obs(observation, info, cut)
         if self.mode is AutoresetMode.NEXT_STEP:
+            self._check_fillers(step, ended, info)
             step.reward[self._filler] = 0
             self._filler = ended
         elif self.mode is AutoresetMode.DISABLED and ended.any():
@@ -93,6 +106,14 @@ class NativeBatch(EnvBatch):
                 info = {MASK: np.where(ended.reshape(-1, *[1] * (np.ndim(masks) - 1)), info[MASK], masks)}
         step.obs = self._with_masks(observation, info)
         return step
+
+    def _check_fillers(self, step: Step, ended: np.ndarray, info: Mapping[str, Any]) -> None:
+        """An env that resets in the same step without saying so would lose each episode's first step."""
+        if "final_obs" in info or (ended & self._filler).any():
+            raise EnvFault(_UNDECLARED)
+        if not self._doubted and step.reward[self._filler].any():
+            self._doubted = True
+            log.warning(f"the step after an episode's end has a reward, which is ignored. Perhaps {_UNDECLARED}")
 
     def close(self) -> None:
         self.env.close()
@@ -117,6 +138,8 @@ class NativeBatch(EnvBatch):
                     obs[MASK][slot] = self.spaces.actions.flat_mask(masks[slot])
             elif masks is not None:  # after an episode's last step no action matters, and none need be legal
                 obs[MASK] = self.spaces.actions.flat_mask(masks, (self.size,)) | self._filler[:, None]
+        elif MASK in info:
+            raise EnvFault(LATE_MASK)
         return obs
 
     def _final_obs(self, observation: Any, info: Mapping[str, Any], slots: np.ndarray) -> Observations:

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 
+from actorlearner import hardware
 from actorlearner.config.schema import ReplayConfig
 from actorlearner.errors import UsageError
 from actorlearner.feeds.buffer import Buffer, frames_for, rows_for
@@ -53,7 +53,7 @@ class ReplayFeed:
     ) -> None:
         """`shape` is the [T, B] of a batch of rollouts, and `size` that of a sampled batch."""
         needed = replay_bytes(leaves, config.replay_size, shape[0]) * (1 + config.save_replay)
-        memory = psutil.virtual_memory().total
+        memory = hardware.memory()
         if needed > memory:
             raise UsageError(
                 f"a replay buffer of {config.replay_size:,} needs {needed / 1e9:,.1f} GB"

@@ -69,12 +69,23 @@ def start(options: dict[str, Any], mode: str, resume: Path | None = None) -> Out
         processes.preload("actorlearner.launch.children")
     from actorlearner.launch.ranks import launch
 
-    if int(os.environ.get("SLURM_RESTART_COUNT", 0)) and options.get("run_dir"):
+    if not resume and _restarted(options.get("run_dir")):
         options = options | {"resume_if_exists": True}
     outcome = launch(Request(options, mode, resume))
     if outcome.rank == 0 and (resume or options.get("run_dir")):  # or else it would start anew
         slurm.requeue_if_warned(outcome.summary.get("signal"))
     return outcome
+
+
+def _restarted(run_dir: str | None) -> bool:
+    """Whether SLURM or torchrun has started this job again. torchrun does so even after a refusal of the folder."""
+    from actorlearner.runs import folder
+
+    if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) and not run_dir:
+        raise UsageError("torchrun --max-restarts needs --run-dir, so that a restarted job finds its checkpoint.")
+    if run_dir and int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)):
+        return folder.was_begun_by_this_launch(Path(run_dir).expanduser())
+    return bool(run_dir and int(os.environ.get("SLURM_RESTART_COUNT", 0)))
 
 
 def _saved_options(run: Path | None) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Checks what can be checked before a job goes to a cluster, whose nodes may have other CPUs and GPUs than this one."""
 
 import os
+import re
 import shutil
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,12 +11,14 @@ from typing import Any
 
 from actorlearner import algorithms, imports
 from actorlearner.config import combinations, sources
+from actorlearner.config.schema import Config
 from actorlearner.envs.make import EnvMaker
 from actorlearner.errors import UsageError
 from actorlearner.launch import slurm
 from actorlearner.launch.request import Outcome, Request
 from actorlearner.launch.resolve import anchored
 from actorlearner.runs import folder
+from actorlearner.transport import keys, sockets
 
 
 def send(request: Request, known: Mapping[str, Any]) -> Outcome:
@@ -25,6 +28,8 @@ def send(request: Request, known: Mapping[str, Any]) -> Outcome:
     if config.env.env is None:
         raise UsageError("no env was named. Give --env, or a preset: `actorlearner presets` lists them.")
     EnvMaker(known["env"]).is_vectorised()  # finds it without making one
+    if not request.resume:
+        _check_paths(config)
     if config.cluster.launcher == "ray" and not find_spec("ray"):
         raise UsageError("--launcher ray needs the `ray` extra: in the checkout, pip install '.[ray]'.")
     if config.cluster.launcher == "slurm" and not config.cluster.print_script and not shutil.which("sbatch"):
@@ -47,3 +52,15 @@ def send(request: Request, known: Mapping[str, Any]) -> Outcome:
     from actorlearner.launch.ray_job import run_on_ray
 
     return run_on_ray(request, config, home)
+
+
+def _check_paths(config: Config) -> None:
+    cluster, start = config.cluster, config.run.warm_start
+    if cluster.key:
+        keys.read(cluster.key, "learner")
+    if cluster.bind:
+        sockets.check_address(cluster.bind, binding=True)
+        if re.match(r"tcp://(\*|0\.0\.0\.0|\[::\]):", cluster.bind):  # other hosts are known only on the node
+            sockets.numeric(cluster.bind, bool(cluster.key) or cluster.insecure)
+    if start and not config.run.resume_if_exists and not Path(start).expanduser().exists():
+        raise UsageError(f"--warm-start: there is no run folder or checkpoint at {start}.")

@@ -1,6 +1,8 @@
 """Builds the policy that a run starts with, or that a run has saved."""
 
+import logging
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ from actorlearner.policy.policy import Policy
 from actorlearner.rollout import POLICY
 from actorlearner.runs import checkpoints
 
+log = logging.getLogger(__name__)
 OBJECTS = ("policy", "encoder", "encoders", "transforms", "frozen_encoder")
 
 
@@ -41,7 +44,13 @@ def first_policy(plan: Plan) -> Policy:
         return policy
     earlier = _earlier_encoder(config.policy)
     greedy = algorithms.find(config.algorithm.algo).replays
-    policy = Policy(Blueprint(config.policy, plan.spaces, greedy, earlier[0] if earlier else None))
+    try:
+        policy = Policy(Blueprint(config.policy, plan.spaces, greedy, earlier[0] if earlier else None))
+    except RuntimeError as error:
+        if not (size := re.search(r"tried to allocate (\d+) bytes", str(error))):
+            raise
+        raise UsageError(f"one layer of the network needs {int(size[1]) / 1e9:,.0f} GB. Make it smaller.") from None
+    _warn_of_modes(policy)
     if earlier:
         assert policy.frontend.frozen
         policy.frontend.frozen.load_state_dict(earlier[1])
@@ -51,11 +60,25 @@ def first_policy(plan: Plan) -> Policy:
     return policy
 
 
+def _warn_of_modes(policy: Policy) -> None:
+    names = {type(part).__name__ for part in policy.network.modules() if getattr(part, "p", True)}
+    if found := sorted(name for name in names if "Dropout" in name or "BatchNorm" in name):
+        log.warning(
+            f"the network has {', '.join(found)}, which works differently in actors (eval mode) and in the learner "
+            "(train mode), so importance ratios will be off. Prefer LayerNorm, and no dropout."
+        )
+
+
 def _earlier_encoder(config: PolicyConfig) -> tuple[dict[str, Any], dict[str, Any]] | None:
     """How to build the image encoder of the run that --frozen-encoder names, and its weights."""
     where: Any = config.frozen_encoder
     if not isinstance(where, str) or (":" in where and not os.path.exists(where)) or where.startswith("<"):
         return None
+    if not os.path.exists(where):
+        raise UsageError(
+            f"--frozen-encoder: there is no run at {where}. For a pretrained model, name a module that loads it, "
+            "as examples/frozen_resnet.py does."
+        )
     policy = saved_policy(checkpoints.newest(Path(where))[1])
     theirs = policy.blueprint.config
     for branch in policy.network.get_submodule("towers.0.branches").children() if theirs.policy is None else []:

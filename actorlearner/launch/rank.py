@@ -36,23 +36,26 @@ def run_rank(
     with ExitStack() as outer, ExitStack() as stack:
         outer.enter_context(hardware.computing(config.compute.threads))
         outer.enter_context(_kernels(config.compute, device))
-        learner = Learner(config, first_policy(plan), device, group)
-        if plan.checkpoint:
-            learner.load_state_dict(plan.checkpoint)
+        with group.excused():
+            learner = Learner(config, first_policy(plan), device, group)
+            if plan.checkpoint:
+                learner.load_state_dict(plan.checkpoint)
         supply = Supply(plan, learner, stack)
-        group.gather(None)  # every rank has passed its checks
+        pids = group.gather(os.getpid())  # every rank has passed its checks
         outputs = _open_outputs(plan, learner, held, outer) if group.rank == 0 else None
         path = Path(group.broadcast(outputs and os.path.abspath(outputs.folder.path)))
         profile = path / "profile" if config.run.profile else None
 
+        ranks = {"ranks": pids} if group.size > 1 else {}
+
         def announce(actors: list[int]) -> None:
             if outputs:
-                outputs.note("processes.json", {"learner": os.getpid(), "actors": actors})
+                outputs.note("processes.json", {"learner": os.getpid(), "actors": actors, **ranks})
 
         announce([])
         run = Run(config, learner, outputs, plan.checkpoint and plan.checkpoint["run"], lambda: signals.received)
         plan.forget_checkpoint()
-        with _ending(run, outputs):
+        with _ending(run, outputs, group):
             run.source = supply.start(profile, announce, run.version)
             with profiles.profiled(profile, f"rank-{group.rank}-learner" if group.rank else "learner"):
                 learn(learner, run.source, run)
@@ -89,7 +92,7 @@ def _open_outputs(plan: Plan, learner: Learner, held: Folder | None, stack: Exit
 
 
 @contextmanager
-def _ending(run: Run, outputs: Outputs | None) -> Iterator[None]:
+def _ending(run: Run, outputs: Outputs | None, group: Group) -> Iterator[None]:
     """Saves and writes the summary, however the run ends."""
     if outputs is None:
         yield
@@ -99,12 +102,17 @@ def _ending(run: Run, outputs: Outputs | None) -> Iterator[None]:
         yield
     except BaseException as error:
         failure = error
+    with group.excused():
+        _end(run, outputs, failure)
+
+
+def _end(run: Run, outputs: Outputs, failure: BaseException | None) -> None:
     outputs.display.close()
     outputs.saver.wait()
     # Weights that give gradients which are not finite do not replace good ones.
     if run.env_steps and not (isinstance(failure, Diverged) and checkpoints.listed(outputs.folder.path)):
         try:
-            outputs.save_last(run.state(), run.episodes.mean())
+            outputs.save_last(run.state(), run.episodes.mean(), run.ends_an_epoch)
         except RunFailed as error:
             if failure:
                 log.warning(str(error))

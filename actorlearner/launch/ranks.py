@@ -4,6 +4,7 @@ import logging
 import multiprocessing.util
 import os
 import sys
+import time
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -26,6 +27,7 @@ from actorlearner.launch.plan import Plan, make_plan
 from actorlearner.launch.rank import run_rank
 from actorlearner.launch.request import Outcome, Request
 from actorlearner.launch.signals import Signals
+from actorlearner.launch.watchdog import watched
 from actorlearner.runs import checkpoints
 from actorlearner.runs.console import print_messages
 from actorlearner.spaces import Spaces
@@ -81,37 +83,32 @@ def _seat(request: Request) -> Seat | None:
 def _join(request: Request, seat: Seat, stack: ExitStack, signals: Signals | None) -> Outcome:
     signals = signals or stack.enter_context(Signals(second_exits=False))
     options = {**request.options, "learners": seat.size}
-    if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) and not (options.get("run_dir") or request.resume):
-        raise UsageError("torchrun --max-restarts needs --run-dir, so that a restarted job finds its checkpoint.")
-    if int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) and not request.resume:
-        options["resume_if_exists"] = True
     timeout = options.get("rank_timeout", ClusterConfig.rank_timeout)
     home = Path(request.options.get("run_dir") or request.resume or "runs").expanduser()
     store = stores.from_environment(seat.rank, home.parent if home.is_file() else home, timeout)
     group = stack.enter_context(_member(store, seat.rank, seat.size, timeout))
-    plan, held = (
-        make_plan(replace(request, options=options), stack, seat.local_size) if seat.rank == 0 else (None, None)
-    )
+    stores.forget_address(home.parent if home.is_file() else home)
+    print_messages(options.get("quiet", False), seat.rank)
+    with group.excused():
+        plan, held = (
+            make_plan(replace(request, options=options), stack, seat.local_size) if seat.rank == 0 else (None, None)
+        )
     told = group.broadcast(
         plan and [plain(plan.config.options()), plan.spaces.describe(), plan.mode, plain(plan.checkpoint_path)]
     )
     if plan is None:
         objects = {name: value for name, value in options.items() if imports.UNIMPORTABLE in str(told[0][name])}
         path = told[3] and Path(told[3])
-        plan = Plan(
-            Config.of(sources.restore(told[0]) | objects),
-            Spaces.rebuild(told[1]),
-            told[2],
-            path,
-            checkpoints.read(path) if path else None,
-        )
+        with group.excused():
+            saved = checkpoints.read(path) if path else None
+        plan = Plan(Config.of(sources.restore(told[0]) | objects), Spaces.rebuild(told[1]), told[2], path, saved)
     card = seat.local_rank if torch.cuda.device_count() > 1 else 0  # a scheduler may show each task only its own
     return Outcome(*run_rank(plan, group, held, signals, card), seat.rank)
 
 
 @contextmanager
 def _member(store: dist.Store, rank: int, size: int, timeout: float) -> Iterator[Group]:
-    with closing(Ranks(store, rank, size, timeout, log.info)) as group:
+    with closing(Ranks(store, rank, size, timeout, log.info)) as group, watched(group):
         try:
             yield group
         except BaseException as error:
@@ -140,8 +137,9 @@ def _local_ranks(plan: Plan) -> Iterator[Group]:
 
 
 def _end(children: list[Any]) -> None:
+    deadline = time.monotonic() + 10
     for child in children:
-        child.join(0 if _is_stopped(child.pid) else 10)
+        child.join(0 if _is_stopped(child.pid) else max(0, deadline - time.monotonic()))
         child.kill()
         child.join()
 
@@ -154,15 +152,12 @@ def _is_stopped(pid: int) -> bool:
 
 
 def _local_rank(plan: Plan, port: int, rank: int) -> None:
-    print_messages(quiet=plan.config.run.quiet or plan.mode == "train")
-    cluster, path = plan.config.cluster, plan.checkpoint_path
+    print_messages(plan.config.run.quiet or plan.mode == "train", rank)
+    size, timeout, path = plan.config.cluster.learners, plan.config.cluster.rank_timeout, plan.checkpoint_path
     try:
-        with (
-            Signals(second_exits=False) as signals,
-            _member(
-                stores.reach("127.0.0.1", port, cluster.rank_timeout), rank, cluster.learners, cluster.rank_timeout
-            ) as group,
-        ):
-            run_rank(replace(plan, checkpoint=checkpoints.read(path) if path else None), group, None, signals, rank)
+        with Signals(second_exits=False) as signals:
+            plan = replace(plan, checkpoint=checkpoints.read(path) if path else None)
+            with _member(stores.reach("127.0.0.1", port, timeout), rank, size, timeout) as group:
+                run_rank(plan, group, None, signals, rank)
     except Exception:  # rank 0 has been told, and tells the user
         sys.exit(1)

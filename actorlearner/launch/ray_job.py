@@ -101,7 +101,8 @@ def _outcome(futures: list[Any], workers: list[Any], signals: Signals) -> Outcom
     while not ray.wait(futures, timeout=0.2)[0]:
         if signals.received and not told:
             told = bool([worker.call.remote(_stop, signals.received) for worker in workers])
-    ray.wait(futures, num_returns=len(futures), timeout=60)  # rank 0 saves when another rank is lost
+    ray.wait(futures[:1])  # rank 0 saves however the others have ended
+    ray.wait(futures, num_returns=len(futures), timeout=10)
     results = []
     for rank, future in enumerate(futures):
         try:

@@ -31,7 +31,7 @@ class Worker:
 
 def start_worker(**resources: Any) -> tuple[Any, Any]:
     """The worker, and its future address, which is ready once it has a place."""
-    worker = ray.remote(Worker).options(**resources).remote()
+    worker: Any = ray.remote(Worker).options(**resources).remote()
     return worker, worker.settle.remote(os.getcwd(), sys.path)
 
 
@@ -44,7 +44,7 @@ def is_ready(future: Any, seconds: float = 0) -> bool:
 
 
 class RayChild:
-    pid = None
+    pid: int | None = None
 
     def __init__(self, config: ActorConfig, actor: Actor) -> None:
         gpus = 1 / _ACTORS_ON_A_GPU if config.actor_device.startswith("cuda") else 0

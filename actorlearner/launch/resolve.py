@@ -2,12 +2,13 @@
 
 import logging
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from actorlearner import algorithms, hardware
-from actorlearner.config import combinations, sources
+from actorlearner.config import combinations, sources, unused
 from actorlearner.config.defaults import defaults_for
 from actorlearner.config.schema import Config, EnvConfig, section
 from actorlearner.envs import atari
@@ -42,6 +43,8 @@ def resolve(given: Mapping[str, Any], mode: str, local_ranks: int | None = None)
     defaults = defaults_for(
         algorithm.defaults, images, screens or not leaves, continuous, atari.is_atari(given.get("env"))
     )
+    if given.get("env_backend") == "process" and not given.get("env_workers"):  # each env is a process
+        defaults["envs_per_actor"] = min(16, defaults.get("envs_per_actor", 16))
     options = Config.of(defaults | given).options()
     cpus = max(1, hardware.cpus() // (local_ranks or options["learners"]))
     options |= {name: value for name, value in _layout(options, given, cpus, costly).items() if name not in given}
@@ -51,12 +54,17 @@ def resolve(given: Mapping[str, Any], mode: str, local_ranks: int | None = None)
         gains = screens or (options["minibatch_size"] or steps) >= (256 if images else 2048)
         options["precision"] = "bf16" if gains and not continuous and hardware.has_bf16(device) else "fp32"
     if mode == "learner":
+        if not options["actors"]:
+            raise UsageError("with --actors 0 the learner steps the envs itself: use `train`, or give --actors.")
         options["bind"] = options["bind"] or DEFAULT_BIND
     config = Config.of(options)
     problems = list(combinations.problems(config, algorithm.replays))
     if config.algorithm.random_shift and not images:
         problems.append("--random-shift moves images, and the policy sees none.")
     sources.refuse(problems)
+    kinds = issubclass(algorithm, algorithms.PPO), algorithm.replays, atari.is_atari(config.env.env)
+    for notice in unused.notices(config, Config.of(defaults), *kinds):
+        log.warning(notice)
     return config, spaces
 
 
@@ -64,8 +72,8 @@ def anchored(given: Mapping[str, Any]) -> dict[str, Any]:
     """Names as they are saved: files by their whole path, so that a run can be used from any folder."""
     options = {name: _anchor(value) if name in _REFERENCES else value for name, value in given.items()}
     for name in ("frozen_encoder", "warm_start", "key"):
-        if isinstance(value := options.get(name), str) and (path := Path(value).expanduser()).exists():
-            options[name] = os.path.abspath(path)
+        if isinstance(value := options.get(name), str) and (os.path.exists(value) or not re.search("[:<]", value)):
+            options[name] = os.path.abspath(Path(value).expanduser())
     if isinstance(algo := options.get("algo"), str) and algo.lower() in algorithms.BUILT_IN:
         options["algo"] = algo.lower()
     return options

@@ -42,9 +42,7 @@ def from_environment(rank: int, home: Path, timeout: float) -> dist.Store:
             log.info(f"rank {rank} is looking for rank 0 at {host}:{port}")
         store = reach(host, port, timeout, rank == 0 and variables.get("TORCHELASTIC_USE_AGENT_STORE") != "True")
         return dist.PrefixStore(f"actorlearner/{variables.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    note = home / "-".join(
-        [".ranks", *(variables.get(f"SLURM_{n}", "0") for n in ("JOB_ID", "RESTART_COUNT", "STEP_ID"))]
-    )
+    note = _note(home)
     if rank == 0:
         address = _own_address()
         store = serve(address if address == "127.0.0.1" else "", timeout)
@@ -60,6 +58,17 @@ def from_environment(rank: int, home: Path, timeout: float) -> dist.Store:
                 return reach(host, int(number), timeout)
         time.sleep(0.2)
     raise RankLost(f"rank 0 is missing after {timeout:g} s, or {home} is not on a file system that all nodes share.")
+
+
+def forget_address(home: Path) -> None:
+    """Once the ranks have met."""
+    with suppress(OSError):
+        _note(home).unlink()
+
+
+def _note(home: Path) -> Path:
+    step = [os.environ.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "RESTART_COUNT", "STEP_ID")]
+    return home / "-".join([".ranks", *step])
 
 
 def _own_address() -> str:

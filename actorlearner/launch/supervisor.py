@@ -95,7 +95,7 @@ class Supervisor:
         if report.startswith("U"):
             raise UsageError(what)
         if failures > self._config.actor.max_restarts:
-            hint = f"\n{check_hint(self._config.env)}" if report else ""
+            hint = check_hint(self._config.env) if report else ""
             raise RunFailed(f"{what}\nIt has failed {failures} times in a row (--max-restarts).{hint}")
         again = f"actor {number} failed again: {what.splitlines()[-1]}"
         log.warning(f"{what}\nRestarting actor {number}." if failures < 2 else again)

@@ -12,8 +12,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import psutil
+import gymnasium as gym
+import torch
 
+from actorlearner import hardware, processes
 from actorlearner.actor import Actor, layout_of
 from actorlearner.collector import Collector, Place
 from actorlearner.config.schema import plain
@@ -65,7 +67,12 @@ class Supply:
             local = "tcp://127.0.0.1:*"
         key = keys.read(cluster.key, "learner") if cluster.key else None
         bind = cluster.bind and _for_rank(cluster.bind, self._group.rank)
-        return sockets.Listener(bind, key, cluster.insecure, local if self._local else None)
+        listener = sockets.Listener(bind, key, cluster.insecure, local if self._local else None)
+        leftovers = [self._private, multiprocessing.util.get_temp_dir()]
+        if bind and bind.startswith("ipc://"):
+            leftovers.append(os.path.abspath(bind.removeprefix("ipc://")))
+        self._janitor = self._stack.enter_context(closing(Janitor(leftovers)))
+        return listener
 
     def start(self, profile: Path | None, on_change: Callable[[list[int]], None], version: int) -> Source:
         """`on_change` is told the local actors' process ids."""
@@ -74,6 +81,12 @@ class Supply:
             source = self._actors(self._listener, profile, on_change)
         elif self._has_own:
             place = Place(0, self._group.rank, str(self._learner.policy.device), self._version)
+            if self._plan.spec:
+                gym.registry.setdefault(self._plan.spec.id, self._plan.spec)
+            drawn = torch.get_rng_state()
+            processes.seed_globals(place.first_seed(config))
+            if version and not place.rank:  # it has just come from the checkpoint
+                torch.set_rng_state(drawn)
             collector = self._stack.enter_context(closing(Collector(config, place, self._group.beat)))
             source = Inline(collector, self._learner.policy, config, self._group)
         if source and (config.cluster.rank_data == "own" or self._group.size == 1):
@@ -106,28 +119,26 @@ class Supply:
             log.info(f"start {wanted} with: {command}")
         if not self._local:
             return Actors(queuer, config)
-        actor = Actor(listener.local or listener.address or "", self._actor_key, profile=profile, own=config.options())
-        start = self._starter(listener)
+        address = listener.local or listener.address or ""
+        actor = Actor(address, self._actor_key, profile=profile, own=config.options(), spec=self._plan.spec)
+        start = self._starter()
         supervisor = Supervisor(lambda number: start(replace(actor, id=number)), config, queuer.members, on_change)
         stack.callback(supervisor.close)
         stack.callback(lambda: queuer.close(self.finished))
         stack.callback(supervisor.stand_down)
         return Actors(queuer, config, supervisor)
 
-    def _starter(self, listener: sockets.Listener) -> Callable[[Actor], Child]:
+    def _starter(self) -> Callable[[Actor], Child]:
         if self._actor_key:
             from actorlearner.launch.ray_workers import RayChild
 
             return partial(RayChild, self._plan.config.actor)
-        leftovers = [self._private, multiprocessing.util.get_temp_dir()]
-        if listener.address and listener.address.startswith("ipc://"):
-            leftovers.append(os.path.abspath(listener.address.removeprefix("ipc://")))
-        return partial(LocalChild, self._stack.enter_context(closing(Janitor(leftovers))))
+        return partial(LocalChild, self._janitor)
 
     def _check_memory(self) -> None:
         actor = self._plan.config.actor
         rollouts = self._local * (actor.credits + 1) + (actor.queue_size + 1) * actor.batch_rollouts
-        needed, memory = self._layout.nbytes * rollouts, psutil.virtual_memory().total
+        needed, memory = self._layout.nbytes * rollouts, hardware.memory()
         if needed > memory or (actor.actors and self._layout.nbytes > 2**30):
             raise UsageError(
                 f"a rollout takes {self._layout.nbytes / 1e9:,.2f} GB, "

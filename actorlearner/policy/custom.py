@@ -11,6 +11,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from actorlearner import imports
+from actorlearner.config import keywords
 from actorlearner.errors import UsageError
 from actorlearner.spaces.observations import Leaf
 
@@ -43,6 +44,7 @@ class Own(nn.Module):
 
 
 def build(reference: Any, option: str, *args: Any, **kwargs: Any) -> nn.Module:
+    keywords.require_whole(kwargs, "policy_kwargs")
     found, name = imports.load(reference, option), imports.name_of(reference)
     if isinstance(found, nn.Module):
         return deepcopy(found)

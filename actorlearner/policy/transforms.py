@@ -37,7 +37,9 @@ def parse(reference: Any) -> Callable[[Tensor], Tensor] | Stack:
         if isinstance(reference, str) and ":" not in reference and not reference.startswith(imports.UNIMPORTABLE):
             raise UsageError(f"unknown transform {reference!r}. Use {', '.join(_FORMS.values())} or an import path.")
         found = imports.load(reference, "transforms")
-        return found() if isinstance(found, type) else found
+        if not callable(found := found() if isinstance(found, type) else found):
+            raise UsageError(f"the transform {imports.name_of(reference)} must be a function from tensor to tensor.")
+        return found
     numbers = [int(part) if part.strip().isdecimal() else -1 for part in re.split("[x,]", text) if text]
     match name, numbers:
         case ("grey" | "gray", []):
@@ -52,6 +54,8 @@ def parse(reference: Any) -> Callable[[Tensor], Tensor] | Stack:
 
 
 def grey(images: Tensor) -> Tensor:
+    if images.ndim == 4 and images.shape[-1] == 1:
+        return images
     if images.ndim != 4 or images.shape[-1] != 3:
         raise UsageError(f"the transform grey needs RGB images, not shape {tuple(images.shape[1:])}.")
     return _like(images.float() @ torch.tensor([[0.299], [0.587], [0.114]], device=images.device), images)

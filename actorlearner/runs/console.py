@@ -13,9 +13,11 @@ log = logging.getLogger("actorlearner")
 
 
 class _Printer(logging.Handler):
+    prefix = ""
+
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
-        stream, text = sys.stderr if warning else sys.stdout, "warning: " * warning + record.getMessage()
+        stream, text = sys.stderr if warning else sys.stdout, "warning: " * warning + self.prefix + record.getMessage()
         with suppress(OSError, ValueError):  # a closed pipe is no reason to lose a run
             print(
                 text.encode(stream.encoding or "utf-8", "backslashreplace").decode(stream.encoding or "utf-8"),
@@ -24,8 +26,9 @@ class _Printer(logging.Handler):
             )
 
 
-def print_messages(quiet: bool = False) -> None:
+def print_messages(quiet: bool = False, rank: int = 0) -> None:
     """Leaves the logger's handlers alone if the user has given it some."""
+    _Printer.prefix = f"rank {rank}: " if rank else ""
     log.setLevel(logging.WARNING if quiet else logging.INFO)
     if not log.handlers:
         log.addHandler(_Printer())

@@ -33,3 +33,15 @@ def replacing(path: Path, sync: bool = True) -> Iterator[IO[bytes]]:
 def write_text(path: Path, text: str, sync: bool = True) -> None:
     with replacing(path, sync) as file:
         file.write(text.encode())
+
+
+def append(path: Path, data: bytes) -> None:
+    """All of it, or none."""
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        with path.open("ab") as file:
+            file.write(data)
+    except OSError:
+        with suppress(OSError):
+            os.truncate(path, size)
+        raise

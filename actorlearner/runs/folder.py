@@ -1,7 +1,9 @@
 """A run's folder, which one learner at a time may write to."""
 
+import hashlib
 import json
 import logging
+import os
 import re
 import time
 from collections.abc import Mapping
@@ -21,6 +23,19 @@ _OURS = ("run.json", "config.toml", "metrics.jsonl", "summary.json", "checkpoint
 
 def is_run(path: Path) -> bool:
     return (path / "run.json").is_file()
+
+
+def was_begun_by_this_launch(path: Path) -> bool:
+    try:
+        return json.loads((path / "run.json").read_bytes())["launch"] == _launch()
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
+def _launch() -> str:
+    """The same for each attempt of one torchrun, whose error files are in LAUNCH/attempt_N/RANK."""
+    errors = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parents
+    return hashlib.sha256(str(errors[2] if len(errors) > 3 else os.getppid()).encode()).hexdigest()[:16]
 
 
 def home_of(run: Path) -> Path:
@@ -88,7 +103,7 @@ class Folder:
     def begin(self, mode: str, config: str, step: int) -> None:
         """Readies it for a run that goes on from `step`. Later checkpoints are set aside, not deleted."""
         try:
-            self.write("run.json", {"format": FORMAT, "mode": mode})
+            self.write("run.json", {"format": FORMAT, "mode": mode, "launch": _launch()})
             files.write_text(self.path / "config.toml", config)
             (self.path / "checkpoints").mkdir(exist_ok=True)
             (self.path / "summary.json").unlink(missing_ok=True)

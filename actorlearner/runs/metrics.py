@@ -1,16 +1,39 @@
 """metrics.jsonl and TensorBoard."""
 
+import io
 import json
 import math
 import re
+import time
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
-from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard import summary
 
 from actorlearner.runs import files
+
+
+class _Board:
+    """An event file that is appended to at once. SummaryWriter's thread would not survive a briefly full disk."""
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        folder.mkdir(exist_ok=True)
+        self._path = folder / f"events.out.tfevents.{time.time():.6f}"
+        self._write(file_version="brain.Event:2")
+        self._write(step=first_step, session_log=SessionLog(status=SessionLog.START))  # hides older points from here on
+
+    def add(self, values: Summary, step: int) -> None:
+        self._write(summary=values, step=step)
+
+    def _write(self, **fields: Any) -> None:
+        RecordWriter(record := io.BytesIO()).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        files.append(self._path, record.getvalue())
 
 
 class MetricFiles:
@@ -19,13 +42,11 @@ class MetricFiles:
         self._path, self._last_step = folder / "metrics.jsonl", step
         kept = [line for line in self._lines() if 0 < _step_of(line) <= step]
         files.write_text(self._path, "".join(kept), sync=False)
-        self._board = SummaryWriter(
-            str(folder / "tensorboard"), purge_step=step and step + 1, flush_secs=10, max_queue=1000
-        )
+        self._board = _Board(folder / "tensorboard", step and step + 1)
 
     def table(self, options: Mapping[str, Any], step: int) -> None:
         rows = [f"| {name} | {_as_text(value)} |" for name, value in options.items()]
-        self._board.add_text("config", "\n".join(["| Option | Value |", "|---|---|", *rows]), step)
+        self._board.add(summary.text("config", "\n".join(["| Option | Value |", "|---|---|", *rows])), step)
 
     def write(self, figures: Mapping[str, float]) -> None:
         step = int(figures["env_steps"])
@@ -33,23 +54,20 @@ class MetricFiles:
             return
         self._last_step = step
         finite = {name: value for name, value in figures.items() if math.isfinite(value)}
-        with self._path.open("a") as file:
-            file.write(json.dumps(finite) + "\n")
-        for name, value in finite.items():
-            if name != "env_steps":
-                self._board.add_scalar(name if "/" in name else f"run/{name}", value, step)
+        files.append(self._path, f"{json.dumps(finite)}\n".encode())
+        values = [
+            Summary.Value(tag=name if "/" in name else f"run/{name}", simple_value=value)
+            for name, value in finite.items()
+            if name != "env_steps"
+        ]
+        self._board.add(Summary(value=values), step)
 
     def histograms(self, parameters: Iterable[tuple[str, Tensor]], step: int) -> None:
         for name, parameter in parameters:
             values = parameter.detach().flatten()[:: max(1, parameter.numel() // 10_007) | 1].float().cpu()
-            if parameter.requires_grad and len(values) and values.isfinite().all():
-                self._board.add_histogram(f"parameters/{name}", values, step, bins=30)
-
-    def flush(self) -> None:
-        self._board.flush()
-
-    def close(self) -> None:
-        self._board.close()
+            if parameter.requires_grad and len(values):
+                with suppress(ValueError):  # weights that have diverged fit in no bins
+                    self._board.add(summary.histogram(f"parameters/{name}", values, 30), step)
 
     def _lines(self) -> list[str]:
         return self._path.read_text(errors="replace").splitlines(keepends=True) if self._path.exists() else []

@@ -42,12 +42,10 @@ class Outputs:
     def save(self, state: Callable[[], dict[str, Any]], score: float | None, must: bool) -> None:
         """In the background. Unless it `must`, not while the last one is still being written."""
         if must or not self.saver.busy:
-            with self._if_there_is_room():
-                self._metrics.flush()
             self.saver.save_later({"options": self._options, **state()}, score, epoch=must)
 
-    def save_last(self, state: Mapping[str, Any], score: float | None) -> None:
-        self.saver.save_now({"options": self._options, **state}, score)
+    def save_last(self, state: Mapping[str, Any], score: float | None, epoch: bool) -> None:
+        self.saver.save_now({"options": self._options, **state}, score, epoch)
 
     def note(self, name: str, data: Mapping[str, Any]) -> None:
         with self._if_there_is_room():
@@ -56,8 +54,6 @@ class Outputs:
     def close(self) -> None:
         self.display.close()
         self.saver.wait()
-        with self._if_there_is_room():
-            self._metrics.close()
         (self.folder.path / "processes.json").unlink(missing_ok=True)
 
     @contextmanager

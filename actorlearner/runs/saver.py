@@ -41,9 +41,9 @@ class Saver:
         self._thread = threading.Thread(target=save, args=[_copied(state)], name="saving")
         self._thread.start()
 
-    def save_now(self, state: Mapping[str, Any], score: float | None) -> None:
+    def save_now(self, state: Mapping[str, Any], score: float | None, epoch: bool) -> None:
         self.wait()
-        self._save(_copied(state, copy=False), score, False)
+        self._save(_copied(state, copy=False), score, epoch)
 
     def wait(self) -> None:
         if self.busy:

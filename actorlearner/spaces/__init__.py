@@ -34,7 +34,7 @@ class Spaces:
         """Plain data, for checkpoints and the wire. Equal spaces have equal descriptions."""
         return {
             "observation": describe(self.observation_space),
-            "action": describe(self.action_space),
+            "action": describe(self.action_space, declared=True),
             "mask": self.mask,
             "frames": self.frames,
         }

@@ -1,6 +1,6 @@
 """Actions as two flat arrays: `discrete` [N, D] of indices and `continuous` [N, C], whose bounds are -1 and 1."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ class Actions:
         self.continuous = 0
         self._columns: dict[Path, slice] = {}
         self._affine: dict[Path, tuple[np.ndarray, np.ndarray]] = {}
-        for path, part in walk(space):
+        for path, part in walk(space, declared=True):
             if isinstance(part, spaces.Box):
                 self._add_box(path, part)
                 continue
@@ -81,7 +81,9 @@ class Actions:
     def flat_mask(self, mask: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
         """A mask as one bool for each logit. It may come flat, or in one piece for each part of the action."""
         if isinstance(mask, Mapping):
-            mask = tuple(mask[key] for key in sorted(mask, key=str) if mask[key] is not None)
+            if not isinstance(self.space, spaces.Dict) or not mask.keys() & self.space.keys():
+                raise EnvFault(f"the action mask has the keys {list(mask)}, which {self.space} has not.")
+            mask = tuple(self._pieces(mask, batch))
         if isinstance(mask, tuple) or (isinstance(mask, list) and not batch and mask and np.ndim(mask[0])):
             flat = np.concatenate([np.reshape(part, (*batch, -1)) for part in mask if part is not None], axis=-1)
         else:
@@ -89,6 +91,16 @@ class Actions:
         if flat.shape[-1] != self.logits:
             raise EnvFault(f"the action mask has {flat.shape[-1]} entries, but {self.space} needs {self.logits}.")
         return flat.astype(bool)
+
+    def _pieces(self, mask: Any, batch: tuple[int, ...]) -> Iterator[np.ndarray]:
+        """A nested mask by the space's keys. A part that it lacks is all legal."""
+        for path, columns in self._columns.items():
+            if path not in self._affine:
+                piece = mask
+                for key in path:
+                    piece = piece.get(key) if isinstance(piece, Mapping) else None if piece is None else piece[key]
+                parts = piece if isinstance(piece, tuple) else [piece]
+                yield from [np.ones((*batch, sum(self.sizes[columns])), bool)] if piece is None else parts
 
     def nothing_legal(self, masks: np.ndarray) -> np.ndarray:
         """[N]: whether some choice has no legal value."""

@@ -9,14 +9,19 @@ from gymnasium import Space, spaces
 Path = tuple[str | int, ...]
 
 
-def walk(space: Space, path: Path = ()) -> Iterator[tuple[Path, Space]]:
-    """The leaves of a space. Dict keys are sorted, since Gymnasium's own order depends on how the Dict was made."""
+def keys_of(space: spaces.Dict, declared: bool) -> list[Any]:
+    """Gymnasium's order depends on how the Dict was made. It matters only for actions, whose flat masks follow it."""
+    return list(space.spaces) if declared else sorted(space.spaces, key=str)
+
+
+def walk(space: Space, path: Path = (), declared: bool = False) -> Iterator[tuple[Path, Space]]:
+    """The leaves of a space."""
     if isinstance(space, spaces.Dict):
-        for key in sorted(space.spaces, key=str):
-            yield from walk(space[key], (*path, key))
+        for key in keys_of(space, declared):
+            yield from walk(space[key], (*path, key), declared)
     elif isinstance(space, spaces.Tuple):
         for index, part in enumerate(space.spaces):
-            yield from walk(part, (*path, index))
+            yield from walk(part, (*path, index), declared)
     else:
         yield path, space
 
@@ -25,11 +30,11 @@ def spell(root: str, path: Path) -> str:
     return root + "".join(f'["{part}"]' if isinstance(part, str) else f"[{part}]" for part in path)
 
 
-def describe(space: Space) -> dict[str, Any]:
+def describe(space: Space, declared: bool = False) -> dict[str, Any]:
     if isinstance(space, spaces.Dict):
-        return {"type": "Dict", "parts": [[key, describe(space[key])] for key in sorted(space.spaces, key=str)]}
+        return {"type": "Dict", "parts": [[key, describe(space[key], declared)] for key in keys_of(space, declared)]}
     if isinstance(space, spaces.Tuple):
-        return {"type": "Tuple", "parts": [describe(part) for part in space.spaces]}
+        return {"type": "Tuple", "parts": [describe(part, declared) for part in space.spaces]}
     if isinstance(space, spaces.Box):
         bounds = {"low": _bound(space.low), "high": _bound(space.high)}
         return {"type": "Box", "shape": [int(n) for n in space.shape], "dtype": str(space.dtype), **bounds}

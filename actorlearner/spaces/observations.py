@@ -64,6 +64,10 @@ class Leaf:
             raise EnvFault(f"{self.name} has shape {array.shape}, but its space says {batch + self.shape}.")
         if array.dtype.kind not in "biuf":
             raise EnvFault(f"{self.name} holds {array.dtype} values, but its space says {self.dtype}.")
+        if array.dtype.kind == "f" and self.dtype.kind != "f" and (odd := array != array.round()).any():
+            raise EnvFault(
+                f"{self.name} holds {array[odd][0]}, but its space says {self.dtype}. Declare it as float32."
+            )
         return array
 
 
@@ -76,7 +80,8 @@ def leaves_of(space: Space, frames: int) -> tuple[list[Leaf], list[str]]:
         if isinstance(part, spaces.Text) or (part.shape is None and np.dtype(part.dtype or object).kind in "US"):
             left_out.append(spell("observation", path))
             continue
-        leaves.append(_leaf(path, part, frames))
+        if 0 not in (leaf := _leaf(path, part, frames)).shape:
+            leaves.append(leaf)
     if not leaves:
         raise UsageError(f"the observation space {space} has no numbers to learn from. Encode its text in a wrapper.")
     return leaves, left_out
@@ -98,7 +103,7 @@ def _leaf(path: Path, space: Space, frames: int) -> Leaf:
 
 
 def image_axes(shape: Sequence[int], dtype: np.dtype) -> Any:
-    if len(shape) == 2 and dtype == np.uint8 and min(shape) >= 16:
+    if len(shape) == 2 and min(shape) >= (16 if dtype == np.uint8 else SCREEN_SIDE):
         return "HW"
     if len(shape) == 4 and min(shape[1:3]) >= 16:
         return "SHWC"

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 MAX_ACTORS = 16_384
 START_SECONDS = 30.0  # the least that an actor gets to import and make its envs
 _MOST_NOTICES = 20
+_MOST_REJECTED = 100
 _FAREWELL_SECONDS = 2.0
 
 
@@ -145,11 +146,16 @@ class Members:
             rollout = rollouts.from_message(message.get("rollout"), self._terms.layout, member.id)
             if not 0 <= rollout.version <= self._version:
                 raise BadMessage("is a rollout from weights that were never sent")
-        except BadMessage:
+        except BadMessage as error:
             self._reject(member, "malformed")
+            member.rejected += 1
+            if member.rejected >= _MOST_REJECTED:
+                self._refuse(member.route, f"{member.rejected} of its rollouts in a row were bad. The last {error}.")
+                self._forget(member, None)
+                return
             self._send(member.route, "again")  # it keeps the credit, so that one bad rollout stalls nothing
             raise
-        member.sequence, member.credits = sequence, member.credits - 1
+        member.sequence, member.credits, member.rejected = sequence, member.credits - 1, 0
         self.delivered[member.id] = member.heard
         with self._ledger.lock:
             self._ledger.receive(member.id, int(rollout.valid.sum()))

@@ -20,6 +20,7 @@ class Member:
     ready: bool = False
     credits: int = 0  # granted and not yet spent
     sequence: int = 0  # of its last rollout
+    rejected: int = 0  # rollouts in a row
     sent: int = -1  # the version of the last weights sent to it
     has: int = -1  # and of the last that it has received
 

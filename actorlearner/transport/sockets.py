@@ -49,7 +49,7 @@ class Listener:
                 self.socket.curve_secretkey, self.socket.curve_server = key.secret_key.encode(), True
             if address:
                 check_address(address, binding=True)
-            self.address = address and self._bind(_numeric(address, key is not None or insecure), stack)
+            self.address = address and self._bind(numeric(address, key is not None or insecure), stack)
             self.close = stack.pop_all().close
 
     def _bind(self, address: str, stack: ExitStack) -> str:
@@ -106,7 +106,7 @@ def _open(context: zmq.Context, kind: int, address: str, key: Key | None) -> zmq
     return opened
 
 
-def _numeric(address: str, may_be_public: bool) -> str:
+def numeric(address: str, may_be_public: bool) -> str:
     """ZeroMQ binds numbers and interface names, but no host names."""
     if not address.startswith("tcp://"):
         return address

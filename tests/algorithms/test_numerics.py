@@ -44,7 +44,7 @@ def test_a_bad_update_is_skipped_and_several_in_a_row_stop_the_run():
 
 
 @pytest.mark.parametrize("algo", ["impala", "ppo"])
-@pytest.mark.parametrize("lr", [10, 1e18])
+@pytest.mark.parametrize("lr", [10, 1e30])
 def test_far_too_high_a_rate_sends_no_nan_to_the_env_or_the_checkpoint(train, tmp_path, algo, lr):
     env = partial(toys.Sampled, toys.box(3), toys.box(2, low=-1, high=1), lambda action: 1e-9 * action[0])
     try:

@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 
+from actorlearner import UsageError
 from tests import toys
 from tests.cluster.ranks import Lopsided, Telling
 from tests.commands import accounted_for, checkpoint, free_port, metrics, summary, until, weights
@@ -118,3 +119,21 @@ def test_torchrun_restarts_a_job_from_its_checkpoint(commands, machines, tmp_pat
     command.says("resuming from")
     steps = metrics(tmp_path / "run")[-1]["env_steps"]
     until(lambda: max((row["env_steps"] for row in metrics(tmp_path / "run")), default=0) > steps)
+
+
+def test_a_stuck_rank_0_is_interrupted_and_saves(commands, tmp_path):
+    line = "train allreduce-a2c --env tests.toys:Faulty --rank-timeout 8 --run-dir run --env-kwargs fault=block"
+    assert "rank 0 is stuck" in commands.run(line, "victim=rank 0", status=1)
+    assert checkpoint(tmp_path / "run")["run"]["env_steps"] > 0
+
+
+def test_a_restart_by_torchrun_takes_only_the_run_that_it_began(train, monkeypatch, tmp_path):
+    options = {"env": toys.Toy, "run_dir": tmp_path, **SMALL}
+    monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", "/logs/first/attempt_0/0/error.json")
+    train(**options)
+    monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "1")
+    monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", "/logs/first/attempt_1/0/error.json")
+    assert train(**options).updates == 20
+    monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", "/logs/second/attempt_1/0/error.json")
+    with pytest.raises(UsageError, match="already holds a run"):
+        train(**options)

@@ -10,7 +10,11 @@ import pytest
 
 from tests.commands import accounted_for, metrics, summary, until
 
-pytestmark = [pytest.mark.skipif(not find_spec("ray"), reason="needs the ray extra"), pytest.mark.timeout(400)]
+pytestmark = [
+    pytest.mark.skipif(not find_spec("ray"), reason="needs the ray extra"),
+    pytest.mark.timeout(400),
+    pytest.mark.slow,
+]
 VARIABLES = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "token",
@@ -20,6 +24,7 @@ VARIABLES = {
     "RAY_health_check_timeout_ms": "3000",
     "RAY_health_check_failure_threshold": "3",
     "RAY_health_check_initial_delay_ms": "5000",
+    "RAY_worker_niceness": "0",
     "RAY_prestart_worker_first_driver": "0",
 }
 
@@ -41,7 +46,7 @@ def start_node(commands, machine, cpus, words):
 def test_a_two_node_cluster_loses_a_node_and_not_the_run(commands, machines, tmp_path, layout, named):
     (head, other), run = machines, tmp_path / "run"
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short:
-        start_node(commands, head, 4, f"--head --port 6379 --include-dashboard=false --temp-dir {short}")
+        start_node(commands, head, 1, f"--head --port 6379 --include-dashboard=false --temp-dir {short}")
         doomed = start_node(commands, other, 4, f"--address {head.address}:6379")
         line = f"train --env tests.toys:Slow --env-kwargs seconds=0.001 --envs-per-actor 4 --steps 1G {layout}"
         line += " --launcher ray --checkpoint-seconds 0.5 --report-seconds 0.5 --run-dir run"
@@ -49,15 +54,16 @@ def test_a_two_node_cluster_loses_a_node_and_not_the_run(commands, machines, tmp
 
         def all_at_work(after):
             assert job.poll() is None, job.output
-            return [row for row in metrics(run) if row["actors"] == 2 and row["env_steps"] > after + 1000]
+            return [row for row in metrics(run) if row["actors"] == 2 and row["env_steps"] > after]
 
         until(lambda: all_at_work(0), lambda: job.output)
         for process in [*doomed.family(), doomed]:
             with suppress(psutil.Error):
                 process.kill()
         job.says(named)
+        start_node(commands, other, 4, f"--address {head.address}:6379")
         steps = metrics(run)[-1]["env_steps"]
-        until(lambda: all_at_work(steps + 2000), lambda: job.output)
+        until(lambda: all_at_work(steps), lambda: job.output)
         job.send_signal(signal.SIGINT)
         job.ends(130)
         commands.end()

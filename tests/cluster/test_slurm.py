@@ -59,9 +59,9 @@ def test_the_printed_script_runs_and_keeps_text_as_text(commands, tmp_path):
     options = (
         f"{SLOW} --steps 64 --hidden 8 8 --no-normalise-rewards --transforms stack=2 --launcher slurm --print-script"
     )
-    script = commands.run(f"train {options} --run-dir", run, "--sbatch", "time=1:00:00", 'comment=a "b" c')
+    script = commands.run(f"train {options} --run-dir", run, "--sbatch", "time=12:00:00", 'comment=a "b" c')
     assert not run.exists()
-    assert "#SBATCH --time=1:00:00\n" in script
+    assert "#SBATCH --time=12:00:00\n" in script
     assert shlex.split(script.partition("#SBATCH --comment=")[2].splitlines()[0]) == ['a "b" c']
     commands.program("sh", "-c", script, PATH=stand_in(tmp_path, "srun", 'exec "$@"')).ends()
     assert summary(run)["env_steps"] == 64
@@ -78,6 +78,7 @@ def test_a_bad_job_is_not_written(tmp_path, monkeypatch, capsys, words):
     assert "SBATCH" not in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_real_slurm_runs_requeues_and_finishes_a_job(commands, machines, tmp_path, tmp_path_factory):
     if not all(map(shutil.which, ("slurmctld", "slurmd", "sbatch", "munged"))):
         pytest.skip("needs slurmctld, slurmd, slurm-client and munge")

@@ -1,11 +1,17 @@
+import datetime
 import subprocess
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+from gymnasium.vector import AutoresetMode
 
 from actorlearner import UsageError
 from actorlearner.cli import main
 from actorlearner.config import sources
+from tests import toys
 from tests.commands import ROOT, same_weights
 from tests.envs.test_spaces import BRIEF
 from tests.parts import plan_for
@@ -42,6 +48,9 @@ def test_files_as_people_save_them_read_as_the_clean_one(tmp_path, name):
         ('key = "C:\\new\\keys"', "backslash"),
         ("gamme = 1", "Did you mean gamma"),
         ("[ppo]", "top-level"),
+        ("[policy]", "top-level"),
+        ("replay_size = 500.000", "ambiguous"),
+        ('key = "~/x\\new"', "control character"),
         ("algo = ppo", "quotes"),
     ],
 )
@@ -84,6 +93,8 @@ def test_an_unknown_key_gets_a_suggestion_wherever_it_is(train, monkeypatch, cap
         ("cartpole --device cuda:99", ["--device cuda:99"]),
         ("cartpole --envs-per-actor 1G", ["GB", "--envs-per-actor"]),
         ("cartpole --bind localhost", ["tcp://HOST:PORT"]),
+        ("cartpole --hidden 1e6 1e6", ["4,000 GB"]),
+        ("cartpole --wrappers gymnasium.wrappers:TimeLimit", ["max_episode_steps"]),
         ("cartpole --bind tcp://0.0.0.0:5555", ["--key", "--insecure"]),
         ("cartpole --env-kwargs colour=red", ["colour"]),
     ],
@@ -117,3 +128,20 @@ def test_a_preset_is_listed_prints_and_resolves(capsys, name):
 def test_help_imports_no_torch():
     code = "import sys, actorlearner.cli as cli; cli.main([]); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True).returncode == 0
+
+
+def test_keyword_arguments_are_saved_whole_or_refused_by_name(tmp_path, train):
+    given = {"a": {0: (1, [2])}, "b": np.eye(2, dtype="f4"), "c": torch.nn.ReLU, "d": Path("x"), "e": None}
+    given |= {"f": AutoresetMode.SAME_STEP, "g": datetime.date(2020, 1, 1)}
+    assert repr(read(tmp_path, sources.to_toml({"env_kwargs": given}).encode())["env_kwargs"]) == repr(given)
+    run = train(env=lambda thing: toys.Toy(), env_kwargs={"thing": object()}, **BRIEF).run_dir
+    with pytest.raises(UsageError, match="env_kwargs held a object"):
+        train(run / "config.toml")
+
+
+def test_options_that_nothing_reads_get_a_warning(messages):
+    plan_for(env=toys.Toy, prioritised=True, target_kl=0.1)
+    assert messages == [
+        "--target-kl will have no effect without ppo or appo",
+        "--prioritised will have no effect without dqn",
+    ]

@@ -1,10 +1,12 @@
 """What reaches a rollout at the ends of episodes, on every back end."""
 
+import random
 from functools import partial
 
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium.vector import AutoresetMode
 
 from actorlearner.collector import Place
@@ -111,3 +113,26 @@ def test_keywords_wrappers_and_the_place_reach_the_env():
     (rollout,) = rollouts_of(plan_for(env=make, env_kwargs={"length": 4}, wrappers=wrappers))
     assert set(rollout.episodes["length"]) == {2}
     assert seen == {"rank": 0, "actor_id": 0, "device": "cpu"}
+
+
+def test_global_generators_differ_between_actors_and_repeat_with_the_seed(train, tmp_path):
+    class Drawing(toys.Toy):
+        def __init__(self, actor_id):
+            super().__init__()
+            self.path = tmp_path / f"actor-{actor_id}"
+
+        def close(self):
+            if self.t or self.episode:
+                self.path.write_text(f"{random.random()} {np.random.random()} {torch.rand(()).item()}")
+
+    drawn = []
+    for _ in range(2):
+        train(env=Drawing, actors=2, lag=0, envs_per_actor=1, steps=1)
+        drawn.append([number for n in range(2) for number in (tmp_path / f"actor-{n}").read_text().split()])
+    assert drawn[0] == drawn[1]
+    assert len(set(drawn[0])) == 6
+
+
+def test_an_id_that_the_script_registered_reaches_actors(train, monkeypatch):
+    monkeypatch.setitem(gym.registry, "Mine-v0", gym.envs.registration.EnvSpec("Mine-v0", lambda: toys.Toy(3)))
+    assert train(env="Mine-v0", actors=1, steps=1).mean_return_100 == 3

@@ -29,6 +29,8 @@ OBSERVATIONS = {
     "counts": box(3, low=0, high=9, dtype=np.uint16),
     "bytes": image(128),
     "grey": image(40, 40),
+    "depth": box(40, 40, low=0, high=1),
+    "empty entry": spaces.Dict(none=box(0), some=box(2)),
     "channels first": image(3, 37, 50),
     "channels last": image(50, 37, 3),
     "float image": box(2, 40, 40, low=0, high=1),
@@ -156,3 +158,47 @@ def test_unsupported_spaces_are_refused_by_name(train, tmp_path, settings, named
 def test_a_wrong_shape_is_named(train):
     with pytest.raises(RunFailed, match=r"env 0: observation has shape \(3,\), but its space says \(1,\)"):
         train(env=partial(toys.Faulty, "shape", at=3), **BRIEF)
+
+
+@pytest.mark.parametrize(
+    ("mask", "backend"),
+    [
+        ([1, 0, 0, 0, 1], "sync"),
+        (([1, 0, 0], [0, 1]), "sync"),
+        ({"fire": np.int8([0, 1]), "move": np.int8([1, 0, 0])}, "process"),
+    ],
+)
+def test_masks_follow_a_dict_spaces_own_order(train, mask, backend):
+    class Ordered(toys.Toy):
+        action_space = spaces.Dict([("move", spaces.Discrete(3)), ("fire", spaces.Discrete(2))])
+
+        def info(self):
+            return {"action_mask": mask}
+
+        def reward(self, action):
+            return float(action == {"move": 0, "fire": 1})
+
+    result = train(env=Ordered, env_backend=backend, **BRIEF)
+    assert result.mean_return_100 == 5
+    assert load_policy(result).predict([1.0], action_masks=mask)[0] == {"move": 0, "fire": 1}
+
+
+@pytest.mark.parametrize(
+    ("parts", "named"),
+    [
+        ({"observation_space": spaces.Discrete(5), "observe": lambda self: self.t}, "the final observation is 5"),
+        ({"info": lambda self: {"action_mask": [1, 0]} if self.t else {}}, "reset's has none"),
+        (
+            {"observation_space": image(1), "observe": lambda self: np.float32([0.5])},
+            "holds 0.5, but its space says uint8",
+        ),
+    ],
+)
+def test_what_would_be_learned_wrongly_is_named(train, parts, named):
+    with pytest.raises(RunFailed, match=named):
+        train(env=partial(type("Odd", (toys.Toy,), parts), truncates=True), **BRIEF)
+
+
+def test_a_vector_env_that_hides_its_autoreset_mode_is_named(train):
+    with pytest.raises(RunFailed, match="autoreset_mode"):
+        train(env=type("Hiding", (toys.Dense,), {"metadata": {}}), **BRIEF)

@@ -55,3 +55,17 @@ def test_atari_scores_are_unclipped_and_cover_whole_games():
     end = rollout.episodes["step"][0] + 1
     assert rollout.episodes["return"][0] == rollout.reward[:end].sum() > np.count_nonzero(rollout.reward[:end])
     assert rollout.terminated[:end].sum() == 3
+
+
+@pytest.mark.parametrize(
+    ("keywords", "shape", "frames"),
+    [
+        ({"full_action_space": True}, (4, 84, 84), 4),
+        ({"mode": 0, "frameskip": 2}, (4, 84, 84), 4),
+        ({"obs_type": "ram"}, (128,), 1),
+    ],
+)
+def test_atari_takes_keywords_and_keeps_its_frames_apart(keywords, shape, frames):
+    pytest.importorskip("ale_py")
+    (leaf,) = plan_for(env="ALE/Pong-v5", env_kwargs=keywords).spaces.leaves
+    assert (leaf.shape, leaf.frames) == (shape, frames)

@@ -3,9 +3,11 @@
 import errno
 import shutil
 import signal
+import time
 from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from hypothesis import given
@@ -213,3 +215,27 @@ def test_a_moved_run_resumes_as_the_original(train, tmp_path):
     moved = shutil.copytree(run, tmp_path / "my runs" / "café")
     assert resume(run, "--steps 640") == resume(moved, "--steps 640") == 0
     assert same_weights(run, moved)
+
+
+def test_the_epoch_on_which_a_run_stopped_is_kept(train):
+    run = train(**SMALL | {"steps": 64}, checkpoint_epoch=32, keep_checkpoints=1).run_dir
+    assert resume(run, "--steps 128") == 0
+    assert list(checkpoints.listed(run)) == [32, 64, 96, 128]
+
+
+def test_metrics_go_on_after_the_disk_was_briefly_full(commands, tmp_path):
+    run = tmp_path / "run"
+    command = commands.start(
+        "train --env tests.toys:Toy --actors 0 --steps 1G --report-seconds 0.05 --run-dir run",
+        prefix=["sh", "-c", 'trap "" XFSZ; exec "$@" >/dev/null 2>&1', "sh"],
+    )
+    until(lambda: len(metrics(run)) > 3)
+    process, size = psutil.Process(command.pid), (run / "metrics.jsonl").stat().st_size
+    process.rlimit(psutil.RLIMIT_FSIZE, (size + 2000, psutil.RLIM_INFINITY))
+    time.sleep(1)
+    rows = len(metrics(run))
+    process.rlimit(psutil.RLIMIT_FSIZE, (psutil.RLIM_INFINITY,) * 2)
+    until(lambda: len(metrics(run)) > rows)
+    command.terminate()
+    command.ends(143)
+    assert scalars(run).Scalars("loss/total")[-1].step == metrics(run)[-1]["env_steps"] == summary(run)["env_steps"]

@@ -14,7 +14,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from actorlearner import imports
+from actorlearner import imports, processes
 from actorlearner.envs.make import EnvMaker
 from actorlearner.envs.pool import ending, infos, partial_reset
 from actorlearner.envs.pool.gathered import Gathered
@@ -36,7 +36,7 @@ class Recipe:
 
 def serve(pipe: Connection, parent: int) -> None:
     ending.follow(parent)
-    np.random.seed()  # or every child of the fork server would draw the same numbers
+    processes.seed_globals(None)
     worker = Worker(pipe)
     try:
         while True:
@@ -87,6 +87,8 @@ class Worker:
         self.table = Table(layout, self._rows, memory)
 
     def reset(self, seeds: Seeds, options: Options, mask: np.ndarray | None) -> tuple[Any, Any]:
+        if mask is None and seeds[0] is not None:
+            processes.seed_globals(seeds[0] + 2**31)  # apart from the stream of an env that is given this seed
         self.table.has_final.fill(False)
         if mask is not None and not mask.any():
             return self._results({})
