@@ -27,15 +27,16 @@ _ALGORITHMS: dict[str, dict[str, Any]] = {
         "separate_critic": True,
     },
     "dqn": {
-        "steps": 300_000,
-        "envs_per_actor": 16,
-        "rollout_length": 8,
+        "steps": 400_000,
+        "envs_per_actor": 8,
+        "rollout_length": 16,
+        "n_step": 5,
+        "target_period": 200,
         "hidden": (128, 128),
         "activation": "relu",
         "minibatch_size": 128,
         "lr": 1e-3,
         "max_grad_norm": 10.0,
-        "normalise_rewards": False,
     },
 }
 
@@ -70,6 +71,7 @@ _SCREENS: dict[str, dict[str, Any]] = {
     "ppo": {"rollout_length": 64, "lr": 2.5e-4, "clip": 0.1},
     "dqn": {
         "lr": 1e-4,
+        "n_step": 3,
         "optimiser_eps": 1.5e-4,
         "max_grad_norm": 10.0,
         "minibatch_size": 64,

@@ -133,7 +133,8 @@ def test_help_imports_no_torch():
 def test_keyword_arguments_are_saved_whole_or_refused_by_name(tmp_path, train):
     given = {"a": {0: (1, [2])}, "b": np.eye(2, dtype="f4"), "c": torch.nn.ReLU, "d": Path("x"), "e": None}
     given |= {"f": AutoresetMode.SAME_STEP, "g": datetime.date(2020, 1, 1)}
-    assert repr(read(tmp_path, sources.to_toml({"env_kwargs": given}).encode())["env_kwargs"]) == repr(given)
+    back = read(tmp_path, sources.to_toml({"env_kwargs": given}).encode())["env_kwargs"]
+    assert {key: repr(value) for key, value in back.items()} == {key: repr(value) for key, value in given.items()}
     run = train(env=lambda thing: toys.Toy(), env_kwargs={"thing": object()}, **BRIEF).run_dir
     with pytest.raises(UsageError, match="env_kwargs held a object"):
         train(run / "config.toml")

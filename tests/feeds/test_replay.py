@@ -14,7 +14,14 @@ from tests.commands import metrics
 from tests.envs.test_episodes import vector
 from tests.parts import learner_for, plan_for, rollouts_of, stir
 
-DQN = {"algo": "dqn", "replay_start": 1, "replay_size": 200, "minibatch_size": 64, "normalise_observations": False}
+DQN = {
+    "algo": "dqn",
+    "replay_start": 1,
+    "replay_size": 200,
+    "minibatch_size": 64,
+    "normalise_observations": False,
+    "n_step": 3,
+}
 
 
 def test_only_filled_slots_are_drawn_as_often_as_their_priorities_say():
