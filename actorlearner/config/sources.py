@@ -104,6 +104,8 @@ def _from_file(path: Path, problems: list[str]) -> dict[str, Any]:
         lines = _decode(path.read_bytes(), path).splitlines()
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}.") from None
+    # Text that was copied from a web page has no-break spaces.
+    lines = [re.sub(r"^[^\"']*", lambda bare: bare[0].replace("\N{NO-BREAK SPACE}", " "), line) for line in lines]
     for number, line in enumerate(lines, 1):
         # TOML reads "C:\new\runs" as holding a line feed and a carriage return.
         if re.match(r'\s*[\w-]+\s*=\s*"(?:[A-Za-z]:|\.{0,2}|[\w -]+)\\[^\\"u]', line):

@@ -23,6 +23,7 @@ SAVED = {
     "UTF-16 with no mark": CLEAN.encode("utf-16-le"),
     "CRLF": CLEAN.replace("\n", "\r\n").encode(),
     "dashes and capitals": CLEAN.replace("envs_per_actor", "Envs-Per-Actor").encode(),
+    "no-break spaces": CLEAN.replace(" = ", "\xa0=\xa0").encode(),
     "1e6": CLEAN.replace("1000000", "1e6").encode(),
     "quoted numbers": CLEAN.replace("1000000", '"1M"').replace("0.001", '"1e-3"').encode(),
     "a Latin-1 comment": "# café\n".encode("latin-1") + CLEAN.encode(),
