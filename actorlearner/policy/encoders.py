@@ -7,34 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from actorlearner.errors import UsageError
+from actorlearner.policy.fused import dense_tanh
 from actorlearner.spaces.observations import SCREEN_SIDE
 
 Activation = Callable[[], nn.Module]
 
 
-class _Tanh(torch.autograd.Function):
-    @staticmethod
-    def forward(context: torch.autograd.function.FunctionCtx, x: Tensor) -> Tensor:
-        y = (x + x).sigmoid_().mul_(2).sub_(1)
-        context.save_for_backward(y)
-        return y
-
-    @staticmethod
-    def backward(context: torch.autograd.function.FunctionCtx, gradient: Tensor) -> Tensor:
-        return torch.ops.aten.tanh_backward(gradient, *context.saved_tensors)  # type: ignore[attr-defined]
-
-
-class Tanh(nn.Module):
-    """On AMD CPUs, torch's own tanh takes several times as long as one made from its sigmoid."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if x.is_cpu and not torch.compiler.is_compiling() and x.numel() > 2**14:
-            return _Tanh.apply(x)
-        return x.tanh()
-
-
 ACTIVATIONS: dict[str, Activation] = {
-    "tanh": Tanh,
+    "tanh": nn.Tanh,
     "relu": lambda: nn.ReLU(inplace=True),
     "elu": nn.ELU,
     "gelu": nn.GELU,
@@ -48,6 +28,13 @@ class MLP(nn.Sequential):
         widths = [inputs, *hidden]
         super().__init__(*(layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), activation())))
         self.features = widths[-1]
+
+    def forward(self, x: Tensor) -> Tensor:
+        layers = list(self)
+        for dense, activation in zip(layers[::2], layers[1::2], strict=True):
+            fusable = isinstance(dense, nn.Linear) and isinstance(activation, nn.Tanh)
+            x = dense_tanh(dense, x) if fusable else activation(dense(x))  # type: ignore[arg-type]
+        return x
 
 
 class CNN(nn.Module):

@@ -27,12 +27,13 @@ PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float
 
 
 class Unrolled(NamedTuple):
-    """What the policy makes of a rollout now. All but the state are [T, B]."""
+    """What the policy makes of a rollout now. The first three are [T, B]."""
 
     log_prob: Tensor
     entropy: Tensor
     values: Tensor
     state: Tensor  # [B, S], after the last step
+    beyond: Tensor | None  # [B + K], the values of the last and the final observations, if they came for free
 
 
 class Policy(nn.Module):
@@ -52,6 +53,7 @@ class Policy(nn.Module):
         self.head = Head(self.spaces.actions, config.log_std_init)
         self.register_buffer("epsilon", torch.zeros(()))  # of a greedy policy; it travels with the weights
         self.state_size: int = self.network.state_size
+        self._small = not self.state_size and not any(leaf.axes for leaf in self.leaves)
         self.precision = torch.float32  # of the hidden layers
         self._sampler = Sampler(self.spaces.actions, np.random.default_rng())
 
@@ -72,19 +74,25 @@ class Policy(nn.Module):
             )
 
     def unroll(self, batch: Rollout) -> Unrolled:
-        shape = batch.log_prob.shape
+        shape, count, beyond = batch.log_prob.shape, batch.log_prob.numel(), None
         obs = {key: array[: shape[0]].flatten(0, 1) for key, array in batch.obs.items()}
-        outputs, values, state = self(obs, batch.state, batch.resets if self.state_size else None)
+        if self._small:  # a second pass would cost more than these rows' needless gradients
+            rows = {key: torch.cat([array.flatten(0, 1), batch.final_obs[key]]) for key, array in batch.obs.items()}
+            outputs, values, state = self(rows, batch.state)
+            outputs, values, beyond = outputs[:, :count], values[:count], values.detach()[count:]
+        else:
+            outputs, values, state = self(obs, batch.state, batch.resets if self.state_size else None)
         actions = {name: array.flatten(0, 1) for name, array in batch.actions.items()}
         log_prob, entropy = self.head.score(outputs, actions, obs.get(MASK))
-        return Unrolled(log_prob.view(shape), entropy.view(shape), values.view(shape), state)
+        return Unrolled(log_prob.view(shape), entropy.view(shape), values.view(shape), state, beyond)
 
     @torch.no_grad()
     def next_values(self, batch: Rollout, unrolled: Unrolled) -> Tensor:
         """[T, B]: the value of each step's true successor. At a time limit that is the final observation."""
-        width = len(batch.state)
-        obs = {key: torch.cat([array[-1], batch.final_obs[key]]) for key, array in batch.obs.items()}
-        values = self(obs, torch.cat([unrolled.state, batch.final_state])).values
+        width, values = len(batch.state), unrolled.beyond
+        if values is None:
+            obs = {key: torch.cat([array[-1], batch.final_obs[key]]) for key, array in batch.obs.items()}
+            values = self(obs, torch.cat([unrolled.state, batch.final_state])).values
         successors = torch.cat([unrolled.values[1:], values[None, :width]])
         return successors.index_put_(tuple(batch.final_index.T), values[width:])
 

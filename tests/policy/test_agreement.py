@@ -98,3 +98,13 @@ def test_a_cue_is_remembered_across_rollouts(train, algo, core, solves):
     options = {"rollout_length": 8, "envs_per_actor": 32, "core_size": 32, "lag": 0, "lr": 3e-3}
     result = train(env=toys.Cue, algo=algo, core=core, steps=100_000, stop_at_return=0.95, **options)
     assert (result.mean_return_100 > 0.9) if solves else (result.mean_return_100 < 0.7)
+
+
+def test_bootstraps_from_the_same_pass_equal_those_from_a_second():
+    plan, policy = prepared(SHAPES["mlp"])
+    batch = tensors(rollouts_of(plan, policy)[0])
+    unrolled = policy.unroll(batch)
+    assert len(unrolled.beyond) == 4 + len(batch.final_index) > 4
+    torch.testing.assert_close(
+        policy.next_values(batch, unrolled), policy.next_values(batch, unrolled._replace(beyond=None))
+    )
