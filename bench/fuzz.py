@@ -9,6 +9,7 @@ import random
 import resource
 import tempfile
 import time
+import warnings
 import zipfile
 from collections import Counter
 from collections.abc import Callable
@@ -71,6 +72,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=60, help="For each reader.")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
+    warnings.simplefilter("ignore")  # torch remarks on each odd pickle protocol
     rng = random.Random(arguments.seed)
     with tempfile.TemporaryDirectory() as run:
         policy = actorlearner.load_policy(actorlearner.train(**OPTIONS, actors=0, steps=1, run_dir=run, quiet=True))

@@ -33,7 +33,7 @@ GROUPS = {
         "breakout-dqn": Task("breakout-dqn", 9),
         "breakout-impala": Task("breakout-impala", 17),
         "breakout-appo": Task("breakout-appo", 17),
-        "carracing": Task("carracing --max-seconds 1800", 0, seeds=1),
+        "carracing": Task("carracing --max-seconds 1800", 100, seeds=1),
     },
     # Gymnasium's own thresholds for "solved".
     "defaults": {

@@ -4,8 +4,8 @@ pip install transformers
 python examples/frozen_resnet.py
 actorlearner train --env examples/frozen_resnet.py:Spot --frozen-encoder examples/frozen_resnet.py:ResNet50
 
-The script trains the same network twice: frozen in the actors, and frozen in the learner, where it takes the
-pixels of every batch in each of PPO's epochs. The first run downloads about 100 MB.
+The script trains on the same ResNet twice: in the actors alone, and inside the policy, where the learner runs it on
+the pixels of every batch in each of PPO's epochs. The first run downloads about 100 MB.
 """
 
 import gymnasium as gym
@@ -41,18 +41,24 @@ class ResNet50(nn.Module):
         self.register_buffer("mean", torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1))
         self.register_buffer("deviation", torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1))
 
+    def train(self, mode: bool = True):
+        return super().train(False)
+
     def forward(self, images):
-        return self.model.eval()((images - self.mean) / self.deviation).pooler_output.flatten(1)
+        return self.model((images - self.mean) / self.deviation).pooler_output.flatten(1)
 
 
 if __name__ == "__main__":
     import actorlearner
 
     shared = {"env": Spot, "algo": "ppo", "actors": 1, "envs_per_actor": 8, "rollout_length": 8, "steps": 640}
-    shared |= {"normalise_observations": False, "precision": "fp32", "lr": 1e-3, "quiet": True}
+    shared |= {"clip": 0.5, "lr": 1e-3, "gamma": 0, "precision": "fp32", "quiet": True}
     places = {
         "actors": {"frozen_encoder": ResNet50},
-        "learner": {"encoder": lambda space: nn.Sequential(ResNet50(), nn.Linear(2048, 64), nn.ReLU())},
+        "learner too": {
+            "encoder": lambda space: nn.Sequential(ResNet50(), nn.Linear(2048, 64), nn.ReLU()),
+            "normalise_observations": False,
+        },
     }
     for place, options in places.items():
         result = actorlearner.train(**shared, **options)

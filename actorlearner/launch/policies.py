@@ -61,7 +61,7 @@ def first_policy(plan: Plan) -> Policy:
 
 
 def _warn_of_modes(policy: Policy) -> None:
-    names = {type(part).__name__ for part in policy.network.modules() if getattr(part, "p", True)}
+    names = {type(part).__name__ for part in policy.network.modules() if part.training and getattr(part, "p", True)}
     if found := sorted(name for name in names if "Dropout" in name or "BatchNorm" in name):
         log.warning(
             f"the network has {', '.join(found)}, which works differently in actors (eval mode) and in the learner "
