@@ -52,7 +52,14 @@ if __name__ == "__main__":
     import actorlearner
 
     shared = {"env": Spot, "algo": "ppo", "actors": 1, "envs_per_actor": 8, "rollout_length": 8, "steps": 640}
-    shared |= {"clip": 0.5, "lr": 1e-3, "gamma": 0, "precision": "fp32", "quiet": True}
+    shared |= {
+        "minibatch_size": 16,
+        "clip": 0.3,
+        "lr": 1e-3,
+        "lr_schedule": "constant",
+        "precision": "fp32",
+        "quiet": True,
+    }
     places = {
         "actors": {"frozen_encoder": ResNet50},
         "learner too": {
