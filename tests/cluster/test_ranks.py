@@ -101,6 +101,7 @@ def test_slurm_variables_alone_start_no_ranks_and_a_missing_rank_is_named(comman
     assert "rank 1 of 2 is missing" in said
 
 
+@pytest.mark.slow
 def test_a_stuck_rank_ends_a_job_whose_ranks_were_started_apart(commands, machines, tmp_path):
     job = {"WORLD_SIZE": "2", "MASTER_ADDR": machines[0].address, "MASTER_PORT": "29500", "GLOO_SOCKET_IFNAME": "wire"}
     line = f"train {ENDLESS} --rank-timeout 8 --run-dir run"

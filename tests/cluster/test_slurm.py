@@ -38,7 +38,9 @@ def stand_in(folder, name, body):
     return f"{folder}{os.pathsep}{os.environ['PATH']}"
 
 
-@pytest.mark.parametrize(("number", "calls"), [(signal.SIGUSR1, ["requeue 42"]), (signal.SIGTERM, [])])
+@pytest.mark.parametrize(
+    ("number", "calls"), [(signal.SIGUSR1, ["requeue 42"]), pytest.param(signal.SIGTERM, [], marks=pytest.mark.slow)]
+)
 def test_all_ranks_stop_and_the_job_is_requeued_once_on_a_warning_alone(commands, tmp_path, number, calls):
     (tmp_path / "calls").touch()
     job = {"PATH": stand_in(tmp_path, "scontrol", 'echo "$@" >>calls'), "SLURM_JOB_ID": "42"}

@@ -66,7 +66,10 @@ def test_a_reloaded_learner_updates_as_the_original_does(tmp_path, options):
     assert plain(copy.state_dict()) == plain(original.state_dict())
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGTERM, *(pytest.param(each, marks=pytest.mark.slow) for each in (signal.SIGINT, signal.SIGUSR1))],
+)
 def test_a_signal_saves_and_the_same_command_goes_on(commands, tmp_path, number):
     line = "train --env tests.toys:Slow --env-kwargs seconds=0.002 --envs-per-actor 4 --rollout-length 8 --steps 1920"
     line, run = f"{line} --lr 0.01 --report-seconds 0.01 --run-dir run --resume-if-exists", tmp_path / "run"
