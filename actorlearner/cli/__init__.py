@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from actorlearner.cli import actor, check, evaluate, keygen, learner, presets, resume, train
+from actorlearner.cli import actor, check, evaluate, export, keygen, learner, presets, report, resume, train
 from actorlearner.cli.flags import Parser, tidy
 from actorlearner.errors import RunFailed, UsageError, suggestion
 
@@ -14,6 +14,8 @@ COMMANDS = {
     "actor": actor,
     "resume": resume,
     "eval": evaluate,
+    "export": export,
+    "report": report,
     "check": check,
     "keygen": keygen,
     "presets": presets,
