@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from actorlearner import algorithms, imports
+from actorlearner.algorithms.base import Metrics
 from actorlearner.algorithms.optimiser import Optimiser
 from actorlearner.config import keywords
 from actorlearner.config.schema import Config
@@ -18,17 +19,14 @@ from actorlearner.feeds.rewards import Rewards
 from actorlearner.group import Group
 from actorlearner.policy import weights
 from actorlearner.policy.policy import PRECISIONS, Policy
-from actorlearner.rollout import POLICY
+from actorlearner.rollout import POLICY, Rollout
 from actorlearner.run import Run
 from actorlearner.sources import Source
 
 
 def learn(learner: "Learner", source: Source, run: Run) -> None:
     for rollout in run.rounds():
-        learner.optimiser.schedule(run.progress)
-        batch = learner.feed.batch(learner.rewards.shape(rollout), run.progress)
-        metrics = learner.algorithm.update(batch, run.progress)
-        learner.policy.observe(rollout, learner.group.total)
+        metrics = learner.learn_from(rollout, run.progress)
         run.record(rollout, metrics)
         source.publish_if_due(run.version, learner.weights)
 
@@ -58,6 +56,12 @@ class Learner:
         self.weights = weights.changing(policy)
         if config.compute.compile:
             policy.network.compile()
+
+    def learn_from(self, rollout: Rollout, progress: float) -> Metrics:
+        self.optimiser.schedule(progress)
+        metrics = self.algorithm.update(self.feed.batch(self.rewards.shape(rollout), progress), progress)
+        self.policy.observe(rollout, self.group.total)
+        return metrics
 
     def figures(self) -> dict[str, float]:
         """For a report. Raises if the run has diverged."""

@@ -1,0 +1,110 @@
+"""Times each stage of a run alone, in microseconds an env step, and prints the steps per second that they allow.
+
+It takes the options of `actorlearner train`. The last line is JSON.
+"""
+
+import json
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+
+import measure  # noqa: F401  (for what it unsets, before NumPy starts)
+import torch
+import zmq
+
+from actorlearner import hardware
+from actorlearner.actor import layout_of
+from actorlearner.cli import flags, train
+from actorlearner.collector import Collector, Place
+from actorlearner.config import sources
+from actorlearner.config.schema import Config
+from actorlearner.group import Group
+from actorlearner.launch.plan import Plan
+from actorlearner.launch.policies import first_policy
+from actorlearner.launch.resolve import resolve
+from actorlearner.learner import Learner
+from actorlearner.policy import weights
+from actorlearner.rollout import stack
+from actorlearner.transport import rollouts, wire
+
+SECONDS = 1.5  # for each stage
+
+
+def repeated(work: Callable[[], object]) -> tuple[float, list]:
+    """The mean seconds of a call once it is warm, and what the calls gave."""
+    work(), work()
+    start, results = time.perf_counter(), []
+    while len(results) < 3 or time.perf_counter() - start < SECONDS:
+        results.append(work())
+    return (time.perf_counter() - start) / len(results), results
+
+
+def stages(plan: Plan, opened: ExitStack) -> dict[str, float]:
+    config, device = plan.config, hardware.device(plan.config.compute.device)
+    learner = Learner(config, first_policy(plan), device, Group())
+    policy = first_policy(plan).to(config.actor.actor_device).eval().requires_grad_(False)
+    policy.precision, layout = learner.policy.precision, layout_of(config, policy)
+    changing = weights.changing(policy, cast=True)
+    collector = opened.enter_context(closing(Collector(config, Place())))
+    collector.attach(policy)
+    rollout = collector.collect(0)
+    batch = stack([collector.collect(0) for _ in range(config.actor.batch_rollouts)])
+
+    def update() -> None:
+        learner.learn_from(batch, 0.0)
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+
+    context, folder = opened.enter_context(zmq.Context()), opened.enter_context(tempfile.TemporaryDirectory())
+    near, far = (opened.enter_context(context.socket(zmq.PAIR)) for _ in range(2))
+    near.bind(f"ipc://{folder}/s")
+    far.connect(f"ipc://{folder}/s")
+
+    def cross(message: object, sender: zmq.Socket, receiver: zmq.Socket) -> dict:
+        sender.send_multipart(wire.encode(message), copy=False)
+        return wire.decode([frame.buffer for frame in receiver.recv_multipart(copy=False)])
+
+    def there_and_back() -> None:
+        rollouts.from_message(cross(rollouts.to_message(rollout, layout), far, near), layout, 0)
+        changing.load(cross({"weights": learner.weights.snapshot()()}, near, far)["weights"])
+
+    def collect() -> float:
+        return collector.collect(0).env_seconds
+
+    steps = rollout.valid.size * batch.valid.mean()
+    with hardware.computing(config.compute.threads):
+        updating = repeated(update)[0] / config.actor.batch_rollouts
+    with hardware.computing(config.actor.actor_threads):
+        crossing = repeated(there_and_back)[0]
+        collecting, env = repeated(collect)
+    seconds = {"env": statistics.fmean(env), "inference": collecting - statistics.fmean(env)}
+    return {name: 1e6 * spent / steps for name, spent in (seconds | {"wire": crossing, "update": updating}).items()}
+
+
+def ceiling(config: Config, times: dict[str, float]) -> float:
+    """The least of what the actors, the learner and all cores together can do."""
+    acting, cores = times["env"] + times["inference"], hardware.cpus()
+    learning = times["update"] * config.compute.threads * (hardware.device(config.compute.device).type == "cpu")
+    return 1e6 / max(acting / max(1, config.actor.actors), times["update"], (acting + times["wire"] + learning) / cores)
+
+
+def main() -> None:
+    train.configure(parser := flags.Parser(description=__doc__))
+    arguments = parser.parse_args(flags.tidy(sys.argv[1:]))
+    plan = Plan(
+        *resolve(sources.gather(arguments.source, flags.options_in(arguments), as_flags=True), "train"), "train"
+    )
+    with ExitStack() as opened:
+        times = stages(plan, opened)
+    print(
+        json.dumps(
+            {name: round(value, 3) for name, value in (times | {"ceiling": ceiling(plan.config, times)}).items()}
+        )
+    )
+
+
+if __name__ == "__main__":
+    main()
