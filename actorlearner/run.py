@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from actorlearner.config.schema import Config
@@ -33,6 +33,7 @@ class Run:
         """Only rank 0 has `outputs`. `signal` gives the number of a signal to stop on, or 0."""
         self._config, self._learner, self._outputs = config.run, learner, outputs
         self.source = Source()  # until the real one has started
+        self.callbacks: Sequence[Callable[[dict[str, float]], object]] = ()  # only rank 0 calls them
         self._group, self._signal = learner.group, signal
         saved = saved or {}
         self.env_steps, self.version = saved.get("env_steps", 0), saved.get("version", 0)
@@ -76,7 +77,8 @@ class Run:
             if self._follow(self._votes):
                 break
         self._ended = time.monotonic()
-        self.report()
+        if self.stop_reason != "callback":  # which has just had one
+            self.report()
 
     def record(self, rollout: Rollout, metrics: Mapping[str, Any]) -> None:
         self._max_lag = max(self._max_lag, *(vote["lag"] for vote in self._votes))
@@ -121,8 +123,9 @@ class Run:
             return True
         new_epoch = self.ends_an_epoch
         save = new_epoch or (votes[0]["save"] and self.env_steps > self._saved_steps)
-        if save or votes[0]["report"]:
-            self.report()
+        if (save or votes[0]["report"]) and not self._group.gather(self.report())[0]:
+            self.stop_reason = "callback"
+            return True
         if save:
             self._saved, self._saved_steps = time.monotonic(), self.env_steps
             if self._outputs:
@@ -138,22 +141,27 @@ class Run:
             self.stop_reason = "steps"
         return self.stop_reason is not None
 
-    def report(self) -> None:
+    def report(self) -> bool:
+        """Says whether the callbacks let the run go on."""
         now = time.monotonic()
         mine = self._period.take(now - self._reported) | self._learner.figures() | self.source.metrics()
         ranks = self._group.gather({"metrics": mine | {"actors": self.source.actors}, "counts": self._own_counts()})
         self._other_ranks = sum((Counter(rank["counts"]) for rank in ranks[1:]), Counter())
         rate = (self.env_steps - self._reported_steps) / max(now - self._reported, 1e-9)
         self._reported, self._reported_steps = now, self.env_steps
-        if self._outputs:
-            head = {
-                "env_steps": self.env_steps,
-                "seconds": self.seconds,
-                "steps_per_second": rate,
-                "updates": self._updates(),
-            }
-            figures = head | self.episodes.take() | merged([rank["metrics"] for rank in ranks])
-            self._outputs.report(figures | {"actor_restarts": self._counts()["restarts"]}, self._learner.policy)
+        if not self._outputs:
+            return True
+        head = {
+            "env_steps": self.env_steps,
+            "seconds": self.seconds,
+            "steps_per_second": rate,
+            "updates": self._updates(),
+        }
+        figures = head | self.episodes.take() | merged([rank["metrics"] for rank in ranks])
+        row = self._outputs.report(figures | {"actor_restarts": self._counts()["restarts"]}, self._learner.policy)
+        with self._group.excused():
+            answers = [callback(dict(row)) for callback in self.callbacks if row]
+        return not any(answer is False for answer in answers)
 
     def state(self) -> dict[str, Any]:
         """What a checkpoint holds."""

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ from actorlearner import processes
 from actorlearner.config import sources
 from actorlearner.errors import UsageError
 from actorlearner.launch import slurm
-from actorlearner.launch.request import Outcome, Request
+from actorlearner.launch.request import Callback, Outcome, Request
 
 if TYPE_CHECKING:
     from actorlearner.policy.policy import Policy
@@ -31,12 +32,22 @@ class Result:
             raise AttributeError(name) from None
 
 
-def train(source: str | os.PathLike[str] | None = None, /, **options: Any) -> Result:
+def train(
+    source: str | os.PathLike[str] | None = None,
+    /,
+    *,
+    callbacks: Callback | Iterable[Callback] | None = None,
+    **options: Any,
+) -> Result:
     """Trains with local actors. `source` is a preset or a TOML file, and `options` beat it.
 
+    Each of `callbacks` is given each row of metrics.jsonl as a dict, and stops the run by returning False.
     On Ctrl-C or another signal to stop, the run is saved, and then the signal takes its usual course.
     """
-    outcome = start(sources.gather(source, options), "train")
+    each = tuple(callbacks) if isinstance(callbacks, Iterable) else () if callbacks is None else (callbacks,)
+    if not all(map(callable, each)):
+        raise UsageError(f"callbacks takes a function of one report, or a list of them, not {callbacks!r}.")
+    outcome = start(sources.gather(source, options), "train", callbacks=each)
     if number := outcome.summary.get("signal"):
         signal.raise_signal(number)
     return Result(outcome.folder, outcome.summary)
@@ -55,13 +66,20 @@ def load_policy(run: "str | os.PathLike[str] | Result", /, **objects: Any) -> "P
     return saved_policy(checkpoints.newest(path)[1], objects).eval()
 
 
-def start(options: dict[str, Any], mode: str, resume: Path | None = None) -> Outcome:
+def start(
+    options: dict[str, Any], mode: str, resume: Path | None = None, callbacks: tuple[Callback, ...] = ()
+) -> Outcome:
     known = _saved_options(resume) | options
     options = options | {"launcher": known.get("launcher", "local")}
     if options["launcher"] != "local" and slurm.IN_JOB not in os.environ:
         from actorlearner.launch.cluster import send
         from actorlearner.runs.console import print_messages
 
+        if callbacks:
+            raise UsageError(
+                f"callbacks run in this process, and launcher={options['launcher']!r} trains in another. "
+                "Drop them and read the run's metrics.jsonl, or use the local launcher."
+            )
         print_messages(known.get("quiet", False))
         return send(Request(options, mode, resume), known)
     if mode == "train" and (known.get("actors") != 0 or known.get("learners", 1) > 1):
@@ -71,7 +89,7 @@ def start(options: dict[str, Any], mode: str, resume: Path | None = None) -> Out
 
     if not resume and _restarted(options.get("run_dir")):
         options = options | {"resume_if_exists": True}
-    outcome = launch(Request(options, mode, resume))
+    outcome = launch(Request(options, mode, resume, callbacks))
     if outcome.rank == 0 and (resume or options.get("run_dir")):  # or else it would start anew
         slurm.requeue_if_warned(outcome.summary.get("signal"))
     return outcome

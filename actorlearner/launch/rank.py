@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from actorlearner.errors import RunFailed
 from actorlearner.group import Group
 from actorlearner.launch.plan import Plan
 from actorlearner.launch.policies import first_policy
+from actorlearner.launch.request import Callback
 from actorlearner.launch.signals import Signals
 from actorlearner.launch.supply import Supply
 from actorlearner.learner import Learner, learn
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 def run_rank(
-    plan: Plan, group: Group, held: Folder | None, signals: Signals, local_rank: int = 0
+    plan: Plan, group: Group, held: Folder | None, signals: Signals, local_rank: int, callbacks: Sequence[Callback] = ()
 ) -> tuple[Path, dict[str, Any]]:
     """The run's folder and its summary. `held` is that folder, if it exists already and this is rank 0."""
     config = plan.config
@@ -54,6 +55,7 @@ def run_rank(
 
         announce([])
         run = Run(config, learner, outputs, plan.checkpoint and plan.checkpoint["run"], lambda: signals.received)
+        run.callbacks = callbacks
         plan.forget_checkpoint()
         with _ending(run, outputs, group):
             run.source = supply.start(profile, announce, run.version)

@@ -54,7 +54,7 @@ def launch(request: Request, signals: Signals | None = None) -> Outcome:
         print_messages(plan.config.run.quiet)
         signals = signals or stack.enter_context(Signals(second_exits="SLURM_STEP_ID" not in os.environ))
         group = stack.enter_context(_local_ranks(plan)) if plan.config.cluster.learners > 1 else Group()
-        return Outcome(*run_rank(plan, group, held, signals))
+        return Outcome(*run_rank(plan, group, held, signals, 0, request.callbacks))
 
 
 def _seat(request: Request) -> Seat | None:
@@ -103,7 +103,7 @@ def _join(request: Request, seat: Seat, stack: ExitStack, signals: Signals | Non
             saved = checkpoints.read(path) if path else None
         plan = Plan(Config.of(sources.restore(told[0]) | objects), Spaces.rebuild(told[1]), told[2], path, saved)
     card = seat.local_rank if torch.cuda.device_count() > 1 else 0  # a scheduler may show each task only its own
-    return Outcome(*run_rank(plan, group, held, signals, card), seat.rank)
+    return Outcome(*run_rank(plan, group, held, signals, card, request.callbacks), seat.rank)
 
 
 @contextmanager

@@ -1,9 +1,11 @@
 """What the user asks a launcher for, and what comes back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
+
+Callback = Callable[[dict[str, float]], object]
 
 
 @dataclass(frozen=True)
@@ -11,6 +13,7 @@ class Request:
     options: Mapping[str, Any]
     mode: str = "train"  # or "learner", which starts no actors
     resume: Path | None = None
+    callbacks: tuple[Callback, ...] = ()
 
 
 class Outcome(NamedTuple):

@@ -78,6 +78,19 @@ def newest(run: Path) -> tuple[Path, dict[str, Any]]:
     raise UsageError(f"{run} has no checkpoint. Name a run folder that has saved one, or start again with `train`.")
 
 
+def chosen(run: Path, best: bool) -> tuple[Path, dict[str, Any]]:
+    """What `newest` gives or, with `best`, the run folder's checkpoint that had the highest training return."""
+    if best and run.is_file():
+        raise UsageError(f"{run} is one checkpoint already. Drop --best, or name its run folder.")
+    path, state = newest(run)
+    if not best:
+        return path, state
+    if not (kept := state.get("kept", {}).get("best")):
+        raise UsageError(f"{run} has no best checkpoint, since no episode had ended when it last saved. Drop --best.")
+    wanted = path.with_name(f"step-{kept[1]}.pt")
+    return wanted, state if wanted == path else read(wanted)
+
+
 def _verify(file: IO[bytes]) -> None:
     end = max(0, file.seek(0, os.SEEK_END) - _TRAILER)
     file.seek(end)

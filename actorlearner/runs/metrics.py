@@ -2,7 +2,6 @@
 
 import io
 import json
-import math
 import re
 import time
 from collections.abc import Iterable, Mapping
@@ -39,7 +38,7 @@ class _Board:
 class MetricFiles:
     def __init__(self, folder: Path, step: int) -> None:
         """Points after `step` belong to a part of the run that was lost, and go."""
-        self._path, self._last_step = folder / "metrics.jsonl", step
+        self._path = folder / "metrics.jsonl"
         kept = [line for line in self._lines() if 0 < _step_of(line) <= step]
         files.write_text(self._path, "".join(kept), sync=False)
         self._board = _Board(folder / "tensorboard", step and step + 1)
@@ -48,19 +47,14 @@ class MetricFiles:
         rows = [f"| {name} | {_as_text(value)} |" for name, value in options.items()]
         self._board.add(summary.text("config", "\n".join(["| Option | Value |", "|---|---|", *rows])), step)
 
-    def write(self, figures: Mapping[str, float]) -> None:
-        step = int(figures["env_steps"])
-        if step <= self._last_step:
-            return
-        self._last_step = step
-        finite = {name: value for name, value in figures.items() if math.isfinite(value)}
-        files.append(self._path, f"{json.dumps(finite)}\n".encode())
+    def write(self, row: Mapping[str, float]) -> None:
+        files.append(self._path, f"{json.dumps(row)}\n".encode())
         values = [
             Summary.Value(tag=name if "/" in name else f"run/{name}", simple_value=value)
-            for name, value in finite.items()
+            for name, value in row.items()
             if name != "env_steps"
         ]
-        self._board.add(Summary(value=values), step)
+        self._board.add(Summary(value=values), int(row["env_steps"]))
 
     def histograms(self, parameters: Iterable[tuple[str, Tensor]], step: int) -> None:
         for name, parameter in parameters:

@@ -1,6 +1,7 @@
 """Everything that rank 0 writes and shows while a run goes on."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -28,16 +29,21 @@ class Outputs:
         self.saver = Saver(folder.path, run, checkpoint and checkpoint.get("kept"))
         self._metrics = MetricFiles(folder.path, step)
         self._metrics.table(self._options, step)
-        self._histograms_at = 0.0
+        self._histograms_at, self._last_step = 0.0, step
         self.display = Display(run.steps, run.max_seconds, run.quiet)
 
-    def report(self, figures: Mapping[str, float], policy: nn.Module) -> None:
+    def report(self, figures: Mapping[str, float], policy: nn.Module) -> dict[str, float]:
+        """The new row of metrics.jsonl. It is empty if the run has taken no step since the last."""
         self.display.show(figures)
+        if (step := int(figures["env_steps"])) <= self._last_step:
+            return {}
+        self._last_step, row = step, {name: value for name, value in figures.items() if math.isfinite(value)}
         with self._if_there_is_room():
-            self._metrics.write(figures)
+            self._metrics.write(row)
             if time.monotonic() >= self._histograms_at:
                 self._histograms_at = time.monotonic() + self._config.histogram_seconds
-                self._metrics.histograms(policy.named_parameters(), int(figures["env_steps"]))
+                self._metrics.histograms(policy.named_parameters(), step)
+        return row
 
     def save(self, state: Callable[[], dict[str, Any]], score: float | None, must: bool) -> None:
         """In the background. Unless it `must`, not while the last one is still being written."""
