@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import timedelta
 
@@ -36,13 +36,19 @@ def print_messages(quiet: bool = False, rank: int = 0) -> None:
 
 
 class Display:
-    """A live line in a terminal; otherwise a plain line for each report."""
+    """A live line in a terminal or a notebook; otherwise a plain line for each report."""
 
     def __init__(self, steps: int, max_seconds: float | None, quiet: bool) -> None:
         self._steps, self._max_seconds, self._return = steps, max_seconds, "-"
         self._live: Progress | None = None
-        if not quiet and sys.stdout.isatty():
-            console = Console(soft_wrap=True, highlight=False, markup=False)
+        self._write: Callable[[str], object] = log.info
+        console = Console(soft_wrap=True, highlight=False, markup=False)
+        if not quiet and console.is_jupyter:  # where rich's own bar would need ipywidgets
+            from IPython.display import display
+
+            cell = display({"text/plain": "starting"}, raw=True, display_id=True)
+            self._write = lambda line: cell.update({"text/plain": line}, raw=True)
+        elif not quiet and sys.stdout.isatty():
             columns = BarColumn(None), TextColumn("{task.description}", markup=False)
             self._live = Progress(
                 *columns, console=console, refresh_per_second=2, expand=True, redirect_stderr=sys.stderr.isatty()
@@ -65,7 +71,7 @@ class Display:
         if self._live:
             self._live.update(self._task, completed=done, description=line)
         else:
-            log.info(line)
+            self._write(line)
 
     def close(self) -> None:
         if self._live:
