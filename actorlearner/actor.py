@@ -93,7 +93,7 @@ class Actor:
             if difference := collector.spaces.differs_from(policy.spaces):
                 log.warning(f"this actor's env has {difference}")
                 link.wait_for_credit(in_order=True)  # the learner answers with its refusal
-            collector.attach(policy)
+            collector.attach(policy.speed_up())
             if self.id is None:
                 log.info(f"actor {place.actor_id} of {self.address}: {config.actor.envs_per_actor} envs on {device}")
             compress = config.cluster.compress == "on" or (

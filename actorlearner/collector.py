@@ -16,6 +16,7 @@ from actorlearner.envs.threaded import Overlapped
 from actorlearner.policy.acting import acting_for
 from actorlearner.policy.policy import Policy
 from actorlearner.rollout import Rollout, join, join_episodes, stack
+from actorlearner.spaces.observations import MASK
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Lane:
         self._policy, self._slots, self._actions = policy, slots, policy.spaces.actions
         self.acting = acting_for(policy, self.envs.size, np.random.default_rng([self._seed, 1]), epsilon)
         self._obs, self._history = policy.frontend.prepare(self._raw, (), np.ones(self.envs.size, bool))
+        self._nobody = np.zeros(self.envs.size, bool)
 
     def begin(self, length: int, version: int) -> None:
         # New arrays each time: ZeroMQ may still be reading the last ones.
@@ -64,7 +66,7 @@ class Lane:
 
     def act(self, t: int) -> None:
         rollout, start = self._rollout, time.perf_counter()
-        actions, rollout.log_prob[t] = self.acting.act(self._obs)
+        actions = self.acting.act(self._obs)
         for name, array in actions.items():
             rollout.actions[name][t] = array
         acted = time.perf_counter()
@@ -85,18 +87,22 @@ class Lane:
             self._finals.append((final, self.acting.state()[cut], np.stack([np.full_like(cut, t), cut], 1)))
         if self.envs.episodes:
             self._episodes.append({"step": np.full(len(self.envs.episodes["slot"]), t), **self.envs.episodes})
-        resets = step.terminated | step.truncated | ~step.valid
-        self.acting.clear(resets)
+        resets = self._nobody
+        if self._policy.state_size or self._history:
+            self.acting.clear(resets := step.terminated | step.truncated | ~step.valid)
         self._obs, self._history = self._policy.frontend.prepare(step.obs, self._history, resets)
         self._store(t + 1)
         rollout.env_seconds += stepped - start
         rollout.inference_seconds += time.perf_counter() - stepped
 
     def finish(self, length: int) -> Rollout:
-        rollout = self._rollout
+        rollout, start = self._rollout, time.perf_counter()
         rollout.final_obs, rollout.final_state, rollout.final_index = map(join, zip(*self._finals, strict=True))
         rollout.episodes, rollout.faults, self.envs.faults = join_episodes(self._episodes), self.envs.faults[:10], []
-        return rollout if length == len(rollout.valid) else rollout.head(length)
+        rollout = rollout if length == len(rollout.valid) else rollout.head(length)
+        rollout.log_prob[:] = self.acting.log_probs(rollout.actions, rollout.obs.get(MASK))
+        rollout.inference_seconds += time.perf_counter() - start
+        return rollout
 
     def _store(self, t: int) -> None:
         for key, array in self._rollout.obs.items():

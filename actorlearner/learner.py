@@ -43,6 +43,9 @@ class Learner:
             each.kind is each.VAR_KEYWORD for each in named.values()
         ):
             raise UsageError(f"{kind.__name__} takes no {', '.join(sorted(unknown))}. See --algo-kwargs.")
+        # An update of the user's own may want more of the network than a first gradient.
+        if not config.compute.compile and any(kind.update is each.update for each in algorithms.BUILT_IN.values()):
+            policy.speed_up()
         self.algorithm = kind(policy, self.optimiser, config.algorithm, **extra)
         seed = int(np.random.SeedSequence([config.run.seed, group.rank]).generate_state(1)[0])
         self.algorithm.generator.manual_seed(seed)

@@ -4,8 +4,9 @@ Row t is the transition from s_t to its true successor, whose value is `next_val
 the final observation. Termination removes the bootstrap. Termination or truncation cuts the trace.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -92,9 +93,13 @@ def _goes_on(terminated: Tensor, truncated: Tensor, like: Tensor) -> Tensor:
 
 def _accumulate(terms: Tensor, decay: Tensor) -> Tensor:
     """x[t] = terms[t] + decay[t] * x[t + 1], in log2(T) passes that each double the reach."""
-    total, reach = terms.clone(), 1
-    while reach < len(terms):
-        total[:-reach] += decay[: len(terms) - reach] * total[reach:]
-        decay = decay[:-reach] * decay[reach:]
-        reach *= 2
-    return total
+    result, reach = terms.clone(), 1
+    total, factor = cast(Any, (result, decay))
+    if terms.is_cpu and terms.dtype == decay.dtype == torch.float32 and not torch.compiler.is_compiling():
+        total, factor = result.numpy(), decay.numpy()  # whose calls cost a third of torch's
+    with np.errstate(all="ignore"):
+        while reach < len(terms):
+            total[:-reach] += factor[: len(terms) - reach] * total[reach:]
+            factor = factor[:-reach] * factor[reach:]
+            reach *= 2
+    return result

@@ -49,7 +49,7 @@ def stages(plan: Plan, opened: ExitStack) -> dict[str, float]:
     policy.precision, layout = learner.policy.precision, layout_of(config, policy)
     changing = weights.changing(policy, cast=True)
     collector = opened.enter_context(closing(Collector(config, Place())))
-    collector.attach(policy)
+    collector.attach(policy.speed_up())
     rollout = collector.collect(0)
     batch = stack([collector.collect(0) for _ in range(config.actor.batch_rollouts)])
 

@@ -1,5 +1,7 @@
 """What all algorithms share, and what all actor-critics share."""
 
+import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -39,6 +41,8 @@ class Algorithm(ABC):
 
 class ActorCritic(Algorithm):
     """One gradient step for each batch. A subclass says what the policy's loss is."""
+
+    _diagnosed = -math.inf
 
     @abstractmethod
     def policy_loss(self, log_prob: Tensor, behaviour_log_prob: Tensor, advantages: Tensor, progress: float) -> Tensor:
@@ -109,6 +113,10 @@ class ActorCritic(Algorithm):
 
     @torch.no_grad()
     def diagnose(self, now: Unrolled, batch: Rollout, targets: Tensor, shares: Tensor) -> Metrics:
+        """Nothing, if it has just been done: a small network's updates are so short that this would slow them."""
+        if time.monotonic() - self._diagnosed < 0.05:
+            return {}
+        self._diagnosed = time.monotonic()
         both = torch.stack([targets - now.values, targets]).flatten(1)
         weights = shares.flatten() / shares.sum().clamp(min=1e-12)
         unexplained, spread = ((both - (both * weights).sum(1, keepdim=True)).square() * weights).sum(1)

@@ -1,5 +1,6 @@
 """B env slots behind one interface, whatever the back end and its autoreset rule."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -99,6 +100,9 @@ class EnvBatch(ABC):
 
     def _leave_out_bad_numbers(self, step: Step, ended: np.ndarray) -> None:
         """A step from or to an observation with a NaN or an infinity, or with such a reward, is no transition."""
+        if self._acted_blind is None and not step.final_obs and _all_finite(step.reward, *step.obs.values()):
+            self._bad_streak = None
+            return
         blind, everyone = self._acted_blind, np.arange(self.size)
         self._acted_blind = self._clean(step.obs, everyone)
         found = [
@@ -148,6 +152,14 @@ class EnvBatch(ABC):
         if self._lives is not None:
             step.terminated = step.terminated | ((step.lives < self._lives) & step.valid & ~ended)
         self._lives = np.where(ended, 0, step.lives)
+
+
+def _all_finite(*arrays: np.ndarray) -> bool:
+    """A quick look, which takes numbers whose squares overflow for infinite."""
+    for array in arrays:
+        if array.dtype.kind == "f" and not math.isfinite(np.vdot(flat := array.ravel("K"), flat)):
+            return False
+    return True
 
 
 def numbers_in(info: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:

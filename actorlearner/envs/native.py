@@ -89,7 +89,7 @@ class NativeBatch(EnvBatch):
         if not step.reward.shape == step.terminated.shape == step.truncated.shape == (self.size,):
             raise EnvFault(f"a vector env's rewards, terminated and truncated must each have shape ({self.size},).")
         ended = step.terminated | step.truncated
-        cut = (step.truncated & ~step.terminated).nonzero()[0]
+        cut = (step.truncated > step.terminated).nonzero()[0]
         step.lives = info.get("lives")
         if info:
             step.final_info = self._final_info(info, ended.nonzero()[0])
@@ -109,9 +109,9 @@ class NativeBatch(EnvBatch):
 
     def _check_fillers(self, step: Step, ended: np.ndarray, info: Mapping[str, Any]) -> None:
         """An env that resets in the same step without saying so would lose each episode's first step."""
-        if "final_obs" in info or (ended & self._filler).any():
+        if "final_obs" in info or np.count_nonzero(ended & self._filler):
             raise EnvFault(_UNDECLARED)
-        if not self._doubted and step.reward[self._filler].any():
+        if not self._doubted and np.count_nonzero(step.reward[self._filler]):
             self._doubted = True
             log.warning(f"the step after an episode's end has a reward, which is ignored. Perhaps {_UNDECLARED}")
 

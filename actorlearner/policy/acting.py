@@ -1,20 +1,16 @@
 """Acts for a fixed set of slots, and owns their recurrent state."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
+from actorlearner.policy.arrays import Chain
 from actorlearner.policy.network import Network
 from actorlearner.policy.policy import Policy
-from actorlearner.policy.sampling import Sampler
+from actorlearner.policy.sampling import Sampler, bounded
 from actorlearner.spaces.observations import MASK
-
-_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "tanh": lambda x: np.tanh(x, out=x),
-    "relu": lambda x: np.maximum(x, 0, out=x),
-}
 
 
 class Acting:
@@ -27,28 +23,37 @@ class Acting:
         self.refresh()
 
     def refresh(self) -> None:
-        """To be called when the weights have changed."""
-        self._epsilon = self._fixed_epsilon
+        """To be called before each rollout, since the weights may have changed."""
+        self._epsilon, self._log_std = self._fixed_epsilon, self.policy.head.log_std_array()
         if self._epsilon is None and self.policy.blueprint.greedy:
             self._epsilon = self.policy.epsilon.cpu().numpy().copy()
+        self._memory, self._seen = dict[Any, Any](), list[np.ndarray]()
 
-    def act(self, obs: Mapping[str, np.ndarray]) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        """Actions and their log-probabilities."""
-        return self.policy.choose(self._sampler, self._outputs(obs), obs.get(MASK), self._epsilon)
+    def act(self, obs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        outputs = bounded(self._outputs(obs))
+        if self._epsilon is None:
+            self._seen.append(outputs)
+        return self._sampler.draw(outputs, obs.get(MASK), self._log_std, self._epsilon)
+
+    def log_probs(self, actions: Mapping[str, np.ndarray], masks: np.ndarray | None) -> np.ndarray | float:
+        """[T, B], of the actions since `refresh`: all at once, which is cheaper. Greedy ones have none, and get 0."""
+        if not self._seen:
+            return 0.0
+        steps, rows = len(self._seen), len(self._seen) * len(self._state)
+        flat = {name: array.reshape(rows, -1) for name, array in actions.items()}
+        mask = None if masks is None else masks[:steps].reshape(rows, -1)
+        return self._sampler.log_prob(np.concatenate(self._seen, 1), mask, self._log_std, flat).reshape(steps, -1)
 
     def state(self) -> np.ndarray:
         return self._state.cpu().numpy().copy()
 
     def clear(self, slots: np.ndarray) -> None:
-        if self.policy.state_size:
-            self._state = self._state.masked_fill(torch.from_numpy(slots).to(self._state.device)[:, None], 0)
+        self._state = self._state.masked_fill(torch.from_numpy(slots).to(self._state.device)[:, None], 0)
 
     @torch.no_grad()
     def _outputs(self, obs: Mapping[str, np.ndarray]) -> np.ndarray:
-        device = self._state.device
-        outputs, _, self._state = self.policy(
-            {key: torch.from_numpy(x).to(device) for key, x in obs.items()}, self._state
-        )
+        tensors = {key: torch.from_numpy(x).to(self._state.device) for key, x in obs.items()}
+        outputs, _, self._state = self.policy(tensors, self._state, memory=self._memory)
         return outputs.cpu().numpy()
 
 
@@ -57,33 +62,20 @@ class NumpyActing(Acting):
 
     def refresh(self) -> None:
         super().refresh()
-        network = self.policy.network
-        modules = [*network.get_submodule("towers.0").modules(), network.output]
-        *self._layers, (weight, bias) = [
-            (layer.weight.detach().numpy(), layer.bias.detach().numpy()[:, None])
-            for layer in modules
-            if isinstance(layer, nn.Linear)
-        ]
-        self._output = weight[:-1], bias[:-1]
-        self._inputs = [(key, each.columns) for key, each in self.policy.input_of.items()]
-        self._activation = _ACTIVATIONS[self.policy.blueprint.config.activation]
+        network: Any = self.policy.network
+        self._chain = Chain(network.chain(0, slice(-1)), network.plain, len(self._state))
+        rows, self._writers = self._chain.inputs, []
+        for key, encode in self.policy.input_of.items():
+            own, rows = rows[: (size := int(np.prod(encode.shape)))], rows[size:]
+            self._writers.append((key, encode.writer(own)))
 
     def _outputs(self, obs: Mapping[str, np.ndarray]) -> np.ndarray:
-        parts = [columns(obs[key]) for key, columns in self._inputs]
-        x = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        with np.errstate(all="ignore"):  # the sampler deals with a policy that has diverged
-            for weight, bias in self._layers:
-                x = weight @ x
-                x += bias
-                self._activation(x)
-            return self._output[0] @ x + self._output[1]
+        for key, write in self._writers:
+            write(obs[key].reshape(len(obs[key]), -1).T)
+        return self._chain.forward()
 
 
 def acting_for(policy: Policy, slots: int, rng: np.random.Generator, epsilon: np.ndarray | None = None) -> Acting:
     """The fastest way to act that suits the policy."""
-    network, config = policy.network, policy.blueprint.config
-    plain = isinstance(network, Network) and [
-        b.kind for b in network.get_submodule("towers.0.branches").children()
-    ] == ["mlp"]
-    fast = plain and not policy.state_size and policy.device.type == "cpu" and config.activation in _ACTIVATIONS
+    fast = isinstance(policy.network, Network) and policy.network.plain and policy.device.type == "cpu"
     return (NumpyActing if fast else Acting)(policy, slots, rng, epsilon)

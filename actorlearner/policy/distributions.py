@@ -34,6 +34,9 @@ class Head(nn.Module):
         for name, array in zip(("cells", "real"), padding(actions) or (None, None), strict=True):
             self.register_buffer(name, None if array is None else torch.tensor(array), persistent=False)
 
+    def log_std_array(self) -> np.ndarray | None:
+        return None if self.log_std is None else self.log_std.detach().cpu().numpy().copy()
+
     def choices(self, outputs: Tensor, mask: Tensor | None = None, fill: float = ILLEGAL) -> Tensor:
         """The logits as [choices, largest size, N]. `mask` is [N, logits]."""
         logits = outputs if self.log_std is None else outputs[: self._actions.logits]

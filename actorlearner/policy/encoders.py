@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from actorlearner.errors import UsageError
+from actorlearner.policy import arrays
 from actorlearner.policy.fused import dense_tanh
+from actorlearner.policy.still import Screens, Still
 from actorlearner.spaces.observations import SCREEN_SIDE
 
 Activation = Callable[[], nn.Module]
@@ -24,16 +27,20 @@ ACTIVATIONS: dict[str, Activation] = {
 
 
 class MLP(nn.Sequential):
+    fast = False  # see `Policy.speed_up`
+
     def __init__(self, inputs: int, hidden: Sequence[int], activation: Activation) -> None:
         widths = [inputs, *hidden]
         super().__init__(*(layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), activation())))
         self.features = widths[-1]
 
     def forward(self, x: Tensor) -> Tensor:
-        layers = list(self)
-        for dense, activation in zip(layers[::2], layers[1::2], strict=True):
-            fusable = isinstance(dense, nn.Linear) and isinstance(activation, nn.Tanh)
-            x = dense_tanh(dense, x) if fusable else activation(dense(x))  # type: ignore[arg-type]
+        layers: list[Any] = list(self)
+        for layer, activation in zip(layers[::2], layers[1::2], strict=True):
+            if isinstance(layer, nn.Linear) and isinstance(activation, nn.Tanh):
+                x = dense_tanh(layer, x)
+            else:
+                x = activation(arrays.linear(x, layer.weight, layer.bias) if self.fast else layer(x))
         return x
 
 
@@ -46,14 +53,19 @@ class CNN(nn.Module):
         super().__init__()
         self.convolutions, self.features = nn.Sequential(*layers), features
         self.convolutions.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.still = Still(shape, self.convolutions)
         with torch.no_grad():
             flat = self._convolve(torch.zeros(1, *shape)).shape[1]
         self.dense = MLP(flat, [features], activation)
 
-    def _convolve(self, images: Tensor) -> Tensor:
-        return self.convolutions(images.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1)
+    def _convolve(self, images: Tensor | Screens) -> Tensor:
+        x, done = self.still(images) if isinstance(images, Screens) else (images, 0)
+        x = x.permute(0, 3, 1, 2)
+        for layer in list(self.convolutions)[done:]:
+            x = layer(x)
+        return x.permute(0, 2, 3, 1).flatten(1)
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor | Screens) -> Tensor:
         return self.dense(self._convolve(images))
 
 

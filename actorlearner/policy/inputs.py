@@ -1,5 +1,6 @@
 """Turns a stored leaf into the floats that an encoder takes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,12 @@ from torch import Tensor, nn
 from actorlearner.moments import Moments, Total
 from actorlearner.spaces.observations import Leaf
 
+Writer = Callable[[np.ndarray], object]
 CLIP = 10.0
 # Screens are mostly a still background, whose deviation says little about what moves on it.
 _SCREEN_SCALE = 1 / 32
 _MOST_VALUES = 2**18  # that one batch adds to the statistics
+_SETTLED = 2**15  # rows, after which a sample of each batch is enough
 
 
 class Input(nn.Module):
@@ -27,9 +30,13 @@ class Input(nn.Module):
         x = x.reshape(-1, *self.shape).float()
         return x if self._factor == 1 else x * self._factor
 
-    def columns(self, x: np.ndarray) -> np.ndarray:
-        """`forward` in NumPy, flat and transposed: [features, N]."""
-        return x.reshape(len(x), -1).T.astype(np.float32) * np.float32(self._factor)
+    def writer(self, out: np.ndarray) -> Writer:
+        """`forward` in NumPy, flat and transposed: from [entries, N] into `out` [features, N]."""
+        return lambda x: np.multiply(x, np.float32(self._factor), out=out)
+
+    def offset_and_factor(self) -> tuple[Tensor | None, float]:
+        """What `forward` takes from a screen of bytes, and then multiplies it by."""
+        return None, self._factor
 
     def observe(self, values: np.ndarray, counted: np.ndarray, total: Total) -> None:
         """Takes in the rows of `values` [T, B, ...] where `counted` [T, B] is set."""
@@ -48,10 +55,12 @@ class OneHot(Input):
         index = x.reshape(len(x), -1).long() + self.offsets
         return torch.zeros(len(x), *self.shape, device=x.device).scatter_(1, index, 1.0)
 
-    def columns(self, x: np.ndarray) -> np.ndarray:
-        hot = np.zeros((*self.shape, len(x)), np.float32)
-        hot[(x.reshape(len(x), -1).astype(np.int64) + self._offsets).T, np.arange(len(x))] = 1
-        return hot
+    def writer(self, out: np.ndarray) -> Writer:
+        def write(x: np.ndarray) -> None:
+            out[:] = 0
+            out[x.astype(np.int64) + self._offsets[:, None], np.arange(x.shape[1])] = 1
+
+        return write
 
 
 class Normalised(Input):
@@ -80,15 +89,24 @@ class Normalised(Input):
             return x.to(dtype).sub_(self.mean.to(dtype)).mul_(_SCREEN_SCALE)
         return (x.reshape(-1, *self.shape).float() - self.mean).mul_(self.scale).clamp_(-CLIP, CLIP)
 
-    def columns(self, x: np.ndarray) -> np.ndarray:
-        centred = np.subtract(x.reshape(len(x), -1).T, self.mean.numpy().reshape(-1, 1), dtype=np.float32, order="C")
-        centred *= self.scale.numpy().reshape(-1, 1)
-        return centred if self._screen else np.minimum(np.maximum(centred, -CLIP, out=centred), CLIP, out=centred)
+    def writer(self, out: np.ndarray) -> Writer:
+        mean, scale = (each.numpy().reshape(-1, 1) for each in (self.mean, self.scale))
+
+        def write(x: np.ndarray) -> None:
+            np.multiply(np.subtract(x, mean, out=out, dtype=np.float32), scale, out=out)
+            if not self._screen:
+                out.clip(-CLIP, CLIP, out=out)
+
+        return write
+
+    def offset_and_factor(self) -> tuple[Tensor | None, float]:
+        return self.mean, _SCREEN_SCALE
 
     def observe(self, values: np.ndarray, counted: np.ndarray, total: Total) -> None:
         size, rows = len(self.moments.mean), np.flatnonzero(counted)
-        if len(rows) * size > _MOST_VALUES:  # an odd stride, so that it does not keep to a few columns
-            rows = rows[:: (len(rows) // max(4, _MOST_VALUES // size)) | 1]
+        most = max(4, _MOST_VALUES // size) if self.moments.count < _SETTLED else max(4, min(256, _MOST_VALUES // size))
+        if len(rows) > most:  # an odd stride, so that it does not keep to a few columns
+            rows = rows[:: (len(rows) // most) | 1]
         self.moments.add(values.reshape(-1, size).take(rows, 0), total)
         if not self.moments.count:
             return

@@ -12,12 +12,13 @@ from torch.nn import functional
 from actorlearner import imports
 from actorlearner.config.schema import PolicyConfig
 from actorlearner.errors import UsageError, suggestion
-from actorlearner.policy import encoders
+from actorlearner.policy import arrays, encoders
 from actorlearner.policy.cores import Core
 from actorlearner.policy.custom import Own
 from actorlearner.spaces.observations import Leaf
 
 _NAMES = ("auto", "mlp", *encoders.IMAGE_ENCODERS)
+_HEADS = slice(-1), slice(-1, None)  # the policy's rows of the output layer, and the value's
 
 
 class Output(NamedTuple):
@@ -88,12 +89,18 @@ class Tower(nn.Module):
 
 
 class Network(nn.Module):
+    fast = False  # see `Policy.speed_up`
+
     def __init__(self, leaves: list[Leaf], outputs: int, config: PolicyConfig) -> None:
         super().__init__()
         towers = [Tower(leaves, config) for _ in range(1 + config.separate_critic)]
         self.towers = nn.ModuleList(towers)
         self.output = nn.Linear(towers[0].features, outputs + 1)  # the last row is the value
         self.state_size = sum(tower.state_size for tower in towers)
+        only_mlp = [branch.kind for branch in towers[0].branches] == ["mlp"] and not self.state_size
+        # The activation, if the network is an MLP that can run in NumPy.
+        self.plain = config.activation if only_mlp and config.activation in arrays.ACTIVATIONS else ""
+        self._layers = [[layer for layer in tower.modules() if isinstance(layer, nn.Linear)] for tower in towers]
         if config.orthogonal_init:
             with torch.no_grad():
                 nn.init.orthogonal_(self.output.weight[:-1], 0.01)
@@ -101,6 +108,13 @@ class Network(nn.Module):
                 self.output.bias.zero_()
 
     def forward(self, inputs: Mapping[str, Tensor], state: Tensor, resets: Tensor | None) -> Output:
+        if self.fast and self.plain and arrays.suits(self.output.weight):
+            x = _joined([each.flatten(1) for each in inputs.values()])
+            if len(self.towers) == 1:
+                outputs, values = arrays.mlp(x, self.chain(0), self.plain).split(len(self.output.weight) - 1)
+            else:
+                outputs, values = (arrays.mlp(x, self.chain(n, rows), self.plain) for n, rows in enumerate(_HEADS))
+            return Output(outputs, values.squeeze(0), state)
         states = state.tensor_split(len(self.towers), 1)
         features, after = zip(
             *(tower(inputs, s, resets) for tower, s in zip(self.towers, states, strict=True)), strict=True
@@ -113,6 +127,11 @@ class Network(nn.Module):
                 outputs = functional.linear(features[0].float(), weight[:-1], bias[:-1]).T.contiguous()
                 values = functional.linear(features[1].float(), weight[-1:], bias[-1:]).T
         return Output(outputs, values.squeeze(0), _joined(list(after)))
+
+    def chain(self, tower: int, rows: slice | None = None) -> list[Tensor]:
+        """The weights and biases of a `plain` network, from its inputs to these rows of its output layer."""
+        last = [each if rows is None else each[rows] for each in (self.output.weight, self.output.bias)]
+        return [each for layer in self._layers[tower] for each in (layer.weight, layer.bias)] + last
 
 
 class OwnNetwork(nn.Module):

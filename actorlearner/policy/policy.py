@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -14,11 +14,13 @@ from actorlearner.errors import EnvFault, UsageError
 from actorlearner.moments import Total
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.distributions import Head
+from actorlearner.policy.encoders import CNN, MLP
 from actorlearner.policy.frontend import Frontend
 from actorlearner.policy.frozen import Earlier, Pretrained
 from actorlearner.policy.inputs import input_for
-from actorlearner.policy.network import Network, Output, OwnNetwork
-from actorlearner.policy.sampling import Sampler
+from actorlearner.policy.network import Branch, Network, Output, OwnNetwork
+from actorlearner.policy.sampling import Sampler, bounded
+from actorlearner.policy.still import Screens
 from actorlearner.rollout import Rollout
 from actorlearner.spaces.actions import one_of
 from actorlearner.spaces.observations import MASK, Leaf
@@ -54,6 +56,18 @@ class Policy(nn.Module):
         self.register_buffer("epsilon", torch.zeros(()))  # of a greedy policy; it travels with the weights
         self.state_size: int = self.network.state_size
         self._small = not self.state_size and not any(leaf.axes for leaf in self.leaves)
+        readers = {branch.keys[0]: branch.encoder for branch in self.network.modules() if isinstance(branch, Branch)}
+        self._fast, self._still = (
+            False,
+            {  # the leaves whose encoders can skip what stands still
+                leaf.key
+                for leaf in self.leaves
+                if leaf.is_screen
+                and leaf.dtype == np.uint8
+                and isinstance(cnn := readers.get(leaf.key), CNN)
+                and cnn.still
+            },
+        )
         self.precision = torch.float32  # of the hidden layers
         self._sampler = Sampler(self.spaces.actions, np.random.default_rng())
 
@@ -61,17 +75,33 @@ class Policy(nn.Module):
     def device(self) -> torch.device:
         return self.epsilon.device
 
+    def speed_up(self) -> Self:
+        """Allows the CPU paths that leave torch. They cannot be traced, hooked or differentiated twice."""
+        self._fast = True
+        for part in self.network.modules():
+            if isinstance(part, Network | MLP):
+                part.fast = True
+        return self
+
     def forward(
-        self, obs: Mapping[str, Tensor], state: Tensor, resets: Tensor | None = None, network: nn.Module | None = None
+        self,
+        obs: Mapping[str, Tensor],
+        state: Tensor,
+        resets: Tensor | None = None,
+        network: nn.Module | None = None,
+        memory: dict[Any, Any] | None = None,
     ) -> Output:
         """`obs` is [T * B, ...] by leaf, as the front end gives it. `state` is [B, S] and `resets` [T, B].
 
-        `network` stands in for the policy's own: a target network, say.
+        `network` stands in for the policy's own: a target network, say. `memory` is that of `Screens`.
         """
+        still = self._still if self._fast and state.is_cpu else ()
         with self._autocast():
-            return (network or self.network)(
-                {key: encode(obs[key]) for key, encode in self.input_of.items()}, state, resets
-            )
+            inputs = {
+                key: Screens(obs[key], len(state), encode, memory) if key in still else encode(obs[key])
+                for key, encode in self.input_of.items()
+            }
+            return (network or self.network)(inputs, state, resets)
 
     def unroll(self, batch: Rollout) -> Unrolled:
         shape, count, beyond = batch.log_prob.shape, batch.log_prob.numel(), None
@@ -101,12 +131,6 @@ class Policy(nn.Module):
         for key, encode in self.input_of.items():
             encode.observe(rollout.obs[key], rollout.counted, total)
 
-    def choose(
-        self, sampler: Sampler, outputs: np.ndarray, mask: Any, epsilon: Any
-    ) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        log_std = self.head.log_std
-        return sampler.draw(outputs, mask, None if log_std is None else log_std.detach().cpu().numpy(), epsilon)
-
     @torch.no_grad()
     def predict(
         self,
@@ -131,10 +155,9 @@ class Policy(nn.Module):
             key: torch.tensor(np.ascontiguousarray(array), device=self.device) for key, array in prepared.items()
         }
         outputs, _, after = self(tensors, torch.tensor(core, dtype=torch.float32, device=self.device))
-        epsilon = 0.0 if deterministic else self.epsilon.item() if self.blueprint.greedy else None
-        actions = self.spaces.actions.for_env(
-            self.choose(self._sampler, outputs.cpu().numpy(), raw.get(MASK), epsilon)[0]
-        )
+        epsilon: Any = 0.0 if deterministic else self.epsilon.item() if self.blueprint.greedy else None
+        drawn = self._sampler.draw(bounded(outputs.cpu().numpy()), raw.get(MASK), self.head.log_std_array(), epsilon)
+        actions = self.spaces.actions.for_env(drawn)
         state = (after.cpu().numpy(), *history) if self.state_size or history else None
         return actions if batched else one_of(actions, 0), state
 

@@ -1,48 +1,65 @@
 """Draws actions from a network's outputs [outputs, N], in NumPy, which is faster than torch at these sizes."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from actorlearner.policy.distributions import ILLEGAL, LOG_ROOT_2PI, LOG_STD_RANGE, padding
 from actorlearner.spaces.actions import Actions
 
 _LARGEST = 1e15
+_NOISE = 2**14  # numbers that are drawn at once
+
+
+def bounded(outputs: np.ndarray) -> np.ndarray:
+    """A policy that has diverged must still act inside the space."""
+    return outputs if np.vdot(outputs, outputs) < _LARGEST**2 else np.nan_to_num(outputs).clip(-_LARGEST, _LARGEST)
 
 
 class Sampler:
+    """Outputs must be `bounded`. Masks are [N, logits], and actions [N, n]."""
+
     def __init__(self, actions: Actions, rng: np.random.Generator) -> None:
         self._actions, self._rng, self._padding = actions, rng, padding(actions)
+        self._noise = np.zeros(0, np.float32)
 
     def draw(
         self, outputs: np.ndarray, mask: np.ndarray | None, log_std: np.ndarray | None, epsilon: np.ndarray | None
-    ) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        """Actions [N, n] and their log-probabilities [N].
-
-        With `epsilon`, they are the best actions but for that chance of a random legal one, and have no probability.
-        """
-        if not np.abs(outputs).max() < _LARGEST:  # a policy that has diverged must still act inside the space
-            outputs = np.nan_to_num(outputs).clip(-_LARGEST, _LARGEST)
-        actions, count = {}, outputs.shape[1]
-        log_prob = np.zeros(count, np.float32)
+    ) -> dict[str, np.ndarray]:
+        """With `epsilon`, the best actions but for that chance of a random legal one."""
+        actions = {}
         if self._actions.sizes:
             logits = self._choices(outputs, mask)
             if epsilon is None:
-                chosen, log_prob = self._categorical(logits)
-            else:
-                chosen = logits.argmax(1)
-                if (explore := self._rng.random(count) < epsilon).any():
-                    chosen[:, explore] = self._categorical(
-                        np.where(logits[..., explore] == np.float32(ILLEGAL), ILLEGAL, 0)
-                    )[0]
-            actions["discrete"] = chosen.T
+                logits = logits + self._gumbel(logits)
+            elif (explore := self._rng.random(logits.shape[-1]) < epsilon).any():
+                logits = np.where(explore & (logits != np.float32(ILLEGAL)), self._gumbel(logits), logits)
+            actions["discrete"] = logits.argmax(1).T
         if log_std is not None:
-            means = outputs[self._actions.logits :].T
-            actions["continuous"] = means
+            means = actions["continuous"] = outputs[self._actions.logits :].T
             if epsilon is None:
-                log_std = log_std.clip(*LOG_STD_RANGE)
                 noise = self._rng.standard_normal(means.shape, np.float32)
-                actions["continuous"] = means + noise * np.exp(log_std)
-                log_prob = log_prob - (0.5 * noise * noise + (log_std + LOG_ROOT_2PI)).sum(1)
-        return actions, log_prob
+                actions["continuous"] = means + noise * np.exp(log_std.clip(*LOG_STD_RANGE))
+        return actions
+
+    def log_prob(
+        self,
+        outputs: np.ndarray,
+        mask: np.ndarray | None,
+        log_std: np.ndarray | None,
+        actions: Mapping[str, np.ndarray],
+    ) -> np.ndarray:
+        found = np.zeros(outputs.shape[1], np.float32)
+        if self._actions.sizes:
+            logits = self._choices(outputs, mask)
+            logits = logits - logits.max(1, keepdims=True)
+            chosen = np.take_along_axis(logits, actions["discrete"].T[:, None], 1)[:, 0]
+            found += (chosen - np.log(np.exp(logits).sum(1))).sum(0)
+        if log_std is not None:
+            log_std = log_std.clip(*LOG_STD_RANGE)
+            noise = (actions["continuous"] - outputs[self._actions.logits :].T) * np.exp(-log_std)
+            found -= (0.5 * noise * noise + (log_std + LOG_ROOT_2PI)).sum(1)
+        return found
 
     def _choices(self, outputs: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
         logits = outputs[: self._actions.logits]
@@ -53,13 +70,10 @@ class Sampler:
         cells, real = self._padding
         return np.where(real, logits[cells], np.float32(ILLEGAL))
 
-    def _categorical(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        choices, _, count = logits.shape
-        logits = logits - logits.max(1, keepdims=True)
-        cumulative = np.exp(logits).cumsum(1)
-        totals = cumulative[:, -1]
-        # In (0, total], so the first entry that reaches it has a probability above zero.
-        level = totals * (1 - self._rng.random((choices, count), np.float32))
-        chosen = (cumulative < level[:, None]).sum(1)
-        log_probs = logits[np.arange(choices)[:, None], chosen, np.arange(count)] - np.log(totals)
-        return chosen, log_probs.sum(0)
+    def _gumbel(self, like: np.ndarray) -> np.ndarray:
+        """Added to logits, it makes the largest a draw from their softmax. It is finite."""
+        if len(self._noise) < like.size:
+            uniform = self._rng.random(max(_NOISE, like.size), np.float32)
+            self._noise = -np.log(-np.log(np.maximum(uniform, np.float32(2**-25))))
+        noise, self._noise = self._noise[: like.size], self._noise[like.size :]
+        return noise.reshape(like.shape)

@@ -66,6 +66,7 @@ def test_acting_in_numpy_agrees_with_torch(name):
     obs = {key: array[0] for key, array in rollouts_of(plan, policy)[0].obs.items()}
     fast, plain = (make(policy, 4, np.random.default_rng(0)) for make in (acting_for, Acting))
     assert type(fast) is NumpyActing
+    torch.testing.assert_close(fast._outputs(obs), plain._outputs(obs))
     torch.testing.assert_close(fast.act(obs), plain.act(obs))
 
 

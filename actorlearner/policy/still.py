@@ -1,0 +1,172 @@
+"""Convolves only where a screen has changed. Most of a game's picture stands still, and so do the features above it.
+
+The results are those of the plain convolutions, up to rounding. Where too much moves, the plain ones take over.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from actorlearner.policy import arrays
+
+MOST_CHANGED = 0.7  # the share of a layer's places above which the plain convolution is faster
+
+
+@dataclass
+class Screens:
+    """Bytes that are not normalised yet, so that only the patches which are needed have to be."""
+
+    pixels: Tensor  # [T * B, H, W, C]
+    width: int  # B: how many rows back the same env's last screen is
+    normalise: Any  # their `Input`
+    # Where an actor keeps its last step's features. They hold only while the weights stay the same.
+    memory: dict[Any, Any] | None = None
+
+
+class Windows:
+    """Which places of its input an unpadded convolution reads for each place of its output."""
+
+    def __init__(self, sides: Sequence[int], layer: nn.Conv2d, entries: int = 1) -> None:
+        """`entries` is the size of one place in what `reach` is given."""
+        rows, columns = (
+            np.arange(0, side - kernel + 1, stride)[:, None] + np.arange(kernel)
+            for side, kernel, stride in zip(sides, layer.kernel_size, layer.stride, strict=True)
+        )
+        self.sides = len(rows), len(columns)
+        self.places = (rows[:, None, :, None] * sides[1] + columns[:, None]).reshape(math.prod(self.sides), -1)
+        self._down = np.eye(sides[0], dtype=np.float32)[rows].sum(1)
+        self._across = np.eye(sides[1], dtype=np.float32)[columns].sum(1).T.repeat(entries, 0)
+
+    def reach(self, changed: np.ndarray) -> np.ndarray:
+        """From the input's changed places to the output's, [N, places]."""
+        across = changed.reshape(-1, len(self._across)).astype(np.float32) @ self._across
+        return (self._down @ across.reshape(len(changed), -1, self.sides[1])).reshape(len(changed), -1) > 0
+
+
+class Still:
+    """Stands in for the first layers of `stack`, in which convolutions and activations take turns."""
+
+    def __init__(self, shape: Sequence[int], stack: nn.Sequential) -> None:
+        self._stack, self._windows = stack, list[Windows]()
+        self._word = np.dtype(f"u{math.gcd(shape[2], 8)}")  # a pixel is compared in as few pieces as can be
+        sides, entries = shape[:2], shape[2] // self._word.itemsize
+        for layer in list(stack)[::2]:
+            if not isinstance(layer, nn.Conv2d) or any(layer.padding):
+                break
+            self._windows.append(Windows(sides, layer, entries))
+            sides, entries = self._windows[-1].sides, 1
+
+    def __bool__(self) -> bool:
+        return bool(self._windows)
+
+    def __call__(self, screens: Screens) -> tuple[Tensor, int]:
+        """Features [N, H, W, C], and how many of the stack's modules have made them."""
+        pixels = screens.pixels.contiguous().numpy()
+        words = pixels.reshape(len(pixels), -1).view(self._word)
+        with torch.autocast("cpu", enabled=False):
+            if screens.memory is None:
+                features, depth = self._along_time(screens, pixels, words)
+            else:
+                features, depth = self._since_last_step(screens, pixels, words, screens.memory.setdefault(self, {}))
+        if not depth:
+            return screens.normalise(screens.pixels), 0
+        return features.view(len(pixels), *self._windows[depth - 1].sides, -1), 2 * depth
+
+    def _along_time(self, screens: Screens, pixels: np.ndarray, words: np.ndarray) -> tuple[Any, int]:
+        """Each screen borrows from the same env's last one, or at first from its neighbour."""
+        width, changed = screens.width, np.ones(words.shape, bool)
+        np.not_equal(words[1:width], words[: width - 1], out=changed[1:width])
+        np.not_equal(words[width:], words[:-width], out=changed[width:])
+        table: Any = None  # the distinct features, and for each place of each screen its row
+        rows: Any = None
+        depth = 0
+        for windows in self._windows:
+            if (changed := windows.reach(changed)).mean() > MOST_CHANGED:
+                break
+            which, where = np.divmod(new := np.flatnonzero(changed), len(windows.places))
+            if depth:
+                patches = _Rows.apply(table, rows.take(windows.places[where] + rows.shape[1] * which[:, None]))
+            else:
+                patches = self._first_patches(screens, pixels, which, where)
+            table, rows = self._layer(depth, patches), np.zeros(changed.shape, np.int64)
+            rows.put(new, np.arange(len(new)))
+            np.maximum.accumulate(rows[:width], out=rows[:width])
+            for before, after in pairwise(rows.reshape(-1, width * rows.shape[1])):
+                np.maximum(before, after, out=after)
+            depth += 1
+        return depth and _Rows.apply(table, rows), depth
+
+    def _since_last_step(
+        self, screens: Screens, pixels: np.ndarray, words: np.ndarray, memory: dict[Any, Any]
+    ) -> tuple[Any, int]:
+        """Mends the features of the last call in place."""
+        before, memory["words"] = memory.get("words"), words.copy()
+        changed = np.ones(words.shape, bool) if before is None else words != before
+        for depth, windows in enumerate(self._windows):
+            changed = windows.reach(changed)
+            if depth == 0 and before is not None and changed.mean() > MOST_CHANGED:
+                memory["stale"] = True
+                return None, 0
+            if memory.get("stale"):
+                changed[:] = True
+            which, where = np.divmod(new := np.flatnonzero(changed), changed.shape[1])
+            if depth:
+                below = memory[depth - 1]
+                read = windows.places[where] + len(below) // len(pixels) * which[:, None]
+                patches = torch.from_numpy(below.take(read, 0)).flatten(1)
+            else:
+                patches = self._first_patches(screens, pixels, which, where)
+            features = self._layer(depth, patches).numpy()
+            if len(new) == changed.size:
+                memory[depth] = features
+            else:
+                memory[depth][new] = features
+        memory["stale"] = False
+        return torch.from_numpy(memory[depth]), depth + 1
+
+    def _first_patches(self, screens: Screens, pixels: np.ndarray, which: np.ndarray, where: np.ndarray) -> Tensor:
+        layer, (rows, columns) = self._stack[0], np.divmod(where, self._windows[0].sides[1])
+        offset, factor = screens.normalise.offset_and_factor()
+        patches = torch.from_numpy(_patches(pixels, layer)[which, rows, columns].view(np.uint8)).flatten(1).float()
+        if offset is not None:
+            patches -= torch.from_numpy(_patches(offset.numpy()[None], layer)[0, rows, columns].view("f4")).flatten(1)
+        return patches.mul_(factor)
+
+    def _layer(self, depth: int, patches: Tensor) -> Tensor:
+        layer: Any = self._stack[2 * depth]
+        weight = layer.weight.permute(0, 2, 3, 1).flatten(1)
+        return self._stack[2 * depth + 1](arrays.linear(patches, weight.float(), layer.bias.float()))
+
+
+def _patches(images: np.ndarray, layer: Any) -> np.ndarray:
+    """A view [N, rows, columns, kernel height], whose items are whole lines of a patch: they are copied at once."""
+    (count, height, width, _), (image, line, pixel, _) = images.shape, images.strides
+    (tall, wide), (down, across) = layer.kernel_size, layer.stride
+    shape = count, (height - tall) // down + 1, (width - wide) // across + 1, tall
+    return np.ndarray(shape, f"V{wide * pixel}", images, 0, (image, down * line, across * pixel, line))
+
+
+class _Rows(torch.autograd.Function):
+    """`table[index]`, flat for each row of `index`. Its backward pass takes half the time of torch's."""
+
+    @staticmethod
+    def forward(context: Any, table: Tensor, index: np.ndarray) -> Tensor:
+        context.index, context.shape = index.ravel(), table.shape
+        return torch.from_numpy(table.detach().numpy().take(index, 0)).flatten(1)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        index, (rows, columns) = context.index, context.shape
+        order = np.sort(index << 32 | np.arange(len(index))) & 0xFFFFFFFF
+        ends = np.bincount(index + 1, minlength=rows + 1).cumsum()[:-1]
+        summed = functional.embedding_bag(
+            torch.from_numpy(order), gradient.reshape(-1, columns), torch.from_numpy(ends), mode="sum"
+        )
+        return summed, None
