@@ -1,11 +1,60 @@
 import re
+import runpy
 import sys
+from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 
-from tests.commands import ROOT, summary
+from tests.commands import ROOT, metrics, summary
 
 EXAMPLES = ROOT / "examples"
+
+
+@pytest.fixture
+def script(monkeypatch, tmp_path, capsys):
+    """Runs an example in this process, and gives what it printed."""
+
+    def run(name, *flags):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", [name, *flags])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize("example", sorted(path.stem for path in EXAMPLES.glob("*.py")))
+def test_every_example_has_a_test(example):
+    tests = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
+    assert re.search(rf"""["'/]{example}(\.py|["'])""", tests), f"no test runs examples/{example}.py"
+
+
+def test_the_sweep_prunes_trials_by_stopping_their_runs(script):
+    pytest.importorskip("optuna")
+    printed = script("optuna_sweep.py", "--trials=7", "--steps=30000")
+    reasons = [summary(run)["stop_reason"] for run in Path("runs").iterdir()]
+    assert set(reasons) == {"steps", "callback"} and f"{reasons.count('callback')} of 7 trials were pruned" in printed
+    assert summary(printed.split()[-1])["stop_reason"] == "steps"
+
+
+@pytest.mark.parametrize("to", ["console", "mlflow", "wandb"])
+def test_the_tracker_is_given_every_report(script, monkeypatch, to):
+    """MLflow and W&B are stand-ins."""
+    monkeypatch.setenv("ACTORLEARNER_ACTORS", "0")
+    monkeypatch.delenv("WANDB_MODE", raising=False)
+    monkeypatch.setitem(sys.modules, "mlflow", mlflow := MagicMock())
+    monkeypatch.setitem(sys.modules, "wandb", wandb := MagicMock())
+    printed = script("tracker.py", f"--to={to}", "--steps=5000")
+    rows = metrics(printed.split()[-1])
+    assert rows
+    for row in rows:
+        if to == "console":
+            assert f"step {row['env_steps']:,}: return {row.get('episode/return', 'not yet')}" in printed
+        else:
+            log = mlflow.log_metrics if to == "mlflow" else wandb.init.return_value.__enter__.return_value.log
+            log.assert_any_call(row, step=row["env_steps"])
+    assert to != "wandb" or wandb.init.call_args.kwargs["mode"] == "offline"
 
 
 @pytest.mark.parametrize(
@@ -35,3 +84,18 @@ def test_the_frozen_resnet_sends_features(train):
     example = EXAMPLES / "frozen_resnet.py"
     result = train(env=f"{example}:Spot", frozen_encoder=f"{example}:ResNet50", envs_per_actor=2, steps=1)
     assert actorlearner.load_policy(result).leaves[0].shape == (2048,)
+
+
+@pytest.mark.slow
+def test_the_frozen_resnet_script_runs_on_a_stand_in(commands, tmp_path):
+    (tmp_path / "transformers.py").write_text("""
+import types, torch
+
+class ResNetModel(torch.nn.Conv2d):
+    from_pretrained = classmethod(lambda cls, name: cls(3, 2048, 1))
+
+    def forward(self, images):
+        return types.SimpleNamespace(pooler_output=super().forward(images.mean((2, 3), keepdim=True)))
+""")
+    run = commands.program(sys.executable, EXAMPLES / "frozen_resnet.py", PYTHONPATH=f"{ROOT}:{tmp_path}")
+    assert re.findall(r"in the (.*): \d+ steps/s", run.ends()) == ["actors", "learner too"]
