@@ -1,0 +1,34 @@
+"""Children are started as they are on macOS and Windows."""
+
+import sys
+
+import pytest
+
+from tests.commands import summary
+
+SCRIPT = """
+import multiprocessing
+import gymnasium as gym
+import psutil
+import actorlearner
+from actorlearner import processes
+
+processes._FORK_SERVER, processes._context = False, multiprocessing.get_context("spawn")
+print("the script runs")
+
+
+def make():
+    print("spawned" if "spawn_main" in " ".join(psutil.Process().cmdline()) else "not spawned", flush=True)
+    return gym.make("CartPole-v1")
+
+
+actorlearner.train(env=make, actors=1, envs_per_actor=2, steps=500, run_dir="run")
+"""
+
+
+@pytest.mark.slow
+def test_a_script_with_no_guard_trains_an_env_of_its_own(commands, tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    lines = commands.program(sys.executable, "script.py").ends().splitlines()
+    assert lines.count("the script runs") == 1 and lines.count("spawned") == 2
+    assert summary(tmp_path / "run")["env_steps"] >= 500
