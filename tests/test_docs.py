@@ -20,7 +20,7 @@ from tests.commands import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The other pages are run by `pytest -m slow`.
-QUICK = {"README.md", "python.md", "own-environment.md", "migrating.md", "algorithms.md", "report.md"}
+QUICK = {"README.md", "python.md", "own-environment.md", "migrating.md", "algorithms.md", "scaling.md"}
 # Only Python blocks and `actorlearner` commands are run: never pip, torchrun, a server or a script, and examples have
 # tests of their own. Nor are those that need another host, a cluster, a GPU or a screen, or that choose an address.
 NEVER_RUN = re.compile(r"^(learner|actor) |(--|\b(?=\w+ ?=))(bind|launcher|render)\b|\bcuda\b|tcp://")
@@ -119,6 +119,7 @@ def earlier_run(tmp_path_factory):
 )
 def test_commands_run(page, earlier_run, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ACTORLEARNER_THREADS", "1")  # more would wait for each other on a busy machine
     monkeypatch.setattr(sys, "path", [*sys.path])
     Path("examples").symlink_to(ROOT / "examples")
     names = {"__name__": "__main__"}

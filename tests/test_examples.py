@@ -97,5 +97,6 @@ class ResNetModel(torch.nn.Conv2d):
     def forward(self, images):
         return types.SimpleNamespace(pooler_output=super().forward(images.mean((2, 3), keepdim=True)))
 """)
-    run = commands.program(sys.executable, EXAMPLES / "frozen_resnet.py", PYTHONPATH=f"{ROOT}:{tmp_path}")
+    variables = {"PYTHONPATH": f"{ROOT}:{tmp_path}", "ACTORLEARNER_THREADS": "1"}
+    run = commands.program(sys.executable, EXAMPLES / "frozen_resnet.py", **variables)
     assert re.findall(r"in the (.*): \d+ steps/s", run.ends()) == ["actors", "learner too"]
