@@ -14,6 +14,7 @@ from actorlearner.runs.period import Period, merged
 from actorlearner.sources import Source
 
 if TYPE_CHECKING:
+    from actorlearner.launch.evaluator import Evaluator
     from actorlearner.learner import Learner
 
 log = logging.getLogger(__name__)
@@ -34,12 +35,14 @@ class Run:
         self._config, self._learner, self._outputs = config.run, learner, outputs
         self.source = Source()  # until the real one has started
         self.callbacks: Sequence[Callable[[dict[str, float]], object]] = ()  # only rank 0 calls them
+        self.evaluator: Evaluator | None = None  # only rank 0 has one
         self._group, self._signal = learner.group, signal
         saved = saved or {}
         self.env_steps, self.version = saved.get("env_steps", 0), saved.get("version", 0)
         self.episodes = Episodes(config.run.episode_window, saved.get("episodes"))
         self.stop_reason: str | None = None
         self.signal = 0
+        self.test: dict[str, Any] | None = None
         self._max_lag, self._first_version = saved.get("max_policy_lag", 0), self.version
         self._earlier = Counter(saved.get("counts", {}))
         self._earlier["dropped"] += self._earlier.pop("queued", 0)
@@ -78,6 +81,9 @@ class Run:
                 break
         self._ended = time.monotonic()
         if self.stop_reason != "callback":  # which has just had one
+            if self.evaluator:
+                with self._group.excused():
+                    self.evaluator.wait()
             self.report()
 
     def record(self, rollout: Rollout, metrics: Mapping[str, Any]) -> None:
@@ -111,6 +117,7 @@ class Run:
             gave_up = self._began is None and now - self._opened > max(config.max_seconds, _LEAST_WAIT)
             vote["out_of_time"] = self.seconds >= config.max_seconds or gave_up
         vote["report"] = self._began is not None and now - self._reported >= config.report_seconds
+        vote["report"] |= bool(rollout and self.evaluator and self.evaluator.has_news)
         vote["save"] = now - self._saved >= config.checkpoint_seconds
         return vote
 
@@ -126,6 +133,8 @@ class Run:
         if (save or votes[0]["report"]) and not self._group.gather(self.report())[0]:
             self.stop_reason = "callback"
             return True
+        if self.evaluator:
+            self.evaluator.start_if_due(self.env_steps)
         if save:
             self._saved, self._saved_steps = time.monotonic(), self.env_steps
             if self._outputs:
@@ -143,7 +152,7 @@ class Run:
 
     def report(self) -> bool:
         """Says whether the callbacks let the run go on."""
-        now = time.monotonic()
+        now, stepped = self._ended or time.monotonic(), self.env_steps > self._reported_steps
         mine = self._period.take(now - self._reported) | self._learner.figures() | self.source.metrics()
         ranks = self._group.gather({"metrics": mine | {"actors": self.source.actors}, "counts": self._own_counts()})
         self._other_ranks = sum((Counter(rank["counts"]) for rank in ranks[1:]), Counter())
@@ -158,6 +167,8 @@ class Run:
             "updates": self._updates(),
         }
         figures = head | self.episodes.take() | merged([rank["metrics"] for rank in ranks])
+        if self.evaluator and stepped:  # or else there is no row to hold them
+            figures |= self.evaluator.figures()
         row = self._outputs.report(figures | {"actor_restarts": self._counts()["restarts"]}, self._learner.policy)
         with self._group.excused():
             answers = [callback(dict(row)) for callback in self.callbacks if row]
@@ -184,6 +195,7 @@ class Run:
             "steps_per_second": self.env_steps / seconds if seconds else 0.0,
             "episodes": self.episodes.count,
             "mean_return_100": self.episodes.mean(100),
+            **({"test": self.test} if self.test else {}),
             "stop_reason": self.stop_reason or "error",
             **({"signal": self.signal} if self.signal else {}),
             "actor_restarts": counts["restarts"],

@@ -213,6 +213,29 @@ class RunConfig:
 
 
 @dataclass(frozen=True)
+class EvalConfig:
+    """Evaluation"""
+
+    eval_every: int | None = option(None, "Score the policy in another process every so many env steps.", least=1)
+    eval_episodes: int = option(10, "Episodes of each evaluation.", least=1)
+    eval_envs: int = option(8, "Envs that an evaluation or the test steps at once.", least=1)
+    eval_stochastic: bool = option(False, "Sample actions as in training, and do not take the best.")
+    eval_max_episode_steps: int = option(30_000, "Cut off an episode that has not ended by then.", least=1)
+    eval_video: bool = option(False, "Put a video of each evaluation and of the test in TensorBoard.")
+    test_episodes: int | None = option(
+        None, "Episodes of the final test; none: --eval-episodes with --eval-every, or else no test.", least=0
+    )
+
+    @property
+    def tested_episodes(self) -> int:
+        return self.test_episodes if self.test_episodes is not None else self.eval_episodes * bool(self.eval_every)
+
+    @property
+    def wanted(self) -> bool:
+        return bool(self.eval_every or self.test_episodes)
+
+
+@dataclass(frozen=True)
 class Config:
     env: EnvConfig
     actor: ActorConfig
@@ -223,6 +246,7 @@ class Config:
     compute: ComputeConfig
     cluster: ClusterConfig
     run: RunConfig
+    evaluation: EvalConfig
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Self:

@@ -22,6 +22,8 @@ def notices(config: Config, defaults: Config, ppo: bool, replays: bool, atari: b
         "an ALE env": (atari, _marked("Atari:")),
         "a network of your own": (own, ["policy_kwargs"]),
         "--core": (options["core"] != "none", ["core_size", "core_layers"]),
+        "--eval-every": (options["eval_every"], ["eval_episodes"]),
+        "--eval-every or --test-episodes": (config.evaluation.wanted, ["eval_envs", "eval_stochastic", "eval_video"]),
     }
     for need, (met, names) in needs.items():
         if not met and (changed := [flag(name) for name in names if options[name] != usual[name]]):

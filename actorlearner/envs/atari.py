@@ -54,5 +54,10 @@ def one(name: str, sticky_actions: float, kwargs: Mapping[str, Any]) -> gym.Env:
     if settings.get("obs_type") == "ram":
         return _Fire(gym.make(name, **settings))
     skip, frames = settings.pop("frameskip", 4), settings.pop("stack_num", FRAMES)
-    env = gym.wrappers.AtariPreprocessing(gym.make(name, frameskip=1, **settings), frame_skip=skip)
+    try:
+        env = gym.wrappers.AtariPreprocessing(gym.make(name, frameskip=1, **settings), frame_skip=skip)
+    except TypeError as error:
+        raise UsageError(
+            f"env {name}, stepped singly: {str(error).split(' was raised')[0]}. See --env-kwargs."
+        ) from None
     return gym.wrappers.FrameStackObservation(_Fire(env), frames, padding_type="zero")

@@ -24,6 +24,17 @@ log = logging.getLogger(__name__)
 CLOSE_SECONDS = 8.0
 
 
+def maker_for(config: EnvConfig, offered: Mapping[str, Any] | None = None) -> EnvMaker:
+    """`offered` is what a factory may ask for: rank, actor_id and device."""
+    if config.env is None:
+        raise UsageError("no env was named. Give --env, or a preset: `actorlearner presets` lists them.")
+    keywords.require_whole(config.env_kwargs, "env_kwargs")
+    keywords.require_whole([each for each in config.wrappers if not isinstance(each, str)], "wrappers")
+    offered = {"rank": 0, "actor_id": 0, "device": "cpu", **(offered or {})}
+    source: Any = config.env
+    return EnvMaker(source, config.env_kwargs, config.wrappers, offered, config.sticky_actions, config.env_threads)
+
+
 def open_batch(
     config: EnvConfig,
     size: int,
@@ -32,15 +43,9 @@ def open_batch(
     workers: int | None = None,
     on_progress: Callable[[], None] = lambda: None,
 ) -> EnvBatch:
-    """`size` envs, not yet reset. `offered` is what a factory may ask for: rank, actor_id and device."""
-    if config.env is None:
-        raise UsageError("no env was named. Give --env, or a preset: `actorlearner presets` lists them.")
-    keywords.require_whole(config.env_kwargs, "env_kwargs")
-    keywords.require_whole([each for each in config.wrappers if not isinstance(each, str)], "wrappers")
-    offered = {"rank": 0, "actor_id": 0, "device": "cpu", **(offered or {})}
-    source: Any = config.env
-    maker = EnvMaker(source, config.env_kwargs, config.wrappers, offered, config.sticky_actions, config.env_threads)
-    frames = config.env_kwargs.get("stack_num", atari.FRAMES) if atari.is_atari(source) else 1
+    """`size` envs, not yet reset."""
+    maker = maker_for(config, offered)
+    frames = config.env_kwargs.get("stack_num", atari.FRAMES) if atari.is_atari(config.env) else 1
     backend, batch = config.env_backend, None
     if backend == "envpool":
         batch = NativeBatch(EnvPool(maker, size, seed), size, frames)
@@ -54,7 +59,7 @@ def open_batch(
         batch = NativeBatch(maker.vector(size), size, frames)
     elif backend == "native":
         raise UsageError(
-            f"env {imports.name_of(source)} has no vector form of its own (with these wrappers and keywords): "
+            f"env {imports.name_of(config.env)} has no vector form of its own (with these wrappers and keywords): "
             "use --env-backend sync or process."
         )
     opened: EnvBatch = batch or LoopBatch(maker.one, size, frames, on_progress)

@@ -41,6 +41,19 @@ class EnvMaker:
             )
         return self._wrapped(env)
 
+    def has_single_form(self) -> bool:
+        """Whether `one` can be called."""
+        source = self._source()
+        return gym.spec(source).entry_point is not None if isinstance(source, str) else not self.is_vectorised()
+
+    def takes(self, keyword: str, if_passed_on: bool) -> bool:
+        """An id, or a factory with **kwargs, passes a keyword on to code that cannot be seen from here."""
+        source = self._source()
+        if isinstance(source, str):
+            return if_passed_on
+        named = imports.parameters(source)
+        return keyword in named or (if_passed_on and any(each.kind is each.VAR_KEYWORD for each in named.values()))
+
     def is_vectorised(self) -> bool:
         """Whether `vector` can be called."""
         source = self._source()

@@ -82,14 +82,15 @@ def start(
             )
         print_messages(known.get("quiet", False))
         return send(Request(options, mode, resume), known)
-    if mode == "train" and (known.get("actors") != 0 or known.get("learners", 1) > 1):
+    scored = known.get("eval_every") or known.get("test_episodes")
+    if scored or (mode == "train" and (known.get("actors") != 0 or known.get("learners", 1) > 1)):
         # Before this process imports torch, so that both do it at once.
         processes.preload("actorlearner.launch.children")
     from actorlearner.launch.ranks import launch
 
     if not resume and _restarted(options.get("run_dir")):
         options = options | {"resume_if_exists": True}
-    outcome = launch(Request(options, mode, resume, callbacks))
+    outcome = launch(Request(options, mode, resume, callbacks, known.get("learners")))
     if outcome.rank == 0 and (resume or options.get("run_dir")):  # or else it would start anew
         slurm.requeue_if_warned(outcome.summary.get("signal"))
     return outcome
@@ -109,6 +110,8 @@ def _restarted(run_dir: str | None) -> bool:
 def _saved_options(run: Path | None) -> dict[str, Any]:
     """Enough of a run to choose its launcher. The checkpoint has the last word."""
     if run is not None:
+        from actorlearner.runs.folder import home_of
+
         with suppress(UsageError):
-            return sources.gather((run.absolute().parent.parent if run.is_file() else run) / "config.toml", {})
+            return sources.gather(home_of(run) / "config.toml", {})
     return {}

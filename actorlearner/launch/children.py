@@ -1,4 +1,4 @@
-"""A supervised actor, wherever it runs, and the usual place: a process on this machine."""
+"""A supervised actor or evaluation, wherever it runs, and the usual place: a process on this machine."""
 
 import multiprocessing
 import os
@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Protocol
@@ -35,11 +36,11 @@ class Child(Protocol):
         """Ends whatever is left of it, and of the processes that its envs started."""
 
 
-def report_of(actor: Actor) -> str:
-    """Runs the actor, and says what went wrong. A report starts with U if starting again cannot help."""
+def report_of(work: Callable[..., None], *args: Connection) -> str:
+    """Does the work, and says what went wrong. A report starts with U if starting again cannot help."""
     print_messages(quiet=True)
     try:
-        actor.run()
+        work(*args)
     except UsageError as error:
         return f"U: {error}"
     except RunFailed as error:
@@ -50,13 +51,17 @@ def report_of(actor: Actor) -> str:
 
 
 class LocalChild:
-    def __init__(self, janitor: Janitor, actor: Actor) -> None:
+    def __init__(self, janitor: Janitor, work: Callable[..., None], name: str, *pipes: Connection) -> None:
         self._janitor, self._report = janitor, ""
         self._errors, theirs = multiprocessing.Pipe(duplex=False)
         with theirs:
-            self._process = processes.start(_main, actor, name=f"actor-{actor.id}", handles=(theirs,))
+            self._process = processes.start(_main, work, name=name, handles=(theirs, pipes))
         self.pid = self._process.pid
         janitor.tell(f"+{self.pid}")
+
+    @classmethod
+    def acting(cls, janitor: Janitor, actor: Actor) -> "LocalChild":
+        return cls(janitor, actor.run, f"actor-{actor.id}")
 
     def waits_for_room(self) -> bool:
         return False
@@ -86,11 +91,11 @@ class LocalChild:
             self._janitor.tell(f"-{self.pid}")
 
 
-def _main(errors: Connection, actor: Actor) -> None:
+def _main(errors: Connection, pipes: tuple[Connection, ...], work: Callable[..., None]) -> None:
     if hasattr(os, "setpgid"):
         os.setpgid(0, 0)
     signal.signal(signal.SIGTERM, _leave)
-    if report := report_of(actor):
+    if report := report_of(work, *pipes):
         errors.send_bytes(report.encode(errors="backslashreplace"))
         sys.exit(1)
 

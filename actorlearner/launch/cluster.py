@@ -12,7 +12,7 @@ from typing import Any
 from actorlearner import algorithms, imports
 from actorlearner.config import combinations, sources
 from actorlearner.config.schema import Config
-from actorlearner.envs.make import EnvMaker
+from actorlearner.envs.backends import maker_for
 from actorlearner.errors import UsageError
 from actorlearner.launch import slurm
 from actorlearner.launch.request import Outcome, Request
@@ -25,9 +25,7 @@ def send(request: Request, known: Mapping[str, Any]) -> Outcome:
     """`known` is the request's options, over those of the run that it resumes."""
     config = combinations.provisional(known)
     sources.refuse(list(combinations.problems(config, algorithms.find(config.algorithm.algo).replays)))
-    if config.env.env is None:
-        raise UsageError("no env was named. Give --env, or a preset: `actorlearner presets` lists them.")
-    EnvMaker(known["env"]).is_vectorised()  # finds it without making one
+    maker_for(config.env).is_vectorised()  # finds it without making one
     if not request.resume:
         _check_paths(config)
     if config.cluster.launcher == "ray" and not find_spec("ray"):
@@ -38,8 +36,7 @@ def send(request: Request, known: Mapping[str, Any]) -> Outcome:
         home = folder.home_of(request.resume)
     elif config.run.run_dir:
         home = Path(config.run.run_dir).expanduser()
-        if not (config.run.resume_if_exists and folder.is_run(home)):
-            folder.refuse_if_taken(home)
+        folder.goes_on(home, config.run.resume_if_exists)
     else:
         home = folder.new_path(imports.name_of(config.env.env), imports.name_of(config.algorithm.algo))
         if config.cluster.print_script:

@@ -48,9 +48,7 @@ def make_plan(request: Request, stack: ExitStack, local_ranks: int | None = None
     """A folder that already holds the run comes back locked. Nothing in it has been changed yet."""
     given, start = anchored(request.options), request.resume
     wanted = Path(given["run_dir"]).expanduser() if given.get("run_dir") else None
-    if start is None and not (wanted and given.get("resume_if_exists") and folder.is_run(wanted)):
-        if wanted:
-            folder.refuse_if_taken(wanted)
+    if start is None and not (wanted and folder.goes_on(wanted, given.get("resume_if_exists", False))):
         return Plan(*resolve(given, request.mode, local_ranks), request.mode), None
     start = start or wanted
     assert start

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -56,12 +56,22 @@ def run_rank(
         announce([])
         run = Run(config, learner, outputs, plan.checkpoint and plan.checkpoint["run"], lambda: signals.received)
         run.callbacks = callbacks
+        if outputs and config.evaluation.wanted:
+            from actorlearner.launch.evaluator import Evaluator
+
+            evaluator = Evaluator(plan, learner.policy, outputs, lambda: signals.received)
+            run.evaluator = outer.enter_context(closing(evaluator))
         plan.forget_checkpoint()
         with _ending(run, outputs, group):
             run.source = supply.start(profile, announce, run.version)
             with profiles.profiled(profile, f"rank-{group.rank}-learner" if group.rank else "learner"):
                 learn(learner, run.source, run)
         supply.finished = run.stop_reason != "signal"
+        if outputs and run.evaluator and run.env_steps and supply.finished:
+            with group.excused():
+                stack.close()  # the actors' cores and simulators are free for the test
+                run.test, run.signal = run.evaluator.test(run.env_steps), signals.received
+                _write_summary(run, outputs)
     if outputs and profile:
         log.info(profiles.summary(profile))
     return outputs.folder.path if outputs else path, run.summary()
@@ -120,9 +130,7 @@ def _end(run: Run, outputs: Outputs, failure: BaseException | None) -> None:
                 log.warning(str(error))
             failure = failure or error
     run.stop_reason = "error" if failure else run.stop_reason
-    summary, best = run.summary(), outputs.saver.best
-    error_text = {"error": str(failure) or type(failure).__name__} if failure else {}
-    outputs.note("summary.json", summary | {"best_checkpoint": best and best.name} | error_text)
+    summary = _write_summary(run, outputs, failure)
     if failure:
         raise failure
     score = "" if summary["mean_return_100"] is None else f", mean return {summary['mean_return_100']:.2f}"
@@ -130,6 +138,13 @@ def _end(run: Run, outputs: Outputs, failure: BaseException | None) -> None:
         f"stopped ({run.stop_reason}): {run.env_steps:,} steps in {summary['train_seconds']:.1f} s, "
         f"{summary['steps_per_second']:,.0f} steps/s{score}. Saved in {outputs.folder.path}"
     )
+
+
+def _write_summary(run: Run, outputs: Outputs, failure: BaseException | None = None) -> dict[str, Any]:
+    summary, best = run.summary(), outputs.saver.best
+    error_text = {"error": str(failure) or type(failure).__name__} if failure else {}
+    outputs.note("summary.json", summary | {"best_checkpoint": best and best.name} | error_text)
+    return summary
 
 
 @contextmanager

@@ -28,7 +28,7 @@ from actorlearner.launch.rank import run_rank
 from actorlearner.launch.request import Outcome, Request
 from actorlearner.launch.signals import Signals
 from actorlearner.launch.watchdog import watched
-from actorlearner.runs import checkpoints
+from actorlearner.runs import checkpoints, folder
 from actorlearner.runs.console import print_messages
 from actorlearner.spaces import Spaces
 
@@ -59,13 +59,8 @@ def launch(request: Request, signals: Signals | None = None) -> Outcome:
 
 def _seat(request: Request) -> Seat | None:
     variables, wanted = os.environ, request.options.get("learners")
-    if (
-        wanted is None
-        and request.resume
-        and (saved := request.resume / "config.toml").is_file()
-        and "SLURM_STEP_ID" in variables
-    ):
-        wanted = sources.gather(saved, {}).get("learners")
+    if wanted is None and "SLURM_STEP_ID" in variables:
+        wanted = request.saved_learners
     if {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= variables.keys() and int(variables["WORLD_SIZE"]) > 1:
         names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
     elif (wanted or 1) > 1 and "SLURM_PROCID" in variables and int(variables.get("SLURM_NTASKS", 1)) > 1:
@@ -84,10 +79,10 @@ def _join(request: Request, seat: Seat, stack: ExitStack, signals: Signals | Non
     signals = signals or stack.enter_context(Signals(second_exits=False))
     options = {**request.options, "learners": seat.size}
     timeout = options.get("rank_timeout", ClusterConfig.rank_timeout)
-    home = Path(request.options.get("run_dir") or request.resume or "runs").expanduser()
-    store = stores.from_environment(seat.rank, home.parent if home.is_file() else home, timeout)
+    home = folder.home_of(Path(options.get("run_dir") or request.resume or "runs").expanduser(), checked=False)
+    store = stores.from_environment(seat.rank, home, timeout)
     group = stack.enter_context(_member(store, seat.rank, seat.size, timeout))
-    stores.forget_address(home.parent if home.is_file() else home)
+    stores.forget_address(home)
     print_messages(options.get("quiet", False), seat.rank)
     with group.excused():
         plan, held = (

@@ -98,10 +98,9 @@ def _await_place(placed: Any, complaint: str, signals: Signals) -> None:
 
 def _outcome(futures: list[Any], workers: list[Any], signals: Signals) -> Outcome:
     told = False
-    while not ray.wait(futures, timeout=0.2)[0]:
+    while not ray.wait(futures[:1], timeout=0.2)[0]:  # rank 0 saves and tests however the others have ended
         if signals.received and not told:
             told = bool([worker.call.remote(_stop, signals.received) for worker in workers])
-    ray.wait(futures[:1])  # rank 0 saves however the others have ended
     ray.wait(futures, num_returns=len(futures), timeout=10)
     results = []
     for rank, future in enumerate(futures):

@@ -4,6 +4,8 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import ray
@@ -11,7 +13,8 @@ from ray.exceptions import RayError
 
 from actorlearner.actor import Actor
 from actorlearner.config.schema import ActorConfig
-from actorlearner.launch.children import report_of
+from actorlearner.launch.children import Child, report_of
+from actorlearner.transport import keys, sockets
 
 _ACTORS_ON_A_GPU = 4
 
@@ -43,14 +46,20 @@ def is_ready(future: Any, seconds: float = 0) -> bool:
     return bool(ray.wait([future], timeout=seconds)[0])
 
 
+def listen(config: ActorConfig) -> tuple[sockets.Listener, Callable[[Actor], Child]]:
+    """A socket for actors on any node, with keys made for it alone, and the way to start such an actor."""
+    made = keys.generate()
+    return sockets.Listener(f"tcp://{address()}:*", made["learner"]), partial(RayChild, config, made["actor"])
+
+
 class RayChild:
     pid: int | None = None
 
-    def __init__(self, config: ActorConfig, actor: Actor) -> None:
+    def __init__(self, config: ActorConfig, key: keys.Key, actor: Actor) -> None:
         gpus = 1 / _ACTORS_ON_A_GPU if config.actor_device.startswith("cuda") else 0
         resources = {"num_cpus": config.actor_threads, "num_gpus": gpus, "scheduling_strategy": "SPREAD"}
         self._worker, self._placed = start_worker(**resources)
-        self._report = self._worker.call.remote(report_of, actor)
+        self._report = self._worker.call.remote(report_of, replace(actor, key=key).run)
 
     def waits_for_room(self) -> bool:
         return not is_ready(self._placed)

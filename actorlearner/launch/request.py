@@ -14,6 +14,7 @@ class Request:
     mode: str = "train"  # or "learner", which starts no actors
     resume: Path | None = None
     callbacks: tuple[Callback, ...] = ()
+    saved_learners: int | None = None  # of the run that is resumed
 
 
 class Outcome(NamedTuple):

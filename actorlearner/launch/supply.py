@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 
 class Supply:
-    """Making it checks and binds, and starts nothing. All that it opens is closed by `stack`."""
+    """Making it checks, binds and starts the janitor; `start` starts the rest. `stack` closes all that it opens."""
 
     def __init__(self, plan: Plan, learner: Learner, stack: ExitStack) -> None:
         self._plan, self._learner, self._stack = plan, learner, stack
@@ -49,30 +49,28 @@ class Supply:
         self._layout = layout_of(config, learner.policy)
         self._check_memory()
         self._listener: sockets.Listener | None = None
-        self._actor_key: keys.Key | None = None  # that this rank hands to the actors that it starts
         if self._has_own and config.actor.actors:
-            self._listener = stack.enter_context(closing(self._listen()))
+            self._listener, self._start_actor = self._listen()
+            stack.callback(self._listener.close)
 
-    def _listen(self) -> sockets.Listener:
+    def _listen(self) -> tuple[sockets.Listener, Callable[[Actor], Child]]:
+        """The socket, and the way to start an actor that may use it."""
         cluster = self._plan.config.cluster
         if cluster.launcher == "ray":
-            from actorlearner.launch.ray_workers import address
+            from actorlearner.launch import ray_workers
 
-            made = keys.generate()
-            self._actor_key = made["actor"]
-            return sockets.Listener(f"tcp://{address()}:*", made["learner"])
-        self._private = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="actorlearner-"))
-        local = f"ipc://{self._private}/s"
+            return ray_workers.listen(self._plan.config.actor)
+        private = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="actorlearner-"))
+        local = f"ipc://{private}/s"
         if os.name != "posix" or len(local.encode()) > 100:
             local = "tcp://127.0.0.1:*"
         key = keys.read(cluster.key, "learner") if cluster.key else None
         bind = cluster.bind and _for_rank(cluster.bind, self._group.rank)
         listener = sockets.Listener(bind, key, cluster.insecure, local if self._local else None)
-        leftovers = [self._private, multiprocessing.util.get_temp_dir()]
+        leftovers = [private, multiprocessing.util.get_temp_dir()]
         if bind and bind.startswith("ipc://"):
             leftovers.append(os.path.abspath(bind.removeprefix("ipc://")))
-        self._janitor = self._stack.enter_context(closing(Janitor(leftovers)))
-        return listener
+        return listener, partial(LocalChild.acting, self._stack.enter_context(closing(Janitor(leftovers))))
 
     def start(self, profile: Path | None, on_change: Callable[[list[int]], None], version: int) -> Source:
         """`on_change` is told the local actors' process ids."""
@@ -112,7 +110,7 @@ class Supply:
         first = Snapshot(self._version, learner.weights.snapshot())
         queuer = Queuer(listener, config.actor, terms, first, profiled(profile, f"{prefix}queuer"))
         stack.callback(lambda: queuer.close(self.finished))
-        if listener.address and not self._actor_key:
+        if listener.address and config.cluster.bind:
             key = ["--key", "actor.key"] if config.cluster.key else []
             command = shlex.join(["actorlearner", "actor", "--connect", sockets.reachable(listener.address), *key])
             wanted = f"{config.actor.actors} actors" if config.actor.lag != "free" and not self._local else "actors"
@@ -120,20 +118,13 @@ class Supply:
         if not self._local:
             return Actors(queuer, config)
         address = listener.local or listener.address or ""
-        actor = Actor(address, self._actor_key, profile=profile, own=config.options(), spec=self._plan.spec)
-        start = self._starter()
+        actor = Actor(address, profile=profile, own=config.options(), spec=self._plan.spec)
+        start = self._start_actor
         supervisor = Supervisor(lambda number: start(replace(actor, id=number)), config, queuer.members, on_change)
         stack.callback(supervisor.close)
         stack.callback(lambda: queuer.close(self.finished))
         stack.callback(supervisor.stand_down)
         return Actors(queuer, config, supervisor)
-
-    def _starter(self) -> Callable[[Actor], Child]:
-        if self._actor_key:
-            from actorlearner.launch.ray_workers import RayChild
-
-            return partial(RayChild, self._plan.config.actor)
-        return partial(LocalChild, self._janitor)
 
     def _check_memory(self) -> None:
         actor = self._plan.config.actor

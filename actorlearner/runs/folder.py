@@ -14,7 +14,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from actorlearner.errors import UsageError
-from actorlearner.runs import checkpoints, files
+from actorlearner.runs import files
 
 log = logging.getLogger(__name__)
 FORMAT = 1
@@ -38,13 +38,21 @@ def _launch() -> str:
     return hashlib.sha256(str(errors[2] if len(errors) > 3 else os.getppid()).encode()).hexdigest()[:16]
 
 
-def home_of(run: Path) -> Path:
+def home_of(run: Path, checked: bool = True) -> Path:
     """The run folder that `run` is, or is a checkpoint of."""
     home = run.absolute().parent.parent if run.is_file() else run
-    if not is_run(home):
+    if checked and not is_run(home):
         hint = "Use it with --warm-start." if run.is_file() else "Name the folder that `train` printed."
         raise UsageError(f"{run} is {'not in a' if run.is_file() else 'no'} run folder. {hint}")
     return home
+
+
+def goes_on(path: Path, resume_if_exists: bool) -> bool:
+    """Whether the run in `path` is to be resumed. If not, the folder must be free for a new one."""
+    if resume_if_exists and is_run(path):
+        return True
+    refuse_if_taken(path)
+    return False
 
 
 def refuse_if_taken(path: Path) -> None:
@@ -102,6 +110,8 @@ class Folder:
 
     def begin(self, mode: str, config: str, step: int) -> None:
         """Readies it for a run that goes on from `step`. Later checkpoints are set aside, not deleted."""
+        from actorlearner.runs import checkpoints  # late, since a launch reads this module before it imports torch
+
         try:
             self.write("run.json", {"format": FORMAT, "mode": mode, "launch": _launch()})
             files.write_text(self.path / "config.toml", config)

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import struct
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -15,7 +16,12 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
 from torch.utils.tensorboard import summary
 
+from actorlearner.config.schema import OPTIONS
+from actorlearner.config.values import bare_type
 from actorlearner.runs import files
+
+# Of the hyperparameter table, which shows only its first few columns at first.
+_FIRST_COLUMNS, _SCORES = ("env", "algo", "lr", "seed", "steps"), ("test/return", "eval/return", "episode/return")
 
 
 class _Board:
@@ -46,15 +52,33 @@ class MetricFiles:
     def table(self, options: Mapping[str, Any], step: int) -> None:
         rows = [f"| {name} | {_as_text(value)} |" for name, value in options.items()]
         self._board.add(summary.text("config", "\n".join(["| Option | Value |", "|---|---|", *rows])), step)
+        # TensorBoard takes the columns and their types from any one run, so all runs give the same.
+        numbers = {name: 0 for name in options if bare_type(OPTIONS[name]) in (int, float)}
+        columns = dict.fromkeys([*_FIRST_COLUMNS, *options], "") | numbers
+        self._board.add(summary.hparams(columns, dict.fromkeys(_SCORES, 0))[0], step)
+        cells = {name: value if name in numbers else str(value) for name, value in options.items() if value is not None}
+        self._board.add(summary.hparams(cells, {})[1], step)
 
     def write(self, row: Mapping[str, float]) -> None:
         files.append(self._path, f"{json.dumps(row)}\n".encode())
+        scores = {name: value for name, value in row.items() if name.startswith("eval/")}
+        self.chart({name: value for name, value in row.items() if name not in scores}, int(row["env_steps"]))
+        if scores:
+            self.chart(scores, int(scores["eval/env_steps"]))
+
+    def chart(self, figures: Mapping[str, float], step: int) -> None:
         values = [
             Summary.Value(tag=name if "/" in name else f"run/{name}", simple_value=value)
-            for name, value in row.items()
-            if name != "env_steps"
+            for name, value in figures.items()
+            if name not in ("env_steps", "eval/env_steps")
         ]
-        self._board.add(Summary(value=values), int(row["env_steps"]))
+        self._board.add(Summary(value=values), step)
+
+    def film(self, tag: str, gif: bytes, step: int) -> None:
+        """TensorBoard has no videos, but its page plays an image that is a GIF."""
+        width, height = struct.unpack_from("<HH", gif, 6)
+        image = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=gif)
+        self._board.add(Summary(value=[Summary.Value(tag=tag, image=image)]), step)
 
     def histograms(self, parameters: Iterable[tuple[str, Tensor]], step: int) -> None:
         for name, parameter in parameters:

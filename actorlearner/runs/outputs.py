@@ -45,6 +45,14 @@ class Outputs:
                 self._metrics.histograms(policy.named_parameters(), step)
         return row
 
+    def chart(self, figures: Mapping[str, float], step: int) -> None:
+        with self._if_there_is_room():
+            self._metrics.chart(figures, step)
+
+    def film(self, tag: str, gif: bytes, step: int) -> None:
+        with self._if_there_is_room():
+            self._metrics.film(tag, gif, step)
+
     def save(self, state: Callable[[], dict[str, Any]], score: float | None, must: bool) -> None:
         """In the background. Unless it `must`, not while the last one is still being written."""
         if must or not self.saver.busy:

@@ -38,12 +38,12 @@ class Saver:
                 log.warning(f"{error} The run goes on, and will try again.")
 
         self.wait()
-        self._thread = threading.Thread(target=save, args=[_copied(state)], name="saving")
+        self._thread = threading.Thread(target=save, args=[copied(state)], name="saving")
         self._thread.start()
 
     def save_now(self, state: Mapping[str, Any], score: float | None, epoch: bool) -> None:
         self.wait()
-        self._save(_copied(state, copy=False), score, epoch)
+        self._save(copied(state, copy=False), score, epoch)
 
     def wait(self) -> None:
         if self.busy:
@@ -69,9 +69,9 @@ class Saver:
                 file.unlink(missing_ok=True)
 
 
-def _copied(value: Any, copy: bool = True) -> Any:
+def copied(value: Any, copy: bool = True) -> Any:
     if isinstance(value, torch.Tensor):
         return value.detach().to("cpu", copy=copy)
     if isinstance(value, Mapping):
-        return {key: _copied(item, copy) for key, item in value.items()}
-    return [_copied(item, copy) for item in value] if isinstance(value, list | tuple) else value
+        return {key: copied(item, copy) for key, item in value.items()}
+    return [copied(item, copy) for item in value] if isinstance(value, list | tuple) else value

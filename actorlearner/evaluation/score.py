@@ -1,0 +1,46 @@
+"""What some episodes say about a policy."""
+
+import math
+import statistics
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Score:
+    returns: list[float] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    capped: int = 0  # how many of them were cut off
+
+    @property
+    def mean(self) -> float | None:
+        return statistics.fmean(self.returns) if self.returns else None
+
+    @property
+    def interval(self) -> list[float] | None:
+        """Student's 95% confidence interval of the mean. One episode gives none."""
+        if (count := len(self.returns)) < 2:
+            return None
+        half = _student(count - 1) * statistics.stdev(self.returns) / math.sqrt(count)
+        return [statistics.fmean(self.returns) + side * half for side in (-1, 1)]
+
+    def describe(self) -> dict[str, Any]:
+        head = {"episodes": len(self.returns), "mean_return": self.mean, "interval": self.interval}
+        return head | {"capped": self.capped, "returns": self.returns, "lengths": self.lengths}
+
+    def __str__(self) -> str:
+        if not self.returns:
+            return "no episode with a finite return"
+        text = f"mean return {self.mean:.2f} over {len(self.returns)} episode{'s' * (len(self.returns) > 1)}"
+        text += f", {self.capped} of them capped" if self.capped else ""
+        if interval := self.interval:
+            spread = f"deviation {statistics.pstdev(self.returns):.2f}, from {min(self.returns):g}"
+            text += f" (95% interval {interval[0]:.2f} to {interval[1]:.2f}; {spread} to {max(self.returns):g})"
+        return text
+
+
+def _student(freedom: int) -> float:
+    """The 97.5% point of the t distribution, to 0.001: past the first few, by its series in 1 / freedom."""
+    if freedom <= 4:
+        return (12.7062, 4.3027, 3.1824, 2.7764)[freedom - 1]
+    return sum(term / freedom**power for power, term in enumerate((1.95996, 2.37227, 2.82250, 2.55585, 1.58953)))

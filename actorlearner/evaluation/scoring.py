@@ -1,0 +1,85 @@
+"""Plays an exact number of episodes."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import replace
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+
+from actorlearner import processes
+from actorlearner.collector import Collector, Place
+from actorlearner.config.schema import Config
+from actorlearner.errors import UsageError
+from actorlearner.evaluation.score import Score
+from actorlearner.policy.policy import Policy
+
+log = logging.getLogger(__name__)
+# No actor has these incarnations, so their seeds are not those that the policy was trained on.
+TEST, PERIODIC = 2**31, 2**31 + 1
+
+
+class Episode(NamedTuple):
+    slot: int
+    total: float
+    length: int
+    capped: bool
+
+
+def evaluate(
+    policy: Policy,
+    config: Config,
+    seeds: int = TEST,
+    on_progress: Callable[[], None] = lambda: None,
+    watch: Callable[[], bool] | None = None,
+) -> Score:
+    """Whole raw returns, as `config.evaluation` asks. `watch` is called before each step, and False ends it all."""
+    settings, played = config.evaluation, list[Episode]()
+    env = replace(config.env, terminal_on_life_loss=False, env_workers=None)
+    config = replace(config, env=env, algorithm=replace(config.algorithm, exploration="schedule"))
+    # Not every back end can reset one env, so after an episode has been capped the rest are played on new envs.
+    for attempt in count():
+        left = settings.eval_episodes - len(played)
+        layout = {"envs_per_actor": min(settings.eval_envs, left), "rollout_length": 1 if watch else 16}
+        config = replace(config, actor=replace(config.actor, double_buffer=False, **layout))  # type: ignore[arg-type]
+        place = Place(device=str(policy.device), start_version=attempt, incarnation=seeds)
+        processes.seed_globals(place.first_seed(config))
+        with closing(Collector(config, place, on_progress)) as collector:
+            if difference := collector.spaces.differs_from(policy.spaces):
+                raise UsageError(f"the env has {difference}, which the policy was trained on.")
+            collector.attach(policy.eval(), not settings.eval_stochastic)
+            new = sorted(_play(collector, config, left, watch), key=lambda episode: episode.slot)
+        played += new
+        if len(new) == left or not any(episode.capped for episode in new):
+            break
+    kept = [episode for episode in played if math.isfinite(episode.total)]
+    if len(kept) < len(played):
+        log.warning(f"{len(played) - len(kept)} of {len(played)} episodes have no finite return, and are left out")
+    return Score([each.total for each in kept], [each.length for each in kept], sum(each.capped for each in kept))
+
+
+def _play(collector: Collector, config: Config, episodes: int, watch: Callable[[], bool] | None) -> Iterator[Episode]:
+    """Each env gives its first few, since the first to end overall would favour short episodes."""
+    envs, cap = config.actor.envs_per_actor, config.evaluation.eval_max_episode_steps
+    owed = np.bincount(np.arange(episodes) % envs)
+    totals, lengths, told = np.zeros(envs), np.zeros(envs, int), time.monotonic()
+    while owed.any() and (watch is None or watch()):
+        rollout = collector.collect(0)
+        for fault in rollout.faults:
+            log.warning(fault)
+        columns = (rollout.episodes.get(name, ()) for name in ("step", "slot", "return"))
+        exact = {(t, slot): total for t, slot, total in zip(*columns, strict=True)}  # a rollout's rewards are fp32
+        for t, ended in enumerate(rollout.terminated | rollout.truncated):
+            totals += rollout.reward[t]
+            lengths += rollout.valid[t]
+            for slot in np.flatnonzero((ended | (lengths >= cap)) & (owed > 0)).tolist():
+                yield Episode(slot, float(exact.get((t, slot), totals[slot])), int(lengths[slot]), not ended[slot])
+                owed[slot] = owed[slot] - 1 if ended[slot] else 0
+                totals[slot] = lengths[slot] = 0
+        if not watch and owed.any() and time.monotonic() - told > 30:
+            told, longest = time.monotonic(), lengths[owed > 0].max()
+            log.info(f"waiting for {owed.sum()} episodes to end; the longest is at step {longest:,} of {cap:,}")

@@ -1,0 +1,123 @@
+"""Where frames go: an MP4 file, a GIF, or a window. Each takes them one at a time, and keeps none."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from importlib import import_module
+from itertools import count
+from pathlib import Path
+from typing import IO, Any
+
+from PIL import GifImagePlugin, Image, ImageOps
+
+from actorlearner.errors import RunFailed, UsageError
+from actorlearner.runs import files
+
+# Takes a frame and the frames a second, and says whether it wants more. All frames have one size.
+Screen = Callable[[Image.Image, float], bool]
+
+
+@contextmanager
+def video(path: Path) -> Iterator[Screen]:
+    """The file appears only when it is whole."""
+    if not (writer := {".mp4": _mp4, ".gif": gif}.get(path.suffix.lower())):
+        raise UsageError(f"--video takes a name that ends in .mp4 or .gif, not {path}.")
+    if path.is_dir():
+        raise UsageError(f"--video: {path} is a folder.")
+    with ExitStack() as stack:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context(files.replacing(path.absolute()))
+        except OSError as error:
+            raise UsageError(f"--video: cannot write {path}: {error.strerror}.") from None
+        yield stack.enter_context(writer(file))
+
+
+@contextmanager
+def gif(file: IO[bytes], largest: int | None = None) -> Iterator[Screen]:
+    """Pillow's own way to save an animation holds every frame in memory."""
+    numbers = count()
+
+    def add(frame: Image.Image, rate: float) -> bool:
+        number, stride = next(numbers), math.ceil(rate / 50)  # browsers slow down a GIF that is any faster
+        if number % stride == 0:
+            if largest and max(frame.size) > largest:
+                frame = ImageOps.contain(frame, (largest, largest))
+            frame = frame.quantize(method=Image.Quantize.FASTOCTREE)
+            start, end = (10 * round(100 * at / rate) for at in (number, number + stride))
+            parts = [] if number else GifImagePlugin.getheader(frame.copy(), info={"loop": 0})[0]
+            with _writing():
+                file.writelines(parts + GifImagePlugin.getdata(frame, duration=end - start, include_color_table=True))
+        return True
+
+    yield add
+    file.write(b";")
+
+
+@contextmanager
+def _mp4(file: IO[bytes]) -> Iterator[Screen]:
+    ffmpeg, stream = _extra("imageio_ffmpeg", "an .mp4 video"), None
+
+    def add(frame: Image.Image, rate: float) -> bool:
+        nonlocal stream
+        even = ImageOps.expand(frame, (0, 0, frame.width % 2, frame.height % 2))  # H.264 takes no other size
+        with _writing():
+            if stream is None:
+                settings = {"fps": rate, "macro_block_size": 1, "output_params": ["-f", "mp4"]}
+                stream = stack.enter_context(closing(ffmpeg.write_frames(file.name, even.size, **settings)))
+                next(stream)
+            stream.send(even.tobytes())
+        return True
+
+    with ExitStack() as stack:
+        yield add
+    with _writing(), closing(ffmpeg.read_frames(file.name)) as written:
+        next(written)  # the writer does not say if ffmpeg failed after the last frame
+
+
+@contextmanager
+def window(title: str) -> Iterator[Screen]:
+    """Plays at the env's own rate, until it is closed."""
+    pygame = _extra("pygame", "--render")
+    try:
+        pygame.display.init()
+        hidden = pygame.display.get_driver() in ("dummy", "offscreen") and "SDL_VIDEODRIVER" not in os.environ
+    except pygame.error:
+        hidden = True
+    if hidden:
+        pygame.display.quit()
+        raise UsageError("--render needs a display, and there is none here. Use --video FILE, or set DISPLAY.")
+    clock = pygame.time.Clock()
+
+    def show(frame: Image.Image, rate: float) -> bool:
+        if not pygame.display.get_init() or not pygame.display.get_surface():  # an env that closes quits pygame
+            pygame.display.init()
+            pygame.display.set_caption(title)
+            pygame.display.set_mode([side * max(1, 640 // max(frame.size)) for side in frame.size])
+        surface, picture = pygame.display.get_surface(), pygame.image.frombuffer(frame.tobytes(), frame.size, "RGB")
+        surface.blit(pygame.transform.scale(picture, surface.get_size()), (0, 0))
+        pygame.display.flip()
+        clock.tick(rate)
+        return not any(event.type == pygame.QUIT for event in pygame.event.get())
+
+    try:
+        yield show
+    finally:
+        pygame.display.quit()
+
+
+@contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunFailed(f"cannot write the video: {error.strerror or 'ffmpeg failed'}.") from None
+
+
+def _extra(module: str, need: str) -> Any:
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    try:
+        return import_module(module)
+    except ModuleNotFoundError:
+        raise UsageError(f"{need} needs the `video` extra: in the checkout, pip install '.[video]'.") from None

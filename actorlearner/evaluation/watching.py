@@ -1,0 +1,92 @@
+"""Plays episodes on one env that draws itself."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from PIL import Image
+
+from actorlearner import imports
+from actorlearner.config.schema import Config, EnvConfig
+from actorlearner.envs import atari
+from actorlearner.envs.backends import maker_for
+from actorlearner.errors import UsageError
+from actorlearner.evaluation.score import Score
+from actorlearner.evaluation.scoring import evaluate
+from actorlearner.evaluation.screens import Screen
+from actorlearner.policy.policy import Policy
+
+
+def watch(policy: Policy, config: Config, screens: Sequence[Screen], live: bool = False, **settings: Any) -> Score:
+    """`live` says that an env which can only draw in a window of its own may do that."""
+    camera = _Camera(config.env, screens, live)
+    config = replace(config, env=camera.config, evaluation=replace(config.evaluation, eval_envs=1))
+    return evaluate(policy, config, watch=camera.shoot, **settings)
+
+
+class _Camera:
+    def __init__(self, config: EnvConfig, screens: Sequence[Screen], live: bool) -> None:
+        self._name, self._screens, self._wanted = imports.name_of(config.env), screens, True
+        self._size: tuple[int, int] | None = None
+        maker = maker_for(config)
+        with closing(maker.one() if maker.has_single_form() else maker.vector(1)) as env:
+            modes, self._rate = env.metadata.get("render_modes") or (), env.metadata.get("render_fps") or 30
+        if atari.is_atari(config.env):
+            self._rate = 60 / config.env_kwargs.get("frameskip", 4)
+        self._mode = "human" if live and "human" in modes and "rgb_array" not in modes else "rgb_array"
+        asked = {"render_mode": self._mode} if maker.takes("render_mode", self._mode in modes) else {}
+        self.config = replace(
+            config,
+            env_backend="sync" if maker.has_single_form() else "native",
+            env_kwargs=config.env_kwargs | asked,
+            wrappers=(*config.wrappers, self._mount),  # type: ignore[arg-type]
+        )
+
+    def _mount(self, env: Any) -> Any:
+        self._env, inner = env, getattr(env, "unwrapped", env)
+        if getattr(env, "render_mode", None) != self._mode:  # a factory with no such argument
+            for each in getattr(inner, "envs", [inner]):
+                each.unwrapped.render_mode = self._mode
+        return _LastFrame(env, self.shoot) if isinstance(env, gym.Env) else env
+
+    def shoot(self) -> bool:
+        """Says whether to go on."""
+        if self._mode != "human" and self._wanted:  # in that mode an env draws at each step by itself
+            frame = self._frame()
+            self._size = self._size or frame.size
+            self._wanted = all([show(frame.resize(self._size), self._rate) for show in self._screens])  # noqa: C419
+        return self._wanted
+
+    def _frame(self) -> Image.Image:
+        try:
+            drawn = self._env.render()
+        except NotImplementedError:
+            drawn = None
+        except (gym.error.DependencyNotInstalled, ImportError) as error:
+            raise UsageError(f"env {self._name} cannot draw: {error}. The `video` extra has pygame.") from None
+        pixels = np.asarray(drawn if drawn is None or isinstance(self._env, gym.Env) else drawn[0])
+        if pixels.dtype.kind not in "iuf" or pixels.ndim < 2 or pixels.shape[2:] not in ((), (3,), (4,)):
+            raise UsageError(
+                f'env {self._name} cannot draw. With render_mode="rgb_array", its render() must return an image '
+                "of shape (height, width, 3)."
+            )
+        if pixels.dtype.kind == "f" and pixels.max() <= 1:
+            pixels = pixels * 255
+        return Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).convert("RGB")
+
+
+class _LastFrame(gym.Wrapper):
+    """An episode's end is drawn here, since the env is reset in the same step."""
+
+    def __init__(self, env: gym.Env, shoot: Callable[[], bool]) -> None:
+        super().__init__(env)
+        self._shoot = shoot
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        if result[2] or result[3]:
+            self._shoot()
+        return result
