@@ -1,16 +1,19 @@
 """Where frames go: an MP4 file, a GIF, or a window. Each takes them one at a time, and keeps none."""
 
 import math
+import multiprocessing
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from importlib import import_module
 from itertools import count
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import IO, Any
 
 from PIL import GifImagePlugin, Image, ImageOps
 
+from actorlearner import processes
 from actorlearner.errors import RunFailed, UsageError
 from actorlearner.runs import files
 
@@ -78,33 +81,49 @@ def _mp4(file: IO[bytes]) -> Iterator[Screen]:
 
 @contextmanager
 def window(title: str) -> Iterator[Screen]:
-    """Plays at the env's own rate, until it is closed."""
-    pygame = _extra("pygame", "--render")
-    try:
-        pygame.display.init()
-        hidden = pygame.display.get_driver() in ("dummy", "offscreen") and "SDL_VIDEODRIVER" not in os.environ
-    except pygame.error:
-        hidden = True
-    if hidden:
-        pygame.display.quit()
-        raise UsageError("--render needs a display, and there is none here. Use --video FILE, or set DISPLAY.")
-    clock = pygame.time.Clock()
+    """Plays at the env's own rate, until it is closed. In a process of its own, since envs quit pygame."""
+    _extra("pygame", "--render")
+    ours, theirs = multiprocessing.Pipe()
+    with theirs:
+        process = processes.start(_show, title, name="window", handles=(theirs,))
+
+    def is_open() -> bool:
+        with suppress(EOFError, OSError):
+            return bool(ours.recv_bytes())
+        return False
 
     def show(frame: Image.Image, rate: float) -> bool:
-        if not pygame.display.get_init() or not pygame.display.get_surface():  # an env that closes quits pygame
-            pygame.display.init()
-            pygame.display.set_caption(title)
-            pygame.display.set_mode([side * max(1, 640 // max(frame.size)) for side in frame.size])
-        surface, picture = pygame.display.get_surface(), pygame.image.frombuffer(frame.tobytes(), frame.size, "RGB")
-        surface.blit(pygame.transform.scale(picture, surface.get_size()), (0, 0))
-        pygame.display.flip()
-        clock.tick(rate)
-        return not any(event.type == pygame.QUIT for event in pygame.event.get())
+        with suppress(OSError):
+            ours.send((frame.tobytes(), frame.size, rate))
+        return is_open()
 
     try:
+        if not is_open():
+            raise UsageError("--render needs a display, and there is none here. Use --video FILE, or set DISPLAY.")
         yield show
     finally:
-        pygame.display.quit()
+        ours.close()
+        process.join(2)
+        process.kill()
+
+
+def _show(pipe: Connection, title: str) -> None:
+    import pygame
+
+    with suppress(EOFError, OSError, pygame.error):
+        pygame.display.init()
+        if pygame.display.get_driver() in ("dummy", "offscreen") and "SDL_VIDEODRIVER" not in os.environ:
+            return
+        pygame.display.set_caption(title)
+        clock = pygame.time.Clock()
+        while not any(event.type == pygame.QUIT for event in pygame.event.get()):
+            pipe.send_bytes(b"open")
+            pixels, size, rate = pipe.recv()
+            zoomed = [side * max(1, 640 // max(size)) for side in size]
+            surface = pygame.display.get_surface() or pygame.display.set_mode(zoomed)
+            surface.blit(pygame.transform.scale(pygame.image.frombuffer(pixels, size, "RGB"), zoomed), (0, 0))
+            pygame.display.flip()
+            clock.tick(rate)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Plays episodes on one env that draws itself."""
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -24,7 +25,14 @@ def watch(policy: Policy, config: Config, screens: Sequence[Screen], live: bool 
     """`live` says that an env which can only draw in a window of its own may do that."""
     camera = _Camera(config.env, screens, live)
     config = replace(config, env=camera.config, evaluation=replace(config.evaluation, eval_envs=1))
-    return evaluate(policy, config, watch=camera.shoot, **settings)
+    # An env that draws with pygame would look for a display and a sound card, and complain on a server.
+    unset = set() if camera.mode == "human" else {"SDL_VIDEODRIVER", "SDL_AUDIODRIVER"} - os.environ.keys()
+    os.environ.update(dict.fromkeys(unset, "dummy"))
+    try:
+        return evaluate(policy, config, watch=camera.shoot, **settings)
+    finally:
+        for name in unset:
+            del os.environ[name]
 
 
 class _Camera:
@@ -36,8 +44,8 @@ class _Camera:
             modes, self._rate = env.metadata.get("render_modes") or (), env.metadata.get("render_fps") or 30
         if atari.is_atari(config.env):
             self._rate = 60 / config.env_kwargs.get("frameskip", 4)
-        self._mode = "human" if live and "human" in modes and "rgb_array" not in modes else "rgb_array"
-        asked = {"render_mode": self._mode} if maker.takes("render_mode", self._mode in modes) else {}
+        self.mode = "human" if live and "human" in modes and "rgb_array" not in modes else "rgb_array"
+        asked = {"render_mode": self.mode} if maker.takes("render_mode", self.mode in modes) else {}
         self.config = replace(
             config,
             env_backend="sync" if maker.has_single_form() else "native",
@@ -47,14 +55,14 @@ class _Camera:
 
     def _mount(self, env: Any) -> Any:
         self._env, inner = env, getattr(env, "unwrapped", env)
-        if getattr(env, "render_mode", None) != self._mode:  # a factory with no such argument
+        if getattr(env, "render_mode", None) != self.mode:  # a factory with no such argument
             for each in getattr(inner, "envs", [inner]):
-                each.unwrapped.render_mode = self._mode
+                each.unwrapped.render_mode = self.mode
         return _LastFrame(env, self.shoot) if isinstance(env, gym.Env) else env
 
     def shoot(self) -> bool:
         """Says whether to go on."""
-        if self._mode != "human" and self._wanted:  # in that mode an env draws at each step by itself
+        if self.mode != "human" and self._wanted:  # in that mode an env draws at each step by itself
             frame = self._frame()
             self._size = self._size or frame.size
             self._wanted = all([show(frame.resize(self._size), self._rate) for show in self._screens])  # noqa: C419

@@ -20,8 +20,7 @@ from actorlearner.config.schema import OPTIONS
 from actorlearner.config.values import bare_type
 from actorlearner.runs import files
 
-# Of the hyperparameter table, which shows only its first few columns at first.
-_FIRST_COLUMNS, _SCORES = ("env", "algo", "lr", "seed", "steps"), ("test/return", "eval/return", "episode/return")
+_SCORES = ("test/return", "eval/return", "episode/return")  # in the hyperparameter table
 
 
 class _Board:
@@ -54,7 +53,7 @@ class MetricFiles:
         self._board.add(summary.text("config", "\n".join(["| Option | Value |", "|---|---|", *rows])), step)
         # TensorBoard takes the columns and their types from any one run, so all runs give the same.
         numbers = {name: 0 for name in options if bare_type(OPTIONS[name]) in (int, float)}
-        columns = dict.fromkeys([*_FIRST_COLUMNS, *options], "") | numbers
+        columns = dict.fromkeys(options, "") | numbers
         self._board.add(summary.hparams(columns, dict.fromkeys(_SCORES, 0))[0], step)
         cells = {name: value if name in numbers else str(value) for name, value in options.items() if value is not None}
         self._board.add(summary.hparams(cells, {})[1], step)

@@ -5,13 +5,14 @@ import subprocess
 
 import numpy as np
 import pytest
-from PIL import Image, ImageSequence
+from PIL import Image, ImageGrab, ImageSequence
 
 import actorlearner
 from actorlearner.cli import main
 from actorlearner.evaluation.score import Score
 from actorlearner.runs import checkpoints
 from tests.commands import ROOT
+from tests.evaluation.drawn import Drawn
 
 CARTPOLE = ROOT / "tests/fixtures/format-1/ppo"
 DRAWN = "tests.evaluation.drawn:"
@@ -119,16 +120,21 @@ def test_a_refusal_leaves_an_older_video_whole(run, tmp_path, monkeypatch, capsy
 
 @pytest.mark.skipif(not shutil.which("Xvfb"), reason="needs Xvfb")
 def test_render_opens_a_window_or_says_that_there_is_no_display(run, monkeypatch, capsys):
-    pygame = pytest.importorskip("pygame")
+    pytest.importorskip("pygame")
     for name in ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"):
         monkeypatch.delenv(name, raising=False)
     words = ["eval", str(run), "--env", f"{DRAWN}Drawn", "--episodes", "1", "--render"]
     assert main(words) == 2
     assert "needs a display" in capsys.readouterr().err
 
-    seen, flip = [], pygame.display.flip
-    look = lambda: seen.append((pygame.display.get_driver(), pygame.display.get_surface().get_at((9, 9)).r))  # noqa: E731
-    monkeypatch.setattr(pygame.display, "flip", lambda: (flip(), look()))
+    seen = []
+
+    def look(env, action):
+        screen = ImageGrab.grab(xdisplay=os.environ["DISPLAY"])
+        seen.append(screen.getpixel((screen.width // 2, screen.height // 2)))
+        return 0.0
+
+    monkeypatch.setattr(Drawn, "reward", look)
     with subprocess.Popen(
         ["Xvfb", "-displayfd", "1", "-noreset", "-nolisten", "tcp"], stdout=subprocess.PIPE
     ) as server:
@@ -137,4 +143,4 @@ def test_render_opens_a_window_or_says_that_there_is_no_display(run, monkeypatch
             assert main(words) == 0
         finally:
             server.terminate()
-    assert seen == [("x11", red) for red in range(0, 240, 40)]
+    assert seen == [(red, 0, 200) for red in range(0, 200, 40)]
