@@ -47,11 +47,12 @@ class EnvMaker:
         return gym.spec(source).entry_point is not None if isinstance(source, str) else not self.is_vectorised()
 
     def takes(self, keyword: str, if_passed_on: bool) -> bool:
-        """An id, or a factory with **kwargs, passes a keyword on to code that cannot be seen from here."""
+        """A factory with **kwargs passes a keyword on to code that cannot be seen from here."""
         source = self._source()
-        if isinstance(source, str):
-            return if_passed_on
-        named = imports.parameters(source)
+        entry = (
+            (gym.spec(source).entry_point or gym.spec(source).vector_entry_point) if isinstance(source, str) else source
+        )
+        named = imports.parameters(imports.load(entry, "env"))
         return keyword in named or (if_passed_on and any(each.kind is each.VAR_KEYWORD for each in named.values()))
 
     def is_vectorised(self) -> bool:

@@ -61,8 +61,8 @@ class Evaluator:
         figures = {"return": score.mean or 0.0, "length": length, "capped": score.capped, "env_steps": self._step}
         return {f"eval/{name}": value for name, value in figures.items()}
 
-    def wait(self, seconds: float = _LAST_WAIT) -> None:
-        deadline = time.monotonic() + seconds
+    def wait(self, seconds: float | None = None) -> None:
+        deadline = time.monotonic() + (seconds or _LAST_WAIT)
         while self._thread.is_alive() and not self._signal() and time.monotonic() < deadline:
             self._thread.join(0.1)
         self._cancel()

@@ -43,6 +43,9 @@ def vector(num_envs):
     return gym.vector.SyncVectorEnv([Drawn] * num_envs)
 
 
+gym.register("Drawn-v0", lambda: Drawn())
+
+
 class Unwell(Toy):
     """Goes wrong outside the learner's process, and leaves its process id in `folder`."""
 

@@ -80,7 +80,7 @@ def test_all_marks_the_best_and_passes_over_a_damaged_checkpoint(run, score, tmp
     assert ["best" in line for line in capsys.readouterr().out.splitlines()] == [False, True, False]
 
 
-@pytest.mark.parametrize("env", ["Drawn", "asked", "vector"])
+@pytest.mark.parametrize("env", ["Drawn", "Drawn-v0", "asked", "vector"])
 def test_a_gif_has_each_frame_of_each_episode(score, tmp_path, env):
     score(f"--env {DRAWN}{env} --episodes 2 --video", tmp_path / "a.gif")
     with Image.open(tmp_path / "a.gif") as film:

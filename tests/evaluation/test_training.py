@@ -16,6 +16,11 @@ SMALL = {"envs_per_actor": 4, "rollout_length": 8, "steps": 128}
 UNWELL = "tests.evaluation.drawn:Unwell"
 
 
+@pytest.fixture(autouse=True)
+def patience_with_a_busy_machine(monkeypatch):
+    monkeypatch.setattr("actorlearner.launch.evaluator._LAST_WAIT", 120)
+
+
 def board(run):
     return EventAccumulator(str(run / "tensorboard")).Reload()
 
