@@ -15,6 +15,8 @@ class Core(nn.Module):
 
     def forward(self, x: Tensor, state: Tensor, resets: Tensor | None) -> tuple[Tensor, Tensor]:
         """`x` is [T * B, inputs] and `state` [B, S]. The state is cleared after the steps marked in `resets` [T, B]."""
+        if torch.compiler.is_exporting():
+            return self._step(x, state)
         steps = x.float().view(-1, len(state), x.shape[-1])
         parts = state.reshape(len(state), *self._shape).permute(1, 2, 0, 3).contiguous()
         ends = list(range(1, len(steps)))
@@ -28,3 +30,15 @@ class Core(nn.Module):
                 parts = parts.masked_fill(resets[end - 1, :, None], 0)
             outputs.append(output)
         return torch.cat(outputs).flatten(0, 1), parts.permute(2, 0, 1, 3).flatten(1)
+
+    def _step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """One step as plain cells, since tracing a whole RNN fixes its batch size."""
+        layers, parts = self.rnn.num_layers, list(state.split(self.features, 1))
+        for layer in range(layers):
+            weights = [getattr(self.rnn, f"{kind}_{of}_l{layer}") for kind in ("weight", "bias") for of in ("ih", "hh")]
+            if isinstance(self.rnn, nn.LSTM):
+                parts[layer::layers] = torch.lstm_cell(x, parts[layer::layers], *weights)
+            else:
+                parts[layer] = torch.gru_cell(x, parts[layer], *weights)
+            x = parts[layer]
+        return x, torch.cat(parts, 1)

@@ -25,9 +25,9 @@ class Frontend(nn.Module):
         images = [leaf for leaf in leaves if leaf.axes]
         if frozen and not images:
             raise UsageError("--frozen-encoder turns images into features, but the observation has no image.")
-        self._raw, self._steps = list(leaves), [transforms.parse(reference) for reference in references]
-        self._changed = [leaf.key for leaf in images or leaves] if self._steps or frozen else []
-        self.own = nn.ModuleList(step for step in self._steps if isinstance(step, nn.Module))
+        self._raw, self.steps = list(leaves), [transforms.parse(reference) for reference in references]
+        self._changed = [leaf.key for leaf in images or leaves] if self.steps or frozen else []
+        self.own = nn.ModuleList(step for step in self.steps if isinstance(step, nn.Module))
         self.frozen: nn.Module | None = None
         self.register_buffer("_place", torch.zeros(0), persistent=False)
         self.leaves = [self._trace(_laid_out(leaf), frozen) for leaf in leaves]
@@ -47,25 +47,36 @@ class Frontend(nn.Module):
         if not self._changed:
             return prepared, ()
         device, earlier, stacks = self.get_buffer("_place").device, iter(history), []
+
+        def push(step: transforms.Stack, new: Tensor) -> Tensor:
+            before = torch.as_tensor(next(earlier), device=device) if history else None
+            stack = step.push(new, before, torch.from_numpy(fresh))
+            stacks.append(stack.cpu().numpy())
+            return stack
+
         with torch.no_grad():
             for key in self._changed:
                 x = torch.tensor(np.ascontiguousarray(prepared[key]), device=device)
-                for step in self._steps:
-                    if isinstance(step, transforms.Stack):
-                        before = torch.as_tensor(next(earlier), device=device) if history else None
-                        x = step.push(x if x.ndim == 4 else x.reshape(len(x), -1), before, torch.from_numpy(fresh))
-                        stacks.append(x.cpu().numpy())
-                    else:
-                        x = step(x)
-                prepared[key] = (self.frozen(x) if self.frozen else x).cpu().numpy()
+                prepared[key] = self.transform(key, x, push).cpu().numpy()
         return prepared, tuple(stacks)
+
+    def transform(self, key: str, x: Tensor, push: Callable[[transforms.Stack, Tensor], Tensor]) -> Tensor:
+        """One leaf, with channels last, through the transforms and the frozen encoder. `push` keeps the stacks."""
+        if key not in self._changed:
+            return x
+        for step in self.steps:
+            if isinstance(step, transforms.Stack):
+                x = push(step, x if x.ndim == 4 else x.reshape(x.shape[0], -1))
+            else:
+                x = step(x)
+        return self.frozen(x) if self.frozen else x
 
     @torch.no_grad()
     def _trace(self, leaf: Leaf, frozen: Callable[[Leaf], nn.Module] | None) -> Leaf:
         """What the steps make of a leaf, found by running them."""
         if leaf.key not in self._changed:
             return leaf
-        for step in self._steps:
+        for step in self.steps:
             if isinstance(step, transforms.Stack):
                 shape, n = leaf.shape if len(leaf.shape) == 3 else (int(np.prod(leaf.shape)),), step.frames
                 sizes = {"sizes": leaf.sizes * n, "starts": leaf.starts * n}

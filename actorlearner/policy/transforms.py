@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -58,16 +59,37 @@ def grey(images: Tensor) -> Tensor:
         return images
     if images.ndim != 4 or images.shape[-1] != 3:
         raise UsageError(f"the transform grey needs RGB images, not shape {tuple(images.shape[1:])}.")
-    return _like(images.float() @ torch.tensor([[0.299], [0.587], [0.114]], device=images.device), images)
+    luma = images.float() @ torch.tensor([[0.299], [0.587], [0.114]], device=images.device)
+    # Bytes give whole thousandths. Left alone, an exact half would round up on one machine and down on another.
+    return _like(luma.add_(0.0005) if images.dtype == torch.uint8 else luma, images)
 
 
 def resize(images: Tensor, size: tuple[int, int]) -> Tensor:
     if images.ndim != 4:
         raise UsageError(f"the transform resize needs images, not shape {tuple(images.shape[1:])}.")
     planes = images.permute(0, 3, 1, 2)
+    if torch.compiler.is_exporting():
+        return _resized_by_products(planes, size).permute(0, 2, 3, 1)
     if not (images.dtype == torch.uint8 and images.is_cpu):
         planes = planes.float()
     return _like(functional.interpolate(planes, size, mode="bilinear", antialias=True).permute(0, 2, 3, 1), images)
+
+
+def _resized_by_products(planes: Tensor, size: tuple[int, int]) -> Tensor:
+    """The same as two matrix products, because ONNX's Resize gives other pixels. Bytes follow torch's fixed point."""
+    in_bytes = planes.dtype == torch.uint8
+    x = planes.double() if in_bytes else planes.float()
+    for after in reversed(size):
+        scale = x.shape[-1] / after
+        distances = np.arange(0.5, x.shape[-1])[:, None] - np.arange(0.5, after) * scale
+        weights = np.maximum(1 - np.abs(distances) / max(scale, 1), 0)
+        weights /= weights.sum(0)
+        if in_bytes:
+            unit = 2 ** next((bits for bits in range(22) if weights.max() * 2 ** (bits + 1) + 0.5 >= 2**15), 22)
+            weights = np.floor(weights * unit + 0.5) / unit
+        x = (x @ torch.tensor(weights, dtype=x.dtype)).mT
+        x = (x + 0.5).floor().clamp(max=255) if in_bytes else x
+    return x.to(torch.uint8) if in_bytes else x
 
 
 def crop(images: Tensor, top: int, left: int, height: int, width: int) -> Tensor:

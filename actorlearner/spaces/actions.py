@@ -15,8 +15,8 @@ class Actions:
         self.space = space
         self.sizes: list[int] = []  # of each discrete choice
         self.continuous = 0
-        self._columns: dict[Path, slice] = {}
-        self._affine: dict[Path, tuple[np.ndarray, np.ndarray]] = {}
+        self.columns: dict[Path, slice] = {}  # of each part, in `discrete` or in `continuous`
+        self.affine: dict[Path, tuple[np.ndarray, np.ndarray]] = {}  # each Box's centre and half range
         for path, part in walk(space, declared=True):
             if isinstance(part, spaces.Box):
                 self._add_box(path, part)
@@ -32,7 +32,7 @@ class Actions:
                     f"{spell('action', path)} is a {type(part).__name__} space, which is not supported. "
                     "Use Discrete, MultiDiscrete, MultiBinary or Box, alone or in a Dict or Tuple."
                 )
-            self._columns[path] = slice(len(self.sizes), len(self.sizes) + len(sizes))
+            self.columns[path] = slice(len(self.sizes), len(self.sizes) + len(sizes))
             self.sizes += sizes
         ends = np.cumsum(self.sizes, dtype=int).tolist()
         # Where each discrete choice lies among a network's outputs. The continuous means follow them.
@@ -48,8 +48,8 @@ class Actions:
         bounded = (np.abs(low) < 1e9) & (np.abs(high) < 1e9)
         with np.errstate(invalid="ignore", over="ignore"):
             centre = np.where(bounded, (low + high) / 2, np.clip(0.0, low, high))
-            self._affine[path] = centre, np.where(bounded, (high - low) / 2, 1.0)
-        self._columns[path] = slice(self.continuous, self.continuous + low.size)
+            self.affine[path] = centre, np.where(bounded, (high - low) / 2, 1.0)
+        self.columns[path] = slice(self.continuous, self.continuous + low.size)
         self.continuous += low.size
 
     def layout(self) -> dict[str, tuple[int, np.dtype]]:
@@ -65,15 +65,15 @@ class Actions:
         return self._nest(self.space, (), actions)
 
     def _nest(self, space: Any, path: Path, actions: Mapping[str, np.ndarray]) -> Any:
-        if path not in self._columns:
+        if path not in self.columns:
             if isinstance(space, spaces.Dict):
                 return {key: self._nest(part, (*path, key), actions) for key, part in space.items()}
             return tuple(self._nest(part, (*path, index), actions) for index, part in enumerate(space))
-        if path not in self._affine:
-            chosen = actions["discrete"][:, self._columns[path]].reshape(-1, *space.shape)
+        if path not in self.affine:
+            chosen = actions["discrete"][:, self.columns[path]].reshape(-1, *space.shape)
             return (chosen + getattr(space, "start", 0)).astype(space.dtype, copy=False)
-        centre, half_range = self._affine[path]
-        values = centre + half_range * actions["continuous"][:, self._columns[path]].reshape(-1, *space.shape)
+        centre, half_range = self.affine[path]
+        values = centre + half_range * actions["continuous"][:, self.columns[path]].reshape(-1, *space.shape)
         if space.dtype.kind != "f":
             values = values.round()
         return values.clip(space.low, space.high).astype(space.dtype)
@@ -94,8 +94,8 @@ class Actions:
 
     def _pieces(self, mask: Any, batch: tuple[int, ...]) -> Iterator[np.ndarray]:
         """A nested mask by the space's keys. A part that it lacks is all legal."""
-        for path, columns in self._columns.items():
-            if path not in self._affine:
+        for path, columns in self.columns.items():
+            if path not in self.affine:
                 piece = mask
                 for key in path:
                     piece = piece.get(key) if isinstance(piece, Mapping) else None if piece is None else piece[key]

@@ -1,0 +1,82 @@
+"""Plays random observations through a written file and through `predict`, and compares the two."""
+
+from collections.abc import Iterable, Sequence
+from copy import deepcopy
+from functools import reduce
+from operator import getitem
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from actorlearner.errors import RunFailed
+from actorlearner.export.formats import Runner
+from actorlearner.export.standalone import Standalone
+from actorlearner.spaces.description import Path, walk
+
+BATCHES, STEPS = (1, 7), 13
+# Rounding in a deep network stays far below this share of a value's size, and a fault goes far above it.
+_TOLERANCE = 1e-3
+
+
+def first_inputs(module: Standalone, count: int, rng: np.random.Generator) -> list[np.ndarray]:
+    """Random observations and masks, and the initial state."""
+    known, parts = module.policy.spaces, dict(walk(module.policy.observation_space))
+    inputs = [_sample(parts[leaf.path], count, rng).astype(leaf.dtype) for leaf in known.leaves]
+    if known.mask:
+        inputs.append(rng.random((count, known.actions.logits)) < 0.5)
+        for choice in known.actions.choices:
+            inputs[-1][np.arange(count), rng.integers(choice.start, choice.stop, count)] = True
+    return inputs + [np.zeros((count, module.state_size), np.float32)] * bool(module.state_size)
+
+
+def compare(module: Standalone, run: Runner) -> tuple[float, int]:
+    """The largest difference in a real-valued action, and how many whole-number ones differ, as a near tie may."""
+    policy, rng, largest, ties = module.policy, np.random.default_rng(0), 0.0, 0
+    paths = [leaf.path for leaf in policy.spaces.leaves]
+    for count in BATCHES:
+        state, results = None, list[np.ndarray]()
+        for step in range(STEPS):
+            inputs, fresh = first_inputs(module, count, rng), rng.random(count) < 0.2
+            if step and module.state_size:
+                inputs[-1] = results[-1] * ~fresh[:, None]
+            mask = inputs[len(paths)] if policy.spaces.mask else None
+            actions, state = policy.predict(_nested(zip(paths, inputs, strict=False)), state, fresh, True, mask)
+            results = list(run(inputs))
+            pairs = [(reduce(getitem, path, actions), got) for path, got in zip(module.parts, results, strict=False)]
+            if state:
+                _difference("next_state", state[0], results[-1][:, : policy.state_size])
+            for name, (wanted, got) in zip(module.outputs, pairs, strict=False):
+                if wanted.dtype.kind == "f":
+                    largest = max(largest, _difference(name, wanted, got))
+                elif (ties := ties + int((wanted != got).sum())) > 1:
+                    raise RunFailed(f"its {name} is not the one that `predict` chooses")
+    return largest, ties
+
+
+def _difference(name: str, wanted: np.ndarray, got: np.ndarray) -> float:
+    difference = float(np.abs(wanted - got).max(initial=0))
+    if not difference <= _TOLERANCE * np.abs(wanted).max(initial=1):
+        raise RunFailed(f"its {name} differs from that of `predict` by {difference:.2g}")
+    return difference
+
+
+def _sample(space: Space, count: int, rng: np.random.Generator) -> np.ndarray:
+    if not isinstance(space, spaces.Box):
+        space = deepcopy(space)
+        space.seed(int(rng.integers(2**31)))
+        return np.stack([space.sample() for _ in range(count)])
+    # Not Gymnasium's samples: bounds such as the largest float32 mean "none", and values near them overflow.
+    low, high = space.low.astype(float), space.high.astype(float)
+    bounded, centre = (np.abs(low) < 1e4) & (np.abs(high) < 1e4), np.clip(0.0, low, high)
+    ends = np.where(bounded, low, centre - 2), np.where(bounded, high, centre + 2)
+    values = rng.uniform(*ends, (count, *space.shape)).clip(low, high)
+    return values if np.dtype(space.dtype).kind == "f" else values.round()
+
+
+def _nested(leaves: Iterable[tuple[Path, np.ndarray]]) -> Any:
+    root: dict[Any, Any] = {}
+    for path, array in leaves:
+        keys: Sequence[Any] = (None, *path)
+        reduce(lambda level, key: level.setdefault(key, {}), keys[:-1], root)[keys[-1]] = array
+    return root[None]

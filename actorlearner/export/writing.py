@@ -1,0 +1,82 @@
+"""Writes a policy's file, and keeps it only if it acts as the policy does."""
+
+import inspect
+import re
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from actorlearner.errors import RunFailed, UsageError
+from actorlearner.export import agreement, formats
+from actorlearner.export.standalone import Standalone
+from actorlearner.policy.policy import Policy
+from actorlearner.runs import files
+
+
+def export(policy: Policy, path: Path) -> str:
+    """Returns a description of the file, whose format its suffix names."""
+    module, (write, read) = Standalone(policy), formats.FORMATS[path.suffix.lower()]
+    example = agreement.first_inputs(module, 3, np.random.default_rng(0))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with files.replacing(path) as file, formats.silence():
+            write(formats.trace(module, example), module, file)
+            file.seek(0)
+            run = read(file.read())
+            largest, ties = agreement.compare(module, run)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror or error}.") from None
+    except RunFailed as error:
+        raise RunFailed(
+            f"{path} was not written, because {error}. A network or transform of your own must give the same "
+            "result for the same input, and compute it with torch alone."
+        ) from None
+    except Exception as error:  # tracers, converters and runtimes share no class of error
+        raise UsageError(_untraceable(error, policy, path)) from None
+    rows = [("input", *each) for each in zip(module.inputs, example, strict=True)]
+    rows += [("output", *each) for each in zip(module.outputs, run(example), strict=True)]
+    width = max(len(name) for _, name, _ in rows)
+    lines = [f"  {side:6}  {name:{width}}  {x.dtype!s:7}  {_shape(x)}" for side, name, x in rows]
+    if module.state_size:
+        lines.append("Start state at zeros, pass next_state back in, and zero an env's row when its episode starts.")
+    found = f"differ by at most {largest:.1e}" if largest else "are the same"
+    lines.append(
+        f"On {sum(agreement.BATCHES) * agreement.STEPS} random observations its actions and the policy's {found}"
+        f"{', but for one choice' if ties else ''}."
+    )
+    return "\n".join([f"Wrote {path} ({path.stat().st_size / 1e3:,.0f} kB)", *lines])
+
+
+def _shape(array: np.ndarray) -> str:
+    return f"[{', '.join(['batch', *map(str, array.shape[1:])])}]"
+
+
+def _untraceable(error: BaseException, policy: Policy, path: Path) -> str:
+    chain = list(_causes(error))
+    reason = re.sub(r"\x1b\[\d+m", "", str(chain[-1])).strip().partition("\n")[0][:300]
+    if "Constraints violated" in str(error):
+        reason = "it depends on the batch size"
+    parts = [*policy.modules(), *policy.frontend.steps]
+    functions: list[Any] = [part.forward if isinstance(part, nn.Module) else part for part in parts]
+    theirs = {
+        inspect.unwrap(function).__code__.co_filename
+        for function in functions
+        if hasattr(function, "__code__") and function.__module__.partition(".")[0] not in ("torch", "actorlearner")
+    }
+    frames = [frame for each in chain for frame in traceback.extract_tb(each.__traceback__) if frame.filename in theirs]
+    where = f"\n  {frames[-1].filename}, line {frames[-1].lineno}: {frames[-1].line}" if frames else ""
+    other = " A .pt2 file takes more operations than ONNX does." if path.suffix.lower() == ".onnx" else ""
+    return (
+        f"the policy cannot be exported: {reason}{where}\nA network or transform of your own must be torch operations "
+        f"alone: no NumPy, no .item(), and no `if` on a tensor's values or on the batch size.{other}"
+    )
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__
