@@ -1,0 +1,139 @@
+"""Which charts there are, and how each is drawn."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+
+from actorlearner.report.groups import Group, band
+from actorlearner.report.records import legible
+from actorlearner.report.tables import PARTS, shares
+
+_COLOURS = (
+    "#2369bd",
+    "#e8710a",
+    "#1a9668",
+    "#d1344b",
+    "#8455c4",
+    "#8c5a3c",
+    "#d863b0",
+    "#5f6b7a",
+    "#a39a00",
+    "#12a5c4",
+)
+_DASHES = ("solid", "dashed", "dotted", "dashdot")
+GREY = "#59636e"
+_STYLE: Any = {
+    **{"font.size": 9, "text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "report"},
+    **{"axes.spines.top": False, "axes.spines.right": False, "axes.edgecolor": "#c5ccd3", "axes.labelcolor": GREY},
+    **{"axes.grid": True, "axes.axisbelow": True, "grid.color": "#eceff2", "axes.formatter.limits": (-4, 6)},
+    **{"xtick.color": GREY, "ytick.color": GREY, "xtick.major.size": 0, "ytick.major.size": 0},
+}
+_SPEED = {"steps_per_second": "Steps per second", "policy_lag/mean": "Policy lag, in batches"}
+_BOTTLENECK = "bottleneck/"
+BANDS = "Lines are means over seeds, and thin where only some seeds have data. Bands span the lowest to the highest."
+
+
+def style() -> AbstractContextManager[Any]:
+    """On top of the defaults, for a user's matplotlibrc could send names through TeX."""
+    return matplotlib.style.context(["default", _STYLE])
+
+
+def pen(group: Group) -> dict[str, Any]:
+    turn, colour = divmod(group.number, len(_COLOURS))
+    return {"color": _COLOURS[colour], "linestyle": _DASHES[turn % len(_DASHES)]}
+
+
+@dataclass
+class Chart:
+    title: str
+    key: str
+    groups: Sequence[Group]
+    by_time: bool = False
+
+    def draw(self, axes: Axes) -> None:
+        """Draws no text of the user's, so the title is left to the caller."""
+        if self.key == _BOTTLENECK:
+            self._bars(axes)
+        elif any(group.curves(self.key) for group in self.groups):
+            self._lines(axes)
+        else:
+            axes.text(0.5, 0.5, "No episode has ended yet", ha="center", color=GREY, transform=axes.transAxes)
+            axes.set(xticks=[], yticks=[])
+
+    def _lines(self, axes: Axes) -> None:
+        label, scale = self._unit()
+        for group in self.groups:
+            curves = [np.array([curve[int(self.by_time)] / scale, curve[2]]) for curve in group.curves(self.key)]
+            line = pen(group) | {"gid": f"group-{group.number}"}
+            if dots := [curve for curve in curves if curve.shape[1] == 1]:
+                axes.plot(*np.hstack(dots), **line | {"linestyle": "none"}, marker="o", markersize=4)
+            if curves := [curve for curve in curves if curve.shape[1] > 1]:
+                x, mean, low, high, runs = band(curves)
+                if len(curves) > 1:
+                    axes.fill_between(x, low, high, **line | {"linestyle": "solid"}, alpha=0.16, linewidth=0)
+                    axes.plot(x, mean, **line, linewidth=0.6)
+                axes.plot(x, np.ma.masked_where(runs < len(curves), mean), **line, linewidth=1.6)
+        axes.set_xlabel(label)
+        axes.set_xlim(0, 1.03 * axes.dataLim.x1 or 1)
+        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=not self.by_time))
+        if not self.by_time:
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        if self.key in _SPEED:
+            top = max(1, 1.08 * axes.dataLim.y1)
+            axes.set_ylim(-0.02 * top, top)
+        if self.key == "steps_per_second":
+            axes.yaxis.set_major_formatter(EngFormatter(sep=""))
+
+    def _unit(self) -> tuple[str, int]:
+        if not self.by_time:
+            return "env steps", 1
+        longest = max(run.last.get("seconds", 0) for group in self.groups for run in group.runs)
+        return ("hours", 3600) if longest > 3 * 3600 else ("minutes", 60) if longest > 300 else ("seconds", 1)
+
+    def _bars(self, axes: Axes) -> None:
+        width = 0.8 / len(self.groups)
+        for place, group in enumerate(self.groups):
+            parts = shares(group.runs)
+            x = np.arange(len(PARTS)) - 0.4 + (place + 0.5) * width
+            heights = [parts.get(part, 0) for part in PARTS]
+            axes.bar(x, heights, 0.9 * width, color=pen(group)["color"], gid=f"group-{group.number}")
+        axes.set(xticks=range(len(PARTS)), xticklabels=PARTS, ylim=(0, 1), xlabel="the largest is the bottleneck")
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.grid(False, axis="x")
+
+
+def sections(groups: Sequence[Group]) -> dict[str, list[Chart]]:
+    """By heading. Each env has its own charts of return, for their scales differ."""
+    envs = dict.fromkeys(group.setting("env") for group in groups)
+    returns, evaluations = [], []
+    for env in envs:
+        its, prefix = [group for group in groups if group.setting("env") == env], f"{env}: " * (len(envs) > 1)
+        returns += _by_steps_and_time(f"{prefix}Return", "episode/return", its)
+        if any(group.curves("eval/return") for group in its):
+            evaluations += _by_steps_and_time(f"{prefix}Evaluation", "eval/return", its)
+    keys = sorted({key for group in groups for run in group.runs for key in run.curves})
+
+    def starting(*prefixes: str) -> list[Chart]:
+        return [Chart(legible(key), key, groups) for prefix in prefixes for key in keys if key.startswith(prefix)]
+
+    speed = [Chart(title, key, groups) for key, title in _SPEED.items() if key in keys]
+    if measured := [group for group in groups if shares(group.runs)]:
+        speed.append(Chart("Share of the time", _BOTTLENECK, measured))
+    return {
+        "Return": returns,
+        "Evaluation": evaluations,
+        "Speed": speed,
+        "Losses": starting("loss/"),
+        "Learning": starting("learner/gradient_norm", "learner/explained", "learner/mean_q", "ppo/approx", "ppo/clip"),
+        "Episodes": starting("episode/length", "info/"),
+    }
+
+
+def _by_steps_and_time(title: str, key: str, groups: Sequence[Group]) -> list[Chart]:
+    return [Chart(f"{title} by steps", key, groups), Chart(f"{title} by time", key, groups, by_time=True)]

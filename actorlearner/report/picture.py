@@ -1,0 +1,76 @@
+"""The report as a PNG: the main charts, and a legend that holds each group's figures and settings."""
+
+import io
+import math
+import textwrap
+from collections.abc import Sequence
+
+from matplotlib import font_manager
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from actorlearner.report import charts, tables
+from actorlearner.report.groups import Group, counted, differing
+
+_MOST_GROUPS = 40  # in the legend; after that the pens come round again
+_MOST_CHARTS = {"Return": 16, "Evaluation": 16, "Speed": 3, "Losses": 6, "Episodes": 6}
+_WIDTH, _CHART, _LINE = 13, 2.9, 0.18  # inches
+
+
+def render(groups: Sequence[Group]) -> bytes:
+    sections = charts.sections(groups)
+    returns, evaluations, *others = (sections[heading][:most] for heading, most in _MOST_CHARTS.items())
+    wide, rest = returns + evaluations, [chart for section in others for chart in section]
+    notes = [f"{counted(groups)}.", charts.BANDS * any(len(group.runs) > 1 for group in groups)]
+    if len(groups) > _MOST_GROUPS or any(sections[heading][most:] for heading, most in _MOST_CHARTS.items()):
+        notes.append("Not all fits here: see the .html report.")
+    with charts.style():
+        names = differing(groups)
+        entries = [(group, _entry(group, names)) for group in groups[:_MOST_GROUPS]]
+        rows = [1.15 * _CHART] * (len(wide) // 2) + [_CHART] * math.ceil(len(rest) / 3)
+        legend = _LINE * sum(len(lines) + 0.6 for _, lines in entries) + 0.1
+        height = sum(rows) + legend + 0.9
+        # A long legend goes below the charts, which it would push out of sight.
+        y, foot = (height - 0.95, 0.05) if len(groups) <= 5 else (legend, legend + 0.1)
+        figure = Figure((_WIDTH, height))
+        figure.set_layout_engine("constrained", rect=(0.01, foot / height, 0.98, sum(rows) / height), h_pad=0.1)
+        envs = ", ".join(dict.fromkeys(group.setting("env") for group in groups))
+        figure.text(0.02, 1 - 0.4 / height, _lines(envs, 90, 1)[0], size=15, weight="bold")
+        figure.text(0.02, 1 - 0.68 / height, " ".join(filter(None, notes)), color=charts.GREY)
+
+        grid = figure.add_gridspec(len(rows), 6, height_ratios=rows)
+        cell = 0
+        for chart, span in [(chart, 3) for chart in wide] + [(chart, 2) for chart in rest]:
+            chart.draw(axes := figure.add_subplot(grid[cell : cell + span]))
+            axes.set_title(_lines(chart.title, 20 * span, 1)[0], loc="left", size=10, weight="bold")
+            cell += span
+
+        for group, lines in entries:
+            y -= 0.6 * _LINE
+            figure.add_artist(Line2D([0.02, 0.045], [(y + 0.04) / height] * 2, linewidth=2.5, **charts.pen(group)))
+            for number, line in enumerate(lines):
+                figure.text(
+                    0.053,
+                    y / height,
+                    line,
+                    weight="normal" if number else "bold",
+                    color="black" if number < 2 else charts.GREY,
+                )
+                y -= _LINE
+        figure.savefig(data := io.BytesIO(), format="png", dpi=110)
+    return data.getvalue()
+
+
+def _entry(group: Group, settings: Sequence[str]) -> list[str]:
+    figures = "   ".join(f"{heading}: {text}" for heading, text in tables.row(group.runs).items() if text)
+    differences = "  ".join(f"{name}={group.setting(name)}" for name in settings)
+    return [*_lines(group.label, 150, 1), *_lines(figures, 200, 2), *_lines(differences, 170, 4)]
+
+
+def _lines(text: str, width: int, most: int) -> list[str]:
+    """Letters that the font lacks would all be drawn as the same box, so they become escapes."""
+    font = font_manager.get_font(font_manager.findfont("DejaVu Sans"))
+    text = "".join(letter if font.get_char_index(ord(letter)) else ascii(letter)[1:-1] for letter in text)
+    if most == 1:
+        return [text if len(text) <= width else f"{text[: width // 2]}…{text[-width // 2 :]}"]
+    return textwrap.wrap(text, width, max_lines=most, placeholder=" …", break_on_hyphens=False)

@@ -1,0 +1,120 @@
+"""Finds run folders, and reads what they hold so far."""
+
+import json
+import os
+import re
+import tomllib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from actorlearner.errors import UsageError
+
+POINTS = 250  # of a curve, at most
+_DEPTH = 4  # folders between one that is named and its runs
+
+
+@dataclass
+class Record:
+    name: str
+    settings: dict[str, str]
+    summary: dict[str, Any]  # empty while the run goes on, and after a kill
+    curves: dict[str, np.ndarray]  # by key, [3, N]: steps, seconds and values
+    last: dict[str, float]  # each key's newest value
+
+
+def find(paths: Sequence[Path]) -> dict[str, Path]:
+    """Each run once, named by as few of its path's last parts as tell all of them apart."""
+    found: dict[Path, Path] = {}
+    for path in paths:
+        try:
+            if not path.exists():
+                raise UsageError(f"there is no {path}. Name the folder that `train` printed.")
+            whole = Path(os.path.abspath(path))
+            runs = [*filter(_is_run, whole.parents[:2])][:1] if path.is_file() else [*_runs_in(whole, _DEPTH)]
+        except OSError as error:
+            raise UsageError(f"cannot read {path}: {error.strerror}.") from None
+        if not runs:
+            problem = "is not in a run folder" if path.is_file() else "is no run folder, and holds none"
+            raise UsageError(f"{path} {problem}. Name the folder that `train` printed.")
+        for run in runs:
+            found.setdefault(run.resolve(), run)
+    namings = ({Path(*run.parts[-parts:]).as_posix(): run for run in found.values()} for parts in count(1))
+    return next(naming for naming in namings if len(naming) == len(found))
+
+
+def _is_run(path: Path) -> bool:
+    return os.path.isfile(path / "run.json") and os.path.isfile(path / "config.toml")
+
+
+def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
+    if _is_run(folder):
+        yield folder
+    elif depth:
+        for child in sorted(
+            folder.glob("[!.]*/"), key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), path.name)
+        ):
+            yield from _runs_in(child, depth - 1)
+
+
+def read(folder: Path, name: str) -> Record:
+    try:
+        options = tomllib.loads((folder / "config.toml").read_bytes().decode())
+        summary = _object((folder / "summary.json").read_bytes()) if (folder / "summary.json").exists() else {}
+        curves, last = _curves(folder / "metrics.jsonl") if (folder / "metrics.jsonl").exists() else ({}, {})
+    except OSError as error:
+        raise UsageError(f"cannot read {error.filename}: {error.strerror}. Leave that run out.") from None
+    except ValueError as error:
+        raise UsageError(f"{folder / 'config.toml'} is damaged: {error}. Mend it, or leave that run out.") from None
+    return Record(legible(name), dict(_flat(options)), summary, curves, last)
+
+
+def _curves(path: Path) -> tuple[dict[str, np.ndarray], dict[str, float]]:
+    """Rows are averaged within equal stretches of the file, so that its length costs no memory."""
+    sums: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(lambda: [0.0] * 4))
+    last: dict[str, float] = {}
+    size, offset = path.stat().st_size + 1, 0
+    with path.open("rb") as file:
+        for line in file:
+            stretch, offset = offset * POINTS // size, offset + len(line)
+            row = {key: value for key, value in _object(line).items() if is_number(value)}
+            if "env_steps" in row and "seconds" in row:
+                last |= row
+                steps, seconds = row["env_steps"], row["seconds"]
+                for key, value in row.items():
+                    a, b, c, rows = sums[key][stretch]
+                    sums[key][stretch] = [a + steps, b + seconds, c + value, rows + 1]
+    totals = {key: np.array([*stretches.values()]).T for key, stretches in sums.items()}
+    return {key: total[:3] / total[3] for key, total in totals.items()}, last
+
+
+def _object(text: bytes) -> dict[str, Any]:
+    try:
+        found = json.loads(text)
+    except ValueError:  # a kill cut it short
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
+def _flat(options: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in options.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{name}.")
+        else:
+            text = value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
+            yield legible(prefix + name), legible(text)
+
+
+def is_number(value: Any) -> bool:
+    """Finite, and small enough to square."""
+    return type(value) in (int, float) and abs(value) < 1e150
+
+
+def legible(text: str) -> str:
+    """With escapes for control characters, and for a file name's bytes that are not UTF-8."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

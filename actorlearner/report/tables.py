@@ -1,0 +1,77 @@
+"""The figures of runs and groups, as text."""
+
+import statistics
+from collections import Counter
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+from actorlearner.report.records import Record, is_number
+from actorlearner.runs.console import short
+
+PARTS = ("env", "inference", "network", "learner")
+_ENDINGS = {"steps": "step limit", "seconds": "time limit", "return": "return reached", None: "unfinished"}
+
+
+def shares(runs: Sequence[Record]) -> dict[str, float]:
+    """The mean share of the time for each part that was measured."""
+    curves = {part: [run.curves[key] for run in runs if (key := f"bottleneck/{part}") in run.curves] for part in PARTS}
+    return {part: statistics.fmean(curve[2].mean() for curve in each) for part, each in curves.items() if each}
+
+
+def row(runs: Sequence[Record]) -> dict[str, str]:
+    """Means over the runs, by heading. What none of them has is empty."""
+    figures = [_figures(run) for run in runs]
+
+    def numbers(name: str) -> list[float]:
+        return [each[name] for each in figures if is_number(each.get(name))]
+
+    def mean(name: str, write: Callable[[float], str]) -> str:
+        return write(statistics.fmean(values)) if (values := numbers(name)) else ""
+
+    def score(name: str) -> str:
+        values = numbers(name)
+        spread = [statistics.stdev(values)] if len(values) > 1 else []
+        return " ± ".join(_scores(statistics.fmean(values), *spread)) if values else ""
+
+    def words(name: str) -> str:
+        counts = Counter(each[name] for each in figures if each[name])
+        return ", ".join(word + f" ({count})" * (count < len(runs)) for word, count in counts.most_common())
+
+    interval = figures[0]["interval"] if len(runs) == 1 else None
+    return {
+        "Return": score("mean_return_100"),
+        "Last evaluation": score("eval/return"),
+        "Final test": score("test") + (f" [{', '.join(_scores(*interval))}]" if interval else ""),
+        "Steps": mean("env_steps", short),
+        "Time": mean("train_seconds", lambda seconds: str(timedelta(seconds=round(seconds)))),
+        "Steps/s": mean("steps_per_second", short),
+        "Policy lag": mean("lag", "{:.1f}".format),
+        "Bottleneck": words("bottleneck"),
+        "Ending": words("ending"),
+    }
+
+
+def _figures(run: Record) -> dict[str, Any]:
+    """From the summary, or else from the reports so far."""
+    last, test, parts = run.last, run.summary.get("test") or {}, shares([run])
+    reason = run.summary.get("stop_reason")
+    return {
+        **last,
+        "mean_return_100": last.get("episode/return"),
+        "train_seconds": last.get("seconds"),
+        "steps_per_second": last["env_steps"] / last["seconds"] if last.get("seconds") else None,
+        **run.summary,
+        "test": test.get("mean_return"),
+        "interval": test.get("interval"),
+        "lag": float(run.curves["policy_lag/mean"][2].mean()) if "policy_lag/mean" in last else None,
+        "bottleneck": run.summary.get("bottleneck") or max(parts, key=parts.__getitem__, default=None),
+        "ending": _ENDINGS.get(reason, reason),
+    }
+
+
+def _scores(*values: float) -> list[str]:
+    """All to the precision that suits the largest."""
+    size = max(map(abs, values))
+    form = ",.0f" if 1000 <= size < 1e9 else ".1f" if 10 <= size < 1000 else ".2f" if 0.1 <= size < 10 else ".2g"
+    return [format(value, form) for value in values]
