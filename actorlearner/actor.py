@@ -20,7 +20,7 @@ from actorlearner.errors import RunFailed
 from actorlearner.policy import weights
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.policy import PRECISIONS, Policy
-from actorlearner.runs.profiles import profiled
+from actorlearner.runs.profiles import Profile
 from actorlearner.transport.keys import Key
 from actorlearner.transport.link import Finished, Link, Lost
 from actorlearner.transport.rollouts import Layout, to_message
@@ -30,7 +30,13 @@ _IMPORTED = ("wrappers", "encoder", "encoders", "policy", "transforms", "frozen_
 
 
 def act(
-    link: Link, collector: Collector, changing: weights.Weights, layout: Layout, in_order: bool, compress: bool
+    link: Link,
+    collector: Collector,
+    changing: weights.Weights,
+    layout: Layout,
+    in_order: bool,
+    compress: bool,
+    profile: Profile,
 ) -> None:
     """Ends only by an exception: the link raises when the learner has finished or gone."""
     version = 0
@@ -38,6 +44,7 @@ def act(
         if grant := link.wait_for_credit(in_order):
             changing.load(grant["weights"])
             version = grant["version"]
+        profile.at(version)
         rollout = collector.collect(version)
         link.send(to_message(rollout, layout, frames_once=compress), compress)
 
@@ -80,7 +87,8 @@ class Actor:
         place = Place(welcome["id"], welcome["rank"], str(device), welcome["start_version"], welcome["incarnation"])
         with ExitStack() as stack:
             stack.enter_context(hardware.computing(config.actor.actor_threads))
-            stack.enter_context(profiled(self.profile, f"{welcome['prefix']}actor-{place.actor_id}"))
+            name = f"{welcome['prefix']}actor-{place.actor_id}"
+            profile = stack.enter_context(closing(Profile(self.profile, name, config.run, place.start_version)))
             objects = {name: value for name, value in self.own.items() if name in PolicyConfig.__dataclass_fields__}
             policy = Policy(Blueprint.rebuild(welcome["blueprint"], objects)).to(device).eval().requires_grad_(False)
             weights.fixed(policy).load(np.asarray(welcome["fixed"]))
@@ -99,7 +107,7 @@ class Actor:
             compress = config.cluster.compress == "on" or (
                 config.cluster.compress == "auto" and self.address.startswith("tcp")
             )
-            act(link, collector, changing, layout_of(config, policy), config.actor.lag != "free", compress)
+            act(link, collector, changing, layout_of(config, policy), config.actor.lag != "free", compress, profile)
 
 
 def _check_imports(value: Any, allowed: tuple[str, ...], named: bool = False) -> None:

@@ -4,13 +4,14 @@ import ctypes
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import torch
 from threadpoolctl import threadpool_limits
 
+from actorlearner.config.schema import ComputeConfig
 from actorlearner.errors import UsageError
 
 
@@ -73,3 +74,24 @@ def computing(threads: int) -> Iterator[None]:
             yield
         finally:
             torch.set_num_threads(before)
+
+
+@contextmanager
+def kernels(config: ComputeConfig, where: torch.device) -> Iterator[None]:
+    """Sets torch's choice of kernels for a learner, and puts it back afterwards."""
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    settings: list[tuple[object, str, bool]] = [
+        (cudnn, "benchmark", config.cudnn_autotune and not config.deterministic)
+    ]
+    if where.type == "cuda":
+        torch.cuda.set_device(where)
+        settings += [(cudnn, "allow_tf32", config.tf32), (matmul, "allow_tf32", config.tf32)]
+    with ExitStack() as restore:
+        for holder, name, value in settings:
+            restore.callback(setattr, holder, name, getattr(holder, name))
+            setattr(holder, name, value)
+        if config.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            restore.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+            torch.use_deterministic_algorithms(True)
+        yield

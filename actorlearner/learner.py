@@ -21,11 +21,13 @@ from actorlearner.policy import weights
 from actorlearner.policy.policy import PRECISIONS, Policy
 from actorlearner.rollout import POLICY, Rollout
 from actorlearner.run import Run
+from actorlearner.runs.profiles import Profile
 from actorlearner.sources import Source
 
 
-def learn(learner: "Learner", source: Source, run: Run) -> None:
+def learn(learner: "Learner", source: Source, run: Run, profile: Profile) -> None:
     for rollout in run.rounds():
+        profile.at(run.version)
         metrics = learner.learn_from(rollout, run.progress)
         run.record(rollout, metrics)
         source.publish_if_due(run.version, learner.weights)
@@ -44,8 +46,13 @@ class Learner:
         ):
             raise UsageError(f"{kind.__name__} takes no {', '.join(sorted(unknown))}. See --algo-kwargs.")
         # An update of the user's own may want more of the network than a first gradient.
-        if not config.compute.compile and any(kind.update is each.update for each in algorithms.BUILT_IN.values()):
+        built_in = any(kind.update is each.update for each in algorithms.BUILT_IN.values())
+        if built_in and not config.compute.compile:
             policy.speed_up()
+        if config.compute.cuda_graphs and device.type == "cuda":
+            if not built_in:
+                raise UsageError(f"--cuda-graphs needs a built-in update, and {kind.__name__} has its own. Drop it.")
+            policy.use_graphs()
         self.algorithm = kind(policy, self.optimiser, config.algorithm, **extra)
         seed = int(np.random.SeedSequence([config.run.seed, group.rank]).generate_state(1)[0])
         self.algorithm.generator.manual_seed(seed)

@@ -75,7 +75,9 @@ class Run:
             rollout = rollout or self.source.get(self.version)
             self._votes = self._group.gather(self._vote(rollout))
             if rollout and all("steps" in vote for vote in self._votes):
+                start = time.monotonic()
                 yield rollout
+                self._period.work(time.monotonic() - start)
                 rollout = None
             if self._follow(self._votes):
                 break
@@ -153,10 +155,11 @@ class Run:
     def report(self) -> bool:
         """Says whether the callbacks let the run go on."""
         now, stepped = self._ended or time.monotonic(), self.env_steps > self._reported_steps
-        mine = self._period.take(now - self._reported) | self._learner.figures() | self.source.metrics()
+        seconds = now - self._reported
+        mine = self._period.take(seconds, self.source.spent()) | self._learner.figures() | self.source.metrics()
         ranks = self._group.gather({"metrics": mine | {"actors": self.source.actors}, "counts": self._own_counts()})
         self._other_ranks = sum((Counter(rank["counts"]) for rank in ranks[1:]), Counter())
-        rate = (self.env_steps - self._reported_steps) / max(now - self._reported, 1e-9)
+        rate = (self.env_steps - self._reported_steps) / max(seconds, 1e-9)
         self._reported, self._reported_steps = now, self.env_steps
         if not self._outputs:
             return True
@@ -169,7 +172,8 @@ class Run:
         figures = head | self.episodes.take() | merged([rank["metrics"] for rank in ranks])
         if self.evaluator and stepped:  # or else there is no row to hold them
             figures |= self.evaluator.figures()
-        row = self._outputs.report(figures | {"actor_restarts": self._counts()["restarts"]}, self._learner.policy)
+        figures["actor_restarts"] = self._counts()["restarts"]
+        row = self._outputs.report(figures, seconds, self._learner.policy)
         with self._group.excused():
             answers = [callback(dict(row)) for callback in self.callbacks if row]
         return not any(answer is False for answer in answers)
@@ -200,6 +204,7 @@ class Run:
             **({"signal": self.signal} if self.signal else {}),
             "actor_restarts": counts["restarts"],
             "max_policy_lag": self._max_lag,
+            **(self._outputs.bottleneck.summary() if self._outputs else {}),
             "rollouts": {name: counts[name] for name in _COUNTS},
         }
 

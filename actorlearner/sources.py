@@ -1,6 +1,7 @@
 """Where a rank's rollouts come from: actors behind a queuer, envs in this process, or rank 0."""
 
 import math
+from collections import Counter
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -32,6 +33,10 @@ class Source:
         return {}
 
     def metrics(self) -> dict[str, Any]:
+        return {}
+
+    def spent(self) -> dict[str, float]:
+        """The actors' seconds since the last call, as `bottleneck.shares` takes them."""
         return {}
 
 
@@ -74,6 +79,9 @@ class Actors(Source):
     def metrics(self) -> dict[str, Any]:
         return self._queuer.metrics()
 
+    def spent(self) -> dict[str, float]:
+        return self._queuer.ledger.spent()
+
 
 class Inline(Source):
     """Acts with the learner's own policy. With a cut-off share, this is DD-PPO (Wijmans et al. 2020)."""
@@ -82,6 +90,7 @@ class Inline(Source):
         self._collector, self._policy, self._config, self._group = collector, policy, config.actor, group
         self._taken, share = 0, config.cluster.cutoff_share
         self._needed = max(1, min(math.ceil(share * group.size - 1e-9), group.size - (share < 1)))
+        self._spent: Counter[str] = Counter()
         collector.attach(policy)
 
     def get(self, version: int) -> Rollout:
@@ -91,7 +100,12 @@ class Inline(Source):
         if self._needed < self._group.size:
             self._group.finish_rollout(self._needed)
         self._taken += 1
+        self._spent.update({"env": batch.env_seconds, "inference": batch.inference_seconds})
         return batch
+
+    def spent(self) -> dict[str, float]:
+        spent, self._spent = self._spent, Counter()
+        return dict(spent)
 
     def _late(self, steps: int) -> bool:
         return self._needed < self._group.size and 4 * steps >= self._config.rollout_length and self._group.is_late()
@@ -142,3 +156,6 @@ class Relay(Source):
 
     def metrics(self) -> dict[str, Any]:
         return self._players.metrics() if self._players else {}
+
+    def spent(self) -> dict[str, float]:
+        return self._players.spent() if self._players else {}

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from actorlearner.cli import actor, check, evaluate, export, keygen, learner, presets, report, resume, train
+from actorlearner.cli import actor, check, evaluate, export, keygen, learner, presets, report, resume, train, tune
 from actorlearner.cli.flags import Parser, tidy
 from actorlearner.errors import RunFailed, UsageError, suggestion
 
@@ -17,6 +17,7 @@ COMMANDS = {
     "export": export,
     "report": report,
     "check": check,
+    "tune": tune,
     "keygen": keygen,
     "presets": presets,
 }

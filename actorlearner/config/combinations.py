@@ -73,6 +73,8 @@ def problems(config: Config, replays: bool) -> Iterator[str]:
         yield "--key guards the address in --bind, and there is none: add --bind, or drop --key."
     if cluster.rank_data != "own" and actor.envs_per_actor * actor.batch_rollouts < cluster.learners:
         yield f"--rank-data {cluster.rank_data} needs an env for each rank: raise --envs-per-actor."
+    if config.compute.cuda_graphs and config.compute.compile:
+        yield "--cuda-graphs and --compile each take over the network's passes: keep one."
     if config.run.resume_if_exists and not config.run.run_dir:
         yield "--resume-if-exists needs --run-dir, to know where to look."
     if replays:

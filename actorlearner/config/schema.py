@@ -168,6 +168,8 @@ class ComputeConfig:
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option("auto", "Of the network's hidden layers.")
     threads: int = option(1, "Torch threads of the learner. Default: from the CPUs that actors leave.", least=1)
     compile: bool = option(False, "Run the learner's network through torch.compile.")
+    tf32: bool = option(True, "CUDA: let the learner's fp32 products and convolutions use TensorFloat-32.")
+    cuda_graphs: bool = option(False, "CUDA: replay the learner's forward and backward passes as graphs.")
     cudnn_autotune: bool = option(True, "Let cuDNN time its convolutions and keep the fastest.")
     deterministic: bool = option(False, "Use only torch's deterministic GPU kernels.")
 
@@ -209,7 +211,14 @@ class RunConfig:
     keep_checkpoints: int = option(3, "Newest checkpoints to keep, beside the best.", least=1)
     checkpoint_epoch: int | None = option(None, "Also keep a checkpoint for each span of this many steps.", least=1)
     profile: bool = option(False, "Profile the learner, the queuer and each local actor.")
+    profile_start: int = option(0, "Profile from this update of the present start on. It implies --profile.", least=0)
+    profile_updates: int | None = option(None, "Profile only so many updates. It implies --profile.", least=1)
+    profile_torch: bool = option(False, "Add a torch.profiler trace of the learner: by default of 20 updates.")
     quiet: bool = option(False, "Print warnings only.")
+
+    @property
+    def profiled(self) -> bool:
+        return bool(self.profile or self.profile_start or self.profile_updates or self.profile_torch)
 
 
 @dataclass(frozen=True)

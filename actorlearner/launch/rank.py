@@ -7,11 +7,8 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from actorlearner import hardware, imports
 from actorlearner.algorithms.optimiser import Diverged
-from actorlearner.config.schema import ComputeConfig
 from actorlearner.errors import RunFailed
 from actorlearner.group import Group
 from actorlearner.launch.plan import Plan
@@ -36,7 +33,7 @@ def run_rank(
     device = hardware.device(config.compute.device, local_rank=local_rank)
     with ExitStack() as outer, ExitStack() as stack:
         outer.enter_context(hardware.computing(config.compute.threads))
-        outer.enter_context(_kernels(config.compute, device))
+        outer.enter_context(hardware.kernels(config.compute, device))
         with group.excused():
             learner = Learner(config, first_policy(plan), device, group)
             if plan.checkpoint:
@@ -45,7 +42,7 @@ def run_rank(
         pids = group.gather(os.getpid())  # every rank has passed its checks
         outputs = _open_outputs(plan, learner, held, outer) if group.rank == 0 else None
         path = Path(group.broadcast(outputs and os.path.abspath(outputs.folder.path)))
-        profile = path / "profile" if config.run.profile else None
+        profile = path / "profile" if config.run.profiled else None
 
         ranks = {"ranks": pids} if group.size > 1 else {}
 
@@ -62,18 +59,22 @@ def run_rank(
             evaluator = Evaluator(plan, learner.policy, outputs, lambda: signals.received)
             run.evaluator = outer.enter_context(closing(evaluator))
         plan.forget_checkpoint()
+        name = f"rank-{group.rank}-learner" if group.rank else "learner"
+        window = profiles.Profile(profile, name, config.run, run.version, trace=True)
         with _ending(run, outputs, group):
             run.source = supply.start(profile, announce, run.version)
-            with profiles.profiled(profile, f"rank-{group.rank}-learner" if group.rank else "learner"):
-                learn(learner, run.source, run)
+            with closing(window):
+                learn(learner, run.source, run, window)
         supply.finished = run.stop_reason != "signal"
         if outputs and run.evaluator and run.env_steps and supply.finished:
             with group.excused():
                 stack.close()  # the actors' cores and simulators are free for the test
                 run.test, run.signal = run.evaluator.test(run.env_steps), signals.received
                 _write_summary(run, outputs)
-    if outputs and profile:
+    if outputs and profile and window.begun:
         log.info(profiles.summary(profile))
+    elif outputs and profile:
+        log.warning(f"the run ended before update {config.run.profile_start:,}: lower --profile-start for a profile")
     return outputs.folder.path if outputs else path, run.summary()
 
 
@@ -98,7 +99,7 @@ def _open_outputs(plan: Plan, learner: Learner, held: Folder | None, stack: Exit
         f"{count:,} parameters on {learner.policy.device} in {config.compute.precision}"
     )
     log.info(f"run folder: {held.path}")
-    outputs = Outputs(held, config, plan.mode, plan.checkpoint)
+    outputs = Outputs(held, config, plan.mode, plan.checkpoint, learner.policy.device.type == "cuda")
     stack.callback(outputs.close)
     return outputs
 
@@ -138,6 +139,8 @@ def _end(run: Run, outputs: Outputs, failure: BaseException | None) -> None:
         f"stopped ({run.stop_reason}): {run.env_steps:,} steps in {summary['train_seconds']:.1f} s, "
         f"{summary['steps_per_second']:,.0f} steps/s{score}. Saved in {outputs.folder.path}"
     )
+    if outputs.bottleneck.part:
+        log.info(str(outputs.bottleneck))
 
 
 def _write_summary(run: Run, outputs: Outputs, failure: BaseException | None = None) -> dict[str, Any]:
@@ -145,20 +148,3 @@ def _write_summary(run: Run, outputs: Outputs, failure: BaseException | None = N
     error_text = {"error": str(failure) or type(failure).__name__} if failure else {}
     outputs.note("summary.json", summary | {"best_checkpoint": best and best.name} | error_text)
     return summary
-
-
-@contextmanager
-def _kernels(config: ComputeConfig, device: torch.device) -> Iterator[None]:
-    before = torch.backends.cudnn.benchmark, torch.are_deterministic_algorithms_enabled()
-    torch.backends.cudnn.benchmark = config.cudnn_autotune and not config.deterministic
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    if config.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.benchmark = before[0]
-        if config.deterministic:
-            torch.use_deterministic_algorithms(before[1])

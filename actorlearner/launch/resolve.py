@@ -62,6 +62,8 @@ def resolve(given: Mapping[str, Any], mode: str, local_ranks: int | None = None)
     if config.algorithm.random_shift and not images:
         problems.append("--random-shift moves images, and the policy sees none.")
     sources.refuse(problems)
+    if config.compute.cuda_graphs and device.type != "cuda":
+        log.warning("--cuda-graphs will have no effect without a CUDA device")
     kinds = issubclass(algorithm, algorithms.PPO), algorithm.replays, atari.is_atari(config.env.env)
     for notice in unused.notices(config, Config.of(defaults), *kinds):
         log.warning(notice)

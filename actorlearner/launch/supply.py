@@ -26,7 +26,7 @@ from actorlearner.launch.plan import Plan
 from actorlearner.launch.supervisor import Supervisor
 from actorlearner.learner import Learner
 from actorlearner.policy import weights
-from actorlearner.runs.profiles import profiled
+from actorlearner.runs.profiles import Profile
 from actorlearner.sources import Actors, Inline, Relay, Source
 from actorlearner.spaces import Spaces
 from actorlearner.transport import keys, sockets
@@ -108,7 +108,9 @@ class Supply:
             welcome, self._layout, partial(_objection, self._plan.spaces, learner.weights.fingerprint), self._local
         )
         first = Snapshot(self._version, learner.weights.snapshot())
-        queuer = Queuer(listener, config.actor, terms, first, profiled(profile, f"{prefix}queuer"))
+        queuer = Queuer(
+            listener, config.actor, terms, first, Profile(profile, f"{prefix}queuer", config.run, self._version)
+        )
         stack.callback(lambda: queuer.close(self.finished))
         if listener.address and config.cluster.bind:
             key = ["--key", "actor.key"] if config.cluster.key else []

@@ -17,6 +17,7 @@ from actorlearner.policy.distributions import Head
 from actorlearner.policy.encoders import CNN, MLP
 from actorlearner.policy.frontend import Frontend
 from actorlearner.policy.frozen import Earlier, Pretrained
+from actorlearner.policy.graphs import Graphed
 from actorlearner.policy.inputs import input_for
 from actorlearner.policy.network import Branch, Network, Output, OwnNetwork
 from actorlearner.policy.sampling import Sampler, bounded
@@ -56,18 +57,8 @@ class Policy(nn.Module):
         self.register_buffer("epsilon", torch.zeros(()))  # of a greedy policy; it travels with the weights
         self.state_size: int = self.network.state_size
         self._small = not self.state_size and not any(leaf.axes for leaf in self.leaves)
-        readers = {branch.keys[0]: branch.encoder for branch in self.network.modules() if isinstance(branch, Branch)}
-        self._fast, self._still = (
-            False,
-            {  # the leaves whose encoders can skip what stands still
-                leaf.key
-                for leaf in self.leaves
-                if leaf.is_screen
-                and leaf.dtype == np.uint8
-                and isinstance(cnn := readers.get(leaf.key), CNN)
-                and cnn.still
-            },
-        )
+        self._still: set[str] = set()  # the leaves whose encoders skip what stands still
+        self._graphed: Graphed | None = None
         self.precision = torch.float32  # of the hidden layers
         self._sampler = Sampler(self.spaces.actions, np.random.default_rng())
 
@@ -77,11 +68,17 @@ class Policy(nn.Module):
 
     def speed_up(self) -> Self:
         """Allows the CPU paths that leave torch. They cannot be traced, hooked or differentiated twice."""
-        self._fast = True
+        screens = {leaf.key for leaf in self.leaves if leaf.is_screen and leaf.dtype == np.uint8}
         for part in self.network.modules():
             if isinstance(part, Network | MLP):
                 part.fast = True
+            elif isinstance(part, Branch) and isinstance(part.encoder, CNN) and part.encoder.still:
+                self._still |= screens.intersection(part.keys)
         return self
+
+    def use_graphs(self) -> None:
+        """For a learner on CUDA whose every backward pass follows its own forward pass."""
+        self._graphed, self._small = Graphed(self.network), False  # that pass's rows vary with the time limits
 
     def forward(
         self,
@@ -95,13 +92,13 @@ class Policy(nn.Module):
 
         `network` stands in for the policy's own: a target network, say. `memory` is that of `Screens`.
         """
-        still = self._still if self._fast and state.is_cpu else ()
+        still = self._still if state.is_cpu else ()
         with self._autocast():
             inputs = {
                 key: Screens(obs[key], len(state), encode, memory) if key in still else encode(obs[key])
                 for key, encode in self.input_of.items()
             }
-            return (network or self.network)(inputs, state, resets)
+            return (network or self._graphed or self.network)(inputs, state, resets)
 
     def unroll(self, batch: Rollout) -> Unrolled:
         shape, count, beyond = batch.log_prob.shape, batch.log_prob.numel(), None
@@ -187,7 +184,7 @@ class Policy(nn.Module):
     def _autocast(self) -> AbstractContextManager:
         if self.precision == torch.float32:
             return nullcontext()
-        return torch.autocast(self.device.type, self.precision)
+        return torch.autocast(self.device.type, self.precision, cache_enabled=self._graphed is None)
 
 
 def frontend_of(blueprint: Blueprint) -> Frontend:

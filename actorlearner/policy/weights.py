@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from actorlearner.errors import RunFailed
 from actorlearner.policy.encoders import CNN
+from actorlearner.policy.graphs import CAPTURING
 from actorlearner.policy.policy import Policy
 
 
@@ -46,7 +47,8 @@ class Weights:
         copied = torch.cuda.current_stream(block.device).record_event()
 
         def wait() -> np.ndarray:
-            copied.synchronize()
+            with CAPTURING:
+                copied.synchronize()
             return host.numpy()
 
         return wait

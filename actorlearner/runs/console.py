@@ -56,7 +56,7 @@ class Display:
             self._task = self._live.add_task("starting", total=steps)
             self._live.start()
 
-    def show(self, figures: Mapping[str, float]) -> None:
+    def show(self, figures: Mapping[str, float], bottleneck: str) -> None:
         done, rate = figures["env_steps"], figures["steps_per_second"]
         if "episode/return" in figures:
             self._return = f"{figures['episode/return']:.{1 if abs(figures['episode/return']) >= 10 else 2}f}"
@@ -69,9 +69,9 @@ class Display:
             f"lag {lag}  actors {figures['actors']:.0f}"
         )
         if self._live:
-            self._live.update(self._task, completed=done, description=line)
+            self._live.update(self._task, completed=done, description=f"{line}\n{bottleneck}".strip())
         else:
-            self._write(line)
+            self._write(f"{line}  {bottleneck}".strip())
 
     def close(self) -> None:
         if self._live:

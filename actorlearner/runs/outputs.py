@@ -9,8 +9,10 @@ from typing import Any
 
 from torch import nn
 
+from actorlearner import hardware
 from actorlearner.config import sources
 from actorlearner.config.schema import Config, plain
+from actorlearner.runs.bottleneck import Bottleneck
 from actorlearner.runs.console import Display
 from actorlearner.runs.folder import Folder
 from actorlearner.runs.metrics import MetricFiles
@@ -20,7 +22,9 @@ log = logging.getLogger(__name__)
 
 
 class Outputs:
-    def __init__(self, folder: Folder, config: Config, mode: str, checkpoint: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self, folder: Folder, config: Config, mode: str, checkpoint: Mapping[str, Any] | None, on_gpu: bool
+    ) -> None:
         run, step = config.run, checkpoint["run"]["env_steps"] if checkpoint else 0
         self.folder, self._config, self._warned = folder, run, False
         self._options = plain(config.options()) | {"resume_if_exists": False}
@@ -30,11 +34,15 @@ class Outputs:
         self._metrics = MetricFiles(folder.path, step)
         self._metrics.table(self._options, step)
         self._histograms_at, self._last_step = 0.0, step
+        # The display forgets, so that it follows a change and yet does not flicker.
+        self.bottleneck, self._lately = (Bottleneck(config, hardware.cpus(), on_gpu, memory) for memory in (1.0, 0.8))
         self.display = Display(run.steps, run.max_seconds, run.quiet)
 
-    def report(self, figures: Mapping[str, float], policy: nn.Module) -> dict[str, float]:
+    def report(self, figures: Mapping[str, float], seconds: float, policy: nn.Module) -> dict[str, float]:
         """The new row of metrics.jsonl. It is empty if the run has taken no step since the last."""
-        self.display.show(figures)
+        self.bottleneck.add(figures, seconds)
+        self._lately.add(figures, seconds)
+        self.display.show(figures, str(self._lately))
         if (step := int(figures["env_steps"])) <= self._last_step:
             return {}
         self._last_step, row = step, {name: value for name, value in figures.items() if math.isfinite(value)}

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from actorlearner.rollout import Rollout
+from actorlearner.runs import bottleneck
 
 log = logging.getLogger(__name__)
 _MOST_FAULTS = 10  # printed; the rest are counted
@@ -34,7 +35,11 @@ class Period:
                     f"{fault} That step is left out." + " More are only counted." * (self._faults == _MOST_FAULTS)
                 )
 
-    def take(self, seconds: float) -> dict[str, float]:
+    def work(self, seconds: float) -> None:
+        self._sums.update({"busy": seconds})
+
+    def take(self, seconds: float, spent: Mapping[str, float]) -> dict[str, float]:
+        """`spent` is from the rank's source."""
         sums, values = self._sums, defaultdict(list)
         for update in self._updates:
             for name, value in update.items():
@@ -46,6 +51,9 @@ class Period:
         if sums["batches"]:
             figures |= {"policy_lag/mean": sums["lag"] / sums["batches"], "policy_lag/max": self._max_lag}
             figures |= {f"actor/{part}_microseconds": 1e6 * sums[part] / sums["rows"] for part in ("env", "inference")}
+            busy = sums["busy"] + spent.get("device", 0.0)
+            figures["learner/seconds_per_batch"] = busy / sums["batches"]
+            figures |= bottleneck.shares(spent, min(1.0, busy / max(seconds, 1e-9)))
         self._updates.clear()
         self._sums, self._max_lag = Counter(), 0
         return figures

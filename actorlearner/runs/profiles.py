@@ -1,23 +1,57 @@
-"""pyinstrument profiles: an HTML page for each thread or process, and its busiest functions as text."""
+"""Profiles of a window of updates: a pyinstrument page for each thread or process, and its busiest functions."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from actorlearner.config.schema import RunConfig
+
 _LINES = 5
+_TRACED_UPDATES = 20  # a trace keeps every operation in memory
+
+
+class Profile:
+    """Of the thread that calls `at` and `close`. Without a folder it does nothing."""
+
+    def __init__(self, folder: Path | None, name: str, config: RunConfig, version: int, trace: bool = False) -> None:
+        """`version` is the run's at its present start, from which the window counts."""
+        self._folder, self._name, self._trace = folder, name, trace and config.profile_torch
+        self._first = version + config.profile_start if folder else math.inf
+        self._last = self._first + (config.profile_updates or (_TRACED_UPDATES if config.profile_torch else math.inf))
+        self._running = ExitStack()
+        self.begun = False
+
+    def at(self, version: int) -> None:
+        """To be called before each piece of work. An actor may skip versions, and still has one piece profiled."""
+        if self._folder and not self.begun and version >= self._first:
+            self.begun = True
+            self._folder.mkdir(parents=True, exist_ok=True)
+            if self._trace:
+                self._running.enter_context(_traced(self._folder / f"{self._name}.trace.json"))
+            self._running.enter_context(_sampled(self._folder, self._name))
+        elif version >= self._last:
+            self.close()
+
+    def close(self) -> None:
+        self._running.close()
 
 
 @contextmanager
-def profiled(folder: Path | None, name: str) -> Iterator[None]:
-    """Profiles the calling thread, if there is a folder."""
-    if folder is None:
+def _traced(path: Path) -> Iterator[None]:
+    import torch
+
+    with torch.profiler.profile(acc_events=True) as profiler:
         yield
-        return
+    profiler.export_chrome_trace(str(path))
+
+
+@contextmanager
+def _sampled(folder: Path, name: str) -> Iterator[None]:
     from pyinstrument import Profiler
 
-    folder.mkdir(parents=True, exist_ok=True)
     profiler = Profiler(interval=0.002, async_mode="disabled")
     profiler.start()
     try:

@@ -15,6 +15,7 @@ class Ledger:
         self.dropped: Counter[str] = Counter()  # by reason
         self.learner_waited = 0.0
         self._steps: Counter[int] = Counter()  # by actor
+        self._spent: Counter[str] = Counter()
         self._last = (time.monotonic(), 0, 0.0)
 
     def receive(self, actor_id: int, steps: int) -> None:
@@ -27,6 +28,16 @@ class Ledger:
         with self.lock:
             self.dropped[reason] += 1
             return self.dropped[reason] == 1
+
+    def spend(self, **seconds: float) -> None:
+        with self.lock:
+            self._spent.update(seconds)
+
+    def spent(self) -> dict[str, float]:
+        """The seconds since the last call."""
+        with self.lock:
+            spent, self._spent = self._spent, Counter()
+            return {"held": 0.0, **spent}
 
     def metrics(self) -> dict[str, Any]:
         """Totals, and rates since the last call."""

@@ -39,7 +39,7 @@ class Terms:
 class Members:
     def __init__(self, socket: zmq.Socket, config: ActorConfig, terms: Terms, first: Snapshot, ledger: Ledger) -> None:
         self._socket, self._config, self._terms, self._ledger = socket, config, terms, ledger
-        self._run, self._version = secrets.token_hex(8), first.version
+        self._run, self.version = secrets.token_hex(8), first.version
         self.by_route: dict[bytes, Member] = {}
         self.by_id: dict[int, Member] = {}
         self.delivered: dict[int, float] = {}  # when each id last sent a good rollout
@@ -52,7 +52,7 @@ class Members:
         )
 
     def publish(self, snapshot: Snapshot) -> None:
-        self._version = snapshot.version
+        self.version = snapshot.version
         self.pacing.publish(snapshot)
 
     def handle(self, route: bytes, frames: Sequence[Any]) -> None:
@@ -127,7 +127,7 @@ class Members:
                 self._refuse(member.route, reason)
                 self._forget(member, None)
                 return
-            member.ready = True
+            member.ready, member.since = True, member.heard
             self._arrivals[member.id] += 1
             if member.id >= self._terms.local_actors:
                 log.info(f"actor {member.id} joined")
@@ -144,7 +144,7 @@ class Members:
             raise BadMessage("is a rollout that came twice, or without a credit")
         try:
             rollout = rollouts.from_message(message.get("rollout"), self._terms.layout, member.id)
-            if not 0 <= rollout.version <= self._version:
+            if not 0 <= rollout.version <= self.version:
                 raise BadMessage("is a rollout from weights that were never sent")
         except BadMessage as error:
             self._reject(member, "malformed")
@@ -159,6 +159,7 @@ class Members:
         self.delivered[member.id] = member.heard
         with self._ledger.lock:
             self._ledger.receive(member.id, int(rollout.valid.sum()))
+            self._ledger.spend(env=rollout.env_seconds, inference=rollout.inference_seconds, away=_lap(member))
             self.pacing.add(member, rollout)
 
     def _reject(self, member: Member, reason: str) -> None:
@@ -174,12 +175,15 @@ class Members:
             )
 
     def _grant(self, member: Member, credits: int, snapshot: Snapshot | None) -> None:
+        weights: dict[str, Any] = {}
+        if snapshot is not None:
+            start, member.sent = time.monotonic(), snapshot.version
+            weights = {"version": snapshot.version, "weights": snapshot.weights()}
+            self._ledger.spend(device=time.monotonic() - start)  # a GPU was still at the update
+        if not member.credits:
+            self._ledger.spend(held=_lap(member))
         member.credits += credits
-        if snapshot is None:
-            self._send(member.route, "grant", credits=credits)
-        else:
-            member.sent = snapshot.version
-            self._send(member.route, "grant", credits=credits, version=snapshot.version, weights=snapshot.weights())
+        self._send(member.route, "grant", credits=credits, **weights)
 
     def _refuse(self, route: bytes, reason: str) -> None:
         self._notice(f"refused an actor: {reason}")
@@ -207,3 +211,8 @@ class Members:
                 raise
             return False
         return True
+
+
+def _lap(member: Member) -> float:
+    before, member.since = member.since, time.monotonic()
+    return member.since - before

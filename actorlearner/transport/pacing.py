@@ -23,6 +23,7 @@ class Member:
     rejected: int = 0  # rollouts in a row
     sent: int = -1  # the version of the last weights sent to it
     has: int = -1  # and of the last that it has received
+    since: float = 0.0  # when it last sent a rollout, or got a credit after having none
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from contextlib import closing, nullcontext
+from typing import TYPE_CHECKING, Any
 
 import zmq
 
@@ -17,6 +17,9 @@ from actorlearner.transport.ledger import Ledger
 from actorlearner.transport.members import Members, Terms
 from actorlearner.transport.pacing import Snapshot
 from actorlearner.transport.sockets import Listener
+
+if TYPE_CHECKING:
+    from actorlearner.runs.profiles import Profile
 
 _TICK_SECONDS = 1.0
 _BURST = 16  # messages read before batches and weights get their turn
@@ -29,7 +32,7 @@ class Queuer:
         config: ActorConfig,
         terms: Terms,
         first: Snapshot,
-        profiled: AbstractContextManager | None = None,
+        profile: "Profile | None" = None,
     ) -> None:
         self.ledger = Ledger()
         self.members = Members(listener.socket, config, terms, first, self.ledger)
@@ -40,7 +43,8 @@ class Queuer:
         self._finished: bool | None = None
         self._error: BaseException | None = None
         self._full_seconds, self._since = 0.0, time.monotonic()
-        self._thread = threading.Thread(target=self._main, args=[profiled or nullcontext()], name="queuer", daemon=True)
+        self._profile = profile
+        self._thread = threading.Thread(target=self._main, name="queuer", daemon=True)
         self._thread.start()
 
     def get(self, timeout: float) -> Rollout | None:
@@ -84,9 +88,9 @@ class Queuer:
             self._bell.close()
             self._ringer.close()
 
-    def _main(self, profiled: AbstractContextManager) -> None:
+    def _main(self) -> None:
         try:
-            with profiled:
+            with closing(self._profile) if self._profile else nullcontext():
                 self._loop()
             self.members.dismiss(bool(self._finished))
         except BaseException as error:
@@ -97,6 +101,8 @@ class Queuer:
         poller.register(self._socket, zmq.POLLIN)
         poller.register(self._bell.fileno(), zmq.POLLIN)
         while self._finished is None:
+            if self._profile:
+                self._profile.at(self.members.version)
             before, full = time.monotonic(), self._batches.qsize() >= self._config.queue_size
             events = dict(poller.poll(int(1000 * _TICK_SECONDS / 4)))
             now = time.monotonic()

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from actorlearner import load_policy
 from actorlearner.algorithms import BUILT_IN
@@ -51,6 +52,46 @@ def test_cuda_gives_the_cpus_loss_without_a_sync(algo):
         learner.weights.snapshot()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def same_course(plain, graphed, rollouts):
+    for rollout in rollouts:
+        torch.testing.assert_close(
+            *(update(each, rollout)["loss/total"] for each in (plain, graphed)), atol=1e-3, rtol=1e-3
+        )
+
+
+@pytest.mark.parametrize("algo", BUILT_IN)
+def test_a_graph_is_captured_once_and_only_replayed_for_its_own_shapes(algo, monkeypatch):
+    captured, replayed = [], []
+
+    def capture(module, samples, allow_unused_input):
+        def replay(*arguments):
+            for kept, new in zip(tree_leaves(samples), tree_leaves(arguments), strict=True):
+                assert kept.shape == new.shape
+                kept.copy_(new)
+            replayed.append(torch.is_grad_enabled())
+            return module(*samples)
+
+        captured.append(module)
+        return replay
+
+    monkeypatch.setattr(torch.cuda, "make_graphed_callables", capture)
+    plan = plan_for(**options_for(algo))
+    plain, graphed = learner_for(plan), learner_for(plan)
+    graphed.policy._still.clear()  # a path for the CPU alone
+    graphed.policy.use_graphs()
+    same_course(plain, graphed, rollouts_of(plan, count=3))
+    assert len(captured) == 1
+    assert len(replayed) >= 3
+    assert all(replayed)
+
+
+@cuda
+@pytest.mark.parametrize("algo", BUILT_IN)
+def test_cuda_graphs_learn_what_plain_calls_do(algo):
+    plain, graphed = (plan_for(**options_for(algo), device="cuda", cuda_graphs=on) for on in (False, True))
+    same_course(learner_for(plain, "cuda"), learner_for(graphed, "cuda"), rollouts_of(plain, count=3))
 
 
 @cuda

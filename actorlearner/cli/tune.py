@@ -1,0 +1,69 @@
+"""Find the fastest layout for this machine, and write it as TOML."""
+
+import os
+import shlex
+import time
+from argparse import ArgumentParser, Namespace
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from actorlearner import processes
+from actorlearner.cli import flags, train
+from actorlearner.config import sources
+from actorlearner.errors import RunFailed, UsageError
+
+if TYPE_CHECKING:
+    from actorlearner.tuning import Layout
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("--out", type=Path, metavar="FILE", help="A new TOML file. [tuned.toml]")
+    parser.add_argument("--seconds", type=flags.positive, default=50, metavar="N", help="The time to take. [50]")
+    train.configure(parser)
+    parser.epilog = "It tries --actors, --envs-per-actor, --threads and --precision, less those that you give as flags."
+
+
+def run(arguments: Namespace) -> int:
+    deadline, out = time.monotonic() + arguments.seconds, _free(arguments.out)
+    pinned = sources.gather(None, flags.options_in(arguments), as_flags=True)
+    given = sources.gather(arguments.source, pinned)
+    processes.preload("actorlearner.launch.children")
+    from actorlearner.launch.signals import Signals
+    from actorlearner.runs import files
+    from actorlearner.runs.console import print_messages
+    from actorlearner.tuning import Tuner, climb
+
+    def speed(layout: "Layout") -> float | None:
+        if (found := tuner.speed(layout)) is not None:
+            print(_row(*layout, f"{found:,.0f}" if found else "cannot run"), flush=True)
+        return found
+
+    print_messages(quiet=True)
+    with Signals() as signals:
+        tuner = Tuner(given, pinned, deadline, signals)
+        print(_row(*tuner.start._fields, "steps/s"), flush=True)
+        speeds = climb(tuner.start, tuner.options, speed)
+    if speeds:
+        best = list(speeds)[-1]
+        gain = f"{speeds[best] / speeds[tuner.start]:.2f}x the first" if len(speeds) > 1 else "nothing beat the first"
+        verdict = f"{speeds[best]:,.0f} steps/s; {gain}"
+        files.write_text(out, f"# Tuned for one machine: {verdict}.\n{sources.to_toml(given | best._asdict())}")
+        print(f"\n{sources.to_toml(best._asdict())}\n{verdict}. Train with: actorlearner train {shlex.quote(str(out))}")
+    elif not tuner.interrupted:
+        raise RunFailed(f"{arguments.seconds} s were too few to time one layout. Raise --seconds.")
+    return 128 + tuner.interrupted if tuner.interrupted else 0
+
+
+def _free(out: Path | None) -> Path:
+    names = (Path(f"tuned-{number}.toml" if number > 1 else "tuned.toml") for number in count(1))
+    out = out.expanduser() if out else next(path for path in names if not path.exists())
+    if out.exists():
+        raise UsageError(f"{out} exists. Give another --out, or remove it.")
+    if not (out.parent.is_dir() and os.access(out.parent, os.W_OK)):
+        raise UsageError(f"cannot write in the folder {out.parent}. Give another --out.")
+    return out
+
+
+def _row(*cells: object) -> str:
+    return "  ".join(f"{cell:>{width}}" for cell, width in zip(cells, (6, 14, 14, 7, 9, 10), strict=True))

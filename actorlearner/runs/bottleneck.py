@@ -1,0 +1,84 @@
+"""Which part holds a run back, from the time that each side waits for the other, and the setting that helps."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from actorlearner.config.schema import Config
+
+PARTS = ("env", "inference", "network", "learner")
+# Work that is over sooner than this is mostly the cost of its calls, which a larger batch spreads.
+_QUICK_STEP, _QUICK_UPDATE = 5e-4, 0.01
+
+
+def shares(spent: Mapping[str, float], busy: float) -> dict[str, float]:
+    """The parts' shares of the blame, which add up to 1. `busy` is the share of the time that the learner worked.
+
+    `spent` has the actors' seconds: in the env, in inference, `away` from the learner in all, and `held` by it.
+    """
+    acting = {"env": spent.get("env", 0.0), "inference": spent.get("inference", 0.0)}
+    if not (worked := sum(acting.values())):
+        return {}
+    away, held = max(worked, spent.get("away", 0.0)), spent.get("held")
+    # Actors are also held while others finish a batch, which is not the learner's doing.
+    blocking = busy if held is None else min(busy, held / (held + away))
+    learner = blocking / max(blocking + 1 - busy, 1e-9)
+    waits = {part: (1 - learner) * time / away for part, time in (acting | {"network": away - worked}).items()}
+    return {f"bottleneck/{part}": share for part, share in (waits | {"learner": learner}).items()}
+
+
+class Bottleneck:
+    """Weighs the reports of a run, or of a stretch of it."""
+
+    def __init__(self, config: Config, cpus: int, on_gpu: bool, memory: float = 1.0) -> None:
+        """`memory` is the share of its weight that a report keeps for each later second."""
+        self._config, self._on_gpu, self._memory = config, on_gpu, memory
+        used = config.actor.actors * config.actor.actor_threads + config.compute.threads * (config.actor.lag != 0)
+        self._cpus, self._spare = cpus // config.cluster.learners, cpus // config.cluster.learners > used
+        self._seconds: Counter[str] = Counter()
+        self._figures: Mapping[str, float] = {}
+
+    def add(self, figures: Mapping[str, float], seconds: float) -> None:
+        if "bottleneck/env" in figures:
+            self._figures = {**self._figures, **figures}
+            for part in PARTS:
+                self._seconds[part] *= self._memory**seconds  # type: ignore[assignment]
+                self._seconds[part] += seconds * figures[f"bottleneck/{part}"]  # type: ignore[assignment]
+
+    @property
+    def part(self) -> str | None:
+        return self._seconds.most_common(1)[0][0] if self._seconds else None
+
+    def summary(self) -> dict[str, str | None]:
+        return {"bottleneck": self.part, "bottleneck_advice": self.part and self.advice}
+
+    def __str__(self) -> str:
+        if self.part is None:
+            return ""
+        share = self._seconds[self.part] / max(self._seconds.total(), 1e-9)
+        return f"bottleneck: {self.part} ({share:.0%}), {self.advice}"
+
+    @property
+    def advice(self) -> str:
+        actor = self._config.actor
+        if self.part == "learner":
+            return self._for_learner()
+        if self.part == "network":
+            if actor.lag != "free":
+                return "try --lag 1" if actor.lag == 0 else "try --lag free"
+            return "raise --credits" if actor.credits < 4 else "raise --publish-every"
+        if self.part == "inference":
+            if self._figures.get("actor/inference_microseconds", 0) * actor.envs_per_actor < 1e6 * _QUICK_STEP:
+                return "raise --envs-per-actor"
+            if self._on_gpu and actor.actors and actor.actor_device == "cpu":
+                return "try --actor-device cuda"
+        return "raise --actors" if self._spare or not actor.actors else "raise --actors, on more cores"
+
+    def _for_learner(self) -> str:
+        config = self._config
+        if "replay/transitions" in self._figures:
+            return "lower --updates-per-step"
+        if config.algorithm.epochs > 1:
+            return "lower --epochs"
+        if self._on_gpu or self._figures.get("learner/seconds_per_batch", 0) < _QUICK_UPDATE:
+            return "raise --envs-per-actor" if config.actor.lag != "free" else "raise --batch-rollouts"
+        return "raise --threads" if self._spare and config.compute.threads < self._cpus else "try --device cuda"

@@ -1,0 +1,64 @@
+import os
+import signal
+import tomllib
+from functools import partial
+
+import pytest
+
+from actorlearner.tuning import Layout, climb, neighbours
+from tests.commands import summary
+
+START = Layout(actors=1, envs_per_actor=64, batch_rollouts=2, threads=1, precision="fp32")
+OPTIONS = partial(neighbours, cpus=8, lag="free", precisions=["fp32", "bf16"])
+
+
+@pytest.mark.parametrize("lag", ["free", 0, 1])
+def test_every_layout_in_reach_has_the_same_batch(lag):
+    found, fresh = {START}, [START]
+    while fresh:
+        new = set(OPTIONS(fresh.pop(), lag=lag)) - found
+        found, fresh = found | new, fresh + list(new)
+    assert {each.envs_per_actor * each.batch_rollouts for each in found} == {128}
+    assert all(len({getattr(each, name) for each in found}) > 1 for name in Layout._fields)
+
+
+def test_it_climbs_to_the_best_layout():
+    def speed(layout):
+        return min(layout.actors, 4) * (1 + (layout.precision == "bf16")) / layout.threads
+
+    assert list(climb(START, OPTIONS, speed).items())[-1] == (START._replace(actors=4, precision="bf16"), 8)
+
+
+def test_one_slow_spell_of_the_machine_decides_nothing():
+    speeds = iter([90, 100, 110, 100])
+    assert climb(START, OPTIONS, lambda layout: next(speeds, None)) == {START: 100}
+
+
+def test_tune_gives_a_slow_env_more_actors_and_writes_a_file_that_trains(commands, tmp_path):
+    (tmp_path / "tuned.toml").write_text("# mine")
+    (tmp_path / "slow.toml").write_text(
+        'env = "tests.toys:Slow"\nenv_kwargs = {seconds = 0.01}\nactors = 1\nrollout_length = 4\nsteps = 64'
+    )
+    pinned = "--envs-per-actor 2 --threads 1 --precision fp32"
+    tune = commands.start(
+        f"tune slow.toml {pinned} --seconds 200", prefix=["taskset", "-c", str(min(os.sched_getaffinity(0)))]
+    )
+    assert "x the first. Train with: actorlearner train tuned-2.toml" in tune.ends()
+    tuned = tomllib.loads((tmp_path / "tuned-2.toml").read_text())
+    assert tuned["actors"] > 1
+    assert (tuned["envs_per_actor"], tuned["batch_rollouts"], tuned["steps"]) == (2, 1, 64)
+    assert (tmp_path / "tuned.toml").read_text() == "# mine"
+    assert not (tmp_path / "runs").exists()
+    commands.run("train tuned-2.toml --run-dir run")
+    assert summary(tmp_path / "run")["env_steps"] == 64
+
+
+def test_tune_ends_on_time_or_on_a_signal_and_overwrites_nothing(commands, tmp_path):
+    slow = "tune --env tests.toys:Slow --actors 1"
+    assert "Raise --seconds" in commands.run(f"{slow} --seconds 1", status=1)
+    tune = commands.start(slow)
+    tune.says("steps/s")
+    tune.send_signal(signal.SIGINT)
+    tune.ends(130)
+    assert not list(tmp_path.glob("*.toml"))
+    assert "exists" in commands.run(f"{slow} --out .", status=2)
