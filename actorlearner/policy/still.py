@@ -70,11 +70,10 @@ class Still:
         """Features [N, H, W, C], and how many of the stack's modules have made them."""
         pixels = screens.pixels.contiguous().numpy()
         words = pixels.reshape(len(pixels), -1).view(self._word)
-        with torch.autocast("cpu", enabled=False):
-            if screens.memory is None:
-                features, depth = self._along_time(screens, pixels, words)
-            else:
-                features, depth = self._since_last_step(screens, pixels, words, screens.memory.setdefault(self, {}))
+        if screens.memory is None:
+            features, depth = self._along_time(screens, pixels, words)
+        else:
+            features, depth = self._since_last_step(screens, pixels, words, screens.memory.setdefault(self, {}))
         if not depth:
             return screens.normalise(screens.pixels), 0
         return features.view(len(pixels), *self._windows[depth - 1].sides, -1), 2 * depth
@@ -90,7 +89,7 @@ class Still:
         for windows in self._windows:
             if (changed := windows.reach(changed)).mean() > MOST_CHANGED:
                 break
-            which, where = np.divmod(new := np.flatnonzero(changed), len(windows.places))
+            which, where = np.divmod(_padded(new := np.flatnonzero(changed)), len(windows.places))
             if depth:
                 patches = _Rows.apply(table, rows.take(windows.places[where] + rows.shape[1] * which[:, None]))
             else:
@@ -116,33 +115,53 @@ class Still:
                 return None, 0
             if memory.get("stale"):
                 changed[:] = True
-            which, where = np.divmod(new := np.flatnonzero(changed), changed.shape[1])
+            which, where = np.divmod(_padded(new := np.flatnonzero(changed)), changed.shape[1])
             if depth:
                 below = memory[depth - 1]
                 read = windows.places[where] + len(below) // len(pixels) * which[:, None]
-                patches = torch.from_numpy(below.take(read, 0)).flatten(1)
+                patches = _take(below, read)
             else:
                 patches = self._first_patches(screens, pixels, which, where)
-            features = self._layer(depth, patches).numpy()
+            features = self._layer(depth, patches)[: len(new)]
             if len(new) == changed.size:
                 memory[depth] = features
             else:
-                memory[depth][new] = features
+                _bytes(memory[depth])[new] = _bytes(features)
         memory["stale"] = False
-        return torch.from_numpy(memory[depth]), depth + 1
+        return memory[depth], depth + 1
 
     def _first_patches(self, screens: Screens, pixels: np.ndarray, which: np.ndarray, where: np.ndarray) -> Tensor:
         layer, (rows, columns) = self._stack[0], np.divmod(where, self._windows[0].sides[1])
         offset, factor = screens.normalise.offset_and_factor()
-        patches = torch.from_numpy(_patches(pixels, layer)[which, rows, columns].view(np.uint8)).flatten(1).float()
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float32
+        patches = _rows(_patches(pixels, layer)[which, rows, columns], torch.uint8).to(dtype)
         if offset is not None:
-            patches -= torch.from_numpy(_patches(offset.numpy()[None], layer)[0, rows, columns].view("f4")).flatten(1)
+            patches -= _rows(_patches(_bytes(offset.to(dtype))[None], layer)[0, rows, columns], dtype)
         return patches.mul_(factor)
 
     def _layer(self, depth: int, patches: Tensor) -> Tensor:
         layer: Any = self._stack[2 * depth]
         weight = layer.weight.permute(0, 2, 3, 1).flatten(1)
-        return self._stack[2 * depth + 1](arrays.linear(patches, weight.float(), layer.bias.float()))
+        return self._stack[2 * depth + 1](arrays.linear(patches, weight, layer.bias))
+
+
+def _padded(places: np.ndarray) -> np.ndarray:
+    """Never empty. Where oneDNN does the products, of one of a few lengths: it compiles and keeps a kernel for each."""
+    step = 1 << max(5, len(places).bit_length() - 4) if torch.is_autocast_enabled("cpu") else 1
+    return np.concatenate([places, np.zeros(step - len(places) % step, places.dtype)])
+
+
+def _bytes(tensor: Tensor) -> np.ndarray:
+    """NumPy gathers rows faster than torch does, but has no bf16."""
+    return tensor.detach().view(torch.uint8).numpy()
+
+
+def _rows(data: np.ndarray, dtype: torch.dtype) -> Tensor:
+    return torch.from_numpy(data.view(np.uint8)).view(dtype).flatten(1)
+
+
+def _take(table: Tensor, index: np.ndarray) -> Tensor:
+    return _rows(_bytes(table).take(index, 0), table.dtype)
 
 
 def _patches(images: np.ndarray, layer: Any) -> np.ndarray:
@@ -159,14 +178,15 @@ class _Rows(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, table: Tensor, index: np.ndarray) -> Tensor:
         context.index, context.shape = index.ravel(), table.shape
-        return torch.from_numpy(table.detach().numpy().take(index, 0)).flatten(1)
+        return _take(table, index)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         index, (rows, columns) = context.index, context.shape
-        order = np.sort(index << 32 | np.arange(len(index))) & 0xFFFFFFFF
+        # NumPy sorts by radix only up to 16 bits.
+        order = index.astype(np.uint16).argsort(kind="stable") if rows <= 2**16 else torch.from_numpy(index).argsort()
         ends = np.bincount(index + 1, minlength=rows + 1).cumsum()[:-1]
         summed = functional.embedding_bag(
-            torch.from_numpy(order), gradient.reshape(-1, columns), torch.from_numpy(ends), mode="sum"
+            torch.as_tensor(order), gradient.reshape(-1, columns), torch.from_numpy(ends), mode="sum"
         )
         return summed, None

@@ -111,11 +111,21 @@ def test_a_still_screen_costs_few_patches(monkeypatch):
 
 def test_still_screens_in_bf16():
     plan, policy = prepared(SCREENS["still"])
-    batch = tensors(rollouts_of(plan, policy)[0])
-    policy.speed_up().precision = torch.bfloat16
-    (log_prob := policy.unroll(batch).log_prob).sum().backward()
-    torch.testing.assert_close(log_prob, batch.log_prob, atol=0.05, rtol=0)
-    assert all(parameter.grad.isfinite().all() for parameter in policy.parameters())
+    fast = deepcopy(policy).speed_up()
+    fast.precision = torch.bfloat16
+    batch = tensors(rollouts_of(plan, fast)[0])
+    for each in (fast, policy):
+        (log_prob := each.unroll(batch).log_prob).sum().backward()
+        torch.testing.assert_close(log_prob, batch.log_prob, atol=0.05, rtol=0)
+    for found, expected in zip(fast.parameters(), policy.parameters(), strict=True):
+        assert torch.cosine_similarity(found.grad.flatten(), expected.grad.flatten(), 0) > 0.97
+
+
+@pytest.mark.parametrize("rows", [5, 2**16, 2**16 + 1])
+def test_gathered_rows_have_torchs_gradient(rows):
+    table, index = torch.randn(rows, 3, requires_grad=True), np.array([[rows - 1, 0], [0, 2], [rows - 1, 0]])
+    gathered, weights = (still._Rows.apply(table, index), table[index].flatten(1)), torch.randn(3, 6)
+    torch.testing.assert_close(*(torch.autograd.grad(each, table, weights) for each in gathered))
 
 
 class Curvature(IMPALA):
