@@ -8,14 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
 
 from actorlearner import hardware, processes
 from actorlearner.collector import Collector, Place
 from actorlearner.config import keywords, sources
 from actorlearner.config.schema import Config, PolicyConfig
+from actorlearner.envs.registration import Registration
 from actorlearner.errors import RunFailed
 from actorlearner.policy import weights
 from actorlearner.policy.blueprint import Blueprint
@@ -62,12 +61,10 @@ class Actor:
     own: Mapping[str, Any] = field(default_factory=dict)
     # The modules and files that the learner may have this actor import; None allows any.
     allowed: tuple[str, ...] | None = None
-    spec: EnvSpec | None = None  # of an id that the user's script may have registered itself
+    registration: Registration | None = None
 
     def run(self) -> None:
         """Returns when a learner has finished."""
-        if self.spec:
-            gym.registry.setdefault(self.spec.id, self.spec)
         while True:
             try:
                 with closing(Link(self.address, self.key, patient=self.id is not None)) as link:

@@ -13,8 +13,6 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-import gymnasium as gym
-
 from actorlearner import hardware, processes
 from actorlearner.evaluation import scoring
 from actorlearner.evaluation.score import Score
@@ -161,8 +159,6 @@ def _score(plan: Plan, blueprint: Blueprint, weights: dict[str, Any], seeds: int
             pipe.send_bytes(b"")
 
     beat()
-    if plan.spec:
-        gym.registry.setdefault(plan.spec.id, plan.spec)
     with hardware.computing(config.actor.actor_threads):
         policy = Policy(blueprint).to(hardware.device(config.actor.actor_device, "--actor-device"))
         policy.load_state_dict(weights)

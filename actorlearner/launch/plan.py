@@ -7,11 +7,9 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec
-
 from actorlearner.config import sources
 from actorlearner.config.schema import Config, PolicyConfig, flag, plain
+from actorlearner.envs.registration import Registration
 from actorlearner.errors import UsageError
 from actorlearner.launch.request import Request
 from actorlearner.launch.resolve import anchored, resolve
@@ -32,12 +30,9 @@ class Plan:
     mode: str
     checkpoint_path: Path | None = None
     checkpoint: Mapping[str, Any] | None = field(default=None, repr=False)
-    spec: EnvSpec | None = None  # of the env's id; it goes along to child processes
 
     def __post_init__(self) -> None:
-        env = self.config.env.env
-        if self.spec is None and isinstance(env, str) and ":" not in env and not env.startswith(("ALE/", "MinAtar/")):
-            self.spec = gym.registry.get(env)
+        self.registration = Registration(self.config.env.env)
 
     def forget_checkpoint(self) -> None:
         """Once it has been restored from: it may hold a whole replay buffer."""

@@ -12,7 +12,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
 import torch
 
 from actorlearner import hardware, processes
@@ -79,8 +78,6 @@ class Supply:
             source = self._actors(self._listener, profile, on_change)
         elif self._has_own:
             place = Place(0, self._group.rank, str(self._learner.policy.device), self._version)
-            if self._plan.spec:
-                gym.registry.setdefault(self._plan.spec.id, self._plan.spec)
             drawn = torch.get_rng_state()
             processes.seed_globals(place.first_seed(config))
             if version and not place.rank:  # it has just come from the checkpoint
@@ -120,7 +117,7 @@ class Supply:
         if not self._local:
             return Actors(queuer, config)
         address = listener.local or listener.address or ""
-        actor = Actor(address, profile=profile, own=config.options(), spec=self._plan.spec)
+        actor = Actor(address, profile=profile, own=config.options(), registration=self._plan.registration)
         start = self._start_actor
         supervisor = Supervisor(lambda number: start(replace(actor, id=number)), config, queuer.members, on_change)
         stack.callback(supervisor.close)

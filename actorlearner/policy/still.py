@@ -146,7 +146,7 @@ class Still:
 
 
 def _padded(places: np.ndarray) -> np.ndarray:
-    """Never empty. Where oneDNN does the products, of one of a few lengths: it compiles and keeps a kernel for each."""
+    """Never empty. In bf16 it has one of a few lengths, since oneDNN compiles and keeps a kernel for each."""
     step = 1 << max(5, len(places).bit_length() - 4) if torch.is_autocast_enabled("cpu") else 1
     return np.concatenate([places, np.zeros(step - len(places) % step, places.dtype)])
 

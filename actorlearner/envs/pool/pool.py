@@ -8,7 +8,6 @@ from multiprocessing import TimeoutError
 from numbers import Integral
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError, ResetNeeded
 from gymnasium.vector import AutoresetMode
@@ -20,6 +19,7 @@ from actorlearner.envs.pool.infos import Info
 from actorlearner.envs.pool.table import Layout, Table
 from actorlearner.envs.pool.worker import Recipe
 from actorlearner.envs.pool.workers import Workers
+from actorlearner.envs.registration import Registration
 from actorlearner.errors import EnvFault, UsageError
 
 EnvSource = str | Callable[..., Any] | EnvMaker
@@ -181,5 +181,4 @@ def _recipe(env: EnvSource, mode: AutoresetMode, for_sb3: bool) -> Recipe:
         )
     maker = env if isinstance(env, EnvMaker) else EnvMaker(env)
     maker.is_vectorised()  # a wrong name fails here, before any process starts
-    spec = gym.registry.get(maker.env.rpartition(":")[2]) if isinstance(maker.env, str) else None
-    return Recipe(maker, spec, mode, for_sb3)
+    return Recipe(maker, Registration(maker.env), mode, for_sb3)

@@ -9,9 +9,7 @@ from multiprocessing.reduction import recv_handle
 from typing import Any
 
 import cloudpickle
-import gymnasium as gym
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from actorlearner import imports, processes
@@ -23,13 +21,14 @@ from actorlearner.envs.pool.loop import Loop
 from actorlearner.envs.pool.native import Native
 from actorlearner.envs.pool.table import Layout, Table
 from actorlearner.envs.pool.vec_env import HostedVecEnv, is_vec_env
+from actorlearner.envs.registration import Registration
 from actorlearner.errors import EnvFault, RunFailed, UsageError
 
 
 @dataclass(frozen=True)
 class Recipe:
     maker: EnvMaker
-    spec: EnvSpec | None  # of a registered id, which the parent's script may have registered itself
+    registration: Registration
     autoreset_mode: AutoresetMode  # of plain envs
     for_sb3: bool  # a dict of info for each env, and SAME_STEP whatever the env's own mode
 
@@ -70,8 +69,6 @@ class Worker:
 
     def make(self, recipe: Recipe, rows: range) -> Description:
         self._recipe, self._rows = recipe, rows
-        if recipe.spec:
-            gym.registry.setdefault(recipe.spec.id, recipe.spec)
         self.host = self._batch() if recipe.maker.is_vectorised() else self._loop()
         if recipe.for_sb3 and self.host.description.autoreset_mode is not AutoresetMode.SAME_STEP:
             self._do_without_filler_steps()
@@ -138,7 +135,7 @@ class Worker:
         return Gathered(env, count) if gathered else Native(env, count)
 
     def _do_without_filler_steps(self) -> None:
-        tried, spec = self.host, self._recipe.spec
+        tried = self.host
         assert isinstance(tried, Native)
         self._resets_in_part = partial_reset.is_certain(tried)
         if self._resets_in_part:
@@ -148,7 +145,7 @@ class Worker:
             self.closers.pop()()
         if self._resets_in_part:
             self.host = self._batch()
-        elif spec and spec.entry_point:
+        elif self._recipe.maker.has_single_form():
             self.host = self._loop()
         else:
             raise UsageError(
