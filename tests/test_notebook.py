@@ -98,3 +98,16 @@ def test_an_interrupt_saves_and_leaves_the_kernel_usable(notebook, tmp_path):
     assert checkpoint(tmp_path)["run"]["env_steps"] == steps > 0
     error, printed, _ = notebook.run(f"actorlearner.train({options}, steps={steps + 1}, resume_if_exists=True)")
     assert error is None and summary(tmp_path)["env_steps"] > steps, printed
+
+
+def test_a_second_interrupt_spares_the_kernel(notebook):
+    error, printed, _ = notebook.run(
+        "import signal, time\n"
+        "def impatient(report):\n"
+        "    for _ in range(2):\n"
+        "        signal.raise_signal(signal.SIGINT)\n"
+        "        time.sleep(0.1)\n"
+        "answer = 1\n"
+        "actorlearner.train(env=Guess, actors=0, steps='1e9', report_seconds=0.01, callbacks=[impatient])"
+    )
+    assert error == "KeyboardInterrupt" and "stopped (signal)" in printed, printed

@@ -17,8 +17,15 @@ _GRACE_SECONDS = 3.0
 class Janitor:
     def __init__(self, folders: list[str]) -> None:
         command = [sys.executable, "-I", "-S", __file__, *folders]
+        # Windows has no sessions. There a group of its own keeps the terminal's Ctrl-C from it.
+        flags = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
         self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0, start_new_session=True
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            bufsize=0,
+            start_new_session=True,
+            creationflags=flags,
         )
 
     def tell(self, line: str) -> None:

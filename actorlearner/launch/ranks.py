@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import psutil
 import torch
+from rich.console import Console
 from torch import distributed as dist
 
 from actorlearner import hardware, imports, processes
@@ -52,7 +53,9 @@ def launch(request: Request, signals: Signals | None = None) -> Outcome:
             return _join(request, seat, stack, signals)
         plan, held = make_plan(request, stack)
         print_messages(plan.config.run.quiet)
-        signals = signals or stack.enter_context(Signals(second_exits="SLURM_STEP_ID" not in os.environ))
+        # Exiting at once would cost a notebook its kernel, and every variable in it.
+        second_exits = "SLURM_STEP_ID" not in os.environ and not Console().is_jupyter
+        signals = signals or stack.enter_context(Signals(second_exits))
         group = stack.enter_context(_local_ranks(plan)) if plan.config.cluster.learners > 1 else Group()
         return Outcome(*run_rank(plan, group, held, signals, 0, request.callbacks))
 
@@ -117,7 +120,8 @@ def _local_ranks(plan: Plan) -> Iterator[Group]:
     """This process is rank 0. The ranks talk over loopback."""
     cluster = plan.config.cluster
     hardware.device(plan.config.compute.device, f"rank {cluster.learners - 1}'s --device", cluster.learners - 1)
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
     with ExitStack() as stack:
         janitor = stack.enter_context(closing(Janitor([multiprocessing.util.get_temp_dir()])))
         store = stores.serve("127.0.0.1", cluster.rank_timeout)

@@ -3,6 +3,7 @@
 import logging
 import os
 import socket
+import sys
 import time
 from contextlib import suppress
 from datetime import timedelta
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from torch import distributed as dist
 
+from actorlearner.errors import UsageError
 from actorlearner.group import RankLost
 from actorlearner.runs import files
 
@@ -18,6 +20,8 @@ log = logging.getLogger(__name__)
 
 def serve(interface: str, timeout: float) -> dist.TCPStore:
     """On a free port. The socket is ours, since torch's own would listen on every interface."""
+    if sys.platform == "win32":  # a socket there is no file descriptor, which is what torch takes
+        raise UsageError("several learners need Linux or macOS. Use --learners 1.")
     listener = socket.create_server((interface, 0))
     port, limit = listener.getsockname()[1], timedelta(seconds=timeout)
     return dist.TCPStore(

@@ -87,7 +87,7 @@ class MetricFiles:
                     self._board.add(summary.histogram(f"parameters/{name}", values, 30), step)
 
     def _lines(self) -> list[str]:
-        return self._path.read_text(errors="replace").splitlines(keepends=True) if self._path.exists() else []
+        return self._path.read_text("utf-8", "replace").splitlines(keepends=True) if self._path.exists() else []
 
 
 def _step_of(line: str) -> int:

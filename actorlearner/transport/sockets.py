@@ -4,6 +4,7 @@ import ipaddress
 import re
 import socket
 import stat
+import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -22,6 +23,8 @@ def check_address(address: str, binding: bool) -> None:
     port = re.fullmatch(r".+:(\d+|\*)", place)
     if kind == "tcp" and port and (binding if port[1] in ("*", "0") else int(port[1]) < 2**16):
         return
+    if kind == "ipc" and sys.platform == "win32":
+        raise UsageError(f"{address} needs Linux or macOS. Write tcp://127.0.0.1:PORT.")
     if kind == "ipc" and len(place.encode()) > zmq.IPC_PATH_MAX_LEN > 0:
         raise UsageError(f"the path in {address} is longer than {zmq.IPC_PATH_MAX_LEN} bytes. Use a shorter one.")
     if kind not in ("ipc", "inproc") or not place:

@@ -18,11 +18,15 @@ from gymnasium.error import ClosedEnvironmentError
 
 from actorlearner import processes
 from actorlearner.envs.pool import ending, worker
-from actorlearner.errors import RunFailed
+from actorlearner.errors import RunFailed, UsageError
 
 
 class Workers:
     def __init__(self, count: int) -> None:
+        if not hasattr(select, "poll"):
+            raise UsageError(
+                "env worker processes need Linux or macOS. Use --env-backend sync, or Gymnasium's AsyncVectorEnv."
+            )
         self.processes: list[BaseProcess] = []
         self._pipes: list[Connection] = []
         self._owing: set[int] = set()
