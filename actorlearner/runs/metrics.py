@@ -12,6 +12,7 @@ from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
 from torch.utils.tensorboard import summary
@@ -21,6 +22,7 @@ from actorlearner.config.values import bare_type
 from actorlearner.runs import files
 
 _SCORES = ("test/return", "eval/return", "episode/return")  # in the hyperparameter table
+_SHOWN = ("env", "algo", "seed", "lr", "steps")
 
 
 class _Board:
@@ -54,7 +56,13 @@ class MetricFiles:
         # TensorBoard takes the columns and their types from any one run, so all runs give the same.
         numbers = {name: 0 for name in options if bare_type(OPTIONS[name]) in (int, float)}
         columns = dict.fromkeys(options, "") | numbers
-        self._board.add(summary.hparams(columns, dict.fromkeys(_SCORES, 0))[0], step)
+        heading = summary.hparams(columns, dict.fromkeys(_SCORES, 0))[0]
+        plugin = heading.value[0].metadata.plugin_data
+        data = HParamsPluginData.FromString(plugin.content)
+        for column in data.experiment.hparam_infos:  # the page opens with five: those that differ, then by name
+            column.differs = column.name in _SHOWN
+        plugin.content = data.SerializeToString()
+        self._board.add(heading, step)
         cells = {name: value if name in numbers else str(value) for name, value in options.items() if value is not None}
         self._board.add(summary.hparams(cells, {})[1], step)
 

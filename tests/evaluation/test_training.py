@@ -55,8 +55,9 @@ def test_evaluating_changes_nothing_and_the_test_is_what_eval_gives(train, capsy
 
     table = board(plain.run_dir).PluginTagToContent("hparams")
     assert metadata.parse_session_start_info_plugin_data(table[metadata.SESSION_START_INFO_TAG]).hparams["steps"]
-    scores = metadata.parse_experiment_plugin_data(table[metadata.EXPERIMENT_TAG]).metric_infos
-    assert {"test/return", "episode/return"} <= {each.name.tag for each in scores}
+    heading = metadata.parse_experiment_plugin_data(table[metadata.EXPERIMENT_TAG])
+    assert {"test/return", "episode/return"} <= {each.name.tag for each in heading.metric_infos}
+    assert {each.name for each in heading.hparam_infos if each.differs} == {"env", "algo", "seed", "lr", "steps"}
 
     assert main(["resume", str(plain.run_dir), "--steps", "256", "--eval-every", "100"]) == 0
     assert 200 <= metrics(plain.run_dir)[-1]["eval/env_steps"] < 256
@@ -64,7 +65,12 @@ def test_evaluating_changes_nothing_and_the_test_is_what_eval_gives(train, capsy
 
 
 @pytest.mark.parametrize(
-    ("fault", "words"), [("raise", "ZeroDivisionError"), ("crash", "status 7"), ("block", "without a step")]
+    ("fault", "words"),
+    [
+        ("raise", "ZeroDivisionError"),
+        pytest.param("crash", "status 7", marks=pytest.mark.slow),
+        pytest.param("block", "without a step", marks=pytest.mark.slow),
+    ],
 )
 def test_an_evaluation_that_fails_harms_nothing(train, tmp_path, messages, fault, words):
     unwell = {"env": UNWELL, "env_kwargs": {"fault": fault, "folder": str(tmp_path)}}
