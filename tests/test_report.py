@@ -111,6 +111,25 @@ def test_the_summary_comes_from_the_reports_where_a_run_was_killed(tmp_path):
     assert (figures["Return"], figures["Ending"]) == ("20.0 ± 14.1", "step limit (1), unfinished (1)")
 
 
+def test_an_evaluation_is_drawn_where_its_weights_were_taken(tmp_path):
+    with (make(tmp_path / "a") / "metrics.jsonl").open("a") as file:
+        for steps, seconds, taken, score in ((300, 3, 50, 7), (400, 9, 350, 8)):
+            row = {"env_steps": steps, "seconds": seconds, "eval/env_steps": taken, "eval/return": score}
+            file.write(json.dumps(row) + "\n")
+    assert gathered(tmp_path)[0].curves("eval/return")[0].T.tolist() == [[50, 0.5, 7], [350, 6, 8]]
+
+
+def test_a_score_that_only_some_seeds_have_says_so(tmp_path):
+    make(tmp_path / "a", summary={"test": {"mean_return": 50}, "train_seconds": 0.3})
+    make(tmp_path / "b", summary={"train_seconds": 0.5}, seed=1)
+    assert {"50.0 (1 of 2)", "0.4 s"} <= set(tables.row(gathered(tmp_path)[0].runs).values())
+
+
+def test_the_folder_of_the_output_is_made(tmp_path):
+    assert report(tmp_path / "new" / "out.html", make(tmp_path / "a")) == 0
+    assert "Return by steps" in Page((tmp_path / "new" / "out.html").read_text(encoding="utf-8")).texts
+
+
 def test_a_long_file_is_averaged_down(tmp_path):
     run = gathered(make(tmp_path / "a", range(1, 20_001)))[0].runs[0]
     steps, _, values = run.curves["episode/return"]
@@ -204,7 +223,7 @@ def test_names_stay_text_in_the_picture(awkward, monkeypatch):
     "run, out, message",
     [
         ("run", "out.pdf", "End --out in .html or .png"),
-        ("run", "nowhere/out.html", "cannot write"),
+        ("run", "old.html/out.html", "cannot write"),
         ("run", "folder.html", "cannot write"),
         ("missing", "old.html", "there is no"),
         ("folder.html", "old.html", "is no run folder, and holds none"),

@@ -27,6 +27,7 @@ def run(arguments: Namespace) -> int:
 
     folders = records.find([path.expanduser() for path in arguments.run])
     try:
+        out.parent.mkdir(parents=True, exist_ok=True)
         with files.replacing(out) as file:  # opened first, so that a bad --out is told before the slow part
             compared = groups.gather([records.read(folder, name) for name, folder in folders.items()])
             file.write((page if out.suffix.lower() == ".html" else picture).render(compared))

@@ -70,13 +70,14 @@ class Chart:
         label, scale = self._unit()
         for group in self.groups:
             curves = [np.array([curve[int(self.by_time)] / scale, curve[2]]) for curve in group.curves(self.key)]
-            line = pen(group) | {"gid": f"group-{group.number}"}
+            ink: dict[str, Any] = {"color": pen(group)["color"], "gid": f"group-{group.number}"}
+            line: dict[str, Any] = pen(group) | ink
             if dots := [curve for curve in curves if curve.shape[1] == 1]:
-                axes.plot(*np.hstack(dots), **line | {"linestyle": "none"}, marker="o", markersize=4)
+                axes.plot(*np.hstack(dots), **ink, linestyle="none", marker="o", markersize=4)
             if curves := [curve for curve in curves if curve.shape[1] > 1]:
                 x, mean, low, high, runs = band(curves)
                 if len(curves) > 1:
-                    axes.fill_between(x, low, high, **line | {"linestyle": "solid"}, alpha=0.16, linewidth=0)
+                    axes.fill_between(x, low, high, **ink, alpha=0.16, linewidth=0)
                     axes.plot(x, mean, **line, linewidth=0.6)
                 axes.plot(x, np.ma.masked_where(runs < len(curves), mean), **line, linewidth=1.6)
         axes.set_xlabel(label)

@@ -90,7 +90,12 @@ def _curves(path: Path) -> tuple[dict[str, np.ndarray], dict[str, float]]:
                     a, b, c, rows = sums[key][stretch]
                     sums[key][stretch] = [a + steps, b + seconds, c + value, rows + 1]
     totals = {key: np.array([*stretches.values()]).T for key, stretches in sums.items()}
-    return {key: total[:3] / total[3] for key, total in totals.items()}, last
+    curves = {key: total[:3] / total[3] for key, total in totals.items()}
+    if {"eval/return", "eval/env_steps"} <= curves.keys():  # a score is reported some time after its weights' step
+        scores, taken, clock = curves["eval/return"], curves["eval/env_steps"], curves["seconds"]
+        scores[0] = np.interp(scores[0], taken[0], taken[2])
+        scores[1] = np.interp(scores[0], [0, *clock[0]], [0, *clock[1]])
+    return curves, last
 
 
 def _object(text: bytes) -> dict[str, Any]:

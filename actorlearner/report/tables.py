@@ -32,7 +32,8 @@ def row(runs: Sequence[Record]) -> dict[str, str]:
     def score(name: str) -> str:
         values = numbers(name)
         spread = [statistics.stdev(values)] if len(values) > 1 else []
-        return " ± ".join(_scores(statistics.fmean(values), *spread)) if values else ""
+        some = f" ({len(values)} of {len(runs)})" * (len(values) < len(runs))
+        return " ± ".join(_scores(statistics.fmean(values), *spread)) + some if values else ""
 
     def words(name: str) -> str:
         counts = Counter(each[name] for each in figures if each[name])
@@ -44,7 +45,7 @@ def row(runs: Sequence[Record]) -> dict[str, str]:
         "Last evaluation": score("eval/return"),
         "Final test": score("test") + (f" [{', '.join(_scores(*interval))}]" if interval else ""),
         "Steps": mean("env_steps", short),
-        "Time": mean("train_seconds", lambda seconds: str(timedelta(seconds=round(seconds)))),
+        "Time": mean("train_seconds", _duration),
         "Steps/s": mean("steps_per_second", short),
         "Policy lag": mean("lag", "{:.1f}".format),
         "Bottleneck": words("bottleneck"),
@@ -68,6 +69,10 @@ def _figures(run: Record) -> dict[str, Any]:
         "bottleneck": run.summary.get("bottleneck") or max(parts, key=parts.__getitem__, default=None),
         "ending": _ENDINGS.get(reason, reason),
     }
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
 
 
 def _scores(*values: float) -> list[str]:
