@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -76,7 +77,16 @@ def test_seeds_are_grouped_and_named_by_what_tells_them_apart(tmp_path):
         "ppo, lr=0.2 (2 runs)",
         "c",
     ]
-    assert groups.differing(found[:2]) == ["seed", "lr", "hidden", "eval_episodes", "quiet", "max_seconds"]
+    assert set(groups.differing(found[:2])) == {"seed", "lr", "hidden", "eval_episodes", "quiet", "max_seconds"}
+
+
+def test_a_run_from_before_an_option_existed_counts_as_having_its_default(train, tmp_path):
+    old = shutil.copytree(train(env="CartPole-v1", envs_per_actor=2, steps=1).run_dir, tmp_path / "old")
+    options = tomllib.loads((old / "config.toml").read_text())
+    del options["tf32"], options["profile_updates"]
+    (old / "config.toml").write_text(tomli_w.dumps(options))
+    found = gathered(tmp_path)
+    assert [group.label for group in found] == ["impala (2 runs)"] and not groups.differing(found)
 
 
 def test_a_band_spans_the_seeds_and_a_short_run_leaves_it(tmp_path):

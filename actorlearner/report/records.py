@@ -6,13 +6,14 @@ import re
 import tomllib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from actorlearner.config.schema import OPTIONS, plain
 from actorlearner.errors import UsageError
 
 POINTS = 250  # of a curve, at most
@@ -71,6 +72,9 @@ def read(folder: Path, name: str) -> Record:
         raise UsageError(f"cannot read {error.filename}: {error.strerror}. Leave that run out.") from None
     except ValueError as error:
         raise UsageError(f"{folder / 'config.toml'} is damaged: {error}. Mend it, or leave that run out.") from None
+    for option, field in OPTIONS.items():  # a run from before an option was added still belongs with its seeds
+        if field.default is not MISSING:
+            options.setdefault(option, "none" if field.default is None else plain(field.default))
     return Record(legible(name), dict(_flat(options)), summary, curves, last)
 
 
