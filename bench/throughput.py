@@ -25,7 +25,7 @@ from standings import STAGES, TORCH, US, Standings
 _CARTPOLE = "--env CartPole-v1 --actors 1 --envs-per-actor 256 --rollout-length 16 --batch-rollouts 1"
 OUR_FLAGS = {
     ("cartpole", "vector"): _CARTPOLE,
-    ("cartpole", "python"): f"{_CARTPOLE} --env-backend sync",
+    ("cartpole", "python"): _CARTPOLE.replace("--actors 1", "--actors 2 --env-backend sync"),
     ("pong", "vector"): "--env ALE/Pong-v5 --actors 2 --envs-per-actor 16 --rollout-length 16 --batch-rollouts 1",
     ("solve", "vector"): "cartpole --stop-at-return 475",
 }

@@ -155,4 +155,4 @@ def test_links_lead_somewhere_and_flags_exist(page):
     known = {name for script in scripts for name in re.findall(r'"(--[a-z-]+)"', script.read_text())}
     known |= {flag(prefix + name) for name in OPTIONS for prefix in ("", "no_")}
     known |= {"--no-", "--check", "--logdir", "--nproc-per-node", "--signal"}  # mostly those of other programs
-    assert set(re.findall(r"--[a-z][a-z-]+", text)) <= known
+    assert set(re.findall(r"--[a-z][a-z0-9-]+", text)) <= known

@@ -14,6 +14,9 @@ from torch.nn import functional
 
 # Without AVX-512, NumPy's and torch's tanh each take three times as long as torch's sigmoid.
 BY_SIGMOID = torch.backends.cpu.get_cpu_capability() == "AVX2"
+# With it, OpenBLAS has kernels for products of up to a million terms that take a quarter less time.
+BY_BLOCKS = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_BLOCK = 128  # columns
 ACTIVATIONS = ("tanh", "relu")
 _quiet = np.errstate(all="ignore")  # the optimiser and the sampler deal with numbers that are not finite
 
@@ -67,7 +70,7 @@ class Chain:
         for matrix, below, hidden, tensor in zip(
             self._matrices, self._layers, self._hidden, self._tensors, strict=False
         ):
-            np.matmul(matrix, below, out=hidden)
+            _product(matrix, below, hidden)
             if self._kind == "tanh":
                 np.tanh(hidden, out=hidden)
             else:
@@ -85,13 +88,23 @@ class Chain:
             weight, bias = both[:, :-1], both[:, -1]
             found += [bias.copy(), 2 * weight - bias[:, None] if folded and depth else weight.copy()]
             if depth:
-                gradient = self._matrices[depth][:, :-1].T @ gradient
+                gradient = _product(self._matrices[depth][:, :-1].T, gradient, np.empty_like(self._hidden[depth - 1]))
                 inner, after = torch.from_numpy(gradient), self._tensors[depth - 1]
                 if self._kind == "relu":
                     torch.ops.aten.threshold_backward.grad_input(inner, after, 0, grad_input=inner)
                 else:
                     getattr(torch.ops.aten, f"{self._kind}_backward").grad_input(inner, after, grad_input=inner)
         return found[::-1]
+
+
+def _product(matrix: np.ndarray, columns: np.ndarray, out: np.ndarray) -> np.ndarray:
+    done = out.shape[1] // _BLOCK * _BLOCK if BY_BLOCKS and 10**5 < matrix.size * _BLOCK <= 10**6 else 0
+    if done:
+        blocks, results = (each[:, :done].reshape(len(each), -1, _BLOCK).swapaxes(0, 1) for each in (columns, out))
+        np.matmul(matrix, blocks, out=results)
+    if done < out.shape[1]:
+        np.matmul(matrix, columns[:, done:], out=out[:, done:])
+    return out
 
 
 class _Mlp(torch.autograd.Function):

@@ -34,13 +34,8 @@ class Weights:
     @torch.no_grad()
     def snapshot(self) -> Callable[[], np.ndarray]:
         """The weights as they are now. On a GPU the copy goes on behind the caller, and the result waits for it."""
-        tensors = self._tensors()
-        if self._staged is None:
-            block = torch.zeros(self.size, dtype=torch.uint8, device=tensors[0].device)
-            self._staged = block, self._views(block)
-        block, views = self._staged
-        for view, tensor in zip(views, tensors, strict=True):
-            view.copy_(tensor)
+        block, views = self._stage()
+        torch._foreach_copy_(views, self._tensors())
         if not block.is_cuda:
             return block.to("cpu", copy=True).numpy
         host = torch.empty(self.size, dtype=torch.uint8, pin_memory=True).copy_(block, non_blocking=True)
@@ -57,8 +52,16 @@ class Weights:
     def load(self, block: np.ndarray) -> None:
         if not isinstance(block, np.ndarray) or block.dtype != np.uint8 or block.shape != (self.size,):
             raise RunFailed("the learner's weights do not fit this policy. Use the same code on both sides.")
-        for tensor, view in zip(self._tensors(), self._views(torch.from_numpy(block)), strict=True):
-            tensor.copy_(view)
+        staged, views = self._stage()
+        staged.copy_(torch.from_numpy(block))
+        torch._foreach_copy_(self._tensors(), views)
+
+    def _stage(self) -> tuple[Tensor, list[Tensor]]:
+        """A block on the tensors' device, and their places in it."""
+        if self._staged is None:
+            block = torch.zeros(self.size, dtype=torch.uint8, device=self._tensors()[0].device)
+            self._staged = block, self._views(block)
+        return self._staged
 
     def _tensors(self) -> list[Tensor]:
         return [getattr(module, name) for module, name in self._places]

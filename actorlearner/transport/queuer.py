@@ -51,20 +51,22 @@ class Queuer:
         """The next batch, if one comes in time."""
         if self._error:
             raise self._error
-        start = time.perf_counter()
+        start, empty = time.perf_counter(), self._batches.empty()
+        if empty and self._snapshots:
+            self._ringer.send(b"!")
         try:
             batch = self._batches.get(timeout=timeout)
         except queue.Empty:
             return None
         finally:
             self.ledger.learner_waited += time.perf_counter() - start
-        if self.members.pacing.held:
+        if self.members.pacing.held or (self._snapshots and not empty):
             self._ringer.send(b"!")
         return batch
 
     def publish(self, version: int, weights: Callable[[], Any]) -> None:
+        """They go out with the next `get`, since each waking of the thread costs the learner turns at the GIL."""
         self._snapshots.append(Snapshot(version, weights))
-        self._ringer.send(b"!")
 
     @property
     def actors(self) -> int:

@@ -79,6 +79,12 @@ def test_an_mlp_in_numpy(options, by_sigmoid, monkeypatch):
     assert calls
 
 
+@pytest.mark.parametrize("envs", [32, 37])
+def test_a_narrow_mlp_in_blocks(envs, monkeypatch):
+    monkeypatch.setattr(arrays, "BY_BLOCKS", True)
+    assert_same_gradients(*prepared(SHAPES["mlp"] | {"envs_per_actor": envs}))
+
+
 @pytest.mark.parametrize("name", SCREENS)
 @pytest.mark.parametrize("limit", [0.08, still.MOST_CHANGED, 1])
 def test_learning_skips_what_stands_still(name, limit, monkeypatch):
