@@ -25,7 +25,8 @@ def load(reference: Any, option: str) -> Any:
     if reference.startswith(UNIMPORTABLE):
         raise UsageError(
             f"the {option} {reference.removeprefix(UNIMPORTABLE)} was defined on the spot and cannot be imported. "
-            f"Pass it again as `{option}=...`, or move it to a module and name it as module:name."
+            f"From Python, pass it again as `{option}=...`. For a command, move it to a module and give "
+            f"--{option.replace('_', '-')} module:name."
         )
     where, _, name = reference.rpartition(":")
     if not where or not name:

@@ -4,6 +4,7 @@ It takes the options of `actorlearner train`. The last line is JSON.
 """
 
 import json
+import os
 import statistics
 import sys
 import tempfile
@@ -84,9 +85,9 @@ def stages(plan: Plan, opened: ExitStack) -> dict[str, float]:
     return {name: 1e6 * spent / steps for name, spent in (seconds | {"wire": crossing, "update": updating}).items()}
 
 
-def ceiling(config: Config, times: dict[str, float]) -> float:
+def ceiling(config: Config, times: dict[str, float], cores: int) -> float:
     """The least of what the actors, the learner and all cores together can do."""
-    acting, cores = times["env"] + times["inference"], hardware.cpus()
+    acting = times["env"] + times["inference"]
     learning = times["update"] * config.compute.threads * (hardware.device(config.compute.device).type == "cpu")
     return 1e6 / max(acting / max(1, config.actor.actors), times["update"], (acting + times["wire"] + learning) / cores)
 
@@ -94,16 +95,18 @@ def ceiling(config: Config, times: dict[str, float]) -> float:
 def main() -> None:
     train.configure(parser := flags.Parser(description=__doc__))
     arguments = parser.parse_args(flags.tidy(sys.argv[1:]))
-    plan = Plan(
-        *resolve(sources.gather(arguments.source, flags.options_in(arguments), as_flags=True), "train"), "train"
-    )
+    options = sources.gather(arguments.source, flags.options_in(arguments), as_flags=True)
+    (config, spaces), cores = resolve(options, "train"), hardware.cpus()
+    if (
+        config.compute.threads == config.actor.actor_threads == config.env.env_threads == 1
+        and config.env.env_backend != "process"
+    ):
+        # Or an emulator's thread would wake an idle core at each step, and the ceiling come out too low.
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     with ExitStack() as opened:
-        times = stages(plan, opened)
-    print(
-        json.dumps(
-            {name: round(value, 3) for name, value in (times | {"ceiling": ceiling(plan.config, times)}).items()}
-        )
-    )
+        times = stages(Plan(config, spaces, "train"), opened)
+    times["ceiling"] = ceiling(config, times, cores)
+    print(json.dumps({name: round(value, 3) for name, value in times.items()}))
 
 
 if __name__ == "__main__":
