@@ -1,13 +1,16 @@
 """Starts child processes: from a fork server on Linux, by spawn elsewhere."""
 
-import multiprocessing
+import gc
+import multiprocessing.util
 import os
 import random
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from multiprocessing.process import BaseProcess
 from types import ModuleType
 from typing import Any
@@ -22,14 +25,42 @@ _starting = threading.Lock()
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
 
 
-def preload(*modules: str) -> None:
-    """Starts the fork server, if it is not running, and has it import `modules` while the caller goes on."""
+def preload(*modules: str, pristine: bool = False) -> None:
+    """Starts the fork server, if it is not running, and has it import `modules` while the caller goes on.
+
+    A `pristine` process has run no code of the user's. It imports them itself, and the server is a copy of it, so
+    that torch is in memory only once.
+    """
     if _FORK_SERVER:
         from multiprocessing import forkserver
 
+        _context.set_forkserver_preload(["actorlearner.forkserver", *modules])
+        if pristine and "torch" not in sys.modules and threading.active_count() == 1:
+            for module in modules:
+                import_module(module)
+            _fork_server(forkserver)
         with _starting, _without_main():
-            _context.set_forkserver_preload(["actorlearner.forkserver", *modules])
             forkserver.ensure_running()
+
+
+def _fork_server(forkserver: Any) -> None:
+    """What `ensure_running` does, with a fork in place of a new interpreter."""
+    server, address = forkserver._forkserver, os.path.join(multiprocessing.util.get_temp_dir(), "server")
+    if server._forkserver_pid or len(os.fsencode(address)) > 100:
+        return
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(address)  # in a folder that only this user may enter
+        listener.listen()
+        alive, ours = os.pipe()
+        gc.freeze()
+        if not (pid := os.fork()):
+            try:
+                os.close(ours)
+                forkserver.main(listener.detach(), alive, ["actorlearner.forkserver"])
+            finally:
+                os._exit(0)
+    os.close(alive)
+    server._forkserver_address, server._forkserver_alive_fd, server._forkserver_pid = address, ours, pid
 
 
 def start(target: Callable[..., None], *args: Any, name: str, handles: tuple[Any, ...] = ()) -> BaseProcess:
@@ -55,6 +86,7 @@ def seed_globals(seed: int | None) -> None:
 
 
 def _child(payload: bytes, handles: tuple[Any, ...], environment: dict[str, str]) -> None:
+    gc.freeze()  # or a collection would write to, and so copy, every page that is shared with the fork server
     for number in STOP_SIGNALS:
         # A handler and not SIG_IGN, which the programs that an env starts would inherit.
         signal.signal(number, lambda *_: None)

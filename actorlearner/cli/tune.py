@@ -28,7 +28,7 @@ def run(arguments: Namespace) -> int:
     deadline, out = time.monotonic() + arguments.seconds, _free(arguments.out)
     pinned = sources.gather(None, flags.options_in(arguments), as_flags=True)
     given = sources.gather(arguments.source, pinned)
-    processes.preload("actorlearner.launch.children")
+    processes.preload("actorlearner.launch.children", pristine=True)
     from actorlearner.launch.signals import Signals
     from actorlearner.runs import files
     from actorlearner.runs.console import print_messages

@@ -67,8 +67,13 @@ def load_policy(run: "str | os.PathLike[str] | Result", /, **objects: Any) -> "P
 
 
 def start(
-    options: dict[str, Any], mode: str, resume: Path | None = None, callbacks: tuple[Callback, ...] = ()
+    options: dict[str, Any],
+    mode: str,
+    resume: Path | None = None,
+    callbacks: tuple[Callback, ...] = (),
+    pristine: bool = False,
 ) -> Outcome:
+    """`pristine` says that this process has run no code of the user's."""
     known = _saved_options(resume) | options
     options = options | {"launcher": known.get("launcher", "local")}
     if options["launcher"] != "local" and slurm.IN_JOB not in os.environ:
@@ -84,8 +89,7 @@ def start(
         return send(Request(options, mode, resume), known)
     scored = known.get("eval_every") or known.get("test_episodes")
     if scored or (mode == "train" and (known.get("actors") != 0 or known.get("learners", 1) > 1)):
-        # Before this process imports torch, so that both do it at once.
-        processes.preload("actorlearner.launch.children")
+        processes.preload("actorlearner.launch.children", pristine=pristine)  # before this process imports torch
     from actorlearner.launch.ranks import launch
 
     if not resume and _restarted(options.get("run_dir")):

@@ -54,7 +54,7 @@ def test_one_defined_on_the_spot_trains_with_local_actors_and_is_passed_to_load_
         pass
 
     result = train(env=lambda: toys.Toy(), policy=Local, **BRIEF, actors=1)
-    with pytest.raises(UsageError, match="Pass it again as `policy="):
+    with pytest.raises(UsageError, match="pass it again as `policy="):
         load_policy(result)
     assert type(load_policy(result, policy=Local).network.own.module) is Local
 
