@@ -25,7 +25,7 @@ class Task(NamedTuple):
 GROUPS = {
     "presets": {
         "cartpole": Task("cartpole", 475, seeds=10, every_seed=True),
-        "pong": Task("pong --stop-at-return 18", 18, seeds=1),
+        "pong": Task("pong --stop-at-return 18", 18),
         "acrobot": Task("acrobot", -90),
         "lunarlander": Task("lunarlander", 240),
         "pendulum": Task("pendulum", -200),

@@ -84,7 +84,11 @@ class Standings:
         parts = [f"{self.machine}. Medians, with the least and the most."]
         for title, workload, figure, digits, more_is_better in PANELS:
             rows = [
-                (label, spread(values, digits).replace("inf", f"over {self.cap:g}"), len(values))
+                (
+                    label,
+                    spread(values, digits).replace(" (inf to inf)", "").replace("inf", f"over {self.cap:g}"),
+                    len(values),
+                )
                 for label, values in self.rows(workload, figure, more_is_better)
             ]
             parts.append(_table(["System", title, "Runs"], rows))

@@ -50,12 +50,15 @@ class LoopBatch(EnvBatch):
         each = actions if isinstance(actions, np.ndarray) else [one_of(actions, slot) for slot in range(size)]
         step = Step(obs, np.empty(size), np.zeros(size, bool), np.zeros(size, bool), np.ones(size, bool))
         lives = step.lives = np.zeros(size) if self.terminal_on_life_loss else None
-        finals, final_infos = [], []
+        finals, final_infos, rewards = [], [], []
+        # One array with no mask is the usual observation, and a call of `_write` can cost a tenth of a step.
+        leaf = self.spaces.leaves[0]
+        rows, shape, dtype = obs[leaf.key], None if leaf.path or self.spaces.mask else leaf.shape, leaf.dtype
         for slot, (env, action) in enumerate(zip(self.envs, each, strict=True)):
             result = env.step(action)
             try:
                 observation, reward, terminated, truncated, info = result
-                step.reward[slot] = reward if type(reward) is float else np.asarray(reward).item()
+                rewards.append(reward if type(reward) is float else np.asarray(reward, float).item())
             except (ValueError, TypeError):
                 raise self.fault(
                     slot, "step must return (observation, one reward, terminated, truncated, info)."
@@ -71,8 +74,13 @@ class LoopBatch(EnvBatch):
                     finals.append(self._blank(1))
                     self._write(finals[-1], 0, slot, observation, info)
                 observation, info = self._reset_one(slot)
-            self._write(obs, slot, slot, observation, info)
+            plain = type(observation) is np.ndarray and observation.dtype is dtype and observation.shape == shape
+            if plain and MASK not in info:
+                rows[slot] = observation
+            else:
+                self._write(obs, slot, slot, observation, info)
             progress()
+        step.reward[:] = rewards
         if finals:
             step.final_obs = {key: np.concatenate([final[key] for final in finals]) for key in obs}
         step.final_info = columns_of(final_infos)
