@@ -88,8 +88,9 @@ def kernels(config: ComputeConfig, where: torch.device) -> Iterator[None]:
         settings += [(cudnn, "allow_tf32", config.tf32), (matmul, "allow_tf32", config.tf32)]
     with ExitStack() as restore:
         for holder, name, value in settings:
-            restore.callback(setattr, holder, name, getattr(holder, name))
-            setattr(holder, name, value)
+            with suppress(RuntimeError):  # the user's script has made its own choice, through `fp32_precision`
+                restore.callback(setattr, holder, name, getattr(holder, name))
+                setattr(holder, name, value)
         if config.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             restore.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())

@@ -45,13 +45,13 @@ class Learner:
             each.kind is each.VAR_KEYWORD for each in named.values()
         ):
             raise UsageError(f"{kind.__name__} takes no {', '.join(sorted(unknown))}. See --algo-kwargs.")
-        # An update of the user's own may want more of the network than a first gradient.
-        built_in = any(kind.update is each.update for each in algorithms.BUILT_IN.values())
+        # An algorithm of the user's own may want more of the network than a first gradient.
+        built_in = kind in algorithms.BUILT_IN.values()
         if built_in and not config.compute.compile:
             policy.speed_up()
         if config.compute.cuda_graphs and device.type == "cuda":
             if not built_in:
-                raise UsageError(f"--cuda-graphs needs a built-in update, and {kind.__name__} has its own. Drop it.")
+                raise UsageError(f"--cuda-graphs needs a built-in algorithm, and {kind.__name__} is yours. Drop it.")
             policy.use_graphs()
         self.algorithm = kind(policy, self.optimiser, config.algorithm, **extra)
         seed = int(np.random.SeedSequence([config.run.seed, group.rank]).generate_state(1)[0])

@@ -6,12 +6,14 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import closing
 from typing import Any, NamedTuple
 
 from actorlearner import algorithms, hardware
 from actorlearner.config import combinations
 from actorlearner.config.schema import Config
 from actorlearner.errors import RunFailed, UsageError
+from actorlearner.launch.janitor import Janitor
 from actorlearner.launch.ranks import launch
 from actorlearner.launch.request import Request
 from actorlearner.launch.resolve import resolve
@@ -82,7 +84,7 @@ def climb(
         if found > _GAIN * statistics.fmean(speeds[path[-1]]):
             for layout in (path[-1], other):  # once more, in case the machine was busy
                 speeds[layout] += filter(None, [speed(layout)])
-            if statistics.fmean(speeds[other]) > _GAIN * statistics.fmean(speeds[path[-1]]):
+            if len(speeds[other]) > 1 and statistics.fmean(speeds[other]) > _GAIN * statistics.fmean(speeds[path[-1]]):
                 path.append(other)
     return {layout: statistics.fmean(speeds[layout]) for layout in path}
 
@@ -103,6 +105,7 @@ class Tuner:
         # A Gaussian with a narrow spread needs the digits.
         bf16 = hardware.has_bf16(hardware.device(config.compute.device)) and not spaces.actions.continuous
         self._precisions = ["fp32", "bf16"] if bf16 else ["fp32"]
+        self._suppliers = config.cluster.learners if config.cluster.rank_data == "own" else 1
         self._longest = 0.0
 
     def options(self, layout: Layout) -> Iterator[Layout]:
@@ -114,18 +117,18 @@ class Tuner:
     def speed(self, layout: Layout) -> float | None:
         """Steps a second; 0 if it cannot run; None if there is no time left to find out."""
         began, rows = time.monotonic(), list[dict[str, float]]()
-        if self._signals.received or began + self._longest > self._deadline:
+        if self._signals.received or began + self._longest + _ENDING > self._deadline:
             return None
 
         def goes_on(row: dict[str, float]) -> bool:
-            if row["actors"] >= layout.actors and row["seconds"] >= _WARM_UP and row["updates"] > 1:
+            if row["actors"] >= layout.actors * self._suppliers and row["seconds"] >= _WARM_UP and row["updates"] > 1:
                 rows.append(row)
             return len(rows) <= _LEAST_UPDATES or rows[-1]["seconds"] - rows[0]["seconds"] < _WINDOW
 
         alarm = threading.Timer(self._deadline - _ENDING - began, self._ring)
         alarm.start()
         try:
-            with tempfile.TemporaryDirectory() as folder:
+            with tempfile.TemporaryDirectory() as folder, closing(Janitor([folder])):
                 options = self._given | layout._asdict() | {"run_dir": folder}
                 launch(Request(options, callbacks=(goes_on,)), self._signals)
         except (UsageError, RunFailed):
@@ -135,7 +138,7 @@ class Tuner:
         finally:
             alarm.cancel()
         self._longest = max(self._longest, time.monotonic() - began)
-        if len(rows) < 2:
+        if len(rows) < 2 or self.interrupted:
             return None
         return (rows[-1]["env_steps"] - rows[0]["env_steps"]) / (rows[-1]["seconds"] - rows[0]["seconds"])
 

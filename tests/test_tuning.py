@@ -29,8 +29,9 @@ def test_it_climbs_to_the_best_layout():
     assert list(climb(START, OPTIONS, speed).items())[-1] == (START._replace(actors=4, precision="bf16"), 8)
 
 
-def test_one_slow_spell_of_the_machine_decides_nothing():
-    speeds = iter([90, 100, 110, 100])
+@pytest.mark.parametrize("measured", [[90, 100, 110, 100], [100, 200]])
+def test_one_measurement_decides_nothing(measured):
+    speeds = iter(measured)
     assert climb(START, OPTIONS, lambda layout: next(speeds, None)) == {START: 100}
 
 

@@ -31,7 +31,7 @@ def run(arguments: Namespace) -> int:
     processes.preload("actorlearner.launch.children", pristine=True)
     from actorlearner.launch.signals import Signals
     from actorlearner.runs import files
-    from actorlearner.runs.console import print_messages
+    from actorlearner.runs.console import log, print_messages
     from actorlearner.tuning import Tuner, climb
 
     def speed(layout: "Layout") -> float | None:
@@ -40,6 +40,8 @@ def run(arguments: Namespace) -> int:
         return found
 
     print_messages(quiet=True)
+    told: dict[str, object] = {}  # or every trial would repeat the warnings of the first
+    log.handlers[0].addFilter(lambda record: told.setdefault(record.getMessage(), record) is record)
     with Signals() as signals:
         tuner = Tuner(given, pinned, deadline, signals)
         print(_row(*tuner.start._fields, "steps/s"), flush=True)

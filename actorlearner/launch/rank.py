@@ -19,6 +19,7 @@ from actorlearner.launch.supply import Supply
 from actorlearner.learner import Learner, learn
 from actorlearner.run import Run
 from actorlearner.runs import checkpoints, folder, profiles
+from actorlearner.runs.bottleneck import Setup
 from actorlearner.runs.folder import Folder
 from actorlearner.runs.outputs import Outputs
 
@@ -99,7 +100,8 @@ def _open_outputs(plan: Plan, learner: Learner, held: Folder | None, stack: Exit
         f"{count:,} parameters on {learner.policy.device} in {config.compute.precision}"
     )
     log.info(f"run folder: {held.path}")
-    outputs = Outputs(held, config, plan.mode, plan.checkpoint, learner.policy.device.type == "cuda")
+    setup = Setup(hardware.cpus(), count, learner.policy.device.type == "cuda", plan.mode == "train")
+    outputs = Outputs(held, config, plan.mode, plan.checkpoint, setup)
     stack.callback(outputs.close)
     return outputs
 

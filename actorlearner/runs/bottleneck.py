@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from actorlearner.config.schema import Config
 
 PARTS = ("env", "inference", "network", "learner")
 # Work that is over sooner than this is mostly the cost of its calls, which a larger batch spreads.
 _QUICK_STEP, _QUICK_UPDATE = 5e-4, 0.01
+_SMALL = 50_000  # parameters, below which neither a GPU nor more threads help
 
 
 def shares(spent: Mapping[str, float], busy: float) -> dict[str, float]:
@@ -26,14 +28,24 @@ def shares(spent: Mapping[str, float], busy: float) -> dict[str, float]:
     return {f"bottleneck/{part}": share for part, share in (waits | {"learner": learner}).items()}
 
 
+class Setup(NamedTuple):
+    """What advice depends on, beside the options."""
+
+    cpus: int
+    parameters: int
+    on_gpu: bool = False
+    starts_actors: bool = True
+
+
 class Bottleneck:
     """Weighs the reports of a run, or of a stretch of it."""
 
-    def __init__(self, config: Config, cpus: int, on_gpu: bool, memory: float = 1.0) -> None:
+    def __init__(self, config: Config, setup: Setup, memory: float = 1.0) -> None:
         """`memory` is the share of its weight that a report keeps for each later second."""
-        self._config, self._on_gpu, self._memory = config, on_gpu, memory
+        self._config, self._setup, self._memory = config, setup, memory
         used = config.actor.actors * config.actor.actor_threads + config.compute.threads * (config.actor.lag != 0)
-        self._cpus, self._spare = cpus // config.cluster.learners, cpus // config.cluster.learners > used
+        self._cpus = setup.cpus // config.cluster.learners
+        self._spare = self._cpus > used
         self._seconds: Counter[str] = Counter()
         self._figures: Mapping[str, float] = {}
 
@@ -69,9 +81,12 @@ class Bottleneck:
         if self.part == "inference":
             if self._figures.get("actor/inference_microseconds", 0) * actor.envs_per_actor < 1e6 * _QUICK_STEP:
                 return "raise --envs-per-actor"
-            if self._on_gpu and actor.actors and actor.actor_device == "cpu":
+            if self._setup.on_gpu and actor.actors and actor.actor_device == "cpu":
                 return "try --actor-device cuda"
-        return "raise --actors" if self._spare or not actor.actors else "raise --actors, on more cores"
+        if actor.lag == "free" and not self._setup.starts_actors:
+            return "start more actors"
+        more = "raise --actors" if actor.lag == "free" else "raise --actors and --batch-rollouts"
+        return more if self._spare or not (actor.actors and self._setup.starts_actors) else f"{more}, on more cores"
 
     def _for_learner(self) -> str:
         config = self._config
@@ -79,6 +94,7 @@ class Bottleneck:
             return "lower --updates-per-step"
         if config.algorithm.epochs > 1:
             return "lower --epochs"
-        if self._on_gpu or self._figures.get("learner/seconds_per_batch", 0) < _QUICK_UPDATE:
+        quick = self._figures.get("learner/seconds_per_batch", 0) < _QUICK_UPDATE
+        if quick or self._setup.on_gpu or self._setup.parameters < _SMALL:
             return "raise --envs-per-actor" if config.actor.lag != "free" else "raise --batch-rollouts"
         return "raise --threads" if self._spare and config.compute.threads < self._cpus else "try --device cuda"

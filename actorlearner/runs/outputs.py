@@ -9,10 +9,9 @@ from typing import Any
 
 from torch import nn
 
-from actorlearner import hardware
 from actorlearner.config import sources
 from actorlearner.config.schema import Config, plain
-from actorlearner.runs.bottleneck import Bottleneck
+from actorlearner.runs.bottleneck import Bottleneck, Setup
 from actorlearner.runs.console import Display
 from actorlearner.runs.folder import Folder
 from actorlearner.runs.metrics import MetricFiles
@@ -23,7 +22,7 @@ log = logging.getLogger(__name__)
 
 class Outputs:
     def __init__(
-        self, folder: Folder, config: Config, mode: str, checkpoint: Mapping[str, Any] | None, on_gpu: bool
+        self, folder: Folder, config: Config, mode: str, checkpoint: Mapping[str, Any] | None, setup: Setup
     ) -> None:
         run, step = config.run, checkpoint["run"]["env_steps"] if checkpoint else 0
         self.folder, self._config, self._warned = folder, run, False
@@ -35,7 +34,7 @@ class Outputs:
         self._metrics.table(self._options, step)
         self._histograms_at, self._last_step = 0.0, step
         # The display forgets, so that it follows a change and yet does not flicker.
-        self.bottleneck, self._lately = (Bottleneck(config, hardware.cpus(), on_gpu, memory) for memory in (1.0, 0.8))
+        self.bottleneck, self._lately = (Bottleneck(config, setup, memory) for memory in (1.0, 0.8))
         self.display = Display(run.steps, run.max_seconds, run.quiet)
 
     def report(self, figures: Mapping[str, float], seconds: float, policy: nn.Module) -> dict[str, float]:

@@ -23,6 +23,9 @@ class Profile:
         self._last = self._first + (config.profile_updates or (_TRACED_UPDATES if config.profile_torch else math.inf))
         self._running = ExitStack()
         self.begun = False
+        if folder and self._trace:
+            with _traced(None):  # its first start takes seconds, which would fill the others' windows
+                pass
 
     def at(self, version: int) -> None:
         """To be called before each piece of work. An actor may skip versions, and still has one piece profiled."""
@@ -40,12 +43,13 @@ class Profile:
 
 
 @contextmanager
-def _traced(path: Path) -> Iterator[None]:
+def _traced(path: Path | None) -> Iterator[None]:
     import torch
 
     with torch.profiler.profile(acc_events=True) as profiler:
         yield
-    profiler.export_chrome_trace(str(path))
+    if path:
+        profiler.export_chrome_trace(str(path))
 
 
 @contextmanager

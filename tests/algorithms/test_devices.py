@@ -1,5 +1,6 @@
 """Device placement. A tensor on `meta` has no values, so any wait for the device or any stray CPU tensor raises."""
 
+import sys
 from functools import partial
 
 import pytest
@@ -52,6 +53,22 @@ def test_cuda_gives_the_cpus_loss_without_a_sync(algo):
         learner.weights.snapshot()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def test_tf32_is_set_for_a_run_and_yields_to_a_scripts_own_choice(commands):
+    script = """if True:
+        import torch
+        from actorlearner.config.schema import ComputeConfig
+        from actorlearner.hardware import kernels
+        torch.cuda.set_device, matmul = lambda device: None, torch.backends.cuda.matmul
+        with kernels(ComputeConfig(), torch.device("cuda:0")):
+            assert matmul.allow_tf32
+        assert not matmul.allow_tf32
+        matmul.fp32_precision = "tf32"
+        with kernels(ComputeConfig(tf32=False), torch.device("cuda:0")):
+            assert matmul.fp32_precision == "tf32"
+    """
+    commands.program(sys.executable, "-c", script).ends(0)
 
 
 def same_course(plain, graphed, rollouts):

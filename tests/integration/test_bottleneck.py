@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from actorlearner.config.schema import Config
-from actorlearner.runs.bottleneck import PARTS, Bottleneck, shares
+from actorlearner.runs.bottleneck import PARTS, Bottleneck, Setup, shares
 from tests import toys
 from tests.commands import free_port, metrics, summary
 
@@ -102,11 +102,15 @@ def test_shares_follow_who_waits_for_whom(spent, busy, expected):
         ("learner", {"actors": 3}, {"learner/seconds_per_batch": 0.5}, "try --device cuda"),
         ("learner", {}, {"replay/transitions": 5}, "lower --updates-per-step"),
         ("inference", {}, {"actor/inference_microseconds": 1}, "raise --envs-per-actor"),
+        ("learner", {"parameters": 5000}, {"learner/seconds_per_batch": 0.5}, "raise --batch-rollouts"),
+        ("env", {"lag": 0}, {}, "raise --actors and --batch-rollouts"),
+        ("env", {"bind": "ipc://socket"}, {}, "start more actors"),
         ("network", {"lag": 0}, {}, "try --lag 1"),
         ("env", {"actors": 3}, {}, "raise --actors, on more cores"),
     ],
 )
 def test_the_advice_suits_the_run(part, options, figures, advice):
-    bottleneck = Bottleneck(Config.of(options), cpus=4, on_gpu=False)
+    setup = Setup(4, options.get("parameters", 10**6), starts_actors="bind" not in options)
+    bottleneck = Bottleneck(Config.of(options), setup)
     bottleneck.add({f"bottleneck/{each}": float(each == part) for each in PARTS} | figures, 1.0)
     assert bottleneck.advice == advice

@@ -141,6 +141,17 @@ class Curvature(IMPALA):
         return {"curvature": torch.autograd.grad(first[0].square().sum(), parameters[0])[0].norm()}
 
 
+class Penalised(IMPALA):
+    def policy_loss(self, log_prob, behaviour_log_prob, advantages, progress):
+        slope = torch.autograd.grad(log_prob.mean(), self.optimiser.parameters[0], create_graph=True)[0]
+        return slope.square().sum() - log_prob * advantages
+
+
+def test_a_users_own_loss_may_differentiate_twice():
+    plan = plan_for(env=FLAT, algo=Penalised)
+    assert update(learner_for(plan), rollouts_of(plan)[0])["learner/gradient_norm"] > 0
+
+
 def test_a_users_own_update_may_differentiate_twice():
     plan = plan_for(env=FLAT, algo=Curvature)
     assert update(learner_for(plan), rollouts_of(plan)[0])["curvature"] > 0
