@@ -75,6 +75,7 @@ class Learner:
 
     def figures(self) -> dict[str, float]:
         """For a report. Raises if the run has diverged."""
+        self.algorithm.after_report()
         return self.optimiser.check() | self.feed.metrics()
 
     def state_dict(self) -> dict[str, Any]:

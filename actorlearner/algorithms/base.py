@@ -31,6 +31,9 @@ class Algorithm(ABC):
     def update(self, batch: Any, progress: float) -> Metrics:
         """Learns from what its feed gives. `progress` goes from 0 to 1 over the run's steps."""
 
+    def after_report(self) -> None:  # noqa: B027
+        """The learner calls this each time that it has gathered a report."""
+
     def state_dict(self) -> dict[str, Any]:
         """What it holds beside the policy and the optimiser: tensors and plain data."""
         return {}
@@ -42,7 +45,7 @@ class Algorithm(ABC):
 class ActorCritic(Algorithm):
     """One gradient step for each batch. A subclass says what the policy's loss is."""
 
-    _diagnosed = -math.inf
+    _diagnosed, _skipped = -math.inf, 0
 
     @abstractmethod
     def policy_loss(self, log_prob: Tensor, behaviour_log_prob: Tensor, advantages: Tensor, progress: float) -> Tensor:
@@ -111,12 +114,16 @@ class ActorCritic(Algorithm):
         losses = {name: term.detach() for name, term in zip(names, (loss, *terms), strict=True)}
         return {**losses, "learner/gradient_norm": norm, "schedule/entropy_coef": entropy_coef}
 
+    def after_report(self) -> None:
+        self._diagnosed = -math.inf  # so that every report has these figures
+
     @torch.no_grad()
     def diagnose(self, now: Unrolled, batch: Rollout, targets: Tensor, shares: Tensor) -> Metrics:
         """Nothing, if it has just been done: a small network's updates are so short that this would slow them."""
-        if time.monotonic() - self._diagnosed < 0.05:
+        if time.monotonic() - self._diagnosed < 0.05 and self._skipped < 16:
+            self._skipped += 1
             return {}
-        self._diagnosed = time.monotonic()
+        self._diagnosed, self._skipped = time.monotonic(), 0
         both = torch.stack([targets - now.values, targets]).flatten(1)
         weights = shares.flatten() / shares.sum().clamp(min=1e-12)
         unexplained, spread = ((both - (both * weights).sum(1, keepdim=True)).square() * weights).sum(1)
