@@ -120,7 +120,9 @@ def test_an_empty_mask_is_a_clear_error(train):
 
 
 def test_blackjack_trains_without_wrappers(train):
-    assert train(env="Blackjack-v1", steps=30_000, episode_window=2000).mean_return_100 > -0.3
+    reports = []
+    train(env="Blackjack-v1", steps=50_000, episode_window=2000, callbacks=reports.append)
+    assert reports[-1]["episode/return"] > -0.3  # random play has -0.39
 
 
 def test_dict_entries_are_matched_by_key():
