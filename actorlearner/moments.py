@@ -13,10 +13,10 @@ class Moments:
     def __init__(self, size: int) -> None:
         self.count, self.mean, self.variance = 0.0, np.zeros(size), np.zeros(size)
 
-    def add(self, rows: np.ndarray, total: Total) -> None:
-        """`rows` is [N, size]. Every rank calls this together, with or without rows."""
+    def add(self, rows: np.ndarray, total: Total, weight: float = 1.0) -> None:
+        """`rows` is [N, size], each of which counts `weight` times. Every rank calls this together, with or without rows."""
         offsets, ones = rows - self.mean, np.ones(len(rows))
-        sums = total(np.concatenate([[len(rows)], ones @ offsets, ones @ np.square(offsets, out=offsets)]))
+        sums = total(weight * np.concatenate([[len(rows)], ones @ offsets, ones @ np.square(offsets, out=offsets)]))
         if sums[0] and np.isfinite(sums).all():
             count = self.count + sums[0]
             shift, squares = sums[1:].reshape(2, -1) / count

@@ -103,11 +103,11 @@ class Normalised(Input):
         return self.mean, _SCREEN_SCALE
 
     def observe(self, values: np.ndarray, counted: np.ndarray, total: Total) -> None:
-        size, rows = len(self.moments.mean), np.flatnonzero(counted)
-        most = max(4, _MOST_VALUES // size) if self.moments.count < _SETTLED else max(4, min(256, _MOST_VALUES // size))
-        if len(rows) > most:  # an odd stride, so that it does not keep to a few columns
-            rows = rows[:: (len(rows) // most) | 1]
-        self.moments.add(values.reshape(-1, size).take(rows, 0), total)
+        size = len(self.moments.mean)
+        rows = _thinned(np.flatnonzero(counted), max(4, _MOST_VALUES // size))
+        sample = rows if self.moments.count < _SETTLED else _thinned(rows, 256)
+        # The sample stands for all the rows, or the run's first batches would outweigh the later ones.
+        self.moments.add(values.reshape(-1, size).take(sample, 0), total, len(rows) / max(1, len(sample)))
         if not self.moments.count:
             return
         _assign(self.mean, self.moments.mean)
@@ -128,6 +128,11 @@ def input_for(leaf: Leaf, normalise: bool) -> Input:
     if leaf.sizes:
         return OneHot(leaf)
     return Normalised(leaf) if normalise and leaf.dtype != bool else Input(leaf)
+
+
+def _thinned(rows: np.ndarray, most: int) -> np.ndarray:
+    """By an odd stride, so that it does not keep to a few columns."""
+    return rows[:: (len(rows) // most) | 1]
 
 
 def _assign(buffer: Tensor, values: Any) -> None:

@@ -134,6 +134,13 @@ def test_gathered_rows_have_torchs_gradient(rows):
     torch.testing.assert_close(*(torch.autograd.grad(each, table, weights) for each in gathered))
 
 
+def test_sampled_statistics_weigh_late_batches_like_early_ones():
+    (normalised,) = learner_for(plan_for(env="CartPole-v1")).policy.inputs
+    for value in [0.0] * 20 + [1.0] * 20:
+        normalised.observe(np.full((16, 128, 4), value, np.float32), np.ones((16, 128), bool), lambda sums: sums)
+    np.testing.assert_allclose([normalised.mean, normalised.scale], [[0.5] * 4, [2.0] * 4], rtol=1e-5)
+
+
 class Curvature(IMPALA):
     def update(self, batch, progress):
         parameters = self.optimiser.parameters
