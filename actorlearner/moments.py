@@ -14,7 +14,7 @@ class Moments:
         self.count, self.mean, self.variance = 0.0, np.zeros(size), np.zeros(size)
 
     def add(self, rows: np.ndarray, total: Total, weight: float = 1.0) -> None:
-        """`rows` is [N, size], each of which counts `weight` times. Every rank calls this together, with or without rows."""
+        """`rows` is [N, size], and each counts `weight` times. All ranks call this together, with or without rows."""
         offsets, ones = rows - self.mean, np.ones(len(rows))
         sums = total(weight * np.concatenate([[len(rows)], ones @ offsets, ones @ np.square(offsets, out=offsets)]))
         if sums[0] and np.isfinite(sums).all():
