@@ -87,9 +87,7 @@ class Actor:
             name = f"{welcome['prefix']}actor-{place.actor_id}"
             profile = stack.enter_context(closing(Profile(self.profile, name, config.run, place.start_version)))
             objects = {name: value for name, value in self.own.items() if name in PolicyConfig.__dataclass_fields__}
-            objects["orthogonal_init"] = (
-                False  # the learner's weights replace these, so it would be time and memory lost
-            )
+            objects["orthogonal_init"] = False  # slow, and the learner's weights replace the result
             policy = Policy(Blueprint.rebuild(welcome["blueprint"], objects)).to(device).eval().requires_grad_(False)
             weights.fixed(policy).load(np.asarray(welcome["fixed"]))
             policy.precision = PRECISIONS[config.compute.precision]

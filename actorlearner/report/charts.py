@@ -12,7 +12,8 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from actorlearner.report.groups import Group, band
 from actorlearner.report.records import legible
-from actorlearner.report.tables import PARTS, shares
+from actorlearner.report.tables import shares
+from actorlearner.runs.bottleneck import PARTS
 
 _COLOURS = (
     "#2369bd",

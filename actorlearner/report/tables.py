@@ -7,9 +7,9 @@ from datetime import timedelta
 from typing import Any
 
 from actorlearner.report.records import Record, is_number
+from actorlearner.runs.bottleneck import PARTS
 from actorlearner.runs.console import short
 
-PARTS = ("env", "inference", "network", "learner")
 _ENDINGS = {"steps": "step limit", "seconds": "time limit", "return": "return reached", None: "unfinished"}
 
 

@@ -19,7 +19,7 @@ class Profile:
     def __init__(self, folder: Path | None, name: str, config: RunConfig, version: int, trace: bool = False) -> None:
         """`version` is the run's at its present start, from which the window counts."""
         self._folder, self._name, self._trace = folder, name, trace and config.profile_torch
-        self._first = version + config.profile_start if folder else math.inf
+        self._first = version + config.profile_start
         self._last = self._first + (config.profile_updates or (_TRACED_UPDATES if config.profile_torch else math.inf))
         self._running = ExitStack()
         self.begun = False
