@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from actorlearner import hardware, processes
-from actorlearner.collector import Collector, Place
-from actorlearner.config import keywords, sources
+from actorlearner.collector import ActorIdentity, Collector
+from actorlearner.config import keywords, loading
 from actorlearner.config.schema import Config, PolicyConfig
 from actorlearner.envs.registration import Registration
 from actorlearner.errors import RunFailed
@@ -79,9 +79,11 @@ class Actor:
     def _stay(self, link: Link, welcome: Mapping[str, Any]) -> None:
         if self.allowed is not None:
             _check_imports([welcome["options"], welcome["blueprint"]], self.allowed)
-        config = Config.of(sources.restore(welcome["options"]) | dict(self.own))
+        config = Config.of(loading.restore(welcome["options"]) | dict(self.own))
         device = hardware.device(config.actor.actor_device, "--actor-device")
-        place = Place(welcome["id"], welcome["rank"], str(device), welcome["start_version"], welcome["incarnation"])
+        place = ActorIdentity(
+            welcome["id"], welcome["rank"], str(device), welcome["start_version"], welcome["incarnation"]
+        )
         with ExitStack() as stack:
             stack.enter_context(hardware.computing(config.actor.actor_threads))
             name = f"{welcome['prefix']}actor-{place.actor_id}"

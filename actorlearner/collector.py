@@ -20,7 +20,7 @@ from actorlearner.spaces.observations import MASK
 
 
 @dataclass(frozen=True)
-class Place:
+class ActorIdentity:
     """Where an actor stands in its run."""
 
     actor_id: int = 0
@@ -113,7 +113,7 @@ class Lane:
 class Collector:
     """An actor's envs, in one lane or, double-buffered, in two: one steps while the policy acts on the other."""
 
-    def __init__(self, config: Config, place: Place, on_progress: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, config: Config, place: ActorIdentity, on_progress: Callable[[], None] = lambda: None) -> None:
         self._config, self._place, self._on_progress = config, place, on_progress
         count = 1 + config.actor.double_buffer
         size, workers = config.actor.envs_per_actor // count, config.env.env_workers and config.env.env_workers // count

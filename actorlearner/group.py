@@ -53,7 +53,7 @@ class Group:
     def fail(self, reason: str) -> None:
         """Leaves word for the others of why this rank is ending."""
 
-    def excused(self) -> AbstractContextManager:
+    def without_timeout(self) -> AbstractContextManager:
         """For work that may take long without being stuck, such as reading or writing a checkpoint."""
         return nullcontext()
 
@@ -125,7 +125,7 @@ class Ranks(Group):
             self._count(f"beats/{self.rank}", 1)
 
     @contextmanager
-    def excused(self) -> Iterator[None]:  # type: ignore[override]
+    def without_timeout(self) -> Iterator[None]:  # type: ignore[override]
         self._excuses += 1
         try:
             yield

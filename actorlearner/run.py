@@ -14,7 +14,7 @@ from actorlearner.runs.period import Period, merged
 from actorlearner.sources import Source
 
 if TYPE_CHECKING:
-    from actorlearner.launch.evaluator import Evaluator
+    from actorlearner.launch.local.evaluator import Evaluator
     from actorlearner.learner import Learner
 
 log = logging.getLogger(__name__)
@@ -84,7 +84,7 @@ class Run:
         self._ended = time.monotonic()
         if self.stop_reason != "callback":  # which has just had one
             if self.evaluator:
-                with self._group.excused():
+                with self._group.without_timeout():
                     self.evaluator.wait()
             self.report()
 
@@ -140,7 +140,7 @@ class Run:
         if save:
             self._saved, self._saved_steps = time.monotonic(), self.env_steps
             if self._outputs:
-                with self._group.excused():
+                with self._group.without_timeout():
                     self._outputs.save(self.state, self.episodes.mean(), must=new_epoch)
         return False
 
@@ -174,7 +174,7 @@ class Run:
             figures |= self.evaluator.figures()
         figures["actor_restarts"] = self._counts()["restarts"]
         row = self._outputs.report(figures, seconds, self._learner.policy)
-        with self._group.excused():
+        with self._group.without_timeout():
             answers = [callback(dict(row)) for callback in self.callbacks if row]
         return not any(answer is False for answer in answers)
 

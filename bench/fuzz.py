@@ -20,8 +20,8 @@ import psutil
 
 import actorlearner
 from actorlearner.actor import layout_of
-from actorlearner.collector import Collector, Place
-from actorlearner.config import sources
+from actorlearner.collector import ActorIdentity, Collector
+from actorlearner.config import loading
 from actorlearner.config.schema import Config
 from actorlearner.runs import checkpoints
 from actorlearner.transport import rollouts, wire
@@ -77,8 +77,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as run:
         policy = actorlearner.load_policy(actorlearner.train(**OPTIONS, actors=0, steps=1, run_dir=run, quiet=True))
         path, state = checkpoints.newest(Path(run))
-        config, whole = Config.of(sources.restore(state["options"])), path.read_bytes()
-        with closing(Collector(config, Place())) as collector:
+        config, whole = Config.of(loading.restore(state["options"])), path.read_bytes()
+        with closing(Collector(config, ActorIdentity())) as collector:
             collector.attach(policy)
             layout = layout_of(config, policy)
             (frame,) = wire.encode(rollouts.to_message(collector.collect(0), layout))

@@ -21,8 +21,8 @@ from measure import ACTORLEARNER, HERE, megabytes, rate, reports
 
 from actorlearner.actor import layout_of
 from actorlearner.algorithms import IMPALA
-from actorlearner.collector import Collector, Place
-from actorlearner.config import sources
+from actorlearner.collector import ActorIdentity, Collector
+from actorlearner.config import loading
 from actorlearner.launch.resolve import resolve
 from actorlearner.policy import weights
 from actorlearner.policy.blueprint import Blueprint
@@ -40,9 +40,9 @@ class Idle(IMPALA):
 
 
 def recorded() -> tuple[dict[str, Any], tuple[Any, str]]:
-    config, spaces = resolve(sources.gather(None, OPTIONS), "learner")
+    config, spaces = resolve(loading.gather(None, OPTIONS), "learner")
     policy = Policy(Blueprint(config.policy, spaces))
-    with closing(Collector(config, Place())) as collector:
+    with closing(Collector(config, ActorIdentity())) as collector:
         collector.attach(policy)
         message = to_message(collector.collect(0), layout_of(config, policy))
     return message, (spaces.describe(), weights.changing(policy).fingerprint)

@@ -19,8 +19,8 @@ import zmq
 from actorlearner import hardware
 from actorlearner.actor import layout_of
 from actorlearner.cli import flags, train
-from actorlearner.collector import Collector, Place
-from actorlearner.config import sources
+from actorlearner.collector import ActorIdentity, Collector
+from actorlearner.config import loading
 from actorlearner.config.schema import Config
 from actorlearner.group import Group
 from actorlearner.launch.plan import Plan
@@ -49,7 +49,7 @@ def stages(plan: Plan, opened: ExitStack) -> dict[str, float]:
     policy = first_policy(plan).to(config.actor.actor_device).eval().requires_grad_(False)
     policy.precision, layout = learner.policy.precision, layout_of(config, policy)
     changing = weights.changing(policy, cast=True)
-    collector = opened.enter_context(closing(Collector(config, Place())))
+    collector = opened.enter_context(closing(Collector(config, ActorIdentity())))
     collector.attach(policy.speed_up())
     rollout = collector.collect(0)
     batch = stack([collector.collect(0) for _ in range(config.actor.batch_rollouts)])
@@ -95,7 +95,7 @@ def ceiling(config: Config, times: dict[str, float], cores: int) -> float:
 def main() -> None:
     train.configure(parser := flags.Parser(description=__doc__))
     arguments = parser.parse_args(flags.tidy(sys.argv[1:]))
-    options = sources.gather(arguments.source, flags.options_in(arguments), as_flags=True)
+    options = loading.gather(arguments.source, flags.options_in(arguments), as_flags=True)
     (config, spaces), cores = resolve(options, "train"), hardware.cpus()
     if (
         config.compute.threads == config.actor.actor_threads == config.env.env_threads == 1

@@ -4,8 +4,8 @@ from contextlib import closing
 
 import torch
 
-from actorlearner.collector import Collector, Place
-from actorlearner.config import sources
+from actorlearner.collector import ActorIdentity, Collector
+from actorlearner.config import loading
 from actorlearner.group import Group
 from actorlearner.launch.plan import Plan
 from actorlearner.launch.policies import first_policy
@@ -16,7 +16,7 @@ SMALL = {"actors": 0, "envs_per_actor": 4, "rollout_length": 8, "device": "cpu",
 
 
 def plan_for(**options):
-    return Plan(*resolve(sources.gather(None, SMALL | options), "train"), "train")
+    return Plan(*resolve(loading.gather(None, SMALL | options), "train"), "train")
 
 
 def learner_for(plan, device="cpu", group=None):
@@ -24,7 +24,7 @@ def learner_for(plan, device="cpu", group=None):
 
 
 def rollouts_of(plan, policy=None, count=1):
-    with closing(Collector(plan.config, Place())) as collector:
+    with closing(Collector(plan.config, ActorIdentity())) as collector:
         collector.attach(policy or first_policy(plan))
         return [collector.collect(0) for _ in range(count)]
 

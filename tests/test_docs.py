@@ -14,7 +14,7 @@ import pytest
 import actorlearner
 from actorlearner import cli
 from actorlearner.cli.flags import options_in
-from actorlearner.config import combinations, sources
+from actorlearner.config import combinations, loading
 from actorlearner.config.schema import OPTIONS, flag
 from tests.commands import ROOT
 
@@ -69,7 +69,7 @@ def load_options(arguments):
     source = getattr(arguments, "source", None)
     if hasattr(arguments, "source") or hasattr(arguments, "unknown"):
         # A file would be one that the reader has made.
-        options = sources.gather(None if str(source).endswith(".toml") else source, options_in(arguments), True)
+        options = loading.gather(None if str(source).endswith(".toml") else source, options_in(arguments), True)
         if "env" in options:
             assert not list(combinations.problems(combinations.provisional(options), options.get("algo") == "dqn"))
     return 0
@@ -84,7 +84,7 @@ def test_commands_parse(page, monkeypatch, tmp_path):
             compile(step, page.name, "exec")
         elif language == "toml":
             (tmp_path / "block.toml").write_text(step)
-            sources.gather(tmp_path / "block.toml", {})
+            loading.gather(tmp_path / "block.toml", {})
         else:
             for script in re.findall(r"\b(?:bench|docs|examples)/\w+\.py", " ".join(step)):
                 assert (ROOT / script).exists(), step

@@ -15,10 +15,10 @@ from torch import nn
 
 from actorlearner import RunFailed, UsageError, load_policy
 from actorlearner.cli import main
-from actorlearner.export import formats
-from actorlearner.export.writing import export
 from actorlearner.policy import transforms
 from actorlearner.spaces.description import walk
+from actorlearner.tools.export import formats
+from actorlearner.tools.export.writing import export
 from tests import toys
 from tests.commands import ROOT
 from tests.envs.test_spaces import ACTIONS, BRIEF, OBSERVATIONS

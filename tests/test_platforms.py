@@ -7,7 +7,7 @@ import pytest
 
 from actorlearner import UsageError
 from actorlearner.envs import ProcessVectorEnv
-from actorlearner.launch import stores
+from actorlearner.launch.cluster import stores
 from actorlearner.transport import sockets
 
 

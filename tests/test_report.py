@@ -17,7 +17,7 @@ from PIL import Image
 
 import actorlearner
 from actorlearner import cli
-from actorlearner.report import charts, groups, records, tables
+from actorlearner.tools.report import charts, groups, records, tables
 from tests.commands import ROOT
 
 OLD = ROOT / "tests" / "fixtures" / "format-1"
@@ -254,7 +254,7 @@ def test_bad_input_is_named_and_changes_nothing(tmp_path, capsys, run, out, mess
 
 def test_a_missing_extra_is_named(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    monkeypatch.delitem(sys.modules, "actorlearner.report.page", raising=False)
+    monkeypatch.delitem(sys.modules, "actorlearner.tools.report.page", raising=False)
     monkeypatch.delattr(actorlearner.report, "page", raising=False)
     assert report(tmp_path / "out.html", OLD) == 2
     assert "pip install '.[report]'" in capsys.readouterr().err

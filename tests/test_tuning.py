@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from actorlearner.tuning import Layout, climb, neighbours
+from actorlearner.tools.tuning import Layout, climb, neighbours
 from tests.commands import summary
 
 START = Layout(actors=1, envs_per_actor=64, batch_rollouts=2, threads=1, precision="fp32")

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import fields
 
 from actorlearner.cli.flags import add_options, options_in
-from actorlearner.config import sources
+from actorlearner.config import loading
 from actorlearner.config.schema import EnvConfig, section
 
 
@@ -14,9 +14,9 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from actorlearner.envs.check import check
+    from actorlearner.tools.check import check
 
-    options = sources.gather(arguments.source, options_in(arguments), as_flags=True)
+    options = loading.gather(arguments.source, options_in(arguments), as_flags=True)
     problems = check(section(EnvConfig, options), options.get("envs_per_actor", 8), print)
     print(f"{problems} problem{'s' * (problems > 1)} found" if problems else "no problems found")
     return int(problems > 0)

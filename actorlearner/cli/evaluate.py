@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from actorlearner.cli.flags import add_options, options_in, positive
-from actorlearner.config import sources
+from actorlearner.config import loading
 from actorlearner.config.schema import Config, EvalConfig, flag
 from actorlearner.errors import UsageError
 from actorlearner.evaluation.score import Score
@@ -36,10 +36,10 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     problems: list[str] = []
-    given = sources.parse_all(options_in(arguments), problems, flag)
+    given = loading.parse_all(options_in(arguments), problems, flag)
     if arguments.all and (arguments.best or arguments.render or arguments.video):
         problems.append("--all scores every checkpoint, and --best, --render and --video take one. Drop either.")
-    sources.refuse(problems)
+    loading.refuse(problems)
 
     from actorlearner import hardware
     from actorlearner.runs.console import print_messages
@@ -84,7 +84,7 @@ def _score(checkpoint: Mapping[str, Any], given: Mapping[str, Any], arguments: N
     episodes = arguments.episodes or (3 if arguments.video or arguments.render else 20)
     asked = {"eval_episodes": episodes, "eval_envs": arguments.envs, "eval_stochastic": arguments.stochastic}
     asked |= {"eval_max_episode_steps": arguments.max_episode_steps} if arguments.max_episode_steps else {}
-    config, policy = Config.of({**sources.restore(checkpoint["options"]), **given, **asked}), saved_policy(checkpoint)
+    config, policy = Config.of({**loading.restore(checkpoint["options"]), **given, **asked}), saved_policy(checkpoint)
     with ExitStack() as stack:
         shown = [stack.enter_context(screens.video(arguments.video.expanduser()))] if arguments.video else []
         shown += [stack.enter_context(screens.window(str(arguments.run)))] if arguments.render else []

@@ -21,10 +21,10 @@ def run(arguments: Namespace) -> int:
         raise UsageError("ONNX needs the `onnx` extra: in the checkout, pip install '.[onnx]'. A .pt2 file does not.")
 
     from actorlearner import hardware
-    from actorlearner.export.writing import export
     from actorlearner.launch.policies import saved_policy
     from actorlearner.runs import checkpoints
     from actorlearner.runs.console import print_messages
+    from actorlearner.tools.export.writing import export
 
     print_messages()
     path, checkpoint = checkpoints.chosen(arguments.run.expanduser(), arguments.best)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import MISSING, Field, fields
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from actorlearner.config import sources, values
+from actorlearner.config import loading, values
 from actorlearner.config.schema import OPTIONS, SECTIONS, flag
 from actorlearner.errors import UsageError, suggestion
 
@@ -24,7 +24,7 @@ class Parser(argparse.ArgumentParser):
         if unknown and hasattr(arguments, "unknown"):  # to be reported with the other options' problems
             arguments.unknown = [word[2:] for word in unknown]
             return arguments
-        sources.refuse([f"unknown option {word}.{suggestion(word, self._option_string_actions)}" for word in unknown])
+        loading.refuse([f"unknown option {word}.{suggestion(word, self._option_string_actions)}" for word in unknown])
         if rest:
             self.error(f"did not expect {' '.join(rest)}")
         return arguments

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from actorlearner.config.sources import PRESETS, preset_names
+from actorlearner.config.loading import PRESETS, preset_names
 from actorlearner.errors import UsageError, suggestion
 
 

@@ -19,7 +19,7 @@ def run(arguments: Namespace) -> int:
     if out.suffix.lower() not in (".html", ".png"):
         raise UsageError(f"cannot tell what to write to {out}. End --out in .html or .png.")
     try:
-        from actorlearner.report import groups, page, picture, records
+        from actorlearner.tools.report import groups, page, picture, records
     except ModuleNotFoundError as error:
         raise UsageError(
             f"{error}: report needs the `report` extra. In the checkout, pip install '.[report]'."

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from actorlearner.cli.flags import add_options, options_in
-from actorlearner.config import sources
+from actorlearner.config import loading
 from actorlearner.launch.api import start
 
 
@@ -18,6 +18,6 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, mode: str = "train", resume: Path | None = None) -> int:
-    options = sources.gather(getattr(arguments, "source", None), options_in(arguments), as_flags=True)
+    options = loading.gather(getattr(arguments, "source", None), options_in(arguments), as_flags=True)
     number = start(options, mode, resume, pristine=True).summary.get("signal")
     return 128 + number if number else 0

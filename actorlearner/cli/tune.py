@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 from actorlearner import processes
 from actorlearner.cli import flags, train
-from actorlearner.config import sources
+from actorlearner.config import loading, toml
 from actorlearner.errors import RunFailed, UsageError
 
 if TYPE_CHECKING:
-    from actorlearner.tuning import Layout
+    from actorlearner.tools.tuning import Layout
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -26,13 +26,13 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     deadline, out = time.monotonic() + arguments.seconds, _free(arguments.out)
-    pinned = sources.gather(None, flags.options_in(arguments), as_flags=True)
-    given = sources.gather(arguments.source, pinned)
-    processes.preload("actorlearner.launch.children", pristine=True)
-    from actorlearner.launch.signals import Signals
+    pinned = loading.gather(None, flags.options_in(arguments), as_flags=True)
+    given = loading.gather(arguments.source, pinned)
+    processes.preload("actorlearner.launch.local.children", pristine=True)
+    from actorlearner.launch.local.signals import Signals
     from actorlearner.runs import files
     from actorlearner.runs.console import log, print_messages
-    from actorlearner.tuning import Tuner, climb
+    from actorlearner.tools.tuning import Tuner, climb
 
     def speed(layout: "Layout") -> float | None:
         if (found := tuner.speed(layout)) is not None:
@@ -50,8 +50,8 @@ def run(arguments: Namespace) -> int:
         best = list(speeds)[-1]
         gain = f"{speeds[best] / speeds[tuner.start]:.2f}x the first" if len(speeds) > 1 else "nothing beat the first"
         verdict = f"{speeds[best]:,.0f} steps/s; {gain}"
-        files.write_text(out, f"# Tuned for one machine: {verdict}.\n{sources.to_toml(given | best._asdict())}")
-        print(f"\n{sources.to_toml(best._asdict())}\n{verdict}. Train with: actorlearner train {shlex.quote(str(out))}")
+        files.write_text(out, f"# Tuned for one machine: {verdict}.\n{toml.dumps(given | best._asdict())}")
+        print(f"\n{toml.dumps(best._asdict())}\n{verdict}. Train with: actorlearner train {shlex.quote(str(out))}")
     elif not tuner.interrupted:
         raise RunFailed(f"{arguments.seconds} s were too few to time one layout. Raise --seconds.")
     return 128 + tuner.interrupted if tuner.interrupted else 0

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from actorlearner import processes
-from actorlearner.collector import Collector, Place
+from actorlearner.collector import ActorIdentity, Collector
 from actorlearner.config.schema import Config
 from actorlearner.errors import UsageError
 from actorlearner.evaluation.score import Score
@@ -46,7 +46,7 @@ def evaluate(
         left = settings.eval_episodes - len(played)
         layout = {"envs_per_actor": min(settings.eval_envs, left), "rollout_length": 1 if watch else 16}
         config = replace(config, actor=replace(config.actor, double_buffer=False, **layout))  # type: ignore[arg-type]
-        place = Place(device=str(policy.device), start_version=attempt, incarnation=seeds)
+        place = ActorIdentity(device=str(policy.device), start_version=attempt, incarnation=seeds)
         processes.seed_globals(place.first_seed(config))
         with closing(Collector(config, place, on_progress)) as collector:
             if difference := collector.spaces.differs_from(policy.spaces):

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from actorlearner import processes
-from actorlearner.config import sources
+from actorlearner.config import loading
 from actorlearner.errors import UsageError
-from actorlearner.launch import slurm
+from actorlearner.launch.cluster import slurm
 from actorlearner.launch.request import Callback, Outcome, Request
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def train(
     each = tuple(callbacks) if isinstance(callbacks, Iterable) else () if callbacks is None else (callbacks,)
     if not all(map(callable, each)):
         raise UsageError(f"callbacks takes a function of one report, or a list of them, not {callbacks!r}.")
-    outcome = start(sources.gather(source, options), "train", callbacks=each)
+    outcome = start(loading.gather(source, options), "train", callbacks=each)
     if number := outcome.summary.get("signal"):
         signal.raise_signal(number)
     return Result(outcome.folder, outcome.summary)
@@ -77,7 +77,7 @@ def start(
     known = _saved_options(resume) | options
     options = options | {"launcher": known.get("launcher", "local")}
     if options["launcher"] != "local" and slurm.IN_JOB not in os.environ:
-        from actorlearner.launch.cluster import send
+        from actorlearner.launch.cluster.submit import send
         from actorlearner.runs.console import print_messages
 
         if callbacks:
@@ -89,8 +89,8 @@ def start(
         return send(Request(options, mode, resume), known)
     scored = known.get("eval_every") or known.get("test_episodes")
     if scored or (mode == "train" and (known.get("actors") != 0 or known.get("learners", 1) > 1)):
-        processes.preload("actorlearner.launch.children", pristine=pristine)  # before this process imports torch
-    from actorlearner.launch.ranks import launch
+        processes.preload("actorlearner.launch.local.children", pristine=pristine)  # before this process imports torch
+    from actorlearner.launch.cluster.ranks import launch
 
     if not resume and _restarted(options.get("run_dir")):
         options = options | {"resume_if_exists": True}
@@ -117,5 +117,5 @@ def _saved_options(run: Path | None) -> dict[str, Any]:
         from actorlearner.runs.folder import home_of
 
         with suppress(UsageError):
-            return sources.gather(home_of(run) / "config.toml", {})
+            return loading.gather(home_of(run) / "config.toml", {})
     return {}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from actorlearner.config import sources
+from actorlearner.config import loading
 from actorlearner.config.schema import Config, PolicyConfig, flag, plain
 from actorlearner.envs.registration import Registration
 from actorlearner.errors import UsageError
@@ -67,11 +67,11 @@ def make_plan(request: Request, stack: ExitStack, local_ranks: int | None = None
 
 def _changed(checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """The saved options with the user's changes, each of which is logged or refused."""
-    saved = sources.restore(checkpoint["options"])
+    saved = loading.restore(checkpoint["options"])
     before = plain(Config.of(saved).options())
     changes = {name: value for name, value in plain(given).items() if name not in _UNSAVED and value != before[name]}
     fixed = _FIXED | ({"replay_size", "rollout_length"} if "buffer" in checkpoint["feed"] else set())
-    sources.refuse(
+    loading.refuse(
         [
             f"{flag(name)} cannot change on resume: the run has {before[name]}, not {changes[name]}. "
             "Drop it, or start a new run."

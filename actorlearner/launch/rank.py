@@ -11,10 +11,10 @@ from actorlearner import hardware, imports
 from actorlearner.algorithms.optimiser import Diverged
 from actorlearner.errors import RunFailed
 from actorlearner.group import Group
+from actorlearner.launch.local.signals import Signals
 from actorlearner.launch.plan import Plan
 from actorlearner.launch.policies import first_policy
 from actorlearner.launch.request import Callback
-from actorlearner.launch.signals import Signals
 from actorlearner.launch.supply import Supply
 from actorlearner.learner import Learner, learn
 from actorlearner.run import Run
@@ -35,7 +35,7 @@ def run_rank(
     with ExitStack() as outer, ExitStack() as stack:
         outer.enter_context(hardware.computing(config.compute.threads))
         outer.enter_context(hardware.kernels(config.compute, device))
-        with group.excused():
+        with group.without_timeout():
             learner = Learner(config, first_policy(plan), device, group)
             if plan.checkpoint:
                 learner.load_state_dict(plan.checkpoint)
@@ -55,7 +55,7 @@ def run_rank(
         run = Run(config, learner, outputs, plan.checkpoint and plan.checkpoint["run"], lambda: signals.received)
         run.callbacks = callbacks
         if outputs and config.evaluation.wanted:
-            from actorlearner.launch.evaluator import Evaluator
+            from actorlearner.launch.local.evaluator import Evaluator
 
             evaluator = Evaluator(plan, learner.policy, outputs, lambda: signals.received)
             run.evaluator = outer.enter_context(closing(evaluator))
@@ -68,7 +68,7 @@ def run_rank(
                 learn(learner, run.source, run, window)
         supply.finished = run.stop_reason != "signal"
         if outputs and run.evaluator and run.env_steps and supply.finished:
-            with group.excused():
+            with group.without_timeout():
                 stack.close()  # the actors' cores and simulators are free for the test
                 run.test, run.signal = run.evaluator.test(run.env_steps), signals.received
                 _write_summary(run, outputs)
@@ -117,7 +117,7 @@ def _ending(run: Run, outputs: Outputs | None, group: Group) -> Iterator[None]:
         yield
     except BaseException as error:
         failure = error
-    with group.excused():
+    with group.without_timeout():
         _end(run, outputs, failure)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from actorlearner import algorithms, hardware
-from actorlearner.config import combinations, sources, unused
+from actorlearner.config import combinations, loading, unused
 from actorlearner.config.defaults import defaults_for
 from actorlearner.config.schema import Config, EnvConfig, section
 from actorlearner.envs import atari
@@ -61,7 +61,7 @@ def resolve(given: Mapping[str, Any], mode: str, local_ranks: int | None = None)
     problems = list(combinations.problems(config, algorithm.replays))
     if config.algorithm.random_shift and not images:
         problems.append("--random-shift moves images, and the policy sees none.")
-    sources.refuse(problems)
+    loading.refuse(problems)
     if config.compute.cuda_graphs and device.type != "cuda":
         log.warning("--cuda-graphs will have no effect without a CUDA device")
     kinds = issubclass(algorithm, algorithms.PPO), algorithm.replays, atari.is_atari(config.env.env)

@@ -16,13 +16,13 @@ import torch
 
 from actorlearner import hardware, processes
 from actorlearner.actor import Actor, layout_of
-from actorlearner.collector import Collector, Place
+from actorlearner.collector import ActorIdentity, Collector
 from actorlearner.config.schema import plain
 from actorlearner.errors import UsageError
-from actorlearner.launch.children import Child, LocalChild
-from actorlearner.launch.janitor import Janitor
+from actorlearner.launch.local.children import Child, LocalChild
+from actorlearner.launch.local.janitor import Janitor
+from actorlearner.launch.local.supervisor import Supervisor
 from actorlearner.launch.plan import Plan
-from actorlearner.launch.supervisor import Supervisor
 from actorlearner.learner import Learner
 from actorlearner.policy import weights
 from actorlearner.runs.profiles import Profile
@@ -56,7 +56,7 @@ class Supply:
         """The socket, and the way to start an actor that may use it."""
         cluster = self._plan.config.cluster
         if cluster.launcher == "ray":
-            from actorlearner.launch import ray_workers
+            from actorlearner.launch.cluster import ray_workers
 
             return ray_workers.listen(self._plan.config.actor)
         private = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="actorlearner-"))
@@ -77,7 +77,7 @@ class Supply:
         if self._listener:
             source = self._actors(self._listener, profile, on_change)
         elif self._has_own:
-            place = Place(0, self._group.rank, str(self._learner.policy.device), self._version)
+            place = ActorIdentity(0, self._group.rank, str(self._learner.policy.device), self._version)
             drawn = torch.get_rng_state()
             processes.seed_globals(place.first_seed(config))
             if version and not place.rank:  # it has just come from the checkpoint

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from actorlearner.config import sources
+from actorlearner.config import loading
 from actorlearner.config.schema import PolicyConfig, plain, section
 from actorlearner.spaces import Spaces
 
@@ -25,5 +25,5 @@ class Blueprint:
     @classmethod
     def rebuild(cls, data: Mapping[str, Any], objects: Mapping[str, Any] | None = None) -> Self:
         """`objects` replaces options, for classes that cannot be imported."""
-        config = section(PolicyConfig, sources.restore({**data["options"], **(objects or {})}))
+        config = section(PolicyConfig, loading.restore({**data["options"], **(objects or {})}))
         return cls(config, Spaces.rebuild(data["spaces"]), data["greedy"], data["origin"])

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from actorlearner.config import sources
+from actorlearner.config import loading
 from actorlearner.config.schema import PolicyConfig, section
 from actorlearner.errors import UsageError
 from actorlearner.policy import custom
@@ -40,7 +40,7 @@ class Earlier(nn.Module):
                 f"the frozen encoder was trained on images of shape {tuple(origin['shape'])}, but {leaf.name} has "
                 f"{leaf.shape}. Match it with --transforms."
             )
-        config = section(PolicyConfig, sources.restore(origin["options"]))
+        config = section(PolicyConfig, loading.restore(origin["options"]))
         self.input = input_for(leaf, config.normalise_observations)
         self.branch = Branch(origin["encoder"], [leaf], config, origin["alone"])
 

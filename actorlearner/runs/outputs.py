@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from actorlearner.config import sources
+from actorlearner.config import toml
 from actorlearner.config.schema import Config, plain
 from actorlearner.runs.bottleneck import Bottleneck, Setup
 from actorlearner.runs.console import Display
@@ -28,7 +28,7 @@ class Outputs:
         self.folder, self._config, self._warned = folder, run, False
         self._options = plain(config.options()) | {"resume_if_exists": False}
         del self._options["run_dir"]
-        folder.begin(mode, sources.to_toml(self._options), step)
+        folder.begin(mode, toml.dumps(self._options), step)
         self.saver = Saver(folder.path, run, checkpoint and checkpoint.get("kept"))
         self._metrics = MetricFiles(folder.path, step)
         self._metrics.table(self._options, step)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from gymnasium.vector import AutoresetMode
 
-from actorlearner.collector import Place
+from actorlearner.collector import ActorIdentity
 from tests import toys
 from tests.commands import metrics
 from tests.parts import plan_for, rollouts_of
@@ -96,7 +96,7 @@ def test_no_return_is_logged_before_an_episode_ends(train):
 
 def test_every_env_of_every_actor_and_rank_has_its_own_seed():
     config = plan_for(env=toys.Toy, learners=3).config
-    firsts = [Place(actor, rank).first_seed(config) for actor in range(5) for rank in range(3)]
+    firsts = [ActorIdentity(actor, rank).first_seed(config) for actor in range(5) for rank in range(3)]
     assert len({first + slot for first in firsts for slot in range(4)}) == 60
     (rollout,) = rollouts_of(plan_for(env="CartPole-v1", env_backend="sync", double_buffer=True))
     assert len(np.unique(rollout.obs["observation"][0], axis=0)) == 4

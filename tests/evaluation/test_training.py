@@ -18,7 +18,7 @@ UNWELL = "tests.evaluation.drawn:Unwell"
 
 @pytest.fixture(autouse=True)
 def patience_with_a_busy_machine(monkeypatch):
-    monkeypatch.setattr("actorlearner.launch.evaluator._LAST_WAIT", 120)
+    monkeypatch.setattr("actorlearner.launch.local.evaluator._LAST_WAIT", 120)
 
 
 def board(run):

@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from actorlearner.actor import Actor
 from actorlearner.algorithms import BUILT_IN
-from actorlearner.config import sources
+from actorlearner.config import loading
 from actorlearner.launch.api import start
 from tests.commands import accounted_for, metrics, same_weights, summary
 from tests.envs.test_spaces import REPLAY
@@ -27,7 +27,7 @@ def with_threads(run_dir, count, source=None, **options):
     with ThreadPoolExecutor(count) as threads:
         actors = [threads.submit(Actor(address, give_up=30).run) for _ in range(count)]
         start(
-            sources.gather(source, {"bind": address, "run_dir": run_dir, "actors": count, "device": "cpu", **options}),
+            loading.gather(source, {"bind": address, "run_dir": run_dir, "actors": count, "device": "cpu", **options}),
             "learner",
         )
     assert [actor.result() for actor in actors] == [None] * count

@@ -10,10 +10,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
-from actorlearner.report.groups import Group, band
-from actorlearner.report.records import legible
-from actorlearner.report.tables import shares
 from actorlearner.runs.bottleneck import PARTS
+from actorlearner.tools.report.groups import Group, band
+from actorlearner.tools.report.records import legible
+from actorlearner.tools.report.tables import shares
 
 _COLOURS = (
     "#2369bd",

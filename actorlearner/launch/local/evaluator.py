@@ -16,8 +16,8 @@ from typing import Any
 from actorlearner import hardware, processes
 from actorlearner.evaluation import scoring
 from actorlearner.evaluation.score import Score
-from actorlearner.launch.children import LocalChild
-from actorlearner.launch.janitor import Janitor
+from actorlearner.launch.local.children import LocalChild
+from actorlearner.launch.local.janitor import Janitor
 from actorlearner.launch.plan import Plan
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.policy import Policy
@@ -38,7 +38,7 @@ class Evaluator:
         self._seen = plan.checkpoint["run"]["env_steps"] if plan.checkpoint else 0
         self._thread, self._cancelled, self._told = threading.Thread(), threading.Event(), set[str]()
         self._result: tuple[Score, bytes] | None = None
-        processes.preload("actorlearner.launch.children")
+        processes.preload("actorlearner.launch.local.children")
         self._janitor = Janitor([multiprocessing.util.get_temp_dir()])
 
     @property
@@ -120,7 +120,7 @@ class Evaluator:
                     child.terminate()
                 report, how = child.ending(2) or ("", "was ended")
             finally:
-                child.bury()
+                child.reap()
         if answers and (score := Score(**json.loads(answers[0]))).returns:
             self._result = score, b"".join(answers[1:])
         if stuck:

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from actorlearner import algorithms, imports
-from actorlearner.config import combinations, sources
+from actorlearner.config import combinations, loading
 from actorlearner.config.schema import Config
 from actorlearner.envs.backends import maker_for
 from actorlearner.errors import UsageError
-from actorlearner.launch import slurm
+from actorlearner.launch.cluster import slurm
 from actorlearner.launch.request import Outcome, Request
 from actorlearner.launch.resolve import anchored
 from actorlearner.runs import folder
@@ -24,7 +24,7 @@ from actorlearner.transport import keys, sockets
 def send(request: Request, known: Mapping[str, Any]) -> Outcome:
     """`known` is the request's options, over those of the run that it resumes."""
     config = combinations.provisional(known)
-    sources.refuse(list(combinations.problems(config, algorithms.find(config.algorithm.algo).replays)))
+    loading.refuse(list(combinations.problems(config, algorithms.find(config.algorithm.algo).replays)))
     maker_for(config.env).is_vectorised()  # finds it without making one
     if not request.resume:
         _check_paths(config)
@@ -46,7 +46,7 @@ def send(request: Request, known: Mapping[str, Any]) -> Outcome:
     request = replace(request, options=options, resume=request.resume and request.resume.absolute())
     if config.cluster.launcher == "slurm":
         return slurm.submit(request, config, home)
-    from actorlearner.launch.ray_job import run_on_ray
+    from actorlearner.launch.cluster.ray_job import run_on_ray
 
     return run_on_ray(request, config, home)
 

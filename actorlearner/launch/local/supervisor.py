@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from actorlearner.config.schema import Config
 from actorlearner.envs.backends import CLOSE_SECONDS, check_hint
 from actorlearner.errors import RunFailed, UsageError
-from actorlearner.launch.children import Child
+from actorlearner.launch.local.children import Child
 from actorlearner.transport.members import START_SECONDS, Members
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class Supervisor:
         if _still_running(left, CLOSE_SECONDS + 1):
             log.warning(f"an actor did not end within {CLOSE_SECONDS + 1:g} s, and was killed")
         for life in self._lives:
-            life.child.bury()
+            life.child.reap()
 
     def _begin(self, number: int, failures: int) -> Life:
         return Life(self._start(number), time.monotonic(), failures, time.monotonic() + START_SECONDS / 2)
@@ -87,7 +87,7 @@ class Supervisor:
         return None
 
     def _replace(self, number: int, life: Life, report: str, how: str) -> None:
-        life.child.bury()
+        life.child.reap()
         delivered = self._members.delivered.get(number, 0) > life.started
         quick = not delivered or (bool(report) and time.monotonic() - life.started < _SETTLED_SECONDS)
         failures, pid = life.failures + 1 if quick else 0, f" (pid {life.child.pid})" if life.child.pid else ""

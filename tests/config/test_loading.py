@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode
 
 from actorlearner import UsageError
 from actorlearner.cli import main
-from actorlearner.config import sources
+from actorlearner.config import loading, toml
 from tests import toys
 from tests.commands import ROOT, same_weights
 from tests.envs.test_spaces import BRIEF
@@ -32,7 +32,7 @@ SAVED = {
 
 def read(tmp_path, data):
     (path := tmp_path / "my réglages.toml").write_bytes(data)
-    return sources.gather(path, {})
+    return loading.gather(path, {})
 
 
 @pytest.mark.parametrize("name", SAVED)
@@ -63,7 +63,7 @@ def test_an_unclear_line_is_named_with_its_cause(tmp_path, line, cause):
 def test_a_flag_beats_the_environment_which_beats_the_source(monkeypatch):
     monkeypatch.setenv("ACTORLEARNER_STEPS", "2k")
     monkeypatch.setenv("ACTORLEARNER_ACTORS", "5")
-    options = sources.gather("cartpole", {"actors": 3})
+    options = loading.gather("cartpole", {"actors": 3})
     assert (options["env"], options["steps"], options["actors"]) == ("CartPole-v1", 2000, 3)
 
 
@@ -113,11 +113,11 @@ def test_a_runs_config_repeats_it(train):
     assert same_weights(first.run_dir, train(first.run_dir / "config.toml").run_dir)
 
 
-@pytest.mark.parametrize("name", sources.preset_names())
+@pytest.mark.parametrize("name", loading.preset_names())
 def test_a_preset_is_listed_prints_and_resolves(capsys, name):
     assert main(["presets"]) == main(["presets", name]) == 0
-    assert capsys.readouterr().out.endswith((sources.PRESETS / f"{name}.toml").read_text())
-    options = sources.gather(name, {})
+    assert capsys.readouterr().out.endswith((loading.PRESETS / f"{name}.toml").read_text())
+    options = loading.gather(name, {})
     try:
         assert plan_for(**options).config.run.steps == options["steps"]
     except UsageError as error:
@@ -134,7 +134,7 @@ def test_help_imports_no_torch():
 def test_keyword_arguments_are_saved_whole_or_refused_by_name(tmp_path, train):
     given = {"a": {0: (1, [2])}, "b": np.eye(2, dtype="f4"), "c": torch.nn.ReLU, "d": Path("x"), "e": None}
     given |= {"f": AutoresetMode.SAME_STEP, "g": datetime.date(2020, 1, 1)}
-    back = read(tmp_path, sources.to_toml({"env_kwargs": given}).encode())["env_kwargs"]
+    back = read(tmp_path, toml.dumps({"env_kwargs": given}).encode())["env_kwargs"]
     assert {key: repr(value) for key, value in back.items()} == {key: repr(value) for key, value in given.items()}
     run = train(env=lambda thing: toys.Toy(), env_kwargs={"thing": object()}, **BRIEF).run_dir
     with pytest.raises(UsageError, match="env_kwargs held a object"):

@@ -15,10 +15,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from actorlearner.config.schema import Config
 from actorlearner.errors import RunFailed, UsageError
-from actorlearner.launch.ranks import launch
-from actorlearner.launch.ray_workers import is_ready, start_worker
+from actorlearner.launch.cluster.ranks import launch
+from actorlearner.launch.cluster.ray_workers import is_ready, start_worker
+from actorlearner.launch.local.signals import Signals
 from actorlearner.launch.request import Outcome, Request
-from actorlearner.launch.signals import Signals
 from actorlearner.runs import checkpoints
 
 log = logging.getLogger(__name__)

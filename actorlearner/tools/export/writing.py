@@ -11,10 +11,10 @@ import numpy as np
 from torch import nn
 
 from actorlearner.errors import RunFailed, UsageError
-from actorlearner.export import agreement, formats
-from actorlearner.export.standalone import Standalone
 from actorlearner.policy.policy import Policy
 from actorlearner.runs import files
+from actorlearner.tools.export import agreement, formats
+from actorlearner.tools.export.standalone import Standalone
 
 
 def export(policy: Policy, path: Path) -> str:

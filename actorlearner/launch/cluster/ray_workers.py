@@ -13,7 +13,7 @@ from ray.exceptions import RayError
 
 from actorlearner.actor import Actor
 from actorlearner.config.schema import ActorConfig
-from actorlearner.launch.children import Child, report_of
+from actorlearner.launch.local.children import Child, report_of
 from actorlearner.transport import keys, sockets
 
 _ACTORS_ON_A_GPU = 4
@@ -75,5 +75,5 @@ class RayChild:
     def terminate(self) -> None:
         """It ends by itself on hearing that the learner has."""
 
-    def bury(self) -> None:
+    def reap(self) -> None:
         ray.kill(self._worker)

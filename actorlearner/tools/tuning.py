@@ -13,11 +13,11 @@ from actorlearner import algorithms, hardware
 from actorlearner.config import combinations
 from actorlearner.config.schema import Config
 from actorlearner.errors import RunFailed, UsageError
-from actorlearner.launch.janitor import Janitor
-from actorlearner.launch.ranks import launch
+from actorlearner.launch.cluster.ranks import launch
+from actorlearner.launch.local.janitor import Janitor
+from actorlearner.launch.local.signals import Signals
 from actorlearner.launch.request import Request
 from actorlearner.launch.resolve import resolve
-from actorlearner.launch.signals import Signals
 
 _GAIN = 1.05  # a smaller one is taken for noise
 _WARM_UP, _WINDOW, _LEAST_UPDATES = 0.4, 1.5, 4

@@ -18,17 +18,17 @@ from rich.console import Console
 from torch import distributed as dist
 
 from actorlearner import hardware, imports, processes
-from actorlearner.config import sources
+from actorlearner.config import loading
 from actorlearner.config.schema import ClusterConfig, Config, plain
 from actorlearner.errors import RunFailed, UsageError
 from actorlearner.group import Group, RankLost, Ranks
-from actorlearner.launch import stores
-from actorlearner.launch.janitor import Janitor
+from actorlearner.launch.cluster import stores
+from actorlearner.launch.cluster.watchdog import watched
+from actorlearner.launch.local.janitor import Janitor
+from actorlearner.launch.local.signals import Signals
 from actorlearner.launch.plan import Plan, make_plan
 from actorlearner.launch.rank import run_rank
 from actorlearner.launch.request import Outcome, Request
-from actorlearner.launch.signals import Signals
-from actorlearner.launch.watchdog import watched
 from actorlearner.runs import checkpoints, folder
 from actorlearner.runs.console import print_messages
 from actorlearner.spaces import Spaces
@@ -87,7 +87,7 @@ def _join(request: Request, seat: Seat, stack: ExitStack, signals: Signals | Non
     group = stack.enter_context(_member(store, seat.rank, seat.size, timeout))
     stores.forget_address(home)
     print_messages(options.get("quiet", False), seat.rank)
-    with group.excused():
+    with group.without_timeout():
         plan, held = (
             make_plan(replace(request, options=options), stack, seat.local_size) if seat.rank == 0 else (None, None)
         )
@@ -97,9 +97,9 @@ def _join(request: Request, seat: Seat, stack: ExitStack, signals: Signals | Non
     if plan is None:
         objects = {name: value for name, value in options.items() if imports.UNIMPORTABLE in str(told[0][name])}
         path = told[3] and Path(told[3])
-        with group.excused():
+        with group.without_timeout():
             saved = checkpoints.read(path) if path else None
-        plan = Plan(Config.of(sources.restore(told[0]) | objects), Spaces.rebuild(told[1]), told[2], path, saved)
+        plan = Plan(Config.of(loading.restore(told[0]) | objects), Spaces.rebuild(told[1]), told[2], path, saved)
     card = seat.local_rank if torch.cuda.device_count() > 1 else 0  # a scheduler may show each task only its own
     return Outcome(*run_rank(plan, group, held, signals, card, request.callbacks), seat.rank)
 

@@ -8,8 +8,8 @@ from importlib import resources
 from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
 
-from actorlearner.report import charts, tables
-from actorlearner.report.groups import Group, counted, differing
+from actorlearner.tools.report import charts, tables
+from actorlearner.tools.report.groups import Group, counted, differing
 
 
 def render(groups: Sequence[Group]) -> bytes:

@@ -10,9 +10,9 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from actorlearner.errors import RunFailed
-from actorlearner.export.formats import Runner
-from actorlearner.export.standalone import Standalone
 from actorlearner.spaces.description import Path, walk
+from actorlearner.tools.export.formats import Runner
+from actorlearner.tools.export.standalone import Standalone
 
 BATCHES, STEPS = (1, 7), 13
 # Rounding in a deep network stays far below this share of a value's size, and a fault goes far above it.

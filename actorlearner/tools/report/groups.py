@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from actorlearner.report.records import POINTS, Record
+from actorlearner.tools.report.records import POINTS, Record
 
 # How the names of settings start that change neither what a run learns nor how fast.
 _INCIDENTAL = (

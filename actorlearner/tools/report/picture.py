@@ -9,8 +9,8 @@ from matplotlib import font_manager
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from actorlearner.report import charts, tables
-from actorlearner.report.groups import Group, counted, differing
+from actorlearner.tools.report import charts, tables
+from actorlearner.tools.report.groups import Group, counted, differing
 
 _MOST_GROUPS = 40  # in the legend; after that the pens come round again
 _MOST_CHARTS = {"Return": 16, "Evaluation": 16, "Speed": 3, "Losses": 6, "Episodes": 6}

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from actorlearner.export.standalone import Standalone
 from actorlearner.policy.encoders import MLP
+from actorlearner.tools.export.standalone import Standalone
 
 Runner = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
-from actorlearner.report.records import Record, is_number
 from actorlearner.runs.bottleneck import PARTS
 from actorlearner.runs.console import short
+from actorlearner.tools.report.records import Record, is_number
 
 _ENDINGS = {"steps": "step limit", "seconds": "time limit", "return": "return reached", None: "unfinished"}
 

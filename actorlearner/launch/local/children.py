@@ -14,7 +14,7 @@ from typing import Protocol
 from actorlearner import processes
 from actorlearner.actor import Actor
 from actorlearner.errors import EnvFault, RunFailed, UsageError
-from actorlearner.launch.janitor import Janitor, signal_family
+from actorlearner.launch.local.janitor import Janitor, signal_family
 from actorlearner.runs.console import print_messages
 
 _KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
@@ -32,7 +32,7 @@ class Child(Protocol):
     def terminate(self) -> None:
         """Asks it to close its envs and end."""
 
-    def bury(self) -> None:
+    def reap(self) -> None:
         """Ends whatever is left of it, and of the processes that its envs started."""
 
 
@@ -80,7 +80,7 @@ class LocalChild:
     def terminate(self) -> None:
         self._process.terminate()
 
-    def bury(self) -> None:
+    def reap(self) -> None:
         if self.pid and not self._errors.closed:
             if self._process.is_alive():
                 signal_family(self.pid, _KILL)

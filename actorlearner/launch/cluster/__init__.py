@@ -1,0 +1,1 @@
+"""Several learner ranks, and the launchers that start them: torchrun, SLURM and Ray."""

@@ -1,0 +1,1 @@
+"""The processes that a learner starts and watches on its own machine."""
