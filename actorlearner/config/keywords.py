@@ -1,4 +1,4 @@
-"""The keyword arguments for a user's env, wrappers, network and algorithm, as plain data that loses nothing.
+"""Turns the keyword arguments for a user's env, wrappers, network and algorithm into plain data, and back.
 
 What TOML and msgpack cannot hold becomes a table of one tagged entry, such as {"<tuple>": [8, 8]}.
 """
@@ -37,7 +37,7 @@ def pack(value: Any) -> Any:
 
 
 def unpack(value: Any) -> Any:
-    """Whatever is not tagged is left as it is, so that it may be called on what a user gave."""
+    """Undoes `pack`. What is not tagged is left as it is, so this may be called on what a user gave."""
     if type(value) is list:
         return [unpack(item) for item in value]
     if type(value) is not dict:

@@ -10,6 +10,8 @@ import tomllib
 from collections.abc import Mapping
 from dataclasses import Field
 from decimal import Decimal
+from itertools import product
+from operator import ge, gt, le
 from typing import Any, Literal, get_args, get_origin
 
 from actorlearner.config import keywords
@@ -19,27 +21,23 @@ from actorlearner.errors import suggestion
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "b": 10**9}
 _NUMBER = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)\s*([kmgb]?)")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_LIMITS = {"least": (ge, "at least"), "above": (gt, "above"), "most": (le, "at most")}
 
 
 def bare_type(entry: Field) -> Any:
-    """An option's type without `| None`."""
+    """Returns an option's type without `| None`."""
     return get_args(entry.type)[0] if type(None) in get_args(entry.type) else entry.type
 
 
 def parse(entry: Field, value: Any) -> Any:
-    """Raises a ValueError whose text goes on from the option's name: "must be ..."."""
+    """Returns `value` as the option's type, or raises a ValueError whose text goes on from the option's name."""
     kind = bare_type(entry)
     if kind is not entry.type and (value is None or (isinstance(value, str) and value.lower() in ("none", "null"))):
         return None
     parsed = _convert(kind, value)
-    for number in parsed if isinstance(parsed, tuple) else [parsed]:
-        limits = entry.metadata
-        if "least" in limits and number < limits["least"]:
-            raise ValueError(f"must be at least {limits['least']}, not {number}.")
-        if "above" in limits and number <= limits["above"]:
-            raise ValueError(f"must be above {limits['above']}, not {number}.")
-        if "most" in limits and number > limits["most"]:
-            raise ValueError(f"must be at most {limits['most']}, not {number}.")
+    for number, (limit, (holds, words)) in product(parsed if isinstance(parsed, tuple) else [parsed], _LIMITS.items()):
+        if limit in entry.metadata and not holds(number, entry.metadata[limit]):
+            raise ValueError(f"must be {words} {entry.metadata[limit]}, not {number}.")
     return parsed
 
 
@@ -131,7 +129,7 @@ def _table(value: Any) -> dict[str, Any]:
 
 
 def _literal(text: str) -> Any:
-    """A value in JSON or TOML notation, or else the text itself."""
+    """Reads a value in JSON or TOML notation, or else returns the text itself."""
     try:
         return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
     except ValueError:

@@ -21,6 +21,7 @@ SAVED = {
     "byte-order mark": CLEAN.encode("utf-8-sig"),
     "UTF-16": CLEAN.encode("utf-16"),
     "UTF-16 with no mark": CLEAN.encode("utf-16-le"),
+    "old Mac line ends": CLEAN.replace("\n", "\r").encode(),
     "CRLF": CLEAN.replace("\n", "\r\n").encode(),
     "dashes and capitals": CLEAN.replace("envs_per_actor", "Envs-Per-Actor").encode(),
     "no-break spaces": CLEAN.replace(" = ", "\xa0=\xa0").encode(),
@@ -58,6 +59,15 @@ def test_files_as_people_save_them_read_as_the_clean_one(tmp_path, name):
 def test_an_unclear_line_is_named_with_its_cause(tmp_path, line, cause):
     with pytest.raises(UsageError, match=f"line 6: .*{cause}"):
         read(tmp_path, (CLEAN + line).encode())
+
+
+def test_a_value_in_another_encoding_is_refused_and_not_misread(tmp_path):
+    with pytest.raises(UsageError, match=r"line 5: .*Save the file as UTF-8"):
+        read(tmp_path, CLEAN.encode("cp1252"))
+
+
+def test_decimals_inside_a_table_stay_numbers(tmp_path):
+    assert read(tmp_path, b"lr = 1.500\n[env_kwargs]\ng = 9.810") == {"lr": 1.5, "env_kwargs": {"g": 9.81}}
 
 
 def test_a_flag_beats_the_environment_which_beats_the_source(monkeypatch):
