@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+from contextlib import nullcontext
 from functools import partial, reduce
 from operator import getitem
 
@@ -205,6 +206,15 @@ def test_a_network_that_cannot_be_traced_leaves_the_old_file(tmp_path, capfd, ne
         export(policy, path)
     assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_network_that_calls_len_needs_the_patch_which_is_undone(tmp_path, monkeypatch):
+    policy, plain = prepared(SHAPES["own"])[1], len
+    export(policy, tmp_path / "policy.pt2")
+    assert len is plain
+    monkeypatch.setattr(formats, "_symbolic_len", nullcontext)  # once this exports too, the patch can go
+    with pytest.raises(UsageError, match="depends on the batch size"):
+        export(policy, tmp_path / "policy.pt2")
 
 
 def test_bad_input_is_refused(tmp_path, capsys, monkeypatch):

@@ -102,8 +102,8 @@ def test_a_band_spans_the_seeds_and_a_short_run_leaves_it(tmp_path):
 
 
 def test_seeds_that_end_at_nearly_the_same_step_end_together():
-    band = groups.band([np.array([[0, 1000], [0, 0]]), np.array([[0, 1001], [8, 8]])])
-    assert band.mean.tolist() == [4, 4, 4]
+    _, mean, *_ = groups.band([np.array([[0, 1000], [0, 0]]), np.array([[0, 1001], [8, 8]])])
+    assert mean.tolist() == [4, 4, 4]
 
 
 def test_the_summary_comes_from_the_reports_where_a_run_was_killed(tmp_path):
@@ -255,6 +255,6 @@ def test_bad_input_is_named_and_changes_nothing(tmp_path, capsys, run, out, mess
 def test_a_missing_extra_is_named(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     monkeypatch.delitem(sys.modules, "actorlearner.tools.report.page", raising=False)
-    monkeypatch.delattr(actorlearner.report, "page", raising=False)
+    monkeypatch.delattr(actorlearner.tools.report, "page", raising=False)
     assert report(tmp_path / "out.html", OLD) == 2
     assert "pip install '.[report]'" in capsys.readouterr().err

@@ -5,10 +5,10 @@ from functools import partial
 
 import pytest
 
-from actorlearner.tools.tuning import Layout, climb, neighbours
+from actorlearner.tools.tuning import Sizing, climb, neighbours
 from tests.commands import summary
 
-START = Layout(actors=1, envs_per_actor=64, batch_rollouts=2, threads=1, precision="fp32")
+START = Sizing(actors=1, envs_per_actor=64, batch_rollouts=2, threads=1, precision="fp32")
 OPTIONS = partial(neighbours, cpus=8, lag="free", precisions=["fp32", "bf16"])
 
 
@@ -19,7 +19,7 @@ def test_every_layout_in_reach_has_the_same_batch(lag):
         new = set(OPTIONS(fresh.pop(), lag=lag)) - found
         found, fresh = found | new, fresh + list(new)
     assert {each.envs_per_actor * each.batch_rollouts for each in found} == {128}
-    assert all(len({getattr(each, name) for each in found}) > 1 for name in Layout._fields)
+    assert all(len({getattr(each, name) for each in found}) > 1 for name in Sizing._fields)
 
 
 def test_it_climbs_to_the_best_layout():

@@ -1,26 +1,16 @@
-"""The command line. Each command's module has `configure(parser)` and `run(arguments)`, and imports torch late."""
+"""Runs the command line. Each command's module has `configure(parser)` and `run(arguments)`, and imports torch late."""
 
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
-from actorlearner.cli import actor, check, evaluate, export, keygen, learner, presets, report, resume, train, tune
 from actorlearner.cli.flags import Parser, tidy
 from actorlearner.errors import RunFailed, UsageError, suggestion
+from actorlearner.runs.console import print_messages
 
-COMMANDS = {
-    "train": train,
-    "learner": learner,
-    "actor": actor,
-    "resume": resume,
-    "eval": evaluate,
-    "export": export,
-    "report": report,
-    "check": check,
-    "tune": tune,
-    "keygen": keygen,
-    "presets": presets,
-}
+_NAMES = ("train", "learner", "actor", "resume", "eval", "export", "report", "check", "tune", "keygen", "presets")
+COMMANDS = {name: import_module(f"actorlearner.cli.{name}") for name in _NAMES}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -38,6 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             parser.parse_args(words)
             parser.print_help()
             return 2
+        print_messages()
         return COMMANDS[words[0]].run(commands.choices[words[0]].parse_args(tidy(words[1:])))
     except (UsageError, RunFailed) as error:
         print(f"error: {error}", file=sys.stderr)

@@ -9,35 +9,24 @@ from actorlearner.errors import UsageError
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("--connect", required=True, metavar="ADDR", help="The learner's tcp://HOST:PORT or ipc://PATH.")
-    parser.add_argument("--key", metavar="FILE", help="The actor.key file from `keygen`.")
-    parser.add_argument("--device", metavar="D", help="Where to run the policy. Default: the learner's --actor-device.")
-    parser.add_argument(
-        "--env", help="Step this env, whatever the learner names, and import nothing else that it names."
-    )
-    parser.add_argument(
-        "--allow",
-        nargs="+",
-        default=[],
-        metavar="MODULE",
-        help="With --env: modules or files that the learner may name.",
-    )
-    parser.add_argument("--profile", metavar="DIR", type=Path, help="Write a profile there.")
-    parser.add_argument(
-        "--give-up", metavar="SECONDS", type=float, default=300, help="How long to wait for a learner. [300]"
-    )
+    add = parser.add_argument
+    add("--connect", required=True, metavar="ADDR", help="The learner's tcp://HOST:PORT or ipc://PATH.")
+    add("--key", metavar="FILE", help="The actor.key file from `keygen`.")
+    add("--device", metavar="D", help="Where to run the policy. Default: the learner's --actor-device.")
+    add("--env", help="Step this env, whatever the learner names, and import nothing else that it names.")
+    add("--allow", nargs="+", default=[], metavar="MODULE", help="With --env: modules or files that may be named too.")
+    add("--profile", metavar="DIR", type=Path, help="Write a profile there.")
+    add("--give-up", metavar="SECONDS", type=float, default=300, help="How long to wait for a learner. [300]")
 
 
 def run(arguments: Namespace) -> int:
     from actorlearner import hardware
     from actorlearner.actor import Actor
     from actorlearner.runs import profiles
-    from actorlearner.runs.console import print_messages
     from actorlearner.transport import keys
 
     if not arguments.give_up > 0:
         raise UsageError(f"--give-up must be above 0, not {arguments.give_up}.")
-    print_messages()
     own = {"env": arguments.env} if arguments.env else {}
     if arguments.device:
         own["actor_device"] = str(hardware.device(arguments.device))

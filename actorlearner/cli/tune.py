@@ -6,15 +6,13 @@ import time
 from argparse import ArgumentParser, Namespace
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from actorlearner import processes
 from actorlearner.cli import flags, train
 from actorlearner.config import loading, toml
 from actorlearner.errors import RunFailed, UsageError
-
-if TYPE_CHECKING:
-    from actorlearner.tools.tuning import Layout
+from actorlearner.runs import files
+from actorlearner.runs.console import log, print_messages
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -25,16 +23,15 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    deadline, out = time.monotonic() + arguments.seconds, _free(arguments.out)
+    deadline = time.monotonic() + arguments.seconds
+    out = _new_file(arguments.out)
     pinned = loading.gather(None, flags.options_in(arguments), as_flags=True)
     given = loading.gather(arguments.source, pinned)
     processes.preload("actorlearner.launch.local.children", pristine=True)
     from actorlearner.launch.local.signals import Signals
-    from actorlearner.runs import files
-    from actorlearner.runs.console import log, print_messages
-    from actorlearner.tools.tuning import Tuner, climb
+    from actorlearner.tools.tuning import Sizing, Tuner, climb
 
-    def speed(layout: "Layout") -> float | None:
+    def speed(layout: Sizing) -> float | None:
         if (found := tuner.speed(layout)) is not None:
             print(_row(*layout, f"{found:,.0f}" if found else "cannot run"), flush=True)
         return found
@@ -57,7 +54,7 @@ def run(arguments: Namespace) -> int:
     return 128 + tuner.interrupted if tuner.interrupted else 0
 
 
-def _free(out: Path | None) -> Path:
+def _new_file(out: Path | None) -> Path:
     names = (Path(f"tuned-{number}.toml" if number > 1 else "tuned.toml") for number in count(1))
     out = out.expanduser() if out else next(path for path in names if not path.exists())
     if out.exists():

@@ -1,1 +1,1 @@
-"""What is done with runs and envs, beside training: export, report, tune and check."""
+"""Holds what is done with runs and envs beside training: evaluate, export, report, tune and check."""

@@ -20,32 +20,19 @@ from actorlearner.launch.request import Request
 from actorlearner.launch.resolve import resolve
 
 _GAIN = 1.05  # a smaller one is taken for noise
-_WARM_UP, _WINDOW, _LEAST_UPDATES = 0.4, 1.5, 4
+_WARM_UP_SECONDS = 0.4
+_WINDOW_SECONDS = 1.5
+_LEAST_UPDATES = 4
 _ENDING = 2.0  # seconds that a trial is given to stop in
-# What a trial does without, so that it neither ends early nor leaves anything behind.
-_TRIAL = {
-    "steps": 10**12,
-    "max_seconds": None,
-    "stop_at_return": None,
-    "report_seconds": 0.1,
-    "checkpoint_epoch": None,
-    "save_replay": False,
-    "resume_if_exists": False,
-    "eval_every": None,
-    "test_episodes": None,
-    "launcher": "local",
-    "print_script": False,
-    "bind": None,
-    "key": None,
-    "profile": False,
-    "profile_start": 0,
-    "profile_updates": None,
-    "profile_torch": False,
-    "quiet": True,
-}
+# A trial does without the options that start so: it must neither end early nor leave anything behind.
+_LEFT_OUT = (
+    *("max_seconds", "stop_at_return", "checkpoint_epoch", "save_replay", "resume_if_exists", "eval_", "test_"),
+    *("launcher", "print_script", "bind", "key", "profile"),
+)
+_TRIAL = {"steps": 10**12, "report_seconds": 0.1, "quiet": True}
 
 
-class Layout(NamedTuple):
+class Sizing(NamedTuple):
     actors: int
     envs_per_actor: int
     batch_rollouts: int
@@ -53,8 +40,8 @@ class Layout(NamedTuple):
     precision: str
 
 
-def neighbours(layout: Layout, cpus: int, lag: object, precisions: Collection[str]) -> Iterator[Layout]:
-    """Layouts that differ in one respect, and have as many steps in a batch."""
+def neighbours(layout: Sizing, cpus: int, lag: object, precisions: Collection[str]) -> Iterator[Sizing]:
+    """Yields the layouts that differ in one respect and have as many steps in a batch."""
     actors, envs, rollouts, threads, _ = layout
     width = envs * rollouts
     # With no lag, the learner may as well step the envs itself.
@@ -71,12 +58,13 @@ def neighbours(layout: Layout, cpus: int, lag: object, precisions: Collection[st
 
 
 def climb(
-    start: Layout, options: Callable[[Layout], Iterator[Layout]], speed: Callable[[Layout], float | None]
-) -> dict[Layout, float]:
-    """The speeds of the start and of each better layout in turn. `speed` gives None once the time is up."""
+    start: Sizing, options: Callable[[Sizing], Iterator[Sizing]], speed: Callable[[Sizing], float | None]
+) -> dict[Sizing, float]:
+    """Returns the speeds of the start and of each better layout in turn. `speed` gives None once the time is up."""
     if not (first := speed(start)):
         return {}
-    speeds, path = {start: [first]}, [start]
+    speeds = {start: [first]}
+    path = [start]
     while other := next((each for each in options(path[-1]) if each not in speeds), None):
         if (found := speed(other)) is None:
             break
@@ -91,41 +79,45 @@ def climb(
 
 class Tuner:
     def __init__(self, given: Mapping[str, Any], pinned: Collection[str], deadline: float, signals: Signals) -> None:
-        """`pinned` options keep their values. `deadline` is by `time.monotonic`."""
-        self._pinned, self._deadline, self._signals = pinned, deadline, signals
-        local = given.get("launcher", "local") == "local"
-        self._given = {name: value for name, value in given.items() if not name.startswith("eval_")}
-        self._given |= _TRIAL | ({} if local else {"learners": 1})
+        """Resolves the `given` options. The `pinned` ones keep their values, and `deadline` is by `time.monotonic`."""
+        self._pinned = pinned
+        self._deadline = deadline
+        self._signals = signals
+        self._given = {name: value for name, value in given.items() if not name.startswith(_LEFT_OUT)}
+        self._given |= _TRIAL | ({} if given.get("launcher", "local") == "local" else {"learners": 1})
         config, spaces = resolve(self._given, "train")
-        self._options, self._replays = config.options(), algorithms.find(config.algorithm.algo).replays
+        self._options = config.options()
+        self._replays = algorithms.find(config.algorithm.algo).replays
         if self._replays:  # or the trials would time only the filling of the buffer
             self._given["replay_start"] = min(config.replay.replay_start, config.algorithm.minibatch_size or 1)
-        self.start = Layout(*(self._options[name] for name in Layout._fields))
+        self.start = Sizing(*(self._options[name] for name in Sizing._fields))
         self._cpus = max(1, hardware.cpus() // config.cluster.learners)
         # A Gaussian with a narrow spread needs the digits.
         bf16 = hardware.has_bf16(hardware.device(config.compute.device)) and not spaces.actions.continuous
         self._precisions = ["fp32", "bf16"] if bf16 else ["fp32"]
-        self._suppliers = config.cluster.learners if config.cluster.rank_data == "own" else 1
+        self._ranks_with_actors = config.cluster.learners if config.cluster.rank_data == "own" else 1
         self._longest = 0.0
 
-    def options(self, layout: Layout) -> Iterator[Layout]:
+    def options(self, layout: Sizing) -> Iterator[Sizing]:
         for other in neighbours(layout, self._cpus, self._options["lag"], self._precisions):
-            kept = all(getattr(other, name) == getattr(layout, name) for name in Layout._fields if name in self._pinned)
+            kept = all(getattr(other, name) == getattr(layout, name) for name in Sizing._fields if name in self._pinned)
             if kept and not any(combinations.problems(Config.of(self._options | other._asdict()), self._replays)):
                 yield other
 
-    def speed(self, layout: Layout) -> float | None:
-        """Steps a second; 0 if it cannot run; None if there is no time left to find out."""
-        began, rows = time.monotonic(), list[dict[str, float]]()
+    def speed(self, layout: Sizing) -> float | None:
+        """Times a layout in steps a second. Returns 0 if it cannot run, and None if no time is left to find out."""
+        began = time.monotonic()
+        rows = list[dict[str, float]]()
+        actors = layout.actors * self._ranks_with_actors
         if self._signals.received or began + self._longest + _ENDING > self._deadline:
             return None
 
         def goes_on(row: dict[str, float]) -> bool:
-            if row["actors"] >= layout.actors * self._suppliers and row["seconds"] >= _WARM_UP and row["updates"] > 1:
+            if row["actors"] >= actors and row["seconds"] >= _WARM_UP_SECONDS and row["updates"] > 1:
                 rows.append(row)
-            return len(rows) <= _LEAST_UPDATES or rows[-1]["seconds"] - rows[0]["seconds"] < _WINDOW
+            return len(rows) <= _LEAST_UPDATES or rows[-1]["seconds"] - rows[0]["seconds"] < _WINDOW_SECONDS
 
-        alarm = threading.Timer(self._deadline - _ENDING - began, self._ring)
+        alarm = threading.Timer(self._deadline - _ENDING - began, self._time_out)
         alarm.start()
         try:
             with tempfile.TemporaryDirectory() as folder, closing(Janitor([folder])):
@@ -144,8 +136,8 @@ class Tuner:
 
     @property
     def interrupted(self) -> int:
-        """The signal that the user has stopped it with, or 0."""
+        """Returns the signal with which the user has stopped the tuning, or 0."""
         return 0 if self._signals.received == signal.NSIG else self._signals.received
 
-    def _ring(self) -> None:
+    def _time_out(self) -> None:
         self._signals.received = self._signals.received or signal.NSIG  # which is no real signal's number

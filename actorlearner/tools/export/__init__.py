@@ -1,1 +1,1 @@
-"""A policy as one file that runs without actorlearner."""
+"""Writes a policy as one file that runs without actorlearner."""

@@ -1,6 +1,6 @@
 """Plays random observations through a written file and through `predict`, and compares the two."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from copy import deepcopy
 from functools import reduce
 from operator import getitem
@@ -14,14 +14,16 @@ from actorlearner.spaces.description import Path, walk
 from actorlearner.tools.export.formats import Runner
 from actorlearner.tools.export.standalone import Standalone
 
-BATCHES, STEPS = (1, 7), 13
+BATCHES = (1, 7)
+STEPS = 13
 # Rounding in a deep network stays far below this share of a value's size, and a fault goes far above it.
 _TOLERANCE = 1e-3
 
 
 def first_inputs(module: Standalone, count: int, rng: np.random.Generator) -> list[np.ndarray]:
-    """Random observations and masks, and the initial state."""
-    known, parts = module.policy.spaces, dict(walk(module.policy.observation_space))
+    """Returns random observations and masks, and the initial state."""
+    known = module.policy.spaces
+    parts = dict(walk(known.observation_space))
     inputs = [_sample(parts[leaf.path], count, rng).astype(leaf.dtype) for leaf in known.leaves]
     if known.mask:
         inputs.append(rng.random((count, known.actions.logits)) < 0.5)
@@ -31,13 +33,18 @@ def first_inputs(module: Standalone, count: int, rng: np.random.Generator) -> li
 
 
 def compare(module: Standalone, run: Runner) -> tuple[float, int]:
-    """The largest difference in a real-valued action, and how many whole-number ones differ, as a near tie may."""
-    policy, rng, largest, ties = module.policy, np.random.default_rng(0), 0.0, 0
+    """Returns the largest difference in a real-valued action, and how many discrete ones differ, as a near tie may."""
+    policy = module.policy
+    rng = np.random.default_rng(0)
+    largest = 0.0
+    ties = 0
     paths = [leaf.path for leaf in policy.spaces.leaves]
     for count in BATCHES:
-        state, results = None, list[np.ndarray]()
+        state = None
+        results = list[np.ndarray]()
         for step in range(STEPS):
-            inputs, fresh = first_inputs(module, count, rng), rng.random(count) < 0.2
+            inputs = first_inputs(module, count, rng)
+            fresh = rng.random(count) < 0.2
             if step and module.state_size:
                 inputs[-1] = results[-1] * ~fresh[:, None]
             mask = inputs[len(paths)] if policy.spaces.mask else None
@@ -67,16 +74,16 @@ def _sample(space: Space, count: int, rng: np.random.Generator) -> np.ndarray:
         space.seed(int(rng.integers(2**31)))
         return np.stack([space.sample() for _ in range(count)])
     # Not Gymnasium's samples: bounds such as the largest float32 mean "none", and values near them overflow.
-    low, high = space.low.astype(float), space.high.astype(float)
-    bounded, centre = (np.abs(low) < 1e4) & (np.abs(high) < 1e4), np.clip(0.0, low, high)
-    ends = np.where(bounded, low, centre - 2), np.where(bounded, high, centre + 2)
-    values = rng.uniform(*ends, (count, *space.shape)).clip(low, high)
+    bounded = (space.low > -1e4) & (space.high < 1e4)
+    centre = np.clip(0.0, space.low, space.high)
+    ends = np.where(bounded, space.low, centre - 2), np.where(bounded, space.high, centre + 2)
+    values = rng.uniform(*ends, (count, *space.shape)).clip(space.low, space.high)
     return values if np.dtype(space.dtype).kind == "f" else values.round()
 
 
 def _nested(leaves: Iterable[tuple[Path, np.ndarray]]) -> Any:
     root: dict[Any, Any] = {}
     for path, array in leaves:
-        keys: Sequence[Any] = (None, *path)
-        reduce(lambda level, key: level.setdefault(key, {}), keys[:-1], root)[keys[-1]] = array
-    return root[None]
+        *levels, last = ("observation", *path)
+        reduce(lambda level, key: level.setdefault(key, {}), levels, root)[last] = array
+    return root["observation"]

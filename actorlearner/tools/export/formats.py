@@ -5,7 +5,7 @@ import io
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from functools import partial
 from typing import IO, Any
 from unittest.mock import patch
@@ -22,18 +22,22 @@ Runner = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
 
 
 def trace(module: Standalone, example: Sequence[np.ndarray]) -> ExportedProgram:
-    def length(thing: Any, plain: Callable[[Any], int] = len) -> int:
-        return thing.shape[0] if isinstance(thing, Tensor) and thing.ndim else plain(thing)
-
     batch = Dim("batch")
-    with ExitStack() as patches, torch.no_grad():
-        # Python's own `len` must give an int, so `x.view(len(x), -1)` would fix the batch size.
-        patches.enter_context(patch.object(builtins, "len", length))
+    with ExitStack() as patches, _symbolic_len(), torch.no_grad():
         for part in module.modules():
             if isinstance(part, MLP):  # it chooses its kernel by the batch size
                 patches.enter_context(patch.object(part, "forward", partial(nn.Sequential.forward, part)))
         inputs = tuple(map(torch.tensor, example))
         return torch.export.export(module, inputs, dynamic_shapes=(tuple({0: batch} for _ in inputs),), strict=False)
+
+
+def _symbolic_len() -> AbstractContextManager[Any]:
+    """Lets `len` of a tensor give a free batch size, for users' networks that have `x.view(len(x), -1)`.
+
+    Python's own `len` must return an int, which would fix the batch size, and a tensor has no public way to say more.
+    """
+    plain = len
+    return patch.object(builtins, "len", lambda x: x.shape[0] if isinstance(x, Tensor) and x.ndim else plain(x))
 
 
 def write_pt2(program: ExportedProgram, module: Standalone, file: IO[bytes]) -> None:
@@ -69,7 +73,8 @@ def read_onnx(data: bytes) -> Runner:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
     return lambda inputs: session.run(None, {i.name: x for i, x in zip(session.get_inputs(), inputs, strict=True)})
 
@@ -79,11 +84,10 @@ FORMATS = {".onnx": (write_onnx, read_onnx), ".pt2": (write_pt2, read_pt2)}
 
 @contextmanager
 def silence() -> Iterator[None]:
-    """The exporters warn, log, and print whole graphs."""
-    level = logging.root.manager.disable
+    """Hides the exporters' warnings and logs, and the whole graphs that they print."""
     logging.disable()
     try:
         with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
             yield
     finally:
-        logging.disable(level)
+        logging.disable(logging.NOTSET)

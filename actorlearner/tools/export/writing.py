@@ -1,15 +1,15 @@
 """Writes a policy's file, and keeps it only if it acts as the policy does."""
 
-import inspect
 import re
+import site
+import sysconfig
 import traceback
-from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from torch import nn
 
+from actorlearner import hardware
 from actorlearner.errors import RunFailed, UsageError
 from actorlearner.policy.policy import Policy
 from actorlearner.runs import files
@@ -18,12 +18,17 @@ from actorlearner.tools.export.standalone import Standalone
 
 
 def export(policy: Policy, path: Path) -> str:
-    """Returns a description of the file, whose format its suffix names."""
-    module, (write, read) = Standalone(policy), formats.FORMATS[path.suffix.lower()]
+    """Writes the policy in the format that the suffix of `path` names, and returns a description of the file."""
+    if (suffix := path.suffix.lower()) not in formats.FORMATS or path.is_dir():
+        raise UsageError(f"--out must name a file that ends in .onnx or .pt2, not {path}.")
+    if suffix == ".onnx" and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+        raise UsageError("ONNX needs the `onnx` extra: in the checkout, pip install '.[onnx]'. A .pt2 file does not.")
+    module = Standalone(policy)
+    write, read = formats.FORMATS[suffix]
     example = agreement.first_inputs(module, 3, np.random.default_rng(0))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with files.replacing(path) as file, formats.silence():
+        with files.replacing(path) as file, formats.silence(), hardware.computing(1):
             write(formats.trace(module, example), module, file)
             file.seek(0)
             run = read(file.read())
@@ -36,7 +41,7 @@ def export(policy: Policy, path: Path) -> str:
             "result for the same input, and compute it with torch alone."
         ) from None
     except Exception as error:  # tracers, converters and runtimes share no class of error
-        raise UsageError(_untraceable(error, policy, path)) from None
+        raise UsageError(_untraceable(error, path)) from None
     rows = [("input", *each) for each in zip(module.inputs, example, strict=True)]
     rows += [("output", *each) for each in zip(module.outputs, run(example), strict=True)]
     width = max(len(name) for _, name, _ in rows)
@@ -55,28 +60,19 @@ def _shape(array: np.ndarray) -> str:
     return f"[{', '.join(['batch', *map(str, array.shape[1:])])}]"
 
 
-def _untraceable(error: BaseException, policy: Policy, path: Path) -> str:
-    chain = list(_causes(error))
+def _untraceable(error: BaseException, path: Path) -> str:
+    chain = [error]
+    while cause := chain[-1].__cause__:
+        chain.append(cause)
     reason = re.sub(r"\x1b\[\d+m", "", str(chain[-1])).strip().partition("\n")[0][:300]
     if "Constraints violated" in str(error):
         reason = "it depends on the batch size"
-    parts = [*policy.modules(), *policy.frontend.steps]
-    functions: list[Any] = [part.forward if isinstance(part, nn.Module) else part for part in parts]
-    theirs = {
-        inspect.unwrap(function).__code__.co_filename
-        for function in functions
-        if hasattr(function, "__code__") and function.__module__.partition(".")[0] not in ("torch", "actorlearner")
-    }
-    frames = [frame for each in chain for frame in traceback.extract_tb(each.__traceback__) if frame.filename in theirs]
+    libraries = (*site.getsitepackages(), sysconfig.get_path("stdlib"), str(Path(hardware.__file__).parent))
+    frames = [frame for each in chain for frame in traceback.extract_tb(each.__traceback__)]
+    frames = [frame for frame in frames if frame.line and not frame.filename.startswith(libraries)]
     where = f"\n  {frames[-1].filename}, line {frames[-1].lineno}: {frames[-1].line}" if frames else ""
     other = " A .pt2 file takes more operations than ONNX does." if path.suffix.lower() == ".onnx" else ""
     return (
         f"the policy cannot be exported: {reason}{where}\nA network or transform of your own must be torch operations "
         f"alone: no NumPy, no .item(), and no `if` on a tensor's values or on the batch size.{other}"
     )
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error:
-        yield error
-        error = error.__cause__

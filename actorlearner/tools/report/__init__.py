@@ -1,1 +1,25 @@
-"""Compares runs from the text files in their folders, and so needs no torch."""
+"""Compares runs. It reads only the text files in their folders, and so needs no torch."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from actorlearner.errors import UsageError, explain_os_error
+from actorlearner.runs import files
+from actorlearner.tools.report import groups, records
+
+
+def write(runs: Sequence[Path], out: Path) -> str:
+    """Draws the runs as the page or picture that the suffix of `out` names, and returns a line that says so."""
+    if out.suffix.lower() not in (".html", ".png"):
+        raise UsageError(f"cannot tell what to write to {out}. End --out in .html or .png.")
+    try:
+        from actorlearner.tools.report import page, picture
+    except ModuleNotFoundError as error:
+        raise UsageError(f"{error}. Install the `report` extra: in the checkout, pip install '.[report]'.") from None
+    folders = records.find(runs)
+    with explain_os_error(f"write {out}", "Choose another --out."):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with files.replacing(out) as file:  # opened first, so that a bad --out is told before the slow part
+            compared = groups.gather([records.read(folder, name) for name, folder in folders.items()])
+            file.write((page if out.suffix.lower() == ".html" else picture).render(compared))
+    return f"wrote {records.legible(str(out))}: {groups.counted(compared)}"

@@ -1,6 +1,6 @@
-"""Which charts there are, and how each is drawn."""
+"""Chooses the charts of a report, and draws them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -11,21 +11,13 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from actorlearner.runs.bottleneck import PARTS
-from actorlearner.tools.report.groups import Group, band
+from actorlearner.tools.report.groups import RunGroup, band
 from actorlearner.tools.report.records import legible
 from actorlearner.tools.report.tables import shares
 
 _COLOURS = (
-    "#2369bd",
-    "#e8710a",
-    "#1a9668",
-    "#d1344b",
-    "#8455c4",
-    "#8c5a3c",
-    "#d863b0",
-    "#5f6b7a",
-    "#a39a00",
-    "#12a5c4",
+    *("#2369bd", "#e8710a", "#1a9668", "#d1344b", "#8455c4"),
+    *("#8c5a3c", "#d863b0", "#5f6b7a", "#a39a00", "#12a5c4"),
 )
 _DASHES = ("solid", "dashed", "dotted", "dashdot")
 GREY = "#59636e"
@@ -41,11 +33,11 @@ BANDS = "Lines are means over seeds, and thin where only some seeds have data. B
 
 
 def style() -> AbstractContextManager[Any]:
-    """On top of the defaults, for a user's matplotlibrc could send names through TeX."""
+    """Applies our style over matplotlib's defaults, since a user's matplotlibrc could send names through TeX."""
     return matplotlib.style.context(["default", _STYLE])
 
 
-def pen(group: Group) -> dict[str, Any]:
+def line_style(group: RunGroup) -> dict[str, Any]:
     turn, colour = divmod(group.number, len(_COLOURS))
     return {"color": _COLOURS[colour], "linestyle": _DASHES[turn % len(_DASHES)]}
 
@@ -54,11 +46,11 @@ def pen(group: Group) -> dict[str, Any]:
 class Chart:
     title: str
     key: str
-    groups: Sequence[Group]
+    groups: Sequence[RunGroup]
     by_time: bool = False
 
     def draw(self, axes: Axes) -> None:
-        """Draws no text of the user's, so the title is left to the caller."""
+        """Draws the chart. The title may hold the user's text, and is left to the caller."""
         if self.key == _BOTTLENECK:
             self._bars(axes)
         elif any(group.curves(self.key) for group in self.groups):
@@ -71,8 +63,8 @@ class Chart:
         label, scale = self._unit()
         for group in self.groups:
             curves = [np.array([curve[int(self.by_time)] / scale, curve[2]]) for curve in group.curves(self.key)]
-            ink: dict[str, Any] = {"color": pen(group)["color"], "gid": f"group-{group.number}"}
-            line: dict[str, Any] = pen(group) | ink
+            ink: dict[str, Any] = {"color": line_style(group)["color"], "gid": f"group-{group.number}"}
+            line: dict[str, Any] = line_style(group) | ink
             if dots := [curve for curve in curves if curve.shape[1] == 1]:
                 axes.plot(*np.hstack(dots), **ink, linestyle="none", marker="o", markersize=4)
             if curves := [curve for curve in curves if curve.shape[1] > 1]:
@@ -104,22 +96,23 @@ class Chart:
             parts = shares(group.runs)
             x = np.arange(len(PARTS)) - 0.4 + (place + 0.5) * width
             heights = [parts.get(part, 0) for part in PARTS]
-            axes.bar(x, heights, 0.9 * width, color=pen(group)["color"], gid=f"group-{group.number}")
+            axes.bar(x, heights, 0.9 * width, color=line_style(group)["color"], gid=f"group-{group.number}")
         axes.set(xticks=range(len(PARTS)), xticklabels=PARTS, ylim=(0, 1), xlabel="the largest is the bottleneck")
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.grid(False, axis="x")
 
 
-def sections(groups: Sequence[Group]) -> dict[str, list[Chart]]:
-    """By heading. Each env has its own charts of return, for their scales differ."""
+def sections(groups: Sequence[RunGroup]) -> dict[str, list[Chart]]:
+    """Returns the charts by heading. Each env has its own charts of return, since their scales differ."""
     envs = dict.fromkeys(group.setting("env") for group in groups)
-    returns, evaluations = [], []
-    for env in envs:
-        its, prefix = [group for group in groups if group.setting("env") == env], f"{env}: " * (len(envs) > 1)
-        returns += _by_steps_and_time(f"{prefix}Return", "episode/return", its)
-        if any(group.curves("eval/return") for group in its):
-            evaluations += _by_steps_and_time(f"{prefix}Evaluation", "eval/return", its)
     keys = sorted({key for group in groups for run in group.runs for key in run.curves})
+
+    def of_each_env(title: str, key: str, always: bool) -> Iterator[Chart]:
+        for env in envs:
+            its = [group for group in groups if group.setting("env") == env]
+            if always or any(group.curves(key) for group in its):
+                name = f"{env}: {title}" if len(envs) > 1 else title
+                yield from (Chart(f"{name} by steps", key, its), Chart(f"{name} by time", key, its, by_time=True))
 
     def starting(*prefixes: str) -> list[Chart]:
         return [Chart(legible(key), key, groups) for prefix in prefixes for key in keys if key.startswith(prefix)]
@@ -128,14 +121,10 @@ def sections(groups: Sequence[Group]) -> dict[str, list[Chart]]:
     if measured := [group for group in groups if shares(group.runs)]:
         speed.append(Chart("Share of the time", _BOTTLENECK, measured))
     return {
-        "Return": returns,
-        "Evaluation": evaluations,
+        "Return": list(of_each_env("Return", "episode/return", always=True)),
+        "Evaluation": list(of_each_env("Evaluation", "eval/return", always=False)),
         "Speed": speed,
         "Losses": starting("loss/"),
         "Learning": starting("learner/gradient_norm", "learner/explained", "learner/mean_q", "ppo/approx", "ppo/clip"),
         "Episodes": starting("episode/length", "info/"),
     }
-
-
-def _by_steps_and_time(title: str, key: str, groups: Sequence[Group]) -> list[Chart]:
-    return [Chart(f"{title} by steps", key, groups), Chart(f"{title} by time", key, groups, by_time=True)]

@@ -1,9 +1,8 @@
-"""Runs that repeat one experiment, and their mean curve."""
+"""Groups the runs that repeat one experiment, and averages their curves."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,42 +17,42 @@ _INCIDENTAL = (
 
 
 @dataclass
-class Group:
+class RunGroup:
     number: int
     label: str
     runs: list[Record]
 
     def setting(self, name: str) -> str:
-        """Each value that it has among the runs."""
+        """Lists each value that a setting has among the runs."""
         return ", ".join(dict.fromkeys(run.settings.get(name, "-") for run in self.runs))
 
     def curves(self, key: str) -> list[np.ndarray]:
         return [run.curves[key] for run in self.runs if key in run.curves]
 
 
-def gather(runs: Sequence[Record]) -> list[Group]:
+def gather(runs: Sequence[Record]) -> list[RunGroup]:
     alike = defaultdict(list)
     for run in runs:
         alike[frozenset(item for item in run.settings.items() if not item[0].startswith(_INCIDENTAL))].append(run)
-    groups = [Group(number, same[0].name, same) for number, same in enumerate(alike.values())]
-    telling = _telling(groups)
+    groups = [RunGroup(number, same[0].name, same) for number, same in enumerate(alike.values())]
+    distinguishing = _distinguishing(groups)
     for group in groups:
         if (size := len(group.runs)) > 1:
-            names = [name for name in telling if name in group.runs[0].settings]
+            names = [name for name in distinguishing if name in group.runs[0].settings]
             words = [f"{name}=" * (name not in ("env", "algo")) + group.setting(name) for name in names]
             seeds = {run.settings.get("seed") for run in group.runs}
             group.label = f"{', '.join(words)} ({size} {'seeds' if len(seeds) == size else 'runs'})"
     return groups
 
 
-def differing(groups: Sequence[Group]) -> list[str]:
+def differing(groups: Sequence[RunGroup]) -> list[str]:
     runs = [run for group in groups for run in group.runs]
     names = dict.fromkeys(["env", "algo", *(name for run in runs for name in run.settings)])
     return [name for name in names if len({run.settings.get(name) for run in runs}) > 1]
 
 
-def _telling(groups: Sequence[Group]) -> list[str]:
-    """A few settings that are enough to tell the groups apart."""
+def _distinguishing(groups: Sequence[RunGroup]) -> list[str]:
+    """Picks a few settings that are enough to tell the groups apart."""
 
     def kinds(names: list[str]) -> int:
         return len({tuple(map(group.setting, names)) for group in groups})
@@ -65,25 +64,17 @@ def _telling(groups: Sequence[Group]) -> list[str]:
     return chosen
 
 
-def counted(groups: Sequence[Group]) -> str:
+def counted(groups: Sequence[RunGroup]) -> str:
     runs = sum(len(group.runs) for group in groups)
     return f"{runs} run{'s' * (runs > 1)}" + f" in {len(groups)} group{'s' * (len(groups) > 1)}" * (len(groups) < runs)
 
 
-class Band(NamedTuple):
-    x: np.ndarray
-    mean: np.ma.MaskedArray
-    low: np.ma.MaskedArray
-    high: np.ma.MaskedArray
-    runs: np.ndarray  # that cover each x
-
-
-def band(curves: Sequence[np.ndarray]) -> Band:
-    """Over curves [2, N] of rising x, and y. Each counts only between its own first and last x."""
+def band(curves: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
+    """Returns x and, at each x, the mean, lowest and highest y and the number of curves [2, N] that reach it."""
     x = np.unique(np.concatenate([curve[0] for curve in curves]))
     if len(x) > 2 * POINTS:
         x = np.union1d(x[:: len(x) // POINTS], [curve[0].max() for curve in curves])
     slack = 0.03 * (x[-1] - x[0])  # seeds never end at quite the same point, and the mean would jump at each end
     outside = [(x < curve[0, 0] - slack) | (x > curve[0, -1] + slack) for curve in curves]
     ys = np.ma.array([np.interp(x, curve[0], curve[1]) for curve in curves], mask=outside)
-    return Band(x, ys.mean(0), ys.min(0), ys.max(0), ys.count(0))
+    return x, ys.mean(0), ys.min(0), ys.max(0), ys.count(0)

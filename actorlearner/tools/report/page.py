@@ -1,4 +1,4 @@
-"""The report as one HTML file that loads nothing and runs nothing."""
+"""Renders the report as one HTML file that loads nothing and runs nothing."""
 
 import io
 import re
@@ -9,10 +9,10 @@ from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
 
 from actorlearner.tools.report import charts, tables
-from actorlearner.tools.report.groups import Group, counted, differing
+from actorlearner.tools.report.groups import RunGroup, counted, differing
 
 
-def render(groups: Sequence[Group]) -> bytes:
+def render(groups: Sequence[RunGroup]) -> bytes:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     template = environment.from_string((resources.files(__package__) / "page.html").read_text(encoding="utf-8"))
     rows = [tables.row(group.runs) for group in groups]
@@ -27,7 +27,7 @@ def render(groups: Sequence[Group]) -> bytes:
             sections=charts.sections(groups),
             bands=charts.BANDS,
             row=tables.row,
-            pen=charts.pen,
+            pen=charts.line_style,
             svg=_svg,
         )
     return text.encode(errors="backslashreplace")

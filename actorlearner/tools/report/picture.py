@@ -1,4 +1,4 @@
-"""The report as a PNG: the main charts, and a legend that holds each group's figures and settings."""
+"""Renders the report as a PNG: the main charts, and a legend that holds each group's figures and settings."""
 
 import io
 import math
@@ -10,17 +10,19 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from actorlearner.tools.report import charts, tables
-from actorlearner.tools.report.groups import Group, counted, differing
+from actorlearner.tools.report.groups import RunGroup, counted, differing
 
-_MOST_GROUPS = 40  # in the legend; after that the pens come round again
+_MOST_GROUPS = 40  # in the legend; after that the line styles come round again
 _MOST_CHARTS = {"Return": 16, "Evaluation": 16, "Speed": 3, "Losses": 6, "Episodes": 6}
-_WIDTH, _CHART, _LINE = 13, 2.9, 0.18  # inches
+_CHART = 2.9  # heights in inches
+_LINE = 0.18
 
 
-def render(groups: Sequence[Group]) -> bytes:
+def render(groups: Sequence[RunGroup]) -> bytes:
     sections = charts.sections(groups)
     returns, evaluations, *others = (sections[heading][:most] for heading, most in _MOST_CHARTS.items())
-    wide, rest = returns + evaluations, [chart for section in others for chart in section]
+    wide = returns + evaluations
+    rest = [chart for section in others for chart in section]
     notes = [f"{counted(groups)}.", charts.BANDS * any(len(group.runs) > 1 for group in groups)]
     if len(groups) > _MOST_GROUPS or any(sections[heading][most:] for heading, most in _MOST_CHARTS.items()):
         notes.append("Not all fits here: see the .html report.")
@@ -32,7 +34,7 @@ def render(groups: Sequence[Group]) -> bytes:
         height = sum(rows) + legend + 0.9
         # A long legend goes below the charts, which it would push out of sight.
         y, foot = (height - 0.95, 0.05) if len(groups) <= 5 else (legend, legend + 0.1)
-        figure = Figure((_WIDTH, height))
+        figure = Figure((13, height))
         figure.set_layout_engine("constrained", rect=(0.01, foot / height, 0.98, sum(rows) / height), h_pad=0.1)
         envs = ", ".join(dict.fromkeys(group.setting("env") for group in groups))
         figure.text(0.02, 1 - 0.4 / height, _lines(envs, 90, 1)[0], size=15, weight="bold")
@@ -47,28 +49,23 @@ def render(groups: Sequence[Group]) -> bytes:
 
         for group, lines in entries:
             y -= 0.6 * _LINE
-            figure.add_artist(Line2D([0.02, 0.045], [(y + 0.04) / height] * 2, linewidth=2.5, **charts.pen(group)))
+            figure.add_artist(Line2D([0.02, 0.045], [(y + 0.04) / height] * 2, lw=2.5, **charts.line_style(group)))
             for number, line in enumerate(lines):
-                figure.text(
-                    0.053,
-                    y / height,
-                    line,
-                    weight="normal" if number else "bold",
-                    color="black" if number < 2 else charts.GREY,
-                )
+                colour = "black" if number < 2 else charts.GREY
+                figure.text(0.053, y / height, line, weight="normal" if number else "bold", color=colour)
                 y -= _LINE
         figure.savefig(data := io.BytesIO(), format="png", dpi=110)
     return data.getvalue()
 
 
-def _entry(group: Group, settings: Sequence[str]) -> list[str]:
+def _entry(group: RunGroup, settings: Sequence[str]) -> list[str]:
     figures = "   ".join(f"{heading}: {text}" for heading, text in tables.row(group.runs).items() if text)
     differences = "  ".join(f"{name}={group.setting(name)}" for name in settings)
     return [*_lines(group.label, 150, 1), *_lines(figures, 200, 2), *_lines(differences, 170, 4)]
 
 
 def _lines(text: str, width: int, most: int) -> list[str]:
-    """Letters that the font lacks would all be drawn as the same box, so they become escapes."""
+    """Wraps text. Letters that the font lacks become escapes, since they would all be drawn as the same box."""
     font = font_manager.get_font(font_manager.findfont("DejaVu Sans"))
     text = "".join(letter if font.get_char_index(ord(letter)) else ascii(letter)[1:-1] for letter in text)
     if most == 1:

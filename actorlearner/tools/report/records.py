@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from actorlearner.config.schema import OPTIONS, plain
-from actorlearner.errors import UsageError
+from actorlearner.errors import UsageError, explain_os_error
+from actorlearner.runs.files import json_object
 
 POINTS = 250  # of a curve, at most
 _DEPTH = 4  # folders between one that is named and its runs
@@ -30,16 +31,14 @@ class Record:
 
 
 def find(paths: Sequence[Path]) -> dict[str, Path]:
-    """Each run once, named by as few of its path's last parts as tell all of them apart."""
+    """Returns each run once, named by as few of its path's last parts as tell all of them apart."""
     found: dict[Path, Path] = {}
     for path in paths:
-        try:
+        with explain_os_error(f"read {path}"):
             if not path.exists():
                 raise UsageError(f"there is no {path}. Name the folder that `train` printed.")
             whole = Path(os.path.abspath(path))
             runs = [*filter(_is_run, whole.parents[:2])][:1] if path.is_file() else [*_runs_in(whole, _DEPTH)]
-        except OSError as error:
-            raise UsageError(f"cannot read {path}: {error.strerror}.") from None
         if not runs:
             problem = "is not in a run folder" if path.is_file() else "is no run folder, and holds none"
             raise UsageError(f"{path} {problem}. Name the folder that `train` printed.")
@@ -66,7 +65,7 @@ def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
 def read(folder: Path, name: str) -> Record:
     try:
         options = tomllib.loads((folder / "config.toml").read_bytes().decode())
-        summary = _object((folder / "summary.json").read_bytes()) if (folder / "summary.json").exists() else {}
+        summary = json_object((folder / "summary.json").read_bytes()) if (folder / "summary.json").exists() else {}
         curves, last = _curves(folder / "metrics.jsonl") if (folder / "metrics.jsonl").exists() else ({}, {})
     except OSError as error:
         raise UsageError(f"cannot read {error.filename}: {error.strerror}. Leave that run out.") from None
@@ -79,35 +78,26 @@ def read(folder: Path, name: str) -> Record:
 
 
 def _curves(path: Path) -> tuple[dict[str, np.ndarray], dict[str, float]]:
-    """Rows are averaged within equal stretches of the file, so that its length costs no memory."""
+    """Reads curves and last values. Rows are averaged over stretches of the file, so its length costs no memory."""
     sums: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(lambda: [0.0] * 4))
     last: dict[str, float] = {}
-    size, offset = path.stat().st_size + 1, 0
+    size = path.stat().st_size + 1
     with path.open("rb") as file:
         for line in file:
-            stretch, offset = offset * POINTS // size, offset + len(line)
-            row = {key: value for key, value in _object(line).items() if is_number(value)}
+            stretch = (file.tell() - len(line)) * POINTS // size
+            row = {key: value for key, value in json_object(line).items() if is_number(value)}
             if "env_steps" in row and "seconds" in row:
                 last |= row
-                steps, seconds = row["env_steps"], row["seconds"]
                 for key, value in row.items():
                     a, b, c, rows = sums[key][stretch]
-                    sums[key][stretch] = [a + steps, b + seconds, c + value, rows + 1]
+                    sums[key][stretch] = [a + row["env_steps"], b + row["seconds"], c + value, rows + 1]
     totals = {key: np.array([*stretches.values()]).T for key, stretches in sums.items()}
     curves = {key: total[:3] / total[3] for key, total in totals.items()}
     if {"eval/return", "eval/env_steps"} <= curves.keys():  # a score is reported some time after its weights' step
-        scores, taken, clock = curves["eval/return"], curves["eval/env_steps"], curves["seconds"]
-        scores[0] = np.interp(scores[0], taken[0], taken[2])
-        scores[1] = np.interp(scores[0], [0, *clock[0]], [0, *clock[1]])
+        scores = curves["eval/return"]
+        scores[0] = np.interp(scores[0], curves["eval/env_steps"][0], curves["eval/env_steps"][2])
+        scores[1] = np.interp(scores[0], [0, *curves["seconds"][0]], [0, *curves["seconds"][1]])
     return curves, last
-
-
-def _object(text: bytes) -> dict[str, Any]:
-    try:
-        found = json.loads(text)
-    except ValueError:  # a kill cut it short
-        return {}
-    return found if isinstance(found, dict) else {}
 
 
 def _flat(options: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
@@ -120,10 +110,10 @@ def _flat(options: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, s
 
 
 def is_number(value: Any) -> bool:
-    """Finite, and small enough to square."""
+    """Returns whether a value is a finite number that is small enough to square."""
     return type(value) in (int, float) and abs(value) < 1e150
 
 
 def legible(text: str) -> str:
-    """With escapes for control characters, and for a file name's bytes that are not UTF-8."""
+    """Escapes control characters, and a file name's bytes that are not UTF-8."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

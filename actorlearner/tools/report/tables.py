@@ -1,4 +1,4 @@
-"""The figures of runs and groups, as text."""
+"""Formats the figures of runs and groups as text."""
 
 import statistics
 from collections import Counter
@@ -14,13 +14,13 @@ _ENDINGS = {"steps": "step limit", "seconds": "time limit", "return": "return re
 
 
 def shares(runs: Sequence[Record]) -> dict[str, float]:
-    """The mean share of the time for each part that was measured."""
+    """Returns the mean share of the time for each part that was measured."""
     curves = {part: [run.curves[key] for run in runs if (key := f"bottleneck/{part}") in run.curves] for part in PARTS}
     return {part: statistics.fmean(curve[2].mean() for curve in each) for part, each in curves.items() if each}
 
 
 def row(runs: Sequence[Record]) -> dict[str, str]:
-    """Means over the runs, by heading. What none of them has is empty."""
+    """Returns the means over the runs, by heading. A figure that none of them has is empty."""
     figures = [_figures(run) for run in runs]
 
     def numbers(name: str) -> list[float]:
@@ -54,9 +54,10 @@ def row(runs: Sequence[Record]) -> dict[str, str]:
 
 
 def _figures(run: Record) -> dict[str, Any]:
-    """From the summary, or else from the reports so far."""
-    last, test, parts = run.last, run.summary.get("test") or {}, shares([run])
-    reason = run.summary.get("stop_reason")
+    """Takes a run's figures from its summary, or else from its reports so far."""
+    last = run.last
+    test = run.summary.get("test") or {}
+    parts = shares([run])
     return {
         **last,
         "mean_return_100": last.get("episode/return"),
@@ -67,7 +68,7 @@ def _figures(run: Record) -> dict[str, Any]:
         "interval": test.get("interval"),
         "lag": float(run.curves["policy_lag/mean"][2].mean()) if "policy_lag/mean" in last else None,
         "bottleneck": run.summary.get("bottleneck") or max(parts, key=parts.__getitem__, default=None),
-        "ending": _ENDINGS.get(reason, reason),
+        "ending": _ENDINGS.get(reason := run.summary.get("stop_reason"), reason),
     }
 
 
@@ -76,7 +77,7 @@ def _duration(seconds: float) -> str:
 
 
 def _scores(*values: float) -> list[str]:
-    """All to the precision that suits the largest."""
+    """Formats all the values to the precision that suits the largest."""
     size = max(map(abs, values))
     form = ",.0f" if 1000 <= size < 1e9 else ".1f" if 10 <= size < 1000 else ".2f" if 0.1 <= size < 10 else ".2g"
     return [format(value, form) for value in values]

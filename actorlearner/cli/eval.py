@@ -1,0 +1,66 @@
+"""Score a run's policy, watch it, or film it."""
+
+import json
+import sys
+from argparse import ArgumentParser, Namespace
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from actorlearner.cli.flags import add_options, options_in, positive
+from actorlearner.config import loading
+from actorlearner.config.schema import EvalConfig, flag
+
+
+def configure(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    cap = EvalConfig.eval_max_episode_steps
+    add("run", metavar="RUN", type=Path, help="A run folder or a checkpoint file.")
+    add("--episodes", type=positive, metavar="N", help="[20, or 3 with --video or --render]")
+    add("--envs", type=positive, default=8, metavar="N", help="Envs to step at once; one if it is drawn. [8]")
+    add("--max-episode-steps", type=positive, metavar="N", help=f"Cut an episode off here. [the run's, or {cap}]")
+    add("--stochastic", action="store_true", help="Sample actions as in training, and do not take the best.")
+    add("--best", action="store_true", help="Take the checkpoint with the best training return, not the newest.")
+    add("--all", action="store_true", help="Score every checkpoint, in a table by step that marks the best.")
+    add("--render", action="store_true", help="Show the episodes in a window.")
+    add("--video", type=Path, metavar="FILE", help="Write the episodes to an .mp4 or .gif file.")
+    add("--json", action="store_true", help="Print one object, with episodes, mean_return, interval and returns.")
+    add_options(parser, ("env", "env_backend", "env_kwargs", "wrappers", "sticky_actions", "seed"))
+
+
+def run(arguments: Namespace) -> int:
+    problems: list[str] = []
+    given = loading.parse_all(options_in(arguments), problems, flag)
+    if arguments.all and (arguments.best or arguments.render or arguments.video):
+        problems.append("--all scores every checkpoint, and --best, --render and --video take one. Drop either.")
+    loading.refuse(problems)
+    given["eval_episodes"] = arguments.episodes or (3 if arguments.video or arguments.render else 20)
+    given |= {"eval_envs": arguments.envs, "eval_stochastic": arguments.stochastic}
+    given |= {"eval_max_episode_steps": arguments.max_episode_steps} if arguments.max_episode_steps else {}
+
+    from actorlearner.tools.evaluate import checkpoints_of, score_checkpoint
+
+    window = str(arguments.run) if arguments.render else None
+    with redirect_stdout(sys.stderr):  # what an env prints would spoil the JSON
+        scores = [
+            (path, checkpoint["run"]["env_steps"], score_checkpoint(checkpoint, given, arguments.video, window))
+            for path, checkpoint in checkpoints_of(arguments.run.expanduser(), arguments.best, arguments.all)
+        ]
+    rows = [{"checkpoint": str(path), "env_steps": step, **score.describe()} for path, step, score in scores]
+    best = max(reversed(rows), key=lambda row: (row["episodes"] > 0, row["mean_return"] or 0))
+    if arguments.json:
+        table = {"checkpoints": [row | {"best": row is best} for row in rows]} if arguments.all else {}
+        print(json.dumps(best | table))
+    else:
+        print(_table(rows, best) if arguments.all else f"{scores[0][0]}: {scores[0][2]}")
+    return 0 if best["episodes"] or arguments.render else 1
+
+
+def _table(rows: list[dict[str, Any]], best: dict[str, Any]) -> str:
+    lines = [f"{'step':>13}  {'mean return':>11}  {'95% interval':>22}  episodes  capped"]
+    for row in rows:
+        mean = "-" if row["mean_return"] is None else f"{row['mean_return']:.2f}"
+        interval = "{:.2f} to {:.2f}".format(*row["interval"]) if row["interval"] else "-"
+        line = f"{row['env_steps']:>13,}  {mean:>11}  {interval:>22}  {row['episodes']:>8}  {row['capped']:>6}"
+        lines.append(line + f"  best: {row['checkpoint']}" * (row is best))
+    return "\n".join(lines)

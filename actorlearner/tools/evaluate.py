@@ -1,0 +1,54 @@
+"""Scores the policies that a run has saved."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from actorlearner import hardware
+from actorlearner.config import loading
+from actorlearner.config.schema import Config
+from actorlearner.errors import UsageError
+from actorlearner.evaluation import screens
+from actorlearner.evaluation.score import Score
+from actorlearner.evaluation.scoring import evaluate
+from actorlearner.evaluation.watching import watch
+from actorlearner.launch.policies import saved_policy
+from actorlearner.runs import checkpoints
+
+log = logging.getLogger(__name__)
+
+
+def checkpoints_of(run: Path, best: bool = False, every: bool = False) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """Yields the newest checkpoint with its path, or the `best` one, or `every` one that can be read."""
+    if every and run.is_file():
+        raise UsageError(f"{run} is one checkpoint. Drop --all, or name its run folder.")
+    chosen = checkpoints.chosen(run, best)
+    for step, path in checkpoints.listed(run).items() if every else ():
+        if step < chosen[1]["run"]["env_steps"]:
+            try:
+                yield path, checkpoints.read(path)
+            except UsageError as error:  # damaged, or just deleted by a run that is still going
+                log.warning(f"{error} It is left out.")
+    yield chosen
+
+
+def score_checkpoint(
+    checkpoint: Mapping[str, Any], options: Mapping[str, Any], video: Path | None = None, window: str | None = None
+) -> Score:
+    """Plays a checkpoint's policy, with `options` in place of the run's. `window` is the title of one to play in."""
+    config = Config.of({**loading.restore(checkpoint["options"]), **options})
+    with hardware.computing(1), ExitStack() as stack:
+        policy = saved_policy(checkpoint)
+        shown = [stack.enter_context(screens.video(video.expanduser()))] if video else []
+        shown += [stack.enter_context(screens.window(window))] if window else []
+        score = watch(policy, config, shown, live=not video) if shown else evaluate(policy, config)
+    if video:
+        log.info(f"wrote {video}")
+    if score.capped:
+        log.warning(
+            f"{score.capped} of {len(score.returns)} episodes were capped at {max(score.lengths):,} steps "
+            "(--max-episode-steps), and count with their return so far"
+        )
+    return score
