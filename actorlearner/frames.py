@@ -1,4 +1,4 @@
-"""Frame stacks without their repeats, for the wire and for replay.
+"""Stores frame stacks without their repeated frames, for the wire and for replay.
 
 A stack is [..., H, W, frames * C], oldest frame first. Repeats are found by comparing, so that any rule for
 padding an episode's start is kept exactly.
@@ -8,14 +8,14 @@ import numpy as np
 
 
 def planes(stacks: np.ndarray, frames: int, lead: int) -> np.ndarray:
-    """[*lead axes, H, W, frames * C] as [*lead axes, frames, H * W * C]."""
+    """Rearranges [*lead axes, H, W, frames * C] as [*lead axes, frames, H * W * C]."""
     split = stacks.reshape(*stacks.shape[:-1], frames, stacks.shape[-1] // frames)
     size = int(np.prod(stacks.shape[lead:])) // frames
     return np.ascontiguousarray(np.moveaxis(split, -2, lead)).reshape(*stacks.shape[:lead], frames, size)
 
 
 def continues(planar: np.ndarray) -> np.ndarray:
-    """For planes [T, B, frames, size]: [T, B], whether a stack is the one before it moved on by one frame."""
+    """Returns [T, B]: whether each stack of `planar` [T, B, frames, size] is the one before, moved on by a frame."""
     moved = np.zeros(planar.shape[:2], bool)
     moved[1:] = (planar[1:, :, :-1] == planar[:-1, :, 1:]).all(axis=(2, 3))
     return moved
@@ -41,8 +41,9 @@ def number(
 
 
 def restack(pool: np.ndarray, numbers: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Stacks of `shape` from the frames `pool[numbers]`; `numbers` is [..., frames]."""
-    frames, lead = numbers.shape[-1], numbers.shape[:-1]
+    """Builds stacks of `shape` from the frames `pool[numbers]`, where `numbers` is [..., frames]."""
+    frames = numbers.shape[-1]
+    lead = numbers.shape[:-1]
     if frames == 1:
         return pool[numbers[..., 0]].reshape(*lead, *shape)
     single = (*lead, *shape[:-1], shape[-1] // frames)

@@ -1,4 +1,4 @@
-"""Import paths: how a config names the user's envs, networks and algorithms."""
+"""Resolves the import paths by which a config names the user's envs, networks and algorithms."""
 
 import hashlib
 import importlib
@@ -19,7 +19,7 @@ UNIMPORTABLE = "<object> "
 
 
 def load(reference: Any, option: str) -> Any:
-    """The object behind `module:name` or `path/file.py:name`. Anything but a string is that object already."""
+    """Returns the object behind `module:name` or `path/file.py:name`. Anything but a string is returned as it is."""
     if not isinstance(reference, str):
         return reference
     if reference.startswith(UNIMPORTABLE):
@@ -62,7 +62,7 @@ def _import_file(path: Path, option: str) -> ModuleType:
             sys.path.append(str(path.parent))  # the file may import its neighbours
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec and spec.loader
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        module = sys.modules.setdefault(name, importlib.util.module_from_spec(spec))
         try:
             spec.loader.exec_module(module)
         except BaseException:
@@ -73,17 +73,18 @@ def _import_file(path: Path, option: str) -> ModuleType:
 
 
 def name_of(thing: Any) -> str:
-    """The import path of a class or function, or a marked placeholder where it has none."""
+    """Returns the import path of a class or function, or a marked placeholder where it has none."""
     if isinstance(thing, str):
         return thing
-    module, name = getattr(thing, "__module__", None), getattr(thing, "__qualname__", type(thing).__qualname__)
+    module = getattr(thing, "__module__", None)
+    name = getattr(thing, "__qualname__", type(thing).__qualname__)
     if module and module != "__main__" and getattr(sys.modules.get(module), name, None) is thing:
         return f"{module}:{name}"
     return UNIMPORTABLE + name
 
 
 def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    """The parameters that a callable names; none where it will not say."""
+    """Returns the parameters of a callable, or none if it has no signature."""
     try:
         return inspect.signature(function).parameters
     except (TypeError, ValueError):

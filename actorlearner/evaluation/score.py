@@ -1,4 +1,4 @@
-"""What some episodes say about a policy."""
+"""Summarises the episodes of an evaluation."""
 
 import math
 import statistics
@@ -18,7 +18,7 @@ class Score:
 
     @property
     def interval(self) -> list[float] | None:
-        """Student's 95% confidence interval of the mean. One episode gives none."""
+        """Returns Student's 95% confidence interval of the mean, or None for fewer than two episodes."""
         if (count := len(self.returns)) < 2:
             return None
         half = _student(count - 1) * statistics.stdev(self.returns) / math.sqrt(count)
@@ -40,7 +40,7 @@ class Score:
 
 
 def _student(freedom: int) -> float:
-    """The 97.5% point of the t distribution, to 0.001: past the first few, by its series in 1 / freedom."""
+    """Returns the 97.5% point of the t distribution to 0.001: past the first few, by its series in 1 / freedom."""
     if freedom <= 4:
         return (12.7062, 4.3027, 3.1824, 2.7764)[freedom - 1]
     return sum(term / freedom**power for power, term in enumerate((1.95996, 2.37227, 2.82250, 2.55585, 1.58953)))

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
 
@@ -22,26 +22,28 @@ from actorlearner.policy.policy import Policy
 
 
 def watch(policy: Policy, config: Config, screens: Sequence[Screen], live: bool = False, **settings: Any) -> Score:
-    """`live` says that an env which can only draw in a window of its own may do that."""
+    """Scores a policy and shows each frame. With `live`, an env that can only draw in its own window may do that."""
     camera = _Camera(config.env, screens, live)
     config = replace(config, env=camera.config, evaluation=replace(config.evaluation, eval_envs=1))
     # An env that draws with pygame would look for a display and a sound card, and complain on a server.
-    unset = set() if camera.mode == "human" else {"SDL_VIDEODRIVER", "SDL_AUDIODRIVER"} - os.environ.keys()
-    os.environ.update(dict.fromkeys(unset, "dummy"))
-    try:
+    drivers = () if camera.mode == "human" else ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER")
+    with ExitStack() as stack:
+        for name in set(drivers) - os.environ.keys():
+            os.environ[name] = "dummy"
+            stack.callback(os.environ.pop, name)
         return evaluate(policy, config, watch=camera.shoot, **settings)
-    finally:
-        for name in unset:
-            del os.environ[name]
 
 
 class _Camera:
     def __init__(self, config: EnvConfig, screens: Sequence[Screen], live: bool) -> None:
-        self._name, self._screens, self._wanted = imports.name_of(config.env), screens, True
+        self._name = imports.name_of(config.env)
+        self._screens = screens
+        self._watched = True
         self._size: tuple[int, int] | None = None
         maker = maker_for(config)
         with closing(maker.one() if maker.has_single_form() else maker.vector(1)) as env:
-            modes, self._rate = env.metadata.get("render_modes") or (), env.metadata.get("render_fps") or 30
+            modes = env.metadata.get("render_modes") or ()
+            self._rate = env.metadata.get("render_fps") or 30
         if atari.is_atari(config.env):
             self._rate = 60 / config.env_kwargs.get("frameskip", 4)
         self.mode = "human" if live and "human" in modes and "rgb_array" not in modes else "rgb_array"
@@ -54,19 +56,20 @@ class _Camera:
         )
 
     def _mount(self, env: Any) -> Any:
-        self._env, inner = env, getattr(env, "unwrapped", env)
+        self._env = env
         if getattr(env, "render_mode", None) != self.mode:  # a factory with no such argument
+            inner = getattr(env, "unwrapped", env)
             for each in getattr(inner, "envs", [inner]):
                 each.unwrapped.render_mode = self.mode
         return _LastFrame(env, self.shoot) if isinstance(env, gym.Env) else env
 
     def shoot(self) -> bool:
-        """Says whether to go on."""
-        if self.mode != "human" and self._wanted:  # in that mode an env draws at each step by itself
+        """Shows the present frame, and returns whether to go on."""
+        if self.mode != "human" and self._watched:  # in that mode an env draws at each step by itself
             frame = self._frame()
             self._size = self._size or frame.size
-            self._wanted = all([show(frame.resize(self._size), self._rate) for show in self._screens])  # noqa: C419
-        return self._wanted
+            self._watched = all([show(frame.resize(self._size), self._rate) for show in self._screens])  # noqa: C419
+        return self._watched
 
     def _frame(self) -> Image.Image:
         try:
@@ -87,7 +90,7 @@ class _Camera:
 
 
 class _LastFrame(gym.Wrapper):
-    """An episode's end is drawn here, since the env is reset in the same step."""
+    """Draws an episode's last frame, before the env is reset in the same step."""
 
     def __init__(self, env: gym.Env, shoot: Callable[[], bool]) -> None:
         super().__init__(env)

@@ -1,4 +1,4 @@
-"""Messages and progress: notes go to standard output, and warnings to standard error."""
+"""Prints messages and progress. Notes go to standard output, and warnings to standard error."""
 
 import logging
 import sys
@@ -17,17 +17,15 @@ class _Printer(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
-        stream, text = sys.stderr if warning else sys.stdout, "warning: " * warning + self.prefix + record.getMessage()
+        stream = sys.stderr if warning else sys.stdout
+        text = "warning: " * warning + self.prefix + record.getMessage()
+        encoding = stream.encoding or "utf-8"
         with suppress(OSError, ValueError):  # a closed pipe is no reason to lose a run
-            print(
-                text.encode(stream.encoding or "utf-8", "backslashreplace").decode(stream.encoding or "utf-8"),
-                file=stream,
-                flush=True,
-            )
+            print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
 def print_messages(quiet: bool = False, rank: int = 0) -> None:
-    """Leaves the logger's handlers alone if the user has given it some."""
+    """Sends the package's log to the console, unless the user has given the logger handlers of their own."""
     _Printer.prefix = f"rank {rank}: " if rank else ""
     log.setLevel(logging.WARNING if quiet else logging.INFO)
     if not log.handlers:
@@ -36,10 +34,12 @@ def print_messages(quiet: bool = False, rank: int = 0) -> None:
 
 
 class Display:
-    """A live line in a terminal or a notebook; otherwise a plain line for each report."""
+    """Shows a live line in a terminal or a notebook, and elsewhere a plain line for each report."""
 
     def __init__(self, steps: int, max_seconds: float | None, quiet: bool) -> None:
-        self._steps, self._max_seconds, self._return = steps, max_seconds, "-"
+        self._steps = steps
+        self._max_seconds = max_seconds
+        self._return = "-"
         self._live: Progress | None = None
         self._write: Callable[[str], object] = log.info
         console = Console(soft_wrap=True, highlight=False, markup=False)
@@ -57,7 +57,8 @@ class Display:
             self._live.start()
 
     def show(self, figures: Mapping[str, float], bottleneck: str) -> None:
-        done, rate = figures["env_steps"], figures["steps_per_second"]
+        done = figures["env_steps"]
+        rate = figures["steps_per_second"]
         if "episode/return" in figures:
             self._return = f"{figures['episode/return']:.{1 if abs(figures['episode/return']) >= 10 else 2}f}"
         left = [max(0, self._steps - done) / rate] if rate else []

@@ -1,4 +1,4 @@
-"""The most recent episodes of a run."""
+"""Keeps the most recent episodes of a run."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,8 @@ from actorlearner.rollout import join_episodes
 class Episodes:
     def __init__(self, window: int, saved: Mapping[str, Any] | None = None) -> None:
         self._window = window
-        self.count = self._taken = saved["count"] if saved else 0
+        self.count = saved["count"] if saved else 0
+        self._reported = self.count
         self._recent = {key: np.array(values) for key, values in saved["recent"].items()} if saved else {}
 
     def add(self, episodes: Mapping[str, np.ndarray]) -> None:
@@ -31,10 +32,10 @@ class Episodes:
         return self.count >= self._window and self._recent["return"][-self._window :].mean() >= goal
 
     def take(self) -> dict[str, float]:
-        """Means over the window, if an episode has ended since the last call."""
+        """Returns the count of episodes and, if one has ended since the last call, their means over the window."""
         figures: dict[str, float] = {"episodes": self.count}
-        if self.count > self._taken:
-            self._taken = self.count
+        if self.count > self._reported:
+            self._reported = self.count
             for key, values in list(self._recent.items()):
                 if len(finite := values[-self._window :][np.isfinite(values[-self._window :])]):
                     figures[key if key.startswith("info/") else f"episode/{key}"] = float(finite.mean())

@@ -1,4 +1,4 @@
-"""A run's folder, which one learner at a time may write to."""
+"""Manages a run's folder, which one learner at a time may write to."""
 
 import hashlib
 import json
@@ -7,13 +7,14 @@ import os
 import re
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from actorlearner.errors import UsageError
+from actorlearner.errors import UsageError, explain_os_error
 from actorlearner.runs import files
 
 log = logging.getLogger(__name__)
@@ -26,20 +27,17 @@ def is_run(path: Path) -> bool:
 
 
 def was_begun_by_this_launch(path: Path) -> bool:
-    try:
-        return json.loads((path / "run.json").read_bytes())["launch"] == _launch()
-    except (OSError, ValueError, KeyError, TypeError):
-        return False
+    return is_run(path) and files.json_object((path / "run.json").read_bytes()).get("launch") == _launch()
 
 
 def _launch() -> str:
-    """The same for each attempt of one torchrun, whose error files are in LAUNCH/attempt_N/RANK."""
+    """Returns an id that all attempts of one torchrun share. Their error files are in LAUNCH/attempt_N/RANK."""
     errors = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parents
     return hashlib.sha256(str(errors[2] if len(errors) > 3 else os.getppid()).encode()).hexdigest()[:16]
 
 
 def home_of(run: Path, checked: bool = True) -> Path:
-    """The run folder that `run` is, or is a checkpoint of."""
+    """Returns the run folder that `run` is, or is a checkpoint of."""
     home = run.absolute().parent.parent if run.is_file() else run
     if checked and not is_run(home):
         hint = "Use it with --warm-start." if run.is_file() else "Name the folder that `train` printed."
@@ -48,11 +46,10 @@ def home_of(run: Path, checked: bool = True) -> Path:
 
 
 def goes_on(path: Path, resume_if_exists: bool) -> bool:
-    """Whether the run in `path` is to be resumed. If not, the folder must be free for a new one."""
-    if resume_if_exists and is_run(path):
-        return True
-    refuse_if_taken(path)
-    return False
+    """Returns whether the run in `path` is to be resumed. If not, the folder must be free for a new one."""
+    if not (resumes := resume_if_exists and is_run(path)):
+        refuse_if_taken(path)
+    return resumes
 
 
 def refuse_if_taken(path: Path) -> None:
@@ -68,51 +65,46 @@ def refuse_if_taken(path: Path) -> None:
 
 
 def new_path(env: str, algo: str) -> Path:
-    """A folder under runs/ that is made here, so that no other run can take it."""
+    """Makes a new folder under runs/, so that no other run can take it, and returns its path."""
     label = "-".join(name.rpartition(":")[2] for name in (env, algo))
     stem = re.sub(r"[^\w.-]+", "-", label).strip("-.").lower()[-60:] + time.strftime("-%Y%m%d-%H%M%S")
-    for number in count(1):
-        path = Path("runs") / (stem if number == 1 else f"{stem}-{number}")
-        try:
-            path.mkdir(parents=True)
-            break
-        except OSError as error:
-            if not path.exists():
-                raise UsageError(f"cannot make {path}: {error.strerror}. Choose a --run-dir.") from None
+    with explain_os_error("make a folder under runs/", "Choose a --run-dir."):
+        Path("runs").mkdir(exist_ok=True)
+        for number in count(1):
+            with suppress(FileExistsError):
+                (path := Path("runs", stem if number == 1 else f"{stem}-{number}")).mkdir()
+                break
     return path
 
 
 class Folder:
     def __init__(self, path: Path) -> None:
-        """Makes and locks it."""
+        """Makes the folder and locks it."""
         self.path = path
         self._lock = FileLock(path / ".lock", thread_local=False)
-        try:
+        with explain_os_error(f"write to {path}", "Choose another --run-dir."):
             path.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire(timeout=0.5)
-        except Timeout:
-            raise UsageError(f"another learner is using {path}. Stop it, or choose another --run-dir.") from None
-        except OSError as error:
-            raise UsageError(f"cannot write to {path}: {error.strerror}. Choose another --run-dir.") from None
+            try:
+                self._lock.acquire(timeout=0.5)
+            except Timeout:
+                raise UsageError(f"another learner is using {path}. Stop it, or choose another --run-dir.") from None
 
     def mode(self) -> str:
-        """The command that started the run."""
-        try:
-            marks = json.loads((self.path / "run.json").read_bytes())
-            version, mode = int(marks["format"]), marks["mode"]
-        except (OSError, ValueError, KeyError, TypeError):
-            raise UsageError(f"{self.path} is not a run folder, or its run.json is damaged.") from None
+        """Returns the command that started the run."""
+        marks = files.json_object((self.path / "run.json").read_bytes()) if is_run(self.path) else {}
+        if not isinstance(version := marks.get("format"), int) or "mode" not in marks:
+            raise UsageError(f"{self.path} is not a run folder, or its run.json is damaged.")
         if version > FORMAT:
             raise UsageError(
                 f"{self.path} has format {version}, and this version reads up to {FORMAT}. Upgrade actorlearner."
             )
-        return mode
+        return marks["mode"]
 
     def begin(self, mode: str, config: str, step: int) -> None:
-        """Readies it for a run that goes on from `step`. Later checkpoints are set aside, not deleted."""
+        """Readies the folder for a run that goes on from `step`. Later checkpoints are set aside, not deleted."""
         from actorlearner.runs import checkpoints  # late, since a launch reads this module before it imports torch
 
-        try:
+        with explain_os_error(f"write to {self.path}"):
             self.write("run.json", {"format": FORMAT, "mode": mode, "launch": _launch()})
             files.write_text(self.path / "config.toml", config)
             (self.path / "checkpoints").mkdir(exist_ok=True)
@@ -124,8 +116,6 @@ class Folder:
                     (aside := self.path / "set-aside").mkdir(exist_ok=True)
                     path.rename(aside / f"{path.stem}-{time.strftime('%Y%m%d-%H%M%S')}{path.suffix}")
                     log.warning(f"moved {path.name}, which is later than where the run goes on, to {aside}")
-        except OSError as error:
-            raise UsageError(f"cannot write to {self.path}: {error.strerror}.") from None
 
     def write(self, name: str, data: Mapping[str, Any]) -> None:
         files.write_text(self.path / name, json.dumps(data, indent=2) + "\n", sync=name != "processes.json")

@@ -1,4 +1,4 @@
-"""metrics.jsonl and TensorBoard."""
+"""Writes metrics.jsonl and TensorBoard's event file."""
 
 import io
 import json
@@ -25,46 +25,34 @@ _SCORES = ("test/return", "eval/return", "episode/return")  # in the hyperparame
 _SHOWN = ("env", "algo", "seed", "lr", "steps")
 
 
-class _Board:
-    """An event file that is appended to at once. SummaryWriter's thread would not survive a briefly full disk."""
-
-    def __init__(self, folder: Path, first_step: int) -> None:
-        folder.mkdir(exist_ok=True)
-        self._path = folder / f"events.out.tfevents.{time.time():.6f}"
-        self._write(file_version="brain.Event:2")
-        self._write(step=first_step, session_log=SessionLog(status=SessionLog.START))  # hides older points from here on
-
-    def add(self, values: Summary, step: int) -> None:
-        self._write(summary=values, step=step)
-
-    def _write(self, **fields: Any) -> None:
-        RecordWriter(record := io.BytesIO()).write(Event(wall_time=time.time(), **fields).SerializeToString())
-        files.append(self._path, record.getvalue())
-
-
 class MetricFiles:
+    """Appends to both files at once. SummaryWriter is not used, since its thread dies of a briefly full disk."""
+
     def __init__(self, folder: Path, step: int) -> None:
-        """Points after `step` belong to a part of the run that was lost, and go."""
+        """Drops the points after `step`, which belong to a part of the run that was lost."""
         self._path = folder / "metrics.jsonl"
-        kept = [line for line in self._lines() if 0 < _step_of(line) <= step]
-        files.write_text(self._path, "".join(kept), sync=False)
-        self._board = _Board(folder / "tensorboard", step and step + 1)
+        lines = self._path.read_bytes().splitlines() if self._path.exists() else []
+        with files.replacing(self._path, sync=False) as file:
+            file.writelines(line + b"\n" for line in lines if 0 < files.json_object(line).get("env_steps", 0) <= step)
+        self._events = folder / "tensorboard" / f"events.out.tfevents.{time.time():.6f}"
+        self._events.parent.mkdir(exist_ok=True)
+        self._event(file_version="brain.Event:2")
+        self._event(step=step and step + 1, session_log=SessionLog(status=SessionLog.START))  # hides the lost points
 
     def table(self, options: Mapping[str, Any], step: int) -> None:
         rows = [f"| {name} | {_as_text(value)} |" for name, value in options.items()]
-        self._board.add(summary.text("config", "\n".join(["| Option | Value |", "|---|---|", *rows])), step)
+        self._event(summary.text("config", "\n".join(["| Option | Value |", "|---|---|", *rows])), step)
         # TensorBoard takes the columns and their types from any one run, so all runs give the same.
         numbers = {name: 0 for name in options if bare_type(OPTIONS[name]) in (int, float)}
-        columns = dict.fromkeys(options, "") | numbers
-        heading = summary.hparams(columns, dict.fromkeys(_SCORES, 0))[0]
+        heading = summary.hparams(dict.fromkeys(options, "") | numbers, dict.fromkeys(_SCORES, 0))[0]
         plugin = heading.value[0].metadata.plugin_data
         data = HParamsPluginData.FromString(plugin.content)
         for column in data.experiment.hparam_infos:  # the page opens with five: those that differ, then by name
             column.differs = column.name in _SHOWN
         plugin.content = data.SerializeToString()
-        self._board.add(heading, step)
+        self._event(heading, step)
         cells = {name: value if name in numbers else str(value) for name, value in options.items() if value is not None}
-        self._board.add(summary.hparams(cells, {})[1], step)
+        self._event(summary.hparams(cells, {})[1], step)
 
     def write(self, row: Mapping[str, float]) -> None:
         files.append(self._path, f"{json.dumps(row)}\n".encode())
@@ -79,32 +67,27 @@ class MetricFiles:
             for name, value in figures.items()
             if name not in ("env_steps", "eval/env_steps")
         ]
-        self._board.add(Summary(value=values), step)
+        self._event(Summary(value=values), step)
 
     def film(self, tag: str, gif: bytes, step: int) -> None:
-        """TensorBoard has no videos, but its page plays an image that is a GIF."""
+        """Adds a GIF as an image. TensorBoard has no videos, but its page plays those."""
         width, height = struct.unpack_from("<HH", gif, 6)
         image = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=gif)
-        self._board.add(Summary(value=[Summary.Value(tag=tag, image=image)]), step)
+        self._event(Summary(value=[Summary.Value(tag=tag, image=image)]), step)
 
     def histograms(self, parameters: Iterable[tuple[str, Tensor]], step: int) -> None:
         for name, parameter in parameters:
             values = parameter.detach().flatten()[:: max(1, parameter.numel() // 10_007) | 1].float().cpu()
             if parameter.requires_grad and len(values):
                 with suppress(ValueError):  # weights that have diverged fit in no bins
-                    self._board.add(summary.histogram(f"parameters/{name}", values, 30), step)
+                    self._event(summary.histogram(f"parameters/{name}", values, 30), step)
 
-    def _lines(self) -> list[str]:
-        return self._path.read_text("utf-8", "replace").splitlines(keepends=True) if self._path.exists() else []
-
-
-def _step_of(line: str) -> int:
-    try:
-        return int(json.loads(line)["env_steps"]) if line.endswith("\n") else 0
-    except (ValueError, KeyError, TypeError):  # a crash cut it short
-        return 0
+    def _event(self, summary: Summary | None = None, step: int = 0, **fields: Any) -> None:
+        event = Event(wall_time=time.time(), summary=summary, step=step, **fields)
+        RecordWriter(record := io.BytesIO()).write(event.SerializeToString())
+        files.append(self._events, record.getvalue())
 
 
 def _as_text(value: Any) -> str:
-    """Safe in a Markdown table."""
+    """Escapes a value for a Markdown table."""
     return re.sub(r"[^\w ./:,=-]|_", lambda found: f"&#{ord(found[0])};", str(value))

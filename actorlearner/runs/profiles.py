@@ -1,4 +1,4 @@
-"""Profiles of a window of updates: a pyinstrument page for each thread or process, and its busiest functions."""
+"""Profiles a window of updates, and writes a pyinstrument page and the busiest functions of each thread or process."""
 
 import math
 from collections import Counter
@@ -14,11 +14,13 @@ _TRACED_UPDATES = 20  # a trace keeps every operation in memory
 
 
 class Profile:
-    """Of the thread that calls `at` and `close`. Without a folder it does nothing."""
+    """Profiles the thread that calls `at` and `close`. Without a folder it does nothing."""
 
     def __init__(self, folder: Path | None, name: str, config: RunConfig, version: int, trace: bool = False) -> None:
-        """`version` is the run's at its present start, from which the window counts."""
-        self._folder, self._name, self._trace = folder, name, trace and config.profile_torch
+        """Sets the window, which counts from `version`: the run's version at its present start."""
+        self._folder = folder
+        self._name = name
+        self._trace = trace and config.profile_torch
         self._first = version + config.profile_start
         self._last = self._first + (config.profile_updates or (_TRACED_UPDATES if config.profile_torch else math.inf))
         self._running = ExitStack()
@@ -28,7 +30,7 @@ class Profile:
                 pass
 
     def at(self, version: int) -> None:
-        """To be called before each piece of work. An actor may skip versions, and still has one piece profiled."""
+        """Starts or stops before a piece of work. An actor may skip versions, and still has one piece profiled."""
         if self._folder and not self.begun and version >= self._first:
             self.begun = True
             self._folder.mkdir(parents=True, exist_ok=True)
@@ -67,7 +69,7 @@ def _sampled(folder: Path, name: str) -> Iterator[None]:
 
 
 def summary(folder: Path, most: int = 4) -> str:
-    """The learner's, the queuer's and the first actors'."""
+    """Returns the busiest functions of the learner, the queuer and the first actors."""
     paths = sorted(folder.glob("*.txt"), key=lambda path: ("actor" in path.stem, len(path.stem), path.stem))
     return "".join(path.read_text("utf-8") for path in paths[:most]) + f"Full profiles: {folder}"
 

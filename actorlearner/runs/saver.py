@@ -1,4 +1,4 @@
-"""Saves checkpoints behind the learner's back, and deletes those that are no longer wanted."""
+"""Saves checkpoints in a background thread, and deletes those that are no longer wanted."""
 
 import logging
 import threading
@@ -17,7 +17,8 @@ log = logging.getLogger(__name__)
 
 class Saver:
     def __init__(self, folder: Path, config: RunConfig, kept: Mapping[str, Any] | None = None) -> None:
-        self._folder, self._config = folder, config
+        self._folder = folder
+        self._config = config
         # The best as (mean return, step), and the steps that stand for an epoch.
         self._kept = {"best": None, "epochs": [], **(kept or {})}
         self._thread = threading.Thread()
@@ -50,11 +51,11 @@ class Saver:
             self._thread.join()
 
     def _save(self, state: Mapping[str, Any], score: float | None, epoch: bool) -> None:
-        step, kept = state["run"]["env_steps"], dict(self._kept)
+        step = state["run"]["env_steps"]
+        kept = {**self._kept, "epochs": self._kept["epochs"] + [step] * epoch}
         path = self._folder / "checkpoints" / f"step-{step}.pt"
         if score is not None and (kept["best"] is None or score >= kept["best"][0]):
             kept["best"] = [score, step]
-        kept["epochs"] = kept["epochs"] + [step] * epoch
         parameters = [value for policy in state["policies"].values() for value in policy["weights"].values()]
         if any(isinstance(value, torch.Tensor) and value.isnan().any() for value in parameters):
             raise RunFailed(f"{path.name} was not saved: the weights hold a NaN. Earlier checkpoints are whole.")

@@ -1,4 +1,4 @@
-"""Gymnasium's nested spaces as the flat arrays that rollouts and networks use."""
+"""Maps Gymnasium's nested spaces to the flat arrays that rollouts and networks use."""
 
 from collections.abc import Mapping
 from typing import Any, Literal, Self
@@ -15,10 +15,12 @@ MaskSource = Literal["observation", "info", "method"] | None
 
 
 class Spaces:
-    """What an env's back end gives and takes. `frames` says how many frames the back end itself stacks."""
+    """Holds what an env's back end gives and takes. `frames` says how many frames the back end itself stacks."""
 
     def __init__(self, observation: gym.Space, action: gym.Space, mask: MaskSource = None, frames: int = 1) -> None:
-        self.observation_space, self.action_space, self.frames = observation, action, frames
+        self.observation_space = observation
+        self.action_space = action
+        self.frames = frames
         self.actions = Actions(action)
         in_observation = isinstance(observation, gym.spaces.Dict) and MASK in observation.spaces
         self.mask: MaskSource = "observation" if in_observation else mask
@@ -31,7 +33,7 @@ class Spaces:
         return [Leaf(MASK, (sum(self.actions.sizes),), np.dtype(bool))] if self.mask else []
 
     def describe(self) -> dict[str, Any]:
-        """Plain data, for checkpoints and the wire. Equal spaces have equal descriptions."""
+        """Returns plain data for checkpoints and the wire. Equal spaces have equal descriptions."""
         return {
             "observation": describe(self.observation_space),
             "action": describe(self.action_space, declared=True),
@@ -44,9 +46,7 @@ class Spaces:
         return cls(rebuild(data["observation"]), rebuild(data["action"]), data["mask"], data["frames"])
 
     def differs_from(self, other: "Spaces") -> str | None:
-        if self.describe() == other.describe():
-            return None
-        return f"{self}, not {other}"
+        return None if self.describe() == other.describe() else f"{self}, not {other}"
 
     def __str__(self) -> str:
         mask = f" with a mask from its {self.mask}" if self.mask else ""

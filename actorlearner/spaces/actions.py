@@ -1,4 +1,4 @@
-"""Actions as two flat arrays: `discrete` [N, D] of indices and `continuous` [N, C], whose bounds are -1 and 1."""
+"""Keeps actions as two flat arrays: `discrete` [N, D] of indices and `continuous` [N, C], bounded by -1 and 1."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -43,7 +43,8 @@ class Actions:
             raise UsageError(f"the action space {space} is empty.")
 
     def _add_box(self, path: Path, box: spaces.Box) -> None:
-        low, high = box.low.astype(float), box.high.astype(float)
+        low = box.low.astype(float)
+        high = box.high.astype(float)
         # Bounds such as the largest float32 mean "none".
         bounded = (np.abs(low) < 1e9) & (np.abs(high) < 1e9)
         with np.errstate(invalid="ignore", over="ignore"):
@@ -53,15 +54,12 @@ class Actions:
         self.continuous += low.size
 
     def layout(self) -> dict[str, tuple[int, np.dtype]]:
-        """The width and dtype of each array that is in use."""
-        arrays: dict[str, tuple[int, np.dtype]] = {
-            "discrete": (len(self.sizes), np.dtype("int64")),
-            "continuous": (self.continuous, np.dtype("float32")),
-        }
-        return {name: entry for name, entry in arrays.items() if entry[0]}
+        """Returns the width and dtype of each array that is in use."""
+        arrays = [("discrete", len(self.sizes), "int64"), ("continuous", self.continuous, "float32")]
+        return {name: (width, np.dtype(dtype)) for name, width, dtype in arrays if width}
 
     def for_env(self, actions: Mapping[str, np.ndarray]) -> Any:
-        """A batch of actions inside the space, nested as Gymnasium's vector envs take them."""
+        """Returns a batch of actions inside the space, nested as Gymnasium's vector envs take them."""
         return self._nest(self.space, (), actions)
 
     def _nest(self, space: Any, path: Path, actions: Mapping[str, np.ndarray]) -> Any:
@@ -79,7 +77,7 @@ class Actions:
         return values.clip(space.low, space.high).astype(space.dtype)
 
     def flat_mask(self, mask: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
-        """A mask as one bool for each logit. It may come flat, or in one piece for each part of the action."""
+        """Returns a mask as one bool for each logit. It may come flat, or in one piece for each part of the action."""
         if isinstance(mask, Mapping):
             if not isinstance(self.space, spaces.Dict) or not mask.keys() & self.space.keys():
                 raise EnvFault(f"the action mask has the keys {list(mask)}, which {self.space} has not.")
@@ -93,7 +91,7 @@ class Actions:
         return flat.astype(bool)
 
     def _pieces(self, mask: Any, batch: tuple[int, ...]) -> Iterator[np.ndarray]:
-        """A nested mask by the space's keys. A part that it lacks is all legal."""
+        """Yields a nested mask's pieces in the order of the space. A part that the mask lacks is all legal."""
         for path, columns in self.columns.items():
             if path not in self.affine:
                 piece = mask
@@ -103,12 +101,12 @@ class Actions:
                 yield from [np.ones((*batch, sum(self.sizes[columns])), bool)] if piece is None else parts
 
     def nothing_legal(self, masks: np.ndarray) -> np.ndarray:
-        """[N]: whether some choice has no legal value."""
+        """Returns [N]: whether some choice has no legal value."""
         return ~np.all([masks[:, choice].any(axis=1) for choice in self.choices], axis=0)
 
 
 def one_of(batch: Any, index: int) -> Any:
-    """One env's share of a nested batch."""
+    """Returns one env's share of a nested batch."""
     if isinstance(batch, dict):
         return {key: one_of(part, index) for key, part in batch.items()}
     if isinstance(batch, tuple):

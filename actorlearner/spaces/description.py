@@ -1,4 +1,4 @@
-"""Spaces as plain data, and back."""
+"""Turns spaces into plain data, and back."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,12 +10,12 @@ Path = tuple[str | int, ...]
 
 
 def keys_of(space: spaces.Dict, declared: bool) -> list[Any]:
-    """Gymnasium's order depends on how the Dict was made. It matters only for actions, whose flat masks follow it."""
+    """Returns the keys, sorted or as `declared`. That order matters only for actions, whose flat masks follow it."""
     return list(space.spaces) if declared else sorted(space.spaces, key=str)
 
 
 def walk(space: Space, path: Path = (), declared: bool = False) -> Iterator[tuple[Path, Space]]:
-    """The leaves of a space."""
+    """Yields the leaves of a space with their paths."""
     if isinstance(space, spaces.Dict):
         for key in keys_of(space, declared):
             yield from walk(space[key], (*path, key), declared)

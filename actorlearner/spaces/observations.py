@@ -1,4 +1,4 @@
-"""An observation as a flat dict of arrays, one for each leaf of its space."""
+"""Keeps an observation as a flat dict of arrays, one for each leaf of its space."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class Leaf:
         return self.axes is not None and min(self.shape[self.axes.index(side)] for side in "HW") >= SCREEN_SIDE
 
     def outside(self, values: np.ndarray) -> np.ndarray:
-        """Which of a batch of discrete values lie outside the space."""
+        """Returns which of a batch of discrete values lie outside the space."""
         if not self.sizes:
             return np.zeros(0, bool)
         index = values.reshape(-1, len(self.sizes)) - np.array(self.starts)
@@ -53,7 +53,7 @@ class Leaf:
         return observation
 
     def check(self, value: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
-        """`value` as an array of this leaf's shape. Nothing is broadcast."""
+        """Returns `value` as an array of this leaf's shape, or raises an EnvFault. Nothing is broadcast."""
         try:
             array = np.asarray(value)
         except ValueError:
@@ -72,15 +72,15 @@ class Leaf:
 
 
 def leaves_of(space: Space, frames: int) -> tuple[list[Leaf], list[str]]:
-    """The leaves that a network sees, and the names of the text entries that it does not."""
-    leaves, left_out = [], []
+    """Returns the leaves that a network sees, and the names of the text entries that it does not."""
+    leaves = []
+    left_out = []
     for path, part in walk(space):
         if path[:1] == (MASK,):
             continue
         if isinstance(part, spaces.Text) or (part.shape is None and np.dtype(part.dtype or object).kind in "US"):
             left_out.append(spell("observation", path))
-            continue
-        if 0 not in (leaf := _leaf(path, part, frames)).shape:
+        elif 0 not in (leaf := _leaf(path, part, frames)).shape:
             leaves.append(leaf)
     if not leaves:
         raise UsageError(f"the observation space {space} has no numbers to learn from. Encode its text in a wrapper.")
@@ -93,7 +93,8 @@ def _leaf(path: Path, space: Space, frames: int) -> Leaf:
             f"{spell('observation', path)} is a {type(space).__name__} space, which is not supported. "
             "Use Box, Discrete, MultiDiscrete or MultiBinary, alone or in a Dict or Tuple."
         )
-    key, dtype = "/".join(map(str, path)) or "observation", np.dtype(space.dtype)
+    key = "/".join(map(str, path)) or "observation"
+    dtype = np.dtype(space.dtype)
     shape = tuple(int(n) for n in space.shape or ())
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)

@@ -1,1 +1,1 @@
-"""Rollouts and weights over ZeroMQ. docs/architecture.md describes the protocol."""
+"""Carries rollouts and weights between actors and their learner. It imports no torch."""

@@ -1,4 +1,4 @@
-"""An actor's side of the protocol."""
+"""Speaks an actor's side of the protocol."""
 
 import logging
 import time
@@ -18,7 +18,7 @@ SILENCE_SECONDS = 10.0
 
 
 class Finished(BaseException):
-    """The learner has finished. Not an Exception, so that it passes through an env's handlers."""
+    """The learner has finished. This is no Exception, so that it passes through an env's handlers."""
 
 
 class Lost(BaseException):
@@ -26,20 +26,27 @@ class Lost(BaseException):
 
 
 class Link:
-    """One stay with a learner, from hello to its end."""
+    """Holds one connection to a learner, from the hello to its end."""
 
     def __init__(self, address: str, key: Key | None, patient: bool = False) -> None:
-        """A `patient` link does not take silence for the learner's end: its supervisor would have ended it."""
-        self._address, self._key, self._patient = address, key, patient
+        """Connects. A `patient` link does not take silence for the learner's end, which a supervisor watches for."""
+        self._address = address
+        self._key = key
+        self._patient = patient
         self._socket = sockets.connect(address, key)
         self._grants: deque[dict[str, Any]] = deque()
         self._run: str | None = None
-        self._credits, self._sequence, self._has, self._beat_seconds = 0, 0, -1, 1.0
-        self._heard = self._spoke = time.monotonic()
+        self._credits = 0
+        self._sequence = 0
+        self._version = -1
+        self._beat_seconds = 1.0
+        self._last_heard = time.monotonic()
+        self._last_sent = self._last_heard
 
     def join(self, give_up: float, actor_id: int | None = None) -> dict[str, Any]:
-        """The learner's welcome."""
-        start, told = time.monotonic(), None
+        """Says hello until the learner answers, for up to `give_up` seconds, and returns its welcome."""
+        start = time.monotonic()
+        told = None
         keyed = "the same keys" if self._key else "no --key"
         reason = f"no learner has answered at {self._address}. Is one bound there, with {keyed}?"
         self._send("hello", id=actor_id)
@@ -85,8 +92,8 @@ class Link:
         self._send("rollout", compress, sequence=self._sequence, rollout=rollout)
 
     def beat(self) -> None:
-        """Tells the learner of progress. Cheap enough to call after every env step."""
-        if time.monotonic() - self._spoke >= self._beat_seconds:
+        """Tells the learner of progress. It is cheap enough to call after every env step."""
+        if time.monotonic() - self._last_sent >= self._beat_seconds:
             self._drain()
             self._send("alive")
 
@@ -98,14 +105,14 @@ class Link:
     def _drain(self) -> None:
         while message := self._receive(0):
             self._take(message)
-        if time.monotonic() - self._heard > SILENCE_SECONDS and not self._patient:
+        if time.monotonic() - self._last_heard > SILENCE_SECONDS and not self._patient:
             raise Lost(f"the learner has been silent for {SILENCE_SECONDS:g} s")
 
     def _take(self, message: dict[str, Any] | None) -> None:
         match message and message["kind"]:
             case "grant" if message:
                 self._grants.append(message)
-                self._has = message.get("version", self._has)
+                self._version = message.get("version", self._version)
             case "again":
                 self._credits += 1
             case "stop":
@@ -118,22 +125,23 @@ class Link:
             return None
         try:
             message = wire.decode([frame.buffer for frame in self._socket.recv_multipart(copy=False)])
-            kind, protocol = message["kind"], message["protocol"]
+            kind = message["kind"]
+            protocol = message["protocol"]
         except (wire.BadMessage, KeyError, TypeError, IndexError):
             raise RunFailed(f"what answers at {self._address} is not an actorlearner learner.") from None
         if kind == "refuse":
             raise RunFailed(f"the learner refused this actor: {message.get('reason')}")
         if protocol != wire.PROTOCOL:
             raise RunFailed(f"the learner speaks protocol {protocol} and this actor {wire.PROTOCOL}.")
-        self._heard = time.monotonic()
+        self._last_heard = time.monotonic()
         return message
 
     def _send(self, kind: str, compress: bool = False, **fields: Any) -> None:
-        header = {"kind": kind, "protocol": wire.PROTOCOL, "run": self._run, "has": self._has}
+        header = {"kind": kind, "protocol": wire.PROTOCOL, "run": self._run, "has": self._version}
         try:
             self._socket.send_multipart(wire.encode(header | fields, compress), zmq.NOBLOCK, copy=False)
         except zmq.Again:
             if kind == "rollout":  # nobody is reading
                 self._drain()  # it may have just finished
                 raise Lost("the learner takes no messages") from None
-        self._spoke = time.monotonic()
+        self._last_sent = time.monotonic()

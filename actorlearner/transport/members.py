@@ -1,4 +1,4 @@
-"""The learner's side of the protocol: who is there, and what their messages mean."""
+"""Speaks the learner's side of the protocol: tracks which actors are there, and handles their messages."""
 
 import logging
 import secrets
@@ -14,11 +14,10 @@ import zmq
 from actorlearner.config.schema import ActorConfig
 from actorlearner.transport import rollouts, wire
 from actorlearner.transport.ledger import Ledger
-from actorlearner.transport.pacing import Free, Lockstep, Member, Snapshot
+from actorlearner.transport.pacing import FixedLag, FreeLag, Member, Snapshot
 from actorlearner.transport.wire import BadMessage
 
 log = logging.getLogger(__name__)
-MAX_ACTORS = 16_384
 START_SECONDS = 30.0  # the least that an actor gets to import and make its envs
 _MOST_NOTICES = 20
 _MOST_REJECTED = 100
@@ -27,7 +26,7 @@ _FAREWELL_SECONDS = 2.0
 
 @dataclass(frozen=True)
 class Terms:
-    """What a learner tells its actors, and expects of them."""
+    """Holds what a learner tells its actors, and what it expects of them."""
 
     welcome: Mapping[str, Any]
     layout: rollouts.Layout
@@ -38,17 +37,21 @@ class Terms:
 
 class Members:
     def __init__(self, socket: zmq.Socket, config: ActorConfig, terms: Terms, first: Snapshot, ledger: Ledger) -> None:
-        self._socket, self._config, self._terms, self._ledger = socket, config, terms, ledger
-        self._run, self.version = secrets.token_hex(8), first.version
+        self._socket = socket
+        self._config = config
+        self._terms = terms
+        self._ledger = ledger
+        self._run = secrets.token_hex(8)
+        self.version = first.version
         self.by_route: dict[bytes, Member] = {}
         self.by_id: dict[int, Member] = {}
         self.delivered: dict[int, float] = {}  # when each id last sent a good rollout
         self._arrivals: Counter[int] = Counter()
         self._notices = 0
         self.pacing = (
-            Free(config, first, self._grant, self._drop_stale)
+            FreeLag(config, first, self._grant, self._drop_stale)
             if config.lag == "free"
-            else Lockstep(config, first, self._grant)
+            else FixedLag(config, first, self._grant)
         )
 
     def publish(self, snapshot: Snapshot) -> None:
@@ -86,7 +89,7 @@ class Members:
                 self._forget(member, f"has made no progress for {patience:g} s")
 
     def dismiss(self, finished: bool) -> None:
-        """Unless the run has finished, actors stay to wait for its resumption."""
+        """Tells the actors to stop if the run has `finished`, and otherwise to wait for it to resume."""
         for route in self.by_route:
             self._send(route, "stop" if finished else "rejoin")
         # Closing a connection that still brings data resets it, and the peer may lose what it has not read yet.
@@ -97,23 +100,21 @@ class Members:
 
     def _hello(self, route: bytes, message: Mapping[str, Any]) -> None:
         if (theirs := message.get("protocol")) != wire.PROTOCOL or type(theirs) is not int:
-            self._refuse(
-                route,
-                f"it speaks protocol {theirs!r:.20} and the learner {wire.PROTOCOL}. "
-                "Install the same version on both sides.",
-            )
+            versions = f"it speaks protocol {theirs!r:.20} and the learner {wire.PROTOCOL}."
+            self._refuse(route, f"{versions} Install the same version on both sides.")
             return
         if route in self.by_route:
             return
-        wanted, seats = message.get("id"), self.pacing.seats or MAX_ACTORS
+        wanted = message.get("id")
         if type(wanted) is not int or not 0 <= wanted < self._terms.local_actors:
             wanted = next(number for number in count(self._terms.local_actors) if number not in self.by_id)
-        if wanted >= seats:
-            self._send(route, "wait", reason=f"the learner has all the {seats} actors that it takes")
+        if wanted >= self.pacing.capacity:
+            self._send(route, "wait", reason=f"the learner has all the {self.pacing.capacity} actors that it takes")
             return
         if wanted in self.by_id:
             self._forget(self.by_id[wanted], "was replaced")
-        self.by_route[route] = self.by_id[wanted] = Member(route, wanted, time.monotonic(), time.monotonic())
+        self.by_id[wanted] = Member(route, wanted, time.monotonic(), time.monotonic())
+        self.by_route[route] = self.by_id[wanted]
         self._send(route, "welcome", id=wanted, incarnation=self._arrivals[wanted], **self._terms.welcome)
 
     def _from_member(self, member: Member, kind: str, message: Mapping[str, Any]) -> None:
@@ -127,7 +128,8 @@ class Members:
                 self._refuse(member.route, reason)
                 self._forget(member, None)
                 return
-            member.ready, member.since = True, member.heard
+            member.ready = True
+            member.since = member.heard
             self._arrivals[member.id] += 1
             if member.id >= self._terms.local_actors:
                 log.info(f"actor {member.id} joined")
@@ -140,14 +142,14 @@ class Members:
     def _rollout(self, member: Member, message: Mapping[str, Any]) -> None:
         sequence = message.get("sequence")
         if type(sequence) is not int or sequence <= member.sequence or member.credits < 1:
-            self._reject(member, "duplicate")
+            self._ledger.reject("duplicate")
             raise BadMessage("is a rollout that came twice, or without a credit")
         try:
             rollout = rollouts.from_message(message.get("rollout"), self._terms.layout, member.id)
             if not 0 <= rollout.version <= self.version:
                 raise BadMessage("is a rollout from weights that were never sent")
         except BadMessage as error:
-            self._reject(member, "malformed")
+            self._ledger.reject("malformed")
             member.rejected += 1
             if member.rejected >= _MOST_REJECTED:
                 self._refuse(member.route, f"{member.rejected} of its rollouts in a row were bad. The last {error}.")
@@ -155,17 +157,14 @@ class Members:
                 return
             self._send(member.route, "again")  # it keeps the credit, so that one bad rollout stalls nothing
             raise
-        member.sequence, member.credits, member.rejected = sequence, member.credits - 1, 0
+        member.sequence = sequence
+        member.credits -= 1
+        member.rejected = 0
         self.delivered[member.id] = member.heard
         with self._ledger.lock:
             self._ledger.receive(member.id, int(rollout.valid.sum()))
-            self._ledger.spend(env=rollout.env_seconds, inference=rollout.inference_seconds, away=_lap(member))
+            self._ledger.spend(env=rollout.env_seconds, inference=rollout.inference_seconds, away=_elapsed(member))
             self.pacing.add(member, rollout)
-
-    def _reject(self, member: Member, reason: str) -> None:
-        with self._ledger.lock:
-            self._ledger.receive(member.id, 0)
-            self._ledger.drop(reason)
 
     def _drop_stale(self, member: Member, lag: int, limit: int) -> None:
         if self._ledger.drop("stale"):
@@ -177,11 +176,12 @@ class Members:
     def _grant(self, member: Member, credits: int, snapshot: Snapshot | None) -> None:
         weights: dict[str, Any] = {}
         if snapshot is not None:
-            start, member.sent = time.monotonic(), snapshot.version
+            start = time.monotonic()
+            member.sent = snapshot.version
             weights = {"version": snapshot.version, "weights": snapshot.weights()}
             self._ledger.spend(device=time.monotonic() - start)  # a GPU was still at the update
         if not member.credits:
-            self._ledger.spend(held=_lap(member))
+            self._ledger.spend(held=_elapsed(member))
         member.credits += credits
         self._send(member.route, "grant", credits=credits, **weights)
 
@@ -202,7 +202,7 @@ class Members:
             log.warning("".join(c if c.isprintable() else " " for c in text) + last)
 
     def _send(self, route: bytes, kind: str, **fields: Any) -> bool:
-        """Whether the peer is still there. It never blocks."""
+        """Sends a message without blocking, and returns whether the peer is still there."""
         frames = wire.encode({"kind": kind, "protocol": wire.PROTOCOL, "run": self._run, **fields})
         try:
             self._socket.send_multipart([route, *frames], zmq.NOBLOCK, copy=False)
@@ -213,6 +213,7 @@ class Members:
         return True
 
 
-def _lap(member: Member) -> float:
-    before, member.since = member.since, time.monotonic()
+def _elapsed(member: Member) -> float:
+    before = member.since
+    member.since = time.monotonic()
     return member.since - before

@@ -1,6 +1,6 @@
-"""Who may act with which weights, and which rollouts make the next batch. No sockets: grants go to a callback."""
+"""Decides who may act with which weights, and which rollouts make the next batch. Grants go to a callback."""
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,7 @@ from actorlearner.rollout import Rollout
 
 @dataclass(eq=False)
 class Member:
-    """An actor, as the learner knows it."""
+    """Holds what the learner knows of an actor."""
 
     route: bytes
     id: int
@@ -36,15 +36,18 @@ class Snapshot:
 Grant = Callable[[Member, int, Snapshot | None], None]
 
 
-class Free:
-    """Actors run ahead as far as their credits go. A credit comes back when its rollout enters a batch."""
+class FreeLag:
+    """Lets actors run ahead as far as their credits go. A credit comes back when its rollout enters a batch."""
 
-    seats: int | None = None
+    capacity = 16_384  # the most actors that may join
 
     def __init__(
         self, config: ActorConfig, first: Snapshot, grant: Grant, drop: Callable[[Member, int, int], None]
     ) -> None:
-        self._config, self._newest, self._grant, self._drop = config, first, grant, drop
+        self._config = config
+        self._newest = first
+        self._grant = grant
+        self._drop = drop
         self._members: set[Member] = set()
         self._waiting: deque[tuple[Member, Rollout]] = deque()
         self._filling: list[Rollout] = []
@@ -70,7 +73,7 @@ class Free:
             self._offer(member, 0)
 
     def batch(self, version: int) -> list[Rollout] | None:
-        """The rollouts that the policy of `version` will learn from, once there are enough."""
+        """Returns the rollouts that the policy of `version` will learn from, once there are enough."""
         config = self._config
         under_way = len(self._members) * config.credits // config.batch_rollouts + config.queue_size
         limit = max(64, 4 * (config.publish_every + under_way)) if config.max_lag is None else config.max_lag
@@ -85,7 +88,8 @@ class Free:
                 self._offer(member, 1)
         if len(self._filling) < config.batch_rollouts:
             return None
-        batch, self._filling = self._filling, []
+        batch = self._filling
+        self._filling = []
         return batch
 
     def _offer(self, member: Member, credits: int) -> None:
@@ -94,16 +98,19 @@ class Free:
             self._grant(member, credits, self._newest if due else None)
 
 
-class Lockstep:
-    """Batch n has equally many rollouts from each actor, in order of id, all made with the weights of n - lag."""
+class FixedLag:
+    """Fills batch n with equally many rollouts from each actor, by id, all made with the weights of n - lag."""
 
     def __init__(self, config: ActorConfig, first: Snapshot, grant: Grant) -> None:
-        self.seats: int | None = config.actors
-        self._each, self._lag = config.batch_rollouts // config.actors, int(config.lag)
-        self._grant, self._start, self._snapshots = grant, first.version, {first.version: first}
+        self.capacity = config.actors
+        self._each = config.batch_rollouts // config.actors
+        self._lag = int(config.lag)
+        self._grant = grant
+        self._start = first.version
+        self._snapshots = {first.version: first}
         self._members: dict[int, Member] = {}
         self._waiting: list[deque[Rollout]] = [deque() for _ in range(config.actors)]
-        self._delivered: dict[int, int] = defaultdict(int)
+        self._delivered = [0] * config.actors
 
     @property
     def held(self) -> int:

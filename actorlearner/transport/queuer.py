@@ -1,4 +1,4 @@
-"""The thread that owns the learner's socket: it receives, checks and stacks rollouts, and hands out weights."""
+"""Runs the thread that owns the learner's socket. It receives, checks and stacks rollouts, and hands out weights."""
 
 import queue
 import socket
@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import closing, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import zmq
 
@@ -18,42 +18,41 @@ from actorlearner.transport.members import Members, Terms
 from actorlearner.transport.pacing import Snapshot
 from actorlearner.transport.sockets import Listener
 
-if TYPE_CHECKING:
-    from actorlearner.runs.profiles import Profile
-
 _TICK_SECONDS = 1.0
 _BURST = 16  # messages read before batches and weights get their turn
 
 
+class Profiler(Protocol):
+    def at(self, version: int) -> None: ...
+    def close(self) -> None: ...
+
+
 class Queuer:
     def __init__(
-        self,
-        listener: Listener,
-        config: ActorConfig,
-        terms: Terms,
-        first: Snapshot,
-        profile: "Profile | None" = None,
+        self, listener: Listener, config: ActorConfig, terms: Terms, first: Snapshot, profile: Profiler | None = None
     ) -> None:
         self.ledger = Ledger()
         self.members = Members(listener.socket, config, terms, first, self.ledger)
-        self._socket, self._config, self._next_version = listener.socket, config, first.version
+        self._socket = listener.socket
+        self._config = config
+        self._next_version = first.version
         self._batches: queue.SimpleQueue[Rollout] = queue.SimpleQueue()
         self._snapshots: deque[Snapshot] = deque()
-        self._bell, self._ringer = socket.socketpair()
+        self._wake_reader, self._wake_writer = socket.socketpair()
         self._finished: bool | None = None
         self._error: BaseException | None = None
-        self._full_seconds, self._since = 0.0, time.monotonic()
         self._profile = profile
         self._thread = threading.Thread(target=self._main, name="queuer", daemon=True)
         self._thread.start()
 
     def get(self, timeout: float) -> Rollout | None:
-        """The next batch, if one comes in time."""
+        """Returns the next batch, if one comes in time."""
         if self._error:
             raise self._error
-        start, empty = time.perf_counter(), self._batches.empty()
+        start = time.perf_counter()
+        empty = self._batches.empty()
         if empty and self._snapshots:
-            self._ringer.send(b"!")
+            self._wake_writer.send(b"!")
         try:
             batch = self._batches.get(timeout=timeout)
         except queue.Empty:
@@ -61,11 +60,11 @@ class Queuer:
         finally:
             self.ledger.learner_waited += time.perf_counter() - start
         if self.members.pacing.held or (self._snapshots and not empty):
-            self._ringer.send(b"!")
+            self._wake_writer.send(b"!")
         return batch
 
     def publish(self, version: int, weights: Callable[[], Any]) -> None:
-        """They go out with the next `get`, since each waking of the thread costs the learner turns at the GIL."""
+        """Queues weights to go out with the next `get`, since each waking of the thread costs turns at the GIL."""
         self._snapshots.append(Snapshot(version, weights))
 
     @property
@@ -74,21 +73,20 @@ class Queuer:
 
     @property
     def held(self) -> int:
-        """Rollouts that have not been taken yet. Exact while `ledger.lock` is held."""
+        """Counts the rollouts that have not been taken yet. It is exact while `ledger.lock` is held."""
         return self.members.pacing.held + self._batches.qsize() * self._config.batch_rollouts
 
     def metrics(self) -> dict[str, Any]:
-        full, self._full_seconds, since, self._since = self._full_seconds, 0.0, self._since, time.monotonic()
         depth = {"queuer/depth": self._batches.qsize(), "queuer/rollouts_waiting": self.members.pacing.held}
-        return self.ledger.metrics() | depth | {"queuer/full_share": min(1.0, full / max(self._since - since, 1e-9))}
+        return self.ledger.metrics() | depth
 
     def close(self, finished: bool) -> None:
         if self._finished is None:
             self._finished = finished
-            self._ringer.send(b"!")
+            self._wake_writer.send(b"!")
             self._thread.join()
-            self._bell.close()
-            self._ringer.close()
+            self._wake_reader.close()
+            self._wake_writer.close()
 
     def _main(self) -> None:
         try:
@@ -99,18 +97,20 @@ class Queuer:
             self._error = error
 
     def _loop(self) -> None:
-        poller, ticked = zmq.Poller(), time.monotonic()
+        poller = zmq.Poller()
+        ticked = time.monotonic()
         poller.register(self._socket, zmq.POLLIN)
-        poller.register(self._bell.fileno(), zmq.POLLIN)
+        poller.register(self._wake_reader.fileno(), zmq.POLLIN)
         while self._finished is None:
             if self._profile:
                 self._profile.at(self.members.version)
-            before, full = time.monotonic(), self._batches.qsize() >= self._config.queue_size
+            before = time.monotonic()
+            full = self._batches.qsize() >= self._config.queue_size
             events = dict(poller.poll(int(1000 * _TICK_SECONDS / 4)))
             now = time.monotonic()
-            self._full_seconds += full * (now - before)
-            if self._bell.fileno() in events:
-                self._bell.recv(4096)
+            self.ledger.queue_full += full * (now - before)
+            if self._wake_reader.fileno() in events:
+                self._wake_reader.recv(4096)
             while self._snapshots:
                 self.members.publish(self._snapshots.popleft())
             if self._socket in events:

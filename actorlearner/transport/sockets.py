@@ -7,6 +7,7 @@ import stat
 import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import zmq
 from zmq.auth.thread import ThreadAuthenticator
@@ -32,7 +33,7 @@ def check_address(address: str, binding: bool) -> None:
 
 
 class Listener:
-    """The learner's ROUTER socket. `local` is a second address, private to this user, that needs no key."""
+    """Owns the learner's ROUTER socket. `local` is a second address, private to this user, that needs no key."""
 
     def __init__(
         self, address: str | None, key: Key | None = None, insecure: bool = False, local: str | None = None
@@ -48,8 +49,10 @@ class Listener:
                 authenticator = ThreadAuthenticator(context)
                 authenticator.start()
                 stack.callback(authenticator.stop)
-                authenticator.configure_curve_callback("*", _Only(key.peer.encode()))
-                self.socket.curve_secretkey, self.socket.curve_server = key.secret_key.encode(), True
+                admitted = SimpleNamespace(callback=lambda domain, public_key: public_key == key.peer.encode())
+                authenticator.configure_curve_callback("*", admitted)
+                self.socket.curve_secretkey = key.secret_key.encode()
+                self.socket.curve_server = True
             if address:
                 check_address(address, binding=True)
             self.address = address and self._bind(numeric(address, key is not None or insecure), stack)
@@ -74,16 +77,8 @@ class Listener:
         return self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
 
-class _Only:
-    def __init__(self, public_key: bytes) -> None:
-        self._public_key = public_key
-
-    def callback(self, domain: str, key: bytes) -> bool:
-        return key == self._public_key
-
-
 def connect(address: str, key: Key | None) -> zmq.Socket:
-    """An actor's DEALER socket."""
+    """Returns an actor's DEALER socket, connected to `address`."""
     check_address(address, binding=False)
     dealer = _open(zmq.Context.instance(), zmq.DEALER, address, key)
     if key:
@@ -97,20 +92,23 @@ def connect(address: str, key: Key | None) -> zmq.Socket:
 
 
 def reachable(address: str) -> str:
-    """A bound address as actors elsewhere would write it."""
+    """Returns a bound address as actors elsewhere would write it."""
     return re.sub(r"//(0\.0\.0\.0|\[::\]):", f"//{socket.gethostname()}:", address)
 
 
 def _open(context: zmq.Context, kind: int, address: str, key: Key | None) -> zmq.Socket:
     opened = context.socket(kind)
-    opened.linger, opened.maxmsgsize, opened.ipv6 = 500, MAX_BYTES, "[" in address
+    opened.linger = 500
+    opened.maxmsgsize = MAX_BYTES
+    opened.ipv6 = "[" in address
     if key:
-        opened.curve_publickey, opened.curve_secretkey = key.public_key.encode(), key.secret_key.encode()
+        opened.curve_publickey = key.public_key.encode()
+        opened.curve_secretkey = key.secret_key.encode()
     return opened
 
 
 def numeric(address: str, may_be_public: bool) -> str:
-    """ZeroMQ binds numbers and interface names, but no host names."""
+    """Resolves the host's name, which ZeroMQ cannot bind, and refuses a public address unless it `may_be_public`."""
     if not address.startswith("tcp://"):
         return address
     host, _, port = address.removeprefix("tcp://").rpartition(":")

@@ -1,4 +1,4 @@
-"""A message is one msgpack frame, then a raw frame for each large array. Decoding runs no code of the sender's."""
+"""Encodes a message as one msgpack frame and a raw frame for each large array. Decoding runs no foreign code."""
 
 import math
 from collections.abc import Sequence
@@ -25,11 +25,11 @@ _DTYPES = {
 
 
 class BadMessage(ValueError):
-    """A message that is dropped and counted."""
+    """A message was not valid. It is dropped and counted."""
 
 
 def encode(message: Any, compress: bool = False) -> list[Any]:
-    """ZeroMQ sends large frames without copying, so the arrays in `message` must not be changed afterwards."""
+    """Returns a message's frames. Its arrays must not change afterwards, since ZeroMQ does not copy large frames."""
     frames: list[Any] = [b""]
 
     def pack(value: Any) -> Any:
@@ -51,7 +51,7 @@ def encode(message: Any, compress: bool = False) -> list[Any]:
 
 
 def decode(frames: Sequence[Any], max_bytes: int = MAX_BYTES) -> Any:
-    """`frames` are buffers. The arrays that come out are writable and aligned."""
+    """Returns the message in a list of buffers. Its arrays are writable and aligned."""
     room = max_bytes
 
     def unpack(code: int, body: bytes) -> np.ndarray:
