@@ -7,13 +7,12 @@ import pytest
 from tests.commands import summary
 
 SCRIPT = """
-import multiprocessing
 import gymnasium as gym
 import psutil
 import actorlearner
-from actorlearner import processes
+from actorlearner.processes import parent
 
-processes._FORK_SERVER, processes._context = False, multiprocessing.get_context("spawn")
+parent.START_METHOD = "spawn"
 print("the script runs")
 
 

@@ -1,7 +1,6 @@
-"""Where frames go: an MP4 file, a GIF, or a window. Each takes them one at a time, and keeps none."""
+"""Sends frames to an MP4 file, a GIF or a window. Each takes them one at a time, and keeps none."""
 
 import math
-import multiprocessing
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -23,7 +22,7 @@ Screen = Callable[[Image.Image, float], bool]
 
 @contextmanager
 def video(path: Path) -> Iterator[Screen]:
-    """The file appears only when it is whole."""
+    """Writes a video file, which appears only when it is whole."""
     if not (writer := {".mp4": _mp4, ".gif": gif}.get(path.suffix.lower())):
         raise UsageError(f"--video takes a name that ends in .mp4 or .gif, not {path}.")
     if path.is_dir():
@@ -39,7 +38,7 @@ def video(path: Path) -> Iterator[Screen]:
 
 @contextmanager
 def gif(file: IO[bytes], largest: int | None = None) -> Iterator[Screen]:
-    """Pillow's own way to save an animation holds every frame in memory."""
+    """Writes a GIF frame by frame. Pillow's own way to save an animation holds every frame in memory."""
     numbers = count()
 
     def add(frame: Image.Image, rate: float) -> bool:
@@ -81,20 +80,18 @@ def _mp4(file: IO[bytes]) -> Iterator[Screen]:
 
 @contextmanager
 def window(title: str) -> Iterator[Screen]:
-    """Plays at the env's own rate, until it is closed. In a process of its own, since envs quit pygame."""
+    """Plays at the env's own rate, until it is closed. It has a process of its own, since envs quit pygame."""
     _extra("pygame", "--render")
-    ours, theirs = multiprocessing.Pipe()
-    with theirs:
-        process = processes.start(_show, title, name="window", handles=(theirs,))
+    process = processes.Process(_show, title, name="window")
 
     def is_open() -> bool:
         with suppress(EOFError, OSError):
-            return bool(ours.recv_bytes())
+            return bool(process.connection.recv_bytes())
         return False
 
     def show(frame: Image.Image, rate: float) -> bool:
         with suppress(OSError):
-            ours.send((frame.tobytes(), frame.size, rate))
+            process.connection.send((frame.tobytes(), frame.size, rate))
         return is_open()
 
     try:
@@ -102,9 +99,8 @@ def window(title: str) -> Iterator[Screen]:
             raise UsageError("--render needs a display, and there is none here. Use --video FILE, or set DISPLAY.")
         yield show
     finally:
-        ours.close()
-        process.join(2)
-        process.kill()
+        process.connection.close()
+        processes.end([process], 2)
 
 
 def _show(pipe: Connection, title: str) -> None:

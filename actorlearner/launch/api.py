@@ -1,4 +1,4 @@
-"""`actorlearner.train` and `actorlearner.load_policy`."""
+"""Defines `actorlearner.train` and `actorlearner.load_policy`."""
 
 import os
 import signal
@@ -12,6 +12,7 @@ from actorlearner import processes
 from actorlearner.config import loading
 from actorlearner.errors import UsageError
 from actorlearner.launch.cluster import slurm
+from actorlearner.launch.local import PRELOAD
 from actorlearner.launch.request import Callback, Outcome, Request
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Result:
-    """How a run ended. `summary` is its summary.json, whose entries are attributes too."""
+    """Says how a run ended. `summary` is its summary.json, whose entries are attributes too."""
 
     run_dir: Path
     summary: dict[str, Any]
@@ -54,7 +55,7 @@ def train(
 
 
 def load_policy(run: "str | os.PathLike[str] | Result", /, **objects: Any) -> "Policy":
-    """The policy of a run folder's newest good checkpoint, or of a checkpoint file, on the CPU.
+    """Returns the policy of a run folder's newest good checkpoint, or of a checkpoint file, on the CPU.
 
     A class of the user's that the checkpoint names is imported. One that has no import path is passed again here,
     under its option's name: `policy`, `encoder`, `encoders`, `transforms` or `frozen_encoder`.
@@ -73,7 +74,7 @@ def start(
     callbacks: tuple[Callback, ...] = (),
     pristine: bool = False,
 ) -> Outcome:
-    """`pristine` says that this process has run no code of the user's."""
+    """Runs a job here, or hands it to a cluster. `pristine` says that this process has run no code of the user's."""
     known = _saved_options(resume) | options
     options = options | {"launcher": known.get("launcher", "local")}
     if options["launcher"] != "local" and slurm.IN_JOB not in os.environ:
@@ -89,7 +90,7 @@ def start(
         return send(Request(options, mode, resume), known)
     scored = known.get("eval_every") or known.get("test_episodes")
     if scored or (mode == "train" and (known.get("actors") != 0 or known.get("learners", 1) > 1)):
-        processes.preload("actorlearner.launch.local.children", pristine=pristine)  # before this process imports torch
+        processes.preload(PRELOAD, pristine=pristine)  # before this process imports torch
     from actorlearner.launch.cluster.ranks import launch
 
     if not resume and _restarted(options.get("run_dir")):
@@ -101,7 +102,7 @@ def start(
 
 
 def _restarted(run_dir: str | None) -> bool:
-    """Whether SLURM or torchrun has started this job again. torchrun does so even after a refusal of the folder."""
+    """Returns whether SLURM or torchrun has restarted this job. torchrun does so even after a refusal of the folder."""
     from actorlearner.runs import folder
 
     if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) and not run_dir:
@@ -112,7 +113,7 @@ def _restarted(run_dir: str | None) -> bool:
 
 
 def _saved_options(run: Path | None) -> dict[str, Any]:
-    """Enough of a run to choose its launcher. The checkpoint has the last word."""
+    """Returns enough of a run's options to choose its launcher. The checkpoint has the last word."""
     if run is not None:
         from actorlearner.runs.folder import home_of
 

@@ -1,4 +1,4 @@
-"""What the user asks a launcher for, and what comes back."""
+"""Describes what the user asks a launcher for, and what comes back."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

@@ -1,7 +1,6 @@
 """Sets up where one rank's rollouts come from: its socket, queuer and local actors, or its own envs."""
 
 import logging
-import multiprocessing.util
 import os
 import shlex
 import tempfile
@@ -19,8 +18,7 @@ from actorlearner.actor import Actor, layout_of
 from actorlearner.collector import ActorIdentity, Collector
 from actorlearner.config.schema import plain
 from actorlearner.errors import UsageError
-from actorlearner.launch.local.children import Child, LocalChild
-from actorlearner.launch.local.janitor import Janitor
+from actorlearner.launch.local.children import start_actor
 from actorlearner.launch.local.supervisor import Supervisor
 from actorlearner.launch.plan import Plan
 from actorlearner.learner import Learner
@@ -37,7 +35,7 @@ log = logging.getLogger(__name__)
 
 
 class Supply:
-    """Making it checks, binds and starts the janitor; `start` starts the rest. `stack` closes all that it opens."""
+    """Checks the memory and binds the socket; `start` starts the rest. `stack` closes all that it opens."""
 
     def __init__(self, plan: Plan, learner: Learner, stack: ExitStack) -> None:
         self._plan, self._learner, self._stack = plan, learner, stack
@@ -52,8 +50,8 @@ class Supply:
             self._listener, self._start_actor = self._listen()
             stack.callback(self._listener.close)
 
-    def _listen(self) -> tuple[sockets.Listener, Callable[[Actor], Child]]:
-        """The socket, and the way to start an actor that may use it."""
+    def _listen(self) -> tuple[sockets.Listener, Callable[[Actor], processes.Child]]:
+        """Returns the socket, and the way to start an actor that may use it."""
         cluster = self._plan.config.cluster
         if cluster.launcher == "ray":
             from actorlearner.launch.cluster import ray_workers
@@ -66,13 +64,12 @@ class Supply:
         key = keys.read(cluster.key, "learner") if cluster.key else None
         bind = cluster.bind and _for_rank(cluster.bind, self._group.rank)
         listener = sockets.Listener(bind, key, cluster.insecure, local if self._local else None)
-        leftovers = [private, multiprocessing.util.get_temp_dir()]
-        if bind and bind.startswith("ipc://"):
-            leftovers.append(os.path.abspath(bind.removeprefix("ipc://")))
-        return listener, partial(LocalChild.acting, self._stack.enter_context(closing(Janitor(leftovers))))
+        bound = [os.path.abspath(bind.removeprefix("ipc://"))] if bind and bind.startswith("ipc://") else []
+        self._stack.enter_context(processes.removed_if_killed(private, *bound))
+        return listener, start_actor
 
     def start(self, profile: Path | None, on_change: Callable[[list[int]], None], version: int) -> Source:
-        """`on_change` is told the local actors' process ids."""
+        """Starts the actors or the inline envs. `on_change` is told the local actors' process ids."""
         config, source, self._version = self._plan.config, None, version
         if self._listener:
             source = self._actors(self._listener, profile, on_change)
@@ -145,15 +142,13 @@ def _objection(ours: Spaces, fingerprint: str, spaces: Any, theirs: Any) -> str 
         same_spaces = False
     if not same_spaces:
         return f"its env has other spaces than the learner's, which has {ours}."
-    return (
-        None
-        if str(theirs) == fingerprint
-        else "its network differs from the learner's. Use the same code on both sides."
-    )
+    if str(theirs) != fingerprint:
+        return "its network differs from the learner's. Use the same code on both sides."
+    return None
 
 
 def _for_rank(address: str, rank: int) -> str:
-    """Each rank has a socket of its own: on the next port, or at a numbered path."""
+    """Returns the address of a rank's own socket, which is on the next port or at a numbered path."""
     head, _, port = address.rpartition(":")
     if address.startswith("tcp://"):
         return f"{head}:{int(port) + rank}" if port.isdecimal() and int(port) else address

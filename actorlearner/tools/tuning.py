@@ -6,15 +6,13 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import closing
 from typing import Any, NamedTuple
 
-from actorlearner import algorithms, hardware
+from actorlearner import algorithms, hardware, processes
 from actorlearner.config import combinations
 from actorlearner.config.schema import Config
 from actorlearner.errors import RunFailed, UsageError
 from actorlearner.launch.cluster.ranks import launch
-from actorlearner.launch.local.janitor import Janitor
 from actorlearner.launch.local.signals import Signals
 from actorlearner.launch.request import Request
 from actorlearner.launch.resolve import resolve
@@ -120,7 +118,7 @@ class Tuner:
         alarm = threading.Timer(self._deadline - _ENDING - began, self._time_out)
         alarm.start()
         try:
-            with tempfile.TemporaryDirectory() as folder, closing(Janitor([folder])):
+            with tempfile.TemporaryDirectory() as folder, processes.removed_if_killed(folder):
                 options = self._given | layout._asdict() | {"run_dir": folder}
                 launch(Request(options, callbacks=(goes_on,)), self._signals)
         except (UsageError, RunFailed):

@@ -11,9 +11,9 @@ import psutil
 import pytest
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError, ResetNeeded
 
-from actorlearner import processes
 from actorlearner.envs import ProcessVectorEnv
 from actorlearner.errors import RunFailed
+from tests.commands import until
 from tests.envs.pool_envs import Troubled
 
 ACTIONS = [0] * 4
@@ -124,9 +124,11 @@ def test_a_child_process_that_forgets_close_still_exits(tmp_path):
     def actor():
         sys.kept = ProcessVectorEnv(partial(Troubled, tmp_path), 1, 2)
 
-    child = processes.start(actor, name="actor")
+    child = multiprocessing.get_context("fork").Process(target=actor)
+    child.start()
     child.join(60)
-    assert (child.exitcode, closed_envs(tmp_path)) == (0, 2)
+    assert child.exitcode == 0
+    until(lambda: closed_envs(tmp_path) == 2)
 
 
 def test_a_script_that_forgets_close_still_exits(tmp_path):

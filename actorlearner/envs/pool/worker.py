@@ -33,8 +33,7 @@ class Recipe:
     for_sb3: bool  # a dict of info for each env, and SAME_STEP whatever the env's own mode
 
 
-def serve(pipe: Connection, parent: int) -> None:
-    ending.follow(parent)
+def serve(pipe: Connection) -> None:
     processes.seed_globals(None)
     worker = Worker(pipe)
     try:

@@ -1,24 +1,23 @@
-"""The parent's side of the worker processes: requests out, replies in, and never a wait for the dead."""
+"""Sends commands to the env worker processes and takes their replies, without ever waiting for a dead one."""
 
 import multiprocessing
 import os
 import select
 import socket
 import time
+import weakref
 from collections.abc import Mapping
 from contextlib import suppress
-from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import send_handle
-from multiprocessing.util import Finalize
 from typing import Any
 
 import cloudpickle
 from gymnasium.error import ClosedEnvironmentError
 
 from actorlearner import processes
-from actorlearner.envs.pool import ending, worker
+from actorlearner.envs.pool import worker
 from actorlearner.errors import RunFailed, UsageError
+from actorlearner.processes.server import GRACE_SECONDS
 
 
 class Workers:
@@ -27,29 +26,19 @@ class Workers:
             raise UsageError(
                 "env worker processes need Linux or macOS. Use --env-backend sync, or Gymnasium's AsyncVectorEnv."
             )
-        self.processes: list[BaseProcess] = []
-        self._pipes: list[Connection] = []
+        self.processes: list[processes.Process] = []
         self._owing: set[int] = set()
         self._replies: dict[int, Any] = {}
         self._broken: str | None = None
         self._poller = select.poll()
         self._sources: dict[int, tuple[int, bool]] = {}
-        # Unlike atexit, this runs before multiprocessing waits for its children, and in child processes too.
-        self._finalizer = Finalize(self, _stop, (self._pipes, self.processes), exitpriority=10)
-        processes.preload(worker.__name__)
+        self._finalizer = weakref.finalize(self, _stop, self.processes, os.getpid())
         for index in range(count):
-            self._start(index)
-
-    def _start(self, index: int) -> None:
-        ours, theirs = multiprocessing.Pipe()
-        self._pipes.append(ours)
-        with theirs:
-            process = processes.start(worker.serve, os.getpid(), name=f"env-worker-{index}", handles=(theirs,))
-        self.processes.append(process)
-        # The sentinel as well, because a dead worker's own children may hold its pipe open.
-        for descriptor, is_pipe in ((ours.fileno(), True), (process.sentinel, False)):
-            self._poller.register(descriptor, select.POLLIN)
-            self._sources[descriptor] = index, is_pipe
+            process = processes.Process(worker.serve, name=f"env-worker-{index}", module=worker.__name__)
+            self.processes.append(process)
+            for descriptor, is_pipe in ((process.connection.fileno(), True), (process.sentinel, False)):
+                self._poller.register(descriptor, select.POLLIN)
+                self._sources[descriptor] = index, is_pipe
 
     def send(self, command: str, arguments: Mapping[int, tuple[Any, ...]], descriptor: int | None = None) -> None:
         """Sends a command to the workers that have `arguments`, and a file descriptor after it."""
@@ -58,16 +47,16 @@ class Workers:
         for index, request in requests.items():
             self._broken = _INTERRUPTED
             try:
-                self._pipes[index].send_bytes(request)
+                self.processes[index].connection.send_bytes(request)
                 if descriptor is not None:
-                    send_handle(self._pipes[index], descriptor, self.processes[index].pid)
+                    send_handle(self.processes[index].connection, descriptor, self.processes[index].pid)
             except OSError:
                 raise self._died(index) from None
             self._owing.add(index)
             self._broken = None
 
     def receive(self, timeout: float | None = None) -> list[Any]:
-        """The replies to the last command, in order of worker. The first error is raised without waiting for more."""
+        """Returns the replies to the last command, in order of worker. It raises the first error without waiting."""
         self._require_usable()
         deadline = None if timeout is None else time.monotonic() + timeout
         while self._owing:
@@ -85,9 +74,8 @@ class Workers:
         self._replies = {}
 
     def close(self, timeout: float | None = None) -> None:
-        if self._finalizer.still_active():
-            self._finalizer.cancel()
-            _stop(self._pipes, self.processes, timeout)
+        if self._finalizer.detach():
+            _stop(self.processes, os.getpid(), timeout)
 
     def _next_message(self, deadline: float | None) -> tuple[int, bytes]:
         ready = self._poller.poll(None if deadline is None else max(deadline - time.monotonic(), 0) * 1000)
@@ -98,7 +86,7 @@ class Workers:
             raise self._died(index)
         self._broken = _INTERRUPTED
         try:
-            message = self._pipes[index].recv_bytes()
+            message = self.processes[index].connection.recv_bytes()
         except (EOFError, OSError):
             raise self._died(index) from None
         self._owing.discard(index)
@@ -117,7 +105,7 @@ class Workers:
         return RunFailed(self._broken)
 
     def _require_usable(self) -> None:
-        if not self._finalizer.still_active():
+        if not self._finalizer.alive:
             raise ClosedEnvironmentError("this vector env is closed. Make a new one.")
         if self._broken:
             raise RunFailed(self._broken)
@@ -126,19 +114,12 @@ class Workers:
 _INTERRUPTED = "an interrupt cut a message to or from an env worker in half. Close this vector env and make a new one."
 
 
-def _stop(pipes: list[Connection], workers: list[BaseProcess], timeout: float | None = None) -> None:
+def _stop(workers: list[processes.Process], owner: int, timeout: float | None = None) -> None:
     """Hangs up, which workers notice whatever was half said, and kills those that outstay the deadline."""
-    try:
-        for pipe in pipes:
-            # Closing alone would go unnoticed while a forked copy of this process holds the pipe too.
-            with suppress(OSError), pipe, socket.socket(fileno=os.dup(pipe.fileno())) as end:
-                end.shutdown(socket.SHUT_RDWR)
-        deadline = time.monotonic() + (ending.DEADLINE_SECONDS if timeout is None else timeout)
-        for process in workers:
-            process.join(max(deadline - time.monotonic(), 0))
-    finally:
-        for process in workers:
-            if process.pid and process.is_alive():
-                ending.kill_tree(process.pid)
-        for process in workers:
-            process.join(1)
+    if os.getpid() != owner:  # a forked copy of the owner is ending
+        return
+    for pipe in (process.connection for process in workers):
+        # Closing alone would go unnoticed while a forked copy of this process holds the pipe too.
+        with suppress(OSError), pipe, socket.socket(fileno=os.dup(pipe.fileno())) as end:
+            end.shutdown(socket.SHUT_RDWR)
+    processes.end(workers, GRACE_SECONDS if timeout is None else timeout)

@@ -1,16 +1,16 @@
 """Starts a job's ranks on this machine, or joins those that torchrun or srun has started."""
 
 import logging
-import multiprocessing.util
 import os
 import sys
-import time
 import traceback
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -24,7 +24,7 @@ from actorlearner.errors import RunFailed, UsageError
 from actorlearner.group import Group, RankLost, Ranks
 from actorlearner.launch.cluster import stores
 from actorlearner.launch.cluster.watchdog import watched
-from actorlearner.launch.local.janitor import Janitor
+from actorlearner.launch.local import PRELOAD
 from actorlearner.launch.local.signals import Signals
 from actorlearner.launch.plan import Plan, make_plan
 from actorlearner.launch.rank import run_rank
@@ -36,8 +36,8 @@ from actorlearner.spaces import Spaces
 log = logging.getLogger(__name__)
 
 
-class Seat(NamedTuple):
-    """This process's place among ranks that something else has started."""
+class RankInfo(NamedTuple):
+    """Says which of the ranks that torchrun, srun or Ray has started this process is."""
 
     rank: int
     size: int
@@ -46,11 +46,11 @@ class Seat(NamedTuple):
 
 
 def launch(request: Request, signals: Signals | None = None) -> Outcome:
-    """`signals` is for a caller that stops the run by other means than this process's signals."""
+    """Runs this process's rank of a job. A caller may pass `signals` to stop the run by means of its own."""
     print_messages(request.options.get("quiet", False))
     with ExitStack() as stack:
-        if seat := _seat(request):
-            return _join(request, seat, stack, signals)
+        if info := _rank_info(request):
+            return _join(request, info, stack, signals)
         plan, held = make_plan(request, stack)
         print_messages(plan.config.run.quiet)
         # Exiting at once would cost a notebook its kernel, and every variable in it.
@@ -60,7 +60,7 @@ def launch(request: Request, signals: Signals | None = None) -> Outcome:
         return Outcome(*run_rank(plan, group, held, signals, 0, request.callbacks))
 
 
-def _seat(request: Request) -> Seat | None:
+def _rank_info(request: Request) -> RankInfo | None:
     variables, wanted = os.environ, request.options.get("learners")
     if wanted is None and "SLURM_STEP_ID" in variables:
         wanted = request.saved_learners
@@ -70,26 +70,26 @@ def _seat(request: Request) -> Seat | None:
         names = "SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", ""  # srun gives each task CPUs of its own
     else:
         return None
-    seat = Seat(*(int(variables.get(name, default)) for name, default in zip(names, (0, 1, 0, 1), strict=True)))
-    if wanted not in (None, seat.size):
+    info = RankInfo(*(int(variables.get(name, default)) for name, default in zip(names, (0, 1, 0, 1), strict=True)))
+    if wanted not in (None, info.size):
         raise UsageError(
-            f"--learners is {wanted}, but {seat.size} ranks were started ({names[1]}): a rank is missing or spare."
+            f"--learners is {wanted}, but {info.size} ranks were started ({names[1]}): a rank is missing or spare."
         )
-    return seat
+    return info
 
 
-def _join(request: Request, seat: Seat, stack: ExitStack, signals: Signals | None) -> Outcome:
+def _join(request: Request, info: RankInfo, stack: ExitStack, signals: Signals | None) -> Outcome:
     signals = signals or stack.enter_context(Signals(second_exits=False))
-    options = {**request.options, "learners": seat.size}
+    options = {**request.options, "learners": info.size}
     timeout = options.get("rank_timeout", ClusterConfig.rank_timeout)
     home = folder.home_of(Path(options.get("run_dir") or request.resume or "runs").expanduser(), checked=False)
-    store = stores.from_environment(seat.rank, home, timeout)
-    group = stack.enter_context(_member(store, seat.rank, seat.size, timeout))
+    store = stores.from_environment(info.rank, home, timeout)
+    group = stack.enter_context(_joined_group(store, info.rank, info.size, timeout))
     stores.forget_address(home)
-    print_messages(options.get("quiet", False), seat.rank)
+    print_messages(options.get("quiet", False), info.rank)
     with group.without_timeout():
         plan, held = (
-            make_plan(replace(request, options=options), stack, seat.local_size) if seat.rank == 0 else (None, None)
+            make_plan(replace(request, options=options), stack, info.local_size) if info.rank == 0 else (None, None)
         )
     told = group.broadcast(
         plan and [plain(plan.config.options()), plan.spaces.describe(), plan.mode, plain(plan.checkpoint_path)]
@@ -100,12 +100,12 @@ def _join(request: Request, seat: Seat, stack: ExitStack, signals: Signals | Non
         with group.without_timeout():
             saved = checkpoints.read(path) if path else None
         plan = Plan(Config.of(loading.restore(told[0]) | objects), Spaces.rebuild(told[1]), told[2], path, saved)
-    card = seat.local_rank if torch.cuda.device_count() > 1 else 0  # a scheduler may show each task only its own
-    return Outcome(*run_rank(plan, group, held, signals, card, request.callbacks), seat.rank)
+    card = info.local_rank if torch.cuda.device_count() > 1 else 0  # a scheduler may show each task only its own
+    return Outcome(*run_rank(plan, group, held, signals, card, request.callbacks), info.rank)
 
 
 @contextmanager
-def _member(store: dist.Store, rank: int, size: int, timeout: float) -> Iterator[Group]:
+def _joined_group(store: dist.Store, rank: int, size: int, timeout: float) -> Iterator[Group]:
     with closing(Ranks(store, rank, size, timeout, log.info)) as group, watched(group):
         try:
             yield group
@@ -117,46 +117,31 @@ def _member(store: dist.Store, rank: int, size: int, timeout: float) -> Iterator
 
 @contextmanager
 def _local_ranks(plan: Plan) -> Iterator[Group]:
-    """This process is rank 0. The ranks talk over loopback."""
+    """Starts the other ranks as children of this process, which is rank 0. They talk over loopback."""
     cluster = plan.config.cluster
     hardware.device(plan.config.compute.device, f"rank {cluster.learners - 1}'s --device", cluster.learners - 1)
     if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
-    with ExitStack() as stack:
-        janitor = stack.enter_context(closing(Janitor([multiprocessing.util.get_temp_dir()])))
-        store = stores.serve("127.0.0.1", cluster.rank_timeout)
-        children: list[Any] = []
-        stack.callback(_end, children)
-        for rank in range(1, cluster.learners):
-            children.append(
-                processes.start(_local_rank, replace(plan, checkpoint=None), store.port, rank, name=f"rank-{rank}")
-            )
-            janitor.tell(f"+{children[-1].pid}")
-        yield stack.enter_context(_member(store, 0, cluster.learners, cluster.rank_timeout))
-
-
-def _end(children: list[Any]) -> None:
-    deadline = time.monotonic() + 10
-    for child in children:
-        child.join(0 if _is_stopped(child.pid) else max(0, deadline - time.monotonic()))
-        child.kill()
-        child.join()
-
-
-def _is_stopped(pid: int) -> bool:
+    store = stores.serve("127.0.0.1", cluster.rank_timeout)
+    start = partial(processes.Process, _local_rank, replace(plan, checkpoint=None), store.port, module=PRELOAD)
+    children = [start(rank, name=f"rank-{rank}", foreground=True) for rank in range(1, cluster.learners)]
     try:
-        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
-    except psutil.Error:
-        return False
+        with _joined_group(store, 0, cluster.learners, cluster.rank_timeout) as group:
+            yield group
+    finally:
+        for child in children:
+            with suppress(psutil.Error):
+                if psutil.Process(child.pid).status() == psutil.STATUS_STOPPED:
+                    child.kill()
+        processes.end(children, 10)
 
 
-def _local_rank(plan: Plan, port: int, rank: int) -> None:
+def _local_rank(connection: Connection, plan: Plan, port: int, rank: int) -> None:
+    """Runs a rank other than 0. Its errors reach the user through rank 0."""
     print_messages(plan.config.run.quiet or plan.mode == "train", rank)
-    size, timeout, path = plan.config.cluster.learners, plan.config.cluster.rank_timeout, plan.checkpoint_path
-    try:
-        with Signals(second_exits=False) as signals:
-            plan = replace(plan, checkpoint=checkpoints.read(path) if path else None)
-            with _member(stores.reach("127.0.0.1", port, timeout), rank, size, timeout) as group:
-                run_rank(plan, group, None, signals, rank)
-    except Exception:  # rank 0 has been told, and tells the user
-        sys.exit(1)
+    cluster = plan.config.cluster
+    with Signals(second_exits=False) as signals:
+        plan = replace(plan, checkpoint=checkpoints.read(plan.checkpoint_path) if plan.checkpoint_path else None)
+        store = stores.reach("127.0.0.1", port, cluster.rank_timeout)
+        with _joined_group(store, rank, cluster.learners, cluster.rank_timeout) as group:
+            run_rank(plan, group, None, signals, rank)

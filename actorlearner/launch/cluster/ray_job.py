@@ -25,12 +25,12 @@ log = logging.getLogger(__name__)
 _asked_to_stop = Signals()  # of a rank's process, which the driver's signals reach by a call
 
 
-class _Lost(RunFailed):
+class _WorkerLost(RunFailed):
     """A rank's worker or node has gone."""
 
 
 def run_on_ray(request: Request, config: Config, home: Path) -> Outcome:
-    """`config` has the defaults of what the ranks will resolve on their own nodes."""
+    """Runs the job to its end. `config` has the defaults of what the ranks will resolve on their own nodes."""
     with ExitStack() as stack:
         if not ray.is_initialized():
             _connect()
@@ -41,7 +41,7 @@ def run_on_ray(request: Request, config: Config, home: Path) -> Outcome:
             saved = max(checkpoints.listed(home), default=0)
             try:
                 return _attempt(request, config, home, signals)
-            except _Lost as lost:
+            except _WorkerLost as lost:
                 failures = 1 if max(checkpoints.listed(home), default=0) > saved else failures + 1
                 if failures > config.actor.max_restarts or signals.received:
                     raise RunFailed(f"{lost} Go on with `actorlearner resume`.") from None
@@ -77,7 +77,7 @@ def _attempt(request: Request, config: Config, home: Path, signals: Signals) -> 
                 _await_place(placed, f"rank {rank} is waiting for a CPU{' and a GPU' * gpus} in the cluster", signals)
             host, port = ray.get([started[0][1], workers[0].call.remote(_free_port)])
         except RayActorError:
-            raise _Lost("a rank was lost as it started.") from None
+            raise _WorkerLost("a rank was lost as it started.") from None
         shared = {"WORLD_SIZE": str(size), "MASTER_ADDR": host, "MASTER_PORT": str(port), "LOCAL_RANK": "0"}
         futures = [
             worker.call.remote(_rank, request, home, shared | {"RANK": str(rank)})
@@ -108,7 +108,7 @@ def _outcome(futures: list[Any], workers: list[Any], signals: Signals) -> Outcom
             with suppress(TimeoutError):
                 results.append(ray.get(future, timeout=0))
         except RayActorError:
-            raise _Lost(f"rank {rank} was lost with its Ray worker or node.") from None
+            raise _WorkerLost(f"rank {rank} was lost with its Ray worker or node.") from None
         except RayError as error:
             results.append(RunFailed(f"rank {rank} failed: {error}"))
     for result in results:

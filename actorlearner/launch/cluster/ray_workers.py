@@ -1,4 +1,4 @@
-"""Processes on a Ray cluster, and a supervised actor in one."""
+"""Starts worker processes on a Ray cluster, and supervised actors in them."""
 
 import os
 import sys
@@ -13,7 +13,8 @@ from ray.exceptions import RayError
 
 from actorlearner.actor import Actor
 from actorlearner.config.schema import ActorConfig
-from actorlearner.launch.local.children import Child, report_of
+from actorlearner.processes import Child, Ending, error_of
+from actorlearner.runs.console import print_messages
 from actorlearner.transport import keys, sockets
 
 _ACTORS_ON_A_GPU = 4
@@ -22,7 +23,7 @@ _ACTORS_ON_A_GPU = 4
 class Worker:
     """Runs functions as if in the user's folder. Ray ends it when the process that made it ends."""
 
-    def settle(self, folder: str, paths: list[str]) -> str:
+    def prepare(self, folder: str, paths: list[str]) -> str:
         with suppress(OSError):
             os.chdir(folder)
         sys.path += [path for path in paths if path not in sys.path]
@@ -33,47 +34,52 @@ class Worker:
 
 
 def start_worker(**resources: Any) -> tuple[Any, Any]:
-    """The worker, and its future address, which is ready once it has a place."""
+    """Returns a new worker and its future address, which is ready once it has a place."""
     worker: Any = ray.remote(Worker).options(**resources).remote()
-    return worker, worker.settle.remote(os.getcwd(), sys.path)
+    return worker, worker.prepare.remote(os.getcwd(), sys.path)
 
 
 def address() -> str:
     return ray.util.get_node_ip_address()
 
 
-def is_ready(future: Any, seconds: float = 0) -> bool:
+def is_ready(future: Any, seconds: float | None = 0) -> bool:
     return bool(ray.wait([future], timeout=seconds)[0])
 
 
 def listen(config: ActorConfig) -> tuple[sockets.Listener, Callable[[Actor], Child]]:
-    """A socket for actors on any node, with keys made for it alone, and the way to start such an actor."""
+    """Returns a socket for actors on any node, with keys made for it alone, and the way to start such an actor."""
     made = keys.generate()
     return sockets.Listener(f"tcp://{address()}:*", made["learner"]), partial(RayChild, config, made["actor"])
 
 
-class RayChild:
-    pid: int | None = None
+class RayChild(Child):
+    """Runs an actor in a Ray worker of its own."""
 
     def __init__(self, config: ActorConfig, key: keys.Key, actor: Actor) -> None:
         gpus = 1 / _ACTORS_ON_A_GPU if config.actor_device.startswith("cuda") else 0
         resources = {"num_cpus": config.actor_threads, "num_gpus": gpus, "scheduling_strategy": "SPREAD"}
         self._worker, self._placed = start_worker(**resources)
-        self._report = self._worker.call.remote(report_of, replace(actor, key=key).run)
+        self._error = self._worker.call.remote(error_of, _act, replace(actor, key=key))
 
-    def waits_for_room(self) -> bool:
+    def is_pending(self) -> bool:
         return not is_ready(self._placed)
 
-    def ending(self, seconds: float = 0) -> tuple[str, str] | None:
-        if not is_ready(self._report, seconds):
+    def wait(self, seconds: float | None = 0) -> Ending | None:
+        if not is_ready(self._error, seconds):
             return None
         try:
-            return ray.get(self._report), "lost its learner"
+            return Ending("lost its learner.", ray.get(self._error))
         except RayError as error:
-            return "", f"was lost with its Ray worker or node ({type(error).__name__})"
+            return Ending(f"was lost with its Ray worker or node ({type(error).__name__}).")
 
     def terminate(self) -> None:
-        """It ends by itself on hearing that the learner has."""
+        """Does nothing, since the actor ends by itself on hearing that the learner has."""
 
-    def reap(self) -> None:
+    def kill(self) -> None:
         ray.kill(self._worker)
+
+
+def _act(actor: Actor) -> None:
+    print_messages(quiet=True)
+    actor.run()

@@ -76,7 +76,7 @@ def script(request: Request, config: Config, home: Path) -> str:
 
 
 def requeue_if_warned(number: int | None) -> None:
-    """SIGTERM is no such warning: `scancel` sends it, and SLURM requeues a job that it preempts by itself."""
+    """Requeues the job after a time warning. SIGTERM is none: it comes from `scancel`, or from a preemption."""
     job = os.environ.get("SLURM_JOB_ID")
     if not job or number not in _WARNINGS:
         return

@@ -1,4 +1,4 @@
-"""The key-value store in which ranks meet. Rank 0 serves it, unless torchrun does."""
+"""Opens the key-value store in which ranks meet. Rank 0 serves it, unless torchrun does."""
 
 import logging
 import os
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def serve(interface: str, timeout: float) -> dist.TCPStore:
-    """On a free port. The socket is ours, since torch's own would listen on every interface."""
+    """Serves a store on a free port. The socket is ours, since torch's own would listen on every interface."""
     if sys.platform == "win32":  # a socket there is no file descriptor, which is what torch takes
         raise UsageError("several learners need Linux or macOS. Use --learners 1.")
     listener = socket.create_server((interface, 0))
@@ -38,7 +38,7 @@ def reach(host: str, port: int, timeout: float, serves: bool = False) -> dist.TC
 
 
 def from_environment(rank: int, home: Path, timeout: float) -> dist.Store:
-    """By MASTER_ADDR where that is set. Under a bare srun, rank 0 leaves its address in the folder `home`."""
+    """Finds the store at MASTER_ADDR. Under a bare srun, rank 0 leaves its address in the folder `home`."""
     variables = os.environ
     if "MASTER_ADDR" in variables and "MASTER_PORT" in variables:
         host, port = variables["MASTER_ADDR"], int(variables["MASTER_PORT"])
@@ -46,7 +46,7 @@ def from_environment(rank: int, home: Path, timeout: float) -> dist.Store:
             log.info(f"rank {rank} is looking for rank 0 at {host}:{port}")
         store = reach(host, port, timeout, rank == 0 and variables.get("TORCHELASTIC_USE_AGENT_STORE") != "True")
         return dist.PrefixStore(f"actorlearner/{variables.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    note = _note(home)
+    note = _address_file(home)
     if rank == 0:
         address = _own_address()
         store = serve(address if address == "127.0.0.1" else "", timeout)
@@ -65,18 +65,18 @@ def from_environment(rank: int, home: Path, timeout: float) -> dist.Store:
 
 
 def forget_address(home: Path) -> None:
-    """Once the ranks have met."""
+    """Removes rank 0's address, once the ranks have met."""
     with suppress(OSError):
-        _note(home).unlink()
+        _address_file(home).unlink()
 
 
-def _note(home: Path) -> Path:
+def _address_file(home: Path) -> Path:
     step = [os.environ.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "RESTART_COUNT", "STEP_ID")]
     return home / "-".join([".ranks", *step])
 
 
 def _own_address() -> str:
-    """This node's address on the way to the node where srun runs. Connecting a UDP socket sends nothing."""
+    """Returns this node's address on the way to the node where srun runs. Connecting a UDP socket sends nothing."""
     if os.environ.get("SLURM_NNODES", "1") == "1":
         return "127.0.0.1"
     with suppress(KeyError, OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:

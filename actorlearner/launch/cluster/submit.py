@@ -22,7 +22,7 @@ from actorlearner.transport import keys, sockets
 
 
 def send(request: Request, known: Mapping[str, Any]) -> Outcome:
-    """`known` is the request's options, over those of the run that it resumes."""
+    """Hands a job to SLURM or Ray. `known` is the request's options, over those of the run that it resumes."""
     config = combinations.provisional(known)
     loading.refuse(list(combinations.problems(config, algorithms.find(config.algorithm.algo).replays)))
     maker_for(config.env).is_vectorised()  # finds it without making one

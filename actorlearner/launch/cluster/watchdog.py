@@ -15,8 +15,9 @@ _GRACE_SECONDS = 10.0
 
 @contextmanager
 def watched(group: Ranks) -> Iterator[None]:
-    """The stuck code is interrupted, so that rank 0 saves. If it cannot be, the process ends."""
-    over, reasons = threading.Event(), list[str]()
+    """Interrupts the block if it gets stuck, so that rank 0 saves. If that fails, it ends the process."""
+    over = threading.Event()
+    reasons: list[str] = []
     interrupts = hasattr(signal, "SIGURG") and threading.current_thread() is threading.main_thread()
 
     def interrupt(number: int, frame: object) -> None:

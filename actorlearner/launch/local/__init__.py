@@ -1,1 +1,4 @@
-"""The processes that a learner starts and watches on its own machine."""
+"""Runs actors and evaluations as child processes on this machine."""
+
+# What their process server imports beforehand. It is named here so that the server can start before torch is imported.
+PRELOAD = "actorlearner.launch.local.children"

@@ -1,4 +1,4 @@
-"""The first signal asks for a save and a clean end. A second Ctrl-C or SIGTERM ends the process at once."""
+"""Turns the first signal into a request to save and stop. A second Ctrl-C or SIGTERM ends the process at once."""
 
 import os
 import signal
@@ -15,18 +15,16 @@ _ECHO_SECONDS = 0.05
 
 class Signals:
     def __init__(self, second_exits: bool = True) -> None:
-        """Under a launcher that passes signals on, a second one says nothing of the user's patience."""
-        self.received, self._second_exits = 0, second_exits
-        self._urged: float | None = None
+        """Turn `second_exits` off under a launcher that passes signals on, where one may arrive twice."""
+        self.received = 0
+        self._second_exits = second_exits
+        self._first_at: float | None = None
         self._before: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            hangup = (
-                [signal.SIGHUP]
-                if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL
-                else []
-            )
+            # SIGHUP stays ignored under nohup.
+            hangup = [signal.SIGHUP] if os.name == "posix" and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL else []
             self._before = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS + hangup}
         return self
 
@@ -36,12 +34,11 @@ class Signals:
 
     def _handle(self, number: int, frame: object) -> None:
         if number in (signal.SIGINT, signal.SIGTERM) and self._second_exits:
-            if self._urged is not None and time.monotonic() - self._urged > _ECHO_SECONDS:
+            if self._first_at is not None and time.monotonic() - self._first_at > _ECHO_SECONDS:
                 os._exit(128 + number)
-            self._urged = self._urged or time.monotonic()
+            self._first_at = self._first_at or time.monotonic()
         if not self.received and self._second_exits:
+            notice = f"\n{signal.Signals(number).name}: saving and stopping; Ctrl-C again exits at once\n"
             with suppress(OSError):  # not through logging, whose lock the interrupted code may hold
-                os.write(
-                    2, f"\n{signal.Signals(number).name}: saving and stopping; Ctrl-C again exits at once\n".encode()
-                )
+                os.write(2, notice.encode())
         self.received = self.received or int(number)

@@ -1,0 +1,208 @@
+"""The parent's side of a child process."""
+
+import gc
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from importlib import import_module
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import ForkingPickler, send_handle
+from typing import Any
+
+import cloudpickle
+
+from actorlearner.errors import RunFailed
+from actorlearner.processes.child import MARK, Ending
+from actorlearner.processes.server import SERVER_MARK, Server, kill_group
+
+START_METHOD = "fork" if sys.platform == "linux" else "spawn"
+_SERVE = "import sys; sys.path[:] = sys.argv[5:]; from actorlearner.processes.server import main; main(*sys.argv[1:5])"
+
+_lock = threading.RLock()
+_servers: dict[tuple[int, str], Connection] = {}  # by this process's id, which a fork changes, and preloaded module
+_leftovers: list[str] = []
+_interpreters: list[subprocess.Popen[Any]] = []  # kept, since Popen warns if it is dropped while it runs
+
+
+class Child(ABC):
+    """Work that runs in another process, on this machine or on a cluster."""
+
+    pid: int | None = None  # if it is on this machine
+
+    def is_pending(self) -> bool:
+        """Returns whether a cluster has yet to find it a place."""
+        return False
+
+    @abstractmethod
+    def wait(self, seconds: float | None = 0) -> Ending | None:
+        """Returns how it ended, or None if it still runs after `seconds`."""
+
+    @abstractmethod
+    def terminate(self) -> None:
+        """Asks it to end."""
+
+    @abstractmethod
+    def kill(self) -> None:
+        """Ends it at once, with every process that it has started."""
+
+
+class Process(Child):
+    """Runs `target(connection, *args)` in a child process, which ignores STOP_SIGNALS until it handles them itself.
+
+    Both travel by cloudpickle, so they may be defined on the spot. The child comes from the server that has imported
+    `module`. A `foreground` child stays in this process's group, where the terminal's Ctrl-C and Ctrl-Z reach it.
+    Users see these objects as a vector env's `processes`, so they also answer as a `multiprocessing.Process` does.
+    """
+
+    pid: int
+
+    def __init__(
+        self, target: Callable[..., object], *args: Any, name: str, module: str = __name__, foreground: bool = False
+    ) -> None:
+        work = cloudpickle.dumps((target, args))
+        self.name = name
+        self._exitcode: int | None = None
+        self._dump = ""
+        self._error = None
+        self._status, their_status = multiprocessing.Pipe()
+        self.connection, their_connection = multiprocessing.Pipe()
+        self.sentinel = self._status.fileno()  # readable once the child has failed or ended
+        try:
+            with _lock, their_status, their_connection:
+                server = preload(module)
+                server.send(name)
+                for theirs in (their_status, their_connection):
+                    send_handle(server, theirs.fileno(), 0) if os.name == "posix" else server.send(theirs)
+            self.pid = self._status.recv()
+        except (EOFError, OSError) as error:
+            raise RunFailed(f"{name} could not start ({error!r}). Memory or processes may have run out.") from None
+        group = os.getpgrp() if foreground else 0
+        with suppress(OSError):  # it has died already, which `wait` will tell
+            self.connection.send((group, os.getcwd(), sys.path, sys.argv, dict(os.environ), work))
+
+    def wait(self, seconds: float | None = 0) -> Ending | None:
+        while self._exitcode is None:
+            if not self._status.poll(seconds):
+                return None
+            try:
+                message = self._status.recv()
+            except (EOFError, OSError):  # the server was killed, and has taken its children with it
+                kill_group(self.pid)
+                message = -9, ""
+            if isinstance(message, tuple):
+                self._exitcode, self._dump = message
+            else:
+                self._error = message
+        if self._exitcode >= 0:
+            return Ending(f"exited with status {self._exitcode}.", self._error)
+        name = next((known.name for known in signal.Signals if known == -self._exitcode), "a signal")
+        frames = [line for line in self._dump.splitlines() if line.startswith("  File ")][:3]
+        return Ending("\n".join([f"was killed by {name}{', in:' if frames else '.'}", *frames]), self._error)
+
+    def terminate(self) -> None:
+        self._signal(signal.SIGTERM)
+
+    def kill(self) -> None:
+        self._signal(getattr(signal, "SIGKILL", signal.SIGTERM))
+
+    def join(self, timeout: float | None = None) -> None:
+        self.wait(timeout)
+
+    def is_alive(self) -> bool:
+        return not self.wait()
+
+    @property
+    def exitcode(self) -> int | None:
+        self.wait()
+        return self._exitcode
+
+    def _signal(self, number: int) -> None:
+        if self.is_alive():
+            with suppress(OSError):
+                os.kill(self.pid, number)
+
+
+def end(children: Sequence[Child], seconds: float = 0) -> bool:
+    """Gives the children `seconds` to end by themselves and kills the rest. Returns whether all ended in time."""
+    deadline = time.monotonic() + seconds
+    try:
+        return all(child.wait(max(0, deadline - time.monotonic())) for child in children)
+    finally:
+        for child in children:
+            child.kill()
+        for child in children:
+            child.wait(5)
+
+
+def preload(module: str, pristine: bool = False) -> Connection:
+    """Returns the connection to the server that has imported `module`. A new one imports it while the caller goes on.
+
+    A `pristine` process has run no code of the user's. It imports the module itself and the server is a copy of it, so
+    that torch is in memory only once.
+    """
+    with _lock:
+        key = os.getpid(), module
+        if key not in _servers or _servers[key].poll():  # a server sends nothing, so this one has died
+            copy = pristine and START_METHOD == "fork" and "torch" not in sys.modules and threading.active_count() == 1
+            _servers[key] = _fork_server(module) if copy else _spawn_server(module)
+            _servers[key].send(_leftovers)
+        return _servers[key]
+
+
+@contextmanager
+def removed_if_killed(*paths: str) -> Iterator[None]:
+    """Has a server remove these files and folders if this process dies within the block."""
+
+    def announce() -> None:
+        for module in [module for pid, module in _servers if pid == os.getpid()] or [__name__]:
+            preload(module).send(_leftovers)
+
+    with _lock:
+        _leftovers.extend(paths)
+        announce()
+    try:
+        yield
+    finally:
+        with _lock:
+            for path in paths:
+                _leftovers.remove(path)
+            announce()
+
+
+def _fork_server(module: str) -> Connection:
+    import_module(module)
+    gc.freeze()
+    ours, theirs = multiprocessing.Pipe()
+    server = Server(theirs, os.getpid(), START_METHOD)
+    if not os.fork():
+        try:
+            os.setpgid(0, 0)  # so that it survives a signal that kills the parent's whole group
+            ours.close()
+            server.serve(module)
+        finally:
+            os._exit(0)
+    theirs.close()
+    return ours
+
+
+def _spawn_server(module: str) -> Connection:
+    ours, theirs = multiprocessing.Pipe()
+    arguments = [module, str(os.getpid()), START_METHOD, str(theirs.fileno()), *map(os.path.abspath, sys.path)]
+    start = partial(subprocess.Popen, [sys.executable, "-c", _SERVE, *arguments], env=os.environ | {MARK: SERVER_MARK})
+    with theirs:
+        if sys.platform == "win32":
+            _interpreters.append(
+                start(stdin=subprocess.PIPE, bufsize=0, creationflags=subprocess.CREATE_NEW_PROCESS_GROUP)
+            )
+            _interpreters[-1].stdin.write(ForkingPickler.dumps(theirs))
+        else:
+            _interpreters.append(start(stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], process_group=0))
+    return ours
