@@ -1,4 +1,4 @@
-"""The worker-process pool as a Stable-Baselines3 VecEnv."""
+"""Presents the worker pool as a Stable-Baselines3 VecEnv."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from actorlearner.envs.pool.pool import EnvSource, Pool
+from actorlearner.envs.pool.pool import EnvSource, WorkerPool
 
 try:
     from stable_baselines3.common.vec_env import VecEnv
@@ -25,49 +25,46 @@ Indices = int | Iterable[int] | None
 
 
 class DistributedVecEnv(VecEnv):
-    """`num_workers` processes with `envs_per_worker` envs each. See docs/vector-envs.md.
+    """Runs `num_workers` processes with `envs_per_worker` envs each. See docs/vector-envs.md.
 
     `env` is a Gymnasium id, an import path or a factory. A factory that takes `num_envs` returns a Gymnasium vector
     env or a VecEnv of that size.
     """
 
     def __init__(self, env: EnvSource, num_workers: int, envs_per_worker: int) -> None:
-        self._pool = Pool(env, num_workers, envs_per_worker, AutoresetMode.SAME_STEP, for_sb3=True)
+        self._pool = WorkerPool(env, num_workers, envs_per_worker, AutoresetMode.SAME_STEP, "sb3")
         self.processes = self._pool.workers.processes
         found = self._pool.description
-        super().__init__(self._pool.num_envs, found.observation_space, found.action_space)
+        super().__init__(self._pool.size, found.observation_space, found.action_space)
         self.metadata = {**found.metadata, **self.metadata}
         self.metadata.pop("autoreset_mode", None)  # the hosted env's, which is not what SB3 sees
 
     def reset(self) -> Any:
-        replies = self._pool.reset(self._seeds, [options or None for options in self._options])
-        given = {env: info for reply in replies for env, info in reply.items()}
+        # These underscored members are how VecEnv hands `seed` and `set_options` to its subclasses.
+        given = self._pool.reset(self._seeds, [options or None for options in self._options])
         self.reset_infos = [given.get(env, {}) for env in range(self.num_envs)]
         self._reset_seeds()
         self._reset_options()
-        return self._pool.table.observations.read()
+        return self._pool.observations()
 
     def step_async(self, actions: np.ndarray) -> None:
-        self._pool.step_async(actions)
+        self._pool.send(actions)
 
     def step_wait(self) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
-        replies = self._pool.step_wait()
-        table = self._pool.table
+        given, arrays = self._pool.recv(), self._pool.arrays
         # Each env gets a dict of its own, since wrappers write to them. Copying is the quickest way to make one.
         infos: list[dict[str, Any]] = list(map(dict.copy, [{"TimeLimit.truncated": False}] * self.num_envs))
-        for reply in replies:
-            for env, info in reply.items():
-                infos[env].update(info)
-        dones = table.ended()
+        for env, info in given.items():
+            infos[env].update(info)
+        dones = arrays.ended()
         ended = np.flatnonzero(dones)
-        for env, terminated in zip(ended.tolist(), table.terminated.arrays[0][ended].tolist(), strict=True):
+        for env, terminated in zip(ended.tolist(), arrays.terminated[ended].tolist(), strict=True):
             if "final_info" in infos[env]:
                 infos[env], self.reset_infos[env] = _step_and_reset_infos(infos[env])
             infos[env]["TimeLimit.truncated"] = not terminated
-        rows = np.flatnonzero(table.has_final)
-        for env, final in zip(rows.tolist(), table.final_observations.read_rows(rows), strict=True):
+        for env, final in self._pool.final_observations():
             infos[env]["terminal_observation"] = final
-        return table.observations.read(), table.rewards.read().astype(np.float32), dones, infos
+        return self._pool.observations(), arrays.rewards.astype(np.float32), dones, infos
 
     def close(self) -> None:
         self._pool.close()
@@ -86,7 +83,7 @@ class DistributedVecEnv(VecEnv):
 
     def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
         envs = self._envs(indices)
-        self._pool.set_attr(envs, attr_name, [value] * len(envs))
+        self._pool.ask("set_attr", envs, attr_name, each=[value] * len(envs))
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: Indices = None, **method_kwargs: Any
@@ -97,7 +94,9 @@ class DistributedVecEnv(VecEnv):
         return self._pool.ask("is_wrapped", self._envs(indices), wrapper_class)
 
     def _envs(self, indices: Indices) -> list[int]:
-        return [int(indices)] if isinstance(indices, np.integer) else list(self._get_indices(indices))
+        if isinstance(indices, int | np.integer):
+            return [int(indices)]
+        return list(range(self.num_envs) if indices is None else indices)
 
 
 def _step_and_reset_infos(info: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Atari with the standard preprocessing: frame skip 4, 84x84 grey, 4 frames, whole games, unclipped rewards."""
+"""Makes Atari envs with the standard preprocessing: frame skip 4, 84x84 grey, 4 frames, whole games, raw rewards."""
 
 from collections.abc import Mapping
 from typing import Any

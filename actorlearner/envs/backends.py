@@ -4,6 +4,7 @@ import logging
 import shlex
 import threading
 from collections.abc import Callable, Mapping
+from numbers import Integral
 from typing import Any
 
 from gymnasium.vector import AutoresetMode
@@ -12,20 +13,22 @@ from actorlearner import imports
 from actorlearner.config import keywords
 from actorlearner.config.schema import EnvConfig
 from actorlearner.envs import atari
-from actorlearner.envs.batch import EnvBatch
+from actorlearner.envs.adapters.adapter import Adapter, Closers
+from actorlearner.envs.adapters.opening import open_plain, open_vector
+from actorlearner.envs.adapters.vector import VectorAdapter
+from actorlearner.envs.batch import EnvBatch, close_all
 from actorlearner.envs.envpool import EnvPool
-from actorlearner.envs.loop import LoopBatch
 from actorlearner.envs.make import EnvMaker
-from actorlearner.envs.native import NativeBatch
+from actorlearner.envs.pool.pool import WorkerPool
 from actorlearner.errors import EnvFault, UsageError
-from actorlearner.spaces import Spaces
+from actorlearner.spaces import MaskSource, Spaces
 
 log = logging.getLogger(__name__)
 CLOSE_SECONDS = 8.0
 
 
 def maker_for(config: EnvConfig, offered: Mapping[str, Any] | None = None) -> EnvMaker:
-    """`offered` is what a factory may ask for: rank, actor_id and device."""
+    """Returns the maker of a config's envs. `offered` is what a factory may ask for: rank, actor_id and device."""
     if config.env is None:
         raise UsageError("no env was named. Give --env, or a preset: `actorlearner presets` lists them.")
     keywords.require_whole(config.env_kwargs, "env_kwargs")
@@ -43,32 +46,46 @@ def open_batch(
     workers: int | None = None,
     on_progress: Callable[[], None] = lambda: None,
 ) -> EnvBatch:
-    """`size` envs, not yet reset."""
-    maker = maker_for(config, offered)
-    frames = config.env_kwargs.get("stack_num", atari.FRAMES) if atari.is_atari(config.env) else 1
-    backend, batch = config.env_backend, None
-    if backend == "envpool":
-        batch = NativeBatch(EnvPool(maker, size, seed), size, frames)
-    elif backend == "process":
-        from actorlearner.envs import ProcessVectorEnv
+    """Makes `size` envs, which are not yet reset."""
+    maker, backend = maker_for(config, offered), config.env_backend
+    closers: Closers = []
+    adapter: Adapter
+    try:
+        if backend == "envpool":
+            adapter = VectorAdapter(EnvPool(maker, size, seed), size, for_training=True)
+            closers.append(adapter.env.close)
+        elif backend == "process":
+            workers = workers or (1 if maker.is_vectorised() else size)
+            adapter = WorkerPool(maker, workers, size // workers, AutoresetMode.SAME_STEP, "training")
+            closers.append(adapter.close)
+        elif backend != "sync" and maker.is_vectorised():
+            adapter = open_vector(maker, size, closers, for_training=True)
+        elif backend == "native":
+            raise UsageError(
+                f"env {maker.name} has no vector form of its own (with these wrappers and keywords): "
+                "use --env-backend sync or process."
+            )
+        else:
+            adapter = open_plain(maker, size, closers, AutoresetMode.SAME_STEP, True, on_progress)
+        adapter.on_progress = on_progress
+        return EnvBatch(adapter, _spaces_of(adapter, config), closers, config.terminal_on_life_loss)
+    except BaseException:
+        close_all(closers)
+        raise
 
-        workers = workers or (1 if maker.is_vectorised() else size)
-        pool = ProcessVectorEnv(maker, workers, size // workers, autoreset_mode=AutoresetMode.SAME_STEP)
-        batch = NativeBatch(pool, size, frames)
-    elif backend != "sync" and maker.is_vectorised():
-        batch = NativeBatch(maker.vector(size), size, frames)
-    elif backend == "native":
-        raise UsageError(
-            f"env {imports.name_of(config.env)} has no vector form of its own (with these wrappers and keywords): "
-            "use --env-backend sync or process."
-        )
-    opened: EnvBatch = batch or LoopBatch(maker.one, size, frames, on_progress)
-    opened.terminal_on_life_loss, opened.on_progress = config.terminal_on_life_loss, on_progress
-    return opened
+
+def _spaces_of(adapter: Adapter, config: EnvConfig) -> Spaces:
+    """Describes the envs by questions that every adapter answers, so that all back ends describe an env alike."""
+    frames = config.env_kwargs.get("stack_num", atari.FRAMES) if atari.is_atari(config.env) else 1
+    if adapter.ask("has_attr", [0], "stack_size")[0]:  # Gymnasium's FrameStackObservation
+        stack_size = adapter.ask("get_attr", [0], "stack_size")[0]
+        frames = int(stack_size) if isinstance(stack_size, Integral) and int(stack_size) > 0 else frames
+    mask: MaskSource = "method" if adapter.ask("has_attr", [0], "action_masks")[0] else None
+    return Spaces(adapter.description.observation_space, adapter.description.action_space, mask, frames)
 
 
 def probe(config: EnvConfig, seed: int, offered: Mapping[str, Any] | None = None) -> Spaces:
-    """The spaces of one env that is made for the purpose."""
+    """Returns the spaces of one env that is made for the purpose."""
     waiting = threading.Timer(10, log.warning, [f"waiting for env {imports.name_of(config.env)} to start and reset"])
     waiting.daemon = True
     waiting.start()
@@ -91,7 +108,7 @@ def probe(config: EnvConfig, seed: int, offered: Mapping[str, Any] | None = None
 
 
 def check_hint(config: EnvConfig) -> str:
-    """Empty for an env that no command can name."""
+    """Returns the advice to run `check`, or nothing for an env that no command can name."""
     if (name := imports.name_of(config.env)).startswith(imports.UNIMPORTABLE):
         return ""
     same = (

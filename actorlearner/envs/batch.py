@@ -1,21 +1,29 @@
-"""B env slots behind one interface, whatever the back end and its autoreset rule."""
+"""Turns what any adapter gives into checked transitions, and keeps the episodes' scores."""
 
+import logging
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import AutoresetMode
 
+from actorlearner.envs.adapters.adapter import Adapter, Closers
+from actorlearner.envs.adapters.infos import Infos, any_has, entry, finals_of, number_columns
+from actorlearner.envs.masks import masks_in, stored_leaves
 from actorlearner.errors import EnvFault
 from actorlearner.spaces import Spaces
 from actorlearner.spaces.observations import MASK
 
+log = logging.getLogger(__name__)
 Observations = dict[str, np.ndarray]
-LATE_MASK = f"step's info has an {MASK}, but reset's has none. Give it in both."
 # An env that gives a NaN or an infinity this many times in a row is broken, not unlucky.
 MOST_BAD_STEPS = 100
+_UNDECLARED = (
+    "the vector env resets in the same step as an episode ends, but does not say so. "
+    'Set its metadata["autoreset_mode"] to gymnasium.vector.AutoresetMode.SAME_STEP.'
+)
 
 
 @dataclass(slots=True)
@@ -27,79 +35,123 @@ class Step:
     valid: np.ndarray
     # [K, ...], for the slots that were truncated and not terminated, in order.
     final_obs: Observations | None = None
-    # For the slots whose episode ended, in order. NaN where an env lacks the key.
-    final_info: dict[str, np.ndarray] = field(default_factory=dict)
-    lives: np.ndarray | None = None
 
 
-class EnvBatch(ABC):
-    """Adapters step the envs. This class checks what they give, and keeps the episodes' scores."""
+class EnvBatch:
+    """Offers B env slots behind `reset`, `send` and `recv`, whatever the back end and its autoreset mode."""
 
-    spaces: Spaces  # known after `reset`, since only an env that has been reset shows whether it has masks
-
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, adapter: Adapter, spaces: Spaces, closers: Closers, terminal_on_life_loss: bool) -> None:
+        adapter.allocate(stored_leaves(spaces))
+        self.adapter = adapter
+        self.spaces = spaces  # final only after `reset`, which shows whether the info has masks
+        self.size = adapter.size
+        self.overlaps = adapter.overlaps
         self.first_slot = 0  # of this batch within its actor, for messages
-        self.terminal_on_life_loss = False
-        self.on_progress: Callable[[], None] = lambda: None
         self.episodes: dict[str, np.ndarray] = {}  # those that the last step ended
         self.faults: list[str] = []  # the caller takes them
-        self._returns, self._lengths = np.zeros(size), np.zeros(size)
+        self._closers = closers
+        self._terminal_on_life_loss = terminal_on_life_loss
+        self._has_fillers = adapter.description.autoreset_mode is AutoresetMode.NEXT_STEP
+        self._filler = np.zeros(self.size, bool)  # the slots whose next step only resets them
+        self._warned_of_fillers = False
+        self._returns = np.zeros(self.size)
+        self._lengths = np.zeros(self.size)
         self._lives: np.ndarray | None = None
         self._bad_streak: np.ndarray | None = None
         self._acted_blind: np.ndarray | None = None
 
-    @abstractmethod
-    def _reset(self, seed: int) -> Observations: ...
-
-    @abstractmethod
-    def send(self, actions: Any) -> None:
-        """Starts a step, with actions as `Actions.for_env` gives them."""
-
-    @abstractmethod
-    def _recv(self) -> Step: ...
-
-    @abstractmethod
-    def close(self) -> None: ...
-
     def reset(self, seed: int) -> Observations:
-        """Env i gets the seed `seed + i`."""
-        obs = self._reset(seed)
+        """Resets every env, and gives env i the seed `seed + i`."""
+        self.adapter.first_env = self.first_slot
+        infos = self.adapter.reset(list(range(seed, seed + self.size)), [None] * self.size)
+        if self.spaces.mask is None and any_has(infos, MASK):
+            self.spaces = Spaces(self.spaces.observation_space, self.spaces.action_space, "info", self.spaces.frames)
+        obs = self._observations(infos)
         self._acted_blind = self._clean(obs, np.arange(self.size))
         self._check_choices(obs)
         return obs
 
+    def send(self, actions: Any) -> None:
+        """Starts a step, with actions as `Actions.for_env` gives them."""
+        self.adapter.send(actions)
+
     def recv(self) -> Step:
-        step = self._recv()
+        """Finishes the step."""
+        infos, arrays = self.adapter.recv(), self.adapter.arrays
+        step = Step({}, arrays.rewards.copy(), arrays.terminated.copy(), arrays.truncated.copy(), ~self._filler)
         ended = step.terminated | step.truncated
-        self._score(step, ended)
+        cut = (step.truncated > step.terminated).nonzero()[0]
+        if self._has_fillers:
+            self._pass_fillers(step, ended)
+        step.obs = self._observations(infos)
+        if len(cut):
+            step.final_obs = self._final_observations(infos, step.obs, cut)
+        self._score(step, ended, infos)
         self._leave_out_bad_numbers(step, ended)
         self._check_choices(step.obs)
         if step.final_obs:
-            self._check_inside(step.final_obs, np.flatnonzero(step.truncated & ~step.terminated), "the final ")
-        if self.terminal_on_life_loss:
-            self._end_at_lost_lives(step, ended)
+            self._check_inside(step.final_obs, cut, "the final ")
+        if self._terminal_on_life_loss:
+            self._end_at_lost_lives(step, ended, infos)
         return step
 
-    def fault(self, slot: int, problem: object) -> EnvFault:
-        return EnvFault(f"env {self.first_slot + slot}: {problem}")
+    def close(self) -> None:
+        close_all(self._closers)
 
-    def _score(self, step: Step, ended: np.ndarray) -> None:
+    def _pass_fillers(self, step: Step, ended: np.ndarray) -> None:
+        """Ignores the steps that follow an episode's end, and notices an env whose steps there are real."""
+        if np.count_nonzero(self.adapter.arrays.has_final) or np.count_nonzero(ended & self._filler):
+            raise EnvFault(_UNDECLARED)
+        if np.count_nonzero(step.reward[self._filler]):
+            step.reward[self._filler] = 0
+            if not self._warned_of_fillers:
+                log.warning(f"the step after an episode's end has a reward, which is ignored. Perhaps {_UNDECLARED}")
+            self._warned_of_fillers = True
+        self._filler = ended
+
+    def _observations(self, infos: Infos) -> Observations:
+        obs, source = dict(self.adapter.arrays.observations.arrays), self.spaces.mask
+        if source == "method":
+            obs[MASK] = np.asarray(self.adapter.ask("action_masks", None, self.spaces.actions))
+        elif source == "info":
+            obs[MASK] = masks_in(infos, self.spaces.actions, ~self._filler)
+        elif source is None:
+            if any_has(infos, MASK):
+                raise EnvFault(f"step's info has an {MASK}, but reset's has none. Give it in both.")
+            return obs
+        if self._has_fillers:  # after an episode's last step no action matters, and none need be legal
+            obs[MASK] = obs[MASK] | (self._filler & self.spaces.actions.nothing_legal(obs[MASK]))[:, None]
+        return obs
+
+    def _final_observations(self, infos: Infos, obs: Observations, cut: np.ndarray) -> Observations:
+        arrays = self.adapter.arrays
+        if self._has_fillers:
+            return {key: array[cut] for key, array in obs.items()}
+        if not arrays.has_final[cut].all():
+            raise EnvFault('a vector env in SAME_STEP mode must give info["final_obs"] when it truncates an episode.')
+        final = {key: array[cut] for key, array in arrays.final_observations.arrays.items()}
+        if self.spaces.mask in ("info", "method"):
+            given = finals_of(infos) if any_has(infos, "final_info") else {}
+            final[MASK] = masks_in(given, self.spaces.actions, np.zeros(self.size, bool))[cut]
+        return final
+
+    def _score(self, step: Step, ended: np.ndarray, infos: Infos) -> None:
         self._returns += step.reward
         self._lengths += step.valid
         slots = ended.nonzero()[0]
         self.episodes = {}
         if len(slots):
-            self.episodes = {
-                "slot": slots + self.first_slot,
-                "return": self._returns[slots],
-                "length": self._lengths[slots],
-            }
-            self.episodes |= {f"info/{key}": values for key, values in step.final_info.items()}
+            self.episodes = {"slot": slots + self.first_slot, "return": self._returns[slots]}
+            self.episodes["length"] = self._lengths[slots]
+            if infos:
+                self.episodes |= number_columns(finals_of(infos), slots, self.size, "info/")
             self._returns[slots] = self._lengths[slots] = 0
 
+    def fault(self, slot: int, problem: object) -> EnvFault:
+        return EnvFault(f"env {self.first_slot + slot}: {problem}")
+
     def _leave_out_bad_numbers(self, step: Step, ended: np.ndarray) -> None:
-        """A step from or to an observation with a NaN or an infinity, or with such a reward, is no transition."""
+        """Marks as invalid each step from or to an observation with a NaN or an infinity, or with such a reward."""
         if self._acted_blind is None and not step.final_obs and _all_finite(step.reward, *step.obs.values()):
             self._bad_streak = None
             return
@@ -146,35 +198,26 @@ class EnvBatch(ABC):
         if MASK in obs and (empty := self.spaces.actions.nothing_legal(obs[MASK])).any():
             raise self.fault(int(empty.argmax()), "the action mask allows nothing. End the episode, or allow a no-op.")
 
-    def _end_at_lost_lives(self, step: Step, ended: np.ndarray) -> None:
-        if step.lives is None:
+    def _end_at_lost_lives(self, step: Step, ended: np.ndarray, infos: Infos) -> None:
+        lives = np.array(entry(infos, "lives", self.size), float)
+        playing = step.valid & ~ended
+        if np.isnan(lives[playing]).any():
             raise EnvFault("--terminal-on-life-loss needs `lives` in the env's info.")
         if self._lives is not None:
-            step.terminated = step.terminated | ((step.lives < self._lives) & step.valid & ~ended)
-        self._lives = np.where(ended, 0, step.lives)
+            step.terminated |= (lives < self._lives) & playing
+        self._lives = np.where(ended, 0, lives)
+
+
+def close_all(closers: Closers) -> None:
+    """Closes every env, even if one of them raises."""
+    with ExitStack() as closing:
+        while closers:
+            closing.callback(closers.pop(0))
 
 
 def _all_finite(*arrays: np.ndarray) -> bool:
-    """A quick look, which takes numbers whose squares overflow for infinite."""
+    """Returns quickly whether all values are finite. Numbers whose squares overflow count as infinite."""
     for array in arrays:
         if array.dtype.kind == "f" and not math.isfinite(np.vdot(flat := array.ravel("K"), flat)):
             return False
     return True
-
-
-def numbers_in(info: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:
-    """The numeric entries of one env's info, nested ones too."""
-    found: dict[str, float] = {}
-    for key, value in info.items():
-        if isinstance(value, Mapping):
-            found |= numbers_in(value, f"{prefix}{key}/")
-        elif isinstance(value, int | float) or (
-            getattr(value, "shape", None) == () and np.asarray(value).dtype.kind in "biuf"
-        ):
-            found[f"{prefix}{key}"] = float(value)
-    return found
-
-
-def columns_of(infos: list[dict[str, float]]) -> dict[str, np.ndarray]:
-    keys = dict.fromkeys(key for info in infos for key in info)
-    return {key: np.array([info.get(key, np.nan) for info in infos]) for key in keys}

@@ -1,4 +1,4 @@
-"""EnvPool's compiled envs as a Gymnasium vector env."""
+"""Presents EnvPool's compiled envs as a Gymnasium vector env."""
 
 from typing import Any
 
@@ -30,8 +30,8 @@ class EnvPool:
             self._pool = envpool.make_gymnasium(name, **settings)
         except TypeError as error:
             raise UsageError(f"EnvPool's {name}: {error}. See --env-kwargs.") from None
-        self.num_envs = num_envs
-        self.single_observation_space, self.single_action_space = self._pool.observation_space, self._pool.action_space
+        self.observation_space = self._pool.observation_space
+        self.action_space = self._pool.action_space
 
     def reset(self, seed: int) -> Any:
         return self._pool.reset()  # it takes its seed when it is made

@@ -20,13 +20,17 @@ class EnvMaker:
     env: str | Callable[..., Any]
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     wrappers: Sequence[Any] = ()
-    # Given to a factory only where it names them: rank, actor_id, device.
+    # A factory is given these only where it names them: rank, actor_id, device.
     offered: Mapping[str, Any] = field(default_factory=dict)
     sticky_actions: float = 0.0
     threads: int = 1
 
+    @property
+    def name(self) -> str:
+        return imports.name_of(self.env)
+
     def one(self) -> gym.Env:
-        """A single env, wrapped."""
+        """Makes a single env, wrapped."""
         source = self._source()
         if not isinstance(source, str):
             env = self._call(source)
@@ -36,18 +40,18 @@ class EnvMaker:
             env = self._registered(gym.make, source, disable_env_checker=True)
         if not isinstance(env, gym.Env):
             raise UsageError(
-                f"env {imports.name_of(self.env)} returned a {type(env).__name__}, not a gymnasium.Env. "
+                f"env {self.name} returned a {type(env).__name__}, not a gymnasium.Env. "
                 "A factory that returns a vector env must take `num_envs`."
             )
         return self._wrapped(env)
 
     def has_single_form(self) -> bool:
-        """Whether `one` can be called."""
+        """Returns whether `one` can be called."""
         source = self._source()
         return gym.spec(source).entry_point is not None if isinstance(source, str) else not self.is_vectorised()
 
     def takes(self, keyword: str, if_passed_on: bool) -> bool:
-        """A factory with **kwargs passes a keyword on to code that cannot be seen from here."""
+        """Returns whether the env takes a keyword. `if_passed_on` is the answer for a factory with **kwargs."""
         source = self._source()
         entry = (
             (gym.spec(source).entry_point or gym.spec(source).vector_entry_point) if isinstance(source, str) else source
@@ -56,7 +60,7 @@ class EnvMaker:
         return keyword in named or (if_passed_on and any(each.kind is each.VAR_KEYWORD for each in named.values()))
 
     def is_vectorised(self) -> bool:
-        """Whether `vector` can be called."""
+        """Returns whether `vector` can be called."""
         source = self._source()
         if not isinstance(source, str):
             return "num_envs" in imports.parameters(source)
@@ -72,7 +76,7 @@ class EnvMaker:
         return set(self.kwargs) <= set(imports.parameters(entry)) and not spec.additional_wrappers
 
     def vector(self, num_envs: int) -> Any:
-        """The env's own vectorised form: a Gymnasium vector env, or whatever the user's factory returns."""
+        """Makes the env's own vectorised form: a Gymnasium vector env, or whatever the user's factory returns."""
         source = self._source()
         if not isinstance(source, str):
             return self._wrapped(self._call(source, num_envs=num_envs))
@@ -82,7 +86,7 @@ class EnvMaker:
         return self._wrapped(self._registered(gym.make_vec, source, num_envs=num_envs, vectorization_mode=mode))
 
     def _source(self) -> str | Callable[..., Any]:
-        """A registered id, or a factory."""
+        """Returns a registered id, or a factory."""
         if not isinstance(self.env, str) or self.env.startswith(imports.UNIMPORTABLE):
             return imports.load(self.env, "env")
         where, _, name = self.env.rpartition(":")
@@ -107,7 +111,7 @@ class EnvMaker:
         try:
             inspect.signature(factory).bind(**arguments)
         except TypeError as error:
-            raise UsageError(f"cannot call env {imports.name_of(self.env)}: {error}. See --env-kwargs.") from None
+            raise UsageError(f"cannot call env {self.name}: {error}. See --env-kwargs.") from None
         except ValueError:
             pass  # a compiled callable with no signature
         return factory(**arguments)

@@ -6,7 +6,7 @@ import gymnasium as gym
 
 
 class Registration:
-    """Being unpickled, it registers the id in that process."""
+    """Registers the id in the process that unpickles it."""
 
     def __init__(self, env: object) -> None:
         # Any process finds the others by their names.

@@ -7,15 +7,16 @@ from actorlearner.envs.batch import EnvBatch, Step
 
 
 class Overlapped:
-    """`send` and `recv` for a batch that would do its work in `recv`. It gains where the env releases the GIL."""
+    """Starts at `send` the work that a batch would do in `recv`. It gains where the env releases the GIL."""
 
     def __init__(self, batch: EnvBatch) -> None:
         self._batch = batch
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="envs")
         self._step: Future[Step] | None = None
         # The caller's hook belongs to the caller's thread, so progress is counted here and passed on from `recv`.
-        self._report, self._moved = batch.on_progress, False
-        batch.on_progress = self._note_progress
+        self._report = batch.adapter.on_progress
+        self._moved = False
+        batch.adapter.on_progress = self._note_progress
 
     def _note_progress(self) -> None:
         self._moved = True

@@ -8,9 +8,9 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from actorlearner.config.schema import EnvConfig
+from actorlearner.envs.adapters.plain import PlainAdapter
 from actorlearner.envs.backends import close_in_time, open_batch
 from actorlearner.envs.batch import EnvBatch, Observations
-from actorlearner.envs.native import NativeBatch
 from actorlearner.spaces import Spaces
 from actorlearner.spaces.description import walk
 from actorlearner.spaces.observations import MASK
@@ -23,7 +23,8 @@ def check(config: EnvConfig, size: int, say: Callable[[str], None]) -> int:
     with _opened(config, size) as envs:
         obs = envs.reset(0)
         spaces, rng = envs.spaces, np.random.default_rng(0)
-        kind = f"a vector env in {envs.mode.name} mode" if isinstance(envs, NativeBatch) else "plain envs in a loop"
+        mode = envs.adapter.description.autoreset_mode.name
+        kind = "plain envs in a loop" if isinstance(envs.adapter, PlainAdapter) else f"a vector env in {mode} mode"
         say(f"{spaces}\nback end: {kind}")
         trace, returns, steps, spent = [_copy(obs)], [], 0, 0.0
         notes: dict[str, None] = {}

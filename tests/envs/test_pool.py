@@ -9,8 +9,8 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AutoresetMode
 
 from actorlearner.envs import ProcessVectorEnv
+from actorlearner.envs.adapters import infos
 from actorlearner.envs.make import EnvMaker
-from actorlearner.envs.pool import infos
 from actorlearner.errors import EnvFault, UsageError
 from tests.envs.pool_envs import Clock, Clocks, Nested
 
@@ -116,7 +116,8 @@ def test_nested_spaces_travel_by_key_through_memory_or_pipes(pool, monkeypatch, 
             r'env 2: observation\["lidar"\] has shape \(1,\), but its space says \(3,\)',
         ),
         ({"radar": np.zeros(3, np.uint8)}, r'env 2: observation\["lidar"\] is missing'),
-        ({"lidar": np.full(3, 0.5)}, "do not fit its space's uint8"),
+        ({"lidar": np.full(3, 0.5)}, "holds 0.5, but its space says uint8"),
+        ({"lidar": np.full(3, 300)}, "do not fit its space's uint8"),
     ],
 )
 def test_a_wrong_observation_is_named(pool, observation, message):

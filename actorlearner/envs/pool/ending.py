@@ -4,7 +4,7 @@ import threading
 import traceback
 from collections import deque
 
-from actorlearner.envs.pool.host import Closers
+from actorlearner.envs.adapters.adapter import Closers
 
 _IN_TURN_SECONDS = 1.0
 

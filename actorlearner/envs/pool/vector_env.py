@@ -1,4 +1,4 @@
-"""The pool as a Gymnasium vector env."""
+"""Presents the worker pool as a Gymnasium vector env."""
 
 from collections.abc import Sequence
 from numbers import Integral
@@ -8,14 +8,13 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from actorlearner.envs.pool.columns import objects
-from actorlearner.envs.pool.infos import Info, joined
-from actorlearner.envs.pool.pool import EnvSource, Pool
+from actorlearner.envs.adapters.infos import Info
+from actorlearner.envs.pool.pool import EnvSource, WorkerPool
 from actorlearner.errors import UsageError
 
 
 class ProcessVectorEnv(VectorEnv):
-    """`num_workers` processes with `envs_per_worker` envs each. See docs/vector-envs.md.
+    """Runs `num_workers` processes with `envs_per_worker` envs each. See docs/vector-envs.md.
 
     `env` is a Gymnasium id, an import path or a factory. Each worker hosts a natively vectorised batch where there is
     one, and a loop of plain envs otherwise. `autoreset_mode` is for plain envs: a native batch keeps its own.
@@ -30,10 +29,11 @@ class ProcessVectorEnv(VectorEnv):
         *,
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
     ) -> None:
-        self._pool = Pool(env, num_workers, envs_per_worker, AutoresetMode(autoreset_mode), for_sb3=False)
+        self._pool = WorkerPool(env, num_workers, envs_per_worker, AutoresetMode(autoreset_mode), "gymnasium")
         found = self._pool.description
-        self.num_envs = self._pool.num_envs
-        self.single_observation_space, self.single_action_space = found.observation_space, found.action_space
+        self.num_envs = self._pool.size
+        self.single_observation_space = found.observation_space
+        self.single_action_space = found.action_space
         self.observation_space = batch_space(found.observation_space, self.num_envs)
         self.action_space = batch_space(found.action_space, self.num_envs)
         self.autoreset_mode = found.autoreset_mode
@@ -44,7 +44,7 @@ class ProcessVectorEnv(VectorEnv):
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, Info]:
-        """Env i gets `seed + i` or `seed[i]`. `options["reset_mask"]` chooses the envs to reset."""
+        """Resets the envs in `options["reset_mask"]`, or all of them. Env i gets `seed + i` or `seed[i]`."""
         seeds: list[int | None]
         if seed is None:
             seeds = [None] * self.num_envs
@@ -58,41 +58,41 @@ class ProcessVectorEnv(VectorEnv):
             mask = np.asarray(options.pop("reset_mask"))
             if mask.shape != (self.num_envs,) or mask.dtype != bool:
                 raise UsageError(f"reset_mask is {mask.dtype} {mask.shape}. Give {self.num_envs} booleans.")
-        infos = self._pool.reset(seeds, [options] * self.num_envs, mask)
-        return self._pool.table.observations.read(), joined(infos, self._pool.envs_per_worker)
+        info = self._pool.reset(seeds, [options] * self.num_envs, mask)
+        return self._pool.observations(), info
 
     def step_async(self, actions: Any) -> None:
         """Starts a step and returns at once. `actions` may be changed afterwards."""
-        self._pool.step_async(actions)
+        self._pool.send(actions)
 
     def step_wait(self, timeout: float | None = None) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, Info]:
         """Finishes the step. After a `multiprocessing.TimeoutError` it may be called again."""
-        info = joined(self._pool.step_wait(timeout), self._pool.envs_per_worker)
-        table = self._pool.table
-        if table.has_final.any():
-            rows = np.flatnonzero(table.has_final)
-            info["final_obs"], info["_final_obs"] = np.full(self.num_envs, None), table.has_final.copy()
-            info["final_obs"][rows] = objects(table.final_observations.read_rows(rows))
-        return table.observations.read(), table.rewards.read(), table.terminated.read(), table.truncated.read(), info
+        info, arrays = self._pool.recv(timeout), self._pool.arrays
+        if arrays.has_final.any():
+            info["final_obs"], info["_final_obs"] = np.full(self.num_envs, None), arrays.has_final.copy()
+            for env, final in self._pool.final_observations():
+                info["final_obs"][env] = final
+        return self._pool.observations(), arrays.rewards.copy(), arrays.terminated.copy(), arrays.truncated.copy(), info
 
     def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, Info]:
         self.step_async(actions)
         return self.step_wait()
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Each env's result of the method `name`, or its attribute if that cannot be called."""
+        """Returns each env's result of the method `name`, or its attribute if that cannot be called."""
         return tuple(self._pool.ask("call", None, name, args, kwargs))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return self.call(name)
 
     def has_attr(self, name: str) -> bool:
-        """Whether every env has it."""
+        """Returns whether every env has it."""
         return all(self._pool.ask("has_attr", None, name))
 
     def set_attr(self, name: str, values: Any) -> None:
-        """A list or tuple holds one value for each env. Anything else goes to all."""
-        self._pool.set_attr(None, name, values if isinstance(values, list | tuple) else [values] * self.num_envs)
+        """Sets an attribute. A list or tuple holds one value for each env, and anything else goes to all."""
+        each = values if isinstance(values, list | tuple) else [values] * self.num_envs
+        self._pool.ask("set_attr", None, name, each=each)
 
     def render(self) -> tuple[Any, ...]:
         return tuple(self._pool.ask("render", None))

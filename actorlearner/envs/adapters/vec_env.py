@@ -1,28 +1,24 @@
-"""Hosts a Stable-Baselines3 VecEnv. It is known by its methods, so that nothing here imports torch."""
+"""Adapts a Stable-Baselines3 VecEnv. It is known by its methods, so that nothing here imports torch."""
 
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from actorlearner.envs.pool.host import Description, Host, NoSuchAttribute, Options, Seeds, layers
-from actorlearner.envs.pool.infos import Info
-from actorlearner.envs.pool.table import Table
+from actorlearner.envs.adapters.adapter import EnvDescription, LocalAdapter, NoSuchAttribute, Options, Seeds, layers
+from actorlearner.envs.adapters.infos import Info
 from actorlearner.errors import UsageError
 
 
-def is_vec_env(env: Any) -> bool:
-    return hasattr(env, "env_method") and hasattr(env, "step_wait")
+class VecEnvAdapter(LocalAdapter):
+    def __init__(self, env: Any, size: int, for_training: bool) -> None:
+        spaces = env.observation_space, env.action_space
+        drawing = getattr(env, "metadata", {}), getattr(env, "render_mode", None)
+        super().__init__(size, EnvDescription(*spaces, AutoresetMode.SAME_STEP, *drawing), for_training)
+        self._env = env
+        self._inner = layers(env, "venv")[-1]
 
-
-class HostedVecEnv(Host):
-    def __init__(self, env: Any) -> None:
-        self._env, self._inner = env, layers(env, "venv")[-1]
-        mode = AutoresetMode.SAME_STEP
-        metadata, render_mode = getattr(env, "metadata", {}), getattr(env, "render_mode", None)
-        self.description = Description(env.observation_space, env.action_space, mode, metadata, render_mode)
-
-    def reset(self, table: Table, seeds: Seeds, options: Options, mask: np.ndarray | None) -> list[Info]:
+    def reset(self, seeds: Seeds, options: Options, mask: np.ndarray | None = None) -> list[Info]:
         if mask is not None:
             raise UsageError("a Stable-Baselines3 VecEnv cannot reset some of its envs. Leave out `reset_mask`.")
         if seeds[0] is not None:
@@ -31,23 +27,23 @@ class HostedVecEnv(Host):
             self._inner._seeds = seeds  # VecEnv has no public way to give each env a seed of one's choice
         if any(options):
             self._env.set_options([each or {} for each in options])
-        table.observations.write(self._env.reset())
-        return [self._reset_info(row) for row in range(len(seeds))]
+        self.arrays.observations.write(self._env.reset())
+        return [self._reset_info(row) for row in range(self.size)]
 
-    def step(self, table: Table) -> list[Info]:
-        observations, rewards, dones, given = self._env.step(table.actions.read())
-        table.observations.write(observations)
-        dones = np.asarray(dones, bool)
-        truncated = np.zeros_like(dones)
+    def recv(self) -> list[Info]:
+        arrays = self.arrays
+        observations, rewards, dones, given = self._env.step(self._actions)
+        arrays.observations.write(observations)
+        arrays.write_outcomes(rewards, dones, np.zeros(self.size))
         infos = list(given)
         for row in np.flatnonzero(dones).tolist():
             info = dict(infos[row])
-            truncated[row] = info.pop("TimeLimit.truncated", False)
+            if info.pop("TimeLimit.truncated", False):
+                arrays.terminated[row], arrays.truncated[row] = False, True
             if (final := info.pop("terminal_observation", None)) is not None:
-                table.final_observations.write_row(row, final)
-                table.has_final[row] = True
+                arrays.final_observations.write_row(row, final)
+                arrays.has_final[row] = True
             infos[row] = {**self._reset_info(row), "final_info": info}
-        table.write_outcomes(rewards, dones & ~truncated, truncated)
         return infos
 
     def _reset_info(self, row: int) -> Info:
@@ -64,10 +60,9 @@ class HostedVecEnv(Host):
 
     def set_attr(self, rows: list[int], name: str, values: list[Any]) -> None:
         if all(value is values[0] for value in values):
-            self._env.set_attr(name, values[0], rows)
-        else:
-            for row, value in zip(rows, values, strict=True):
-                self._env.set_attr(name, value, [row])
+            return self._env.set_attr(name, values[0], rows)
+        for row, value in zip(rows, values, strict=True):
+            self._env.set_attr(name, value, [row])
 
     def call(self, rows: list[int], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         try:

@@ -1,0 +1,146 @@
+"""Infos have two forms: a list of each env's dict, and Gymnasium's dict of arrays with a `_key` mask for each key."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from actorlearner.envs.adapters.step_arrays import object_array
+
+Info = dict[Any, Any]
+Infos = Info | list[Info]
+
+
+def batched(infos: Infos, count: int) -> Info:
+    """Returns Gymnasium's form, with every mask present."""
+    batch: Info = {}
+    if not isinstance(infos, list):
+        for key, column, mask in _entries(infos, count):
+            batch[key] = batched(column, count) if isinstance(column, dict) else column
+            batch[f"_{key}"] = mask
+        return batch
+    found: dict[Any, dict[int, Any]] = {}
+    for row, info in enumerate(infos):
+        for key, value in info.items():
+            found.setdefault(key, {})[row] = value
+    for key, values in found.items():
+        rows = list(values)
+        if all(isinstance(value, dict) for value in values.values()):
+            batch[key] = batched([values.get(row, {}) for row in range(count)], count)
+        else:
+            column = _stacked(list(values.values()))
+            batch[key] = _blank(column, count)
+            batch[key][rows] = column
+        batch[f"_{key}"] = np.zeros(count, bool)
+        batch[f"_{key}"][rows] = True
+    return batch
+
+
+def per_env(infos: Infos, count: int) -> list[Info]:
+    """Returns a dict for each env."""
+    if isinstance(infos, list):
+        return infos
+    split: list[Info] = [{} for _ in range(count)]
+    for key, column, mask in _entries(infos, count):
+        if isinstance(column, dict):
+            values = per_env(column, count)
+        else:
+            values = column.tolist() if column.ndim == 1 else list(column.copy())
+        for row in np.flatnonzero(mask).tolist():
+            split[row][key] = values[row]
+    return split
+
+
+def joined(batches: list[Info], count: int) -> Info:
+    """Joins the results of `batched`, for `count` envs each, end to end."""
+    whole: Info = {}
+    for key in dict.fromkeys(key for batch in batches for key in batch):
+        given = [batch[key] for batch in batches if key in batch]
+        if all(isinstance(part, dict) for part in given):
+            whole[key] = joined([batch.get(key, {}) for batch in batches], count)
+        elif not any(isinstance(part, dict) for part in given) and len({part.shape for part in given}) == 1:
+            whole[key] = np.concatenate([batch[key] if key in batch else _blank(given[0], count) for batch in batches])
+        else:
+            parts = [batch.get(key, [None] * count) for batch in batches]
+            whole[key] = object_array([v for p in parts for v in (per_env(p, count) if isinstance(p, dict) else p)])
+    return whole
+
+
+def entry(infos: Infos, key: str, count: int) -> Any:
+    """Returns the batch of values under `key`, or else a list of them with None for each env that lacks it."""
+    if not isinstance(infos, list):
+        if key in infos and (f"_{key}" not in infos or infos[f"_{key}"].all()):
+            return infos[key]
+        infos = per_env({name: infos[name] for name in (key, f"_{key}") if name in infos}, count)
+    return [info.get(key) for info in infos]
+
+
+def any_has(infos: Infos, key: str) -> bool:
+    """Returns whether any env's info has the key."""
+    return any(infos) and any(key in info for info in infos) if isinstance(infos, list) else key in infos
+
+
+def finals_of(infos: Infos) -> Infos:
+    """Returns the infos of the step itself, in place of those that ended envs gave when they were reset."""
+    if isinstance(infos, list):
+        return [info.get("final_info", info) for info in infos]
+    final = infos.get("final_info", infos)
+    return final if isinstance(final, Mapping) else [each or {} for each in final]  # type: ignore[return-value]
+
+
+def numbers_in(info: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:
+    """Returns the numeric entries of one env's info, nested ones too."""
+    found: dict[str, float] = {}
+    for key, value in info.items():
+        if isinstance(value, int | float) or (
+            getattr(value, "shape", None) == () and np.asarray(value).dtype.kind in "biuf"
+        ):
+            found[f"{prefix}{key}"] = float(value)
+        elif isinstance(value, Mapping):
+            found |= numbers_in(value, f"{prefix}{key}/")
+    return found
+
+
+def number_columns(infos: Infos, rows: np.ndarray, count: int, prefix: str = "") -> dict[str, np.ndarray]:
+    """Returns the numeric entries of the envs in `rows`, with NaN where an env lacks the key."""
+    if isinstance(infos, list):
+        each = [numbers_in(infos[row], prefix) for row in rows.tolist()]
+        keys = dict.fromkeys(key for numbers in each for key in numbers)
+        return {key: np.array([numbers.get(key, np.nan) for numbers in each]) for key in keys}
+    found: dict[str, np.ndarray] = {}
+    for key, values in infos.items():
+        if str(key).startswith("_") or key in ("env_id", "players"):  # ALE's and EnvPool's own bookkeeping
+            continue
+        if isinstance(values, dict):
+            found |= number_columns(values, rows, count, f"{prefix}{key}/")
+        elif isinstance(values, np.ndarray) and values.shape == (count,) and values.dtype.kind in "biuf":
+            present = infos[f"_{key}"][rows] if f"_{key}" in infos else True
+            found[f"{prefix}{key}"] = np.where(present, values[rows].astype(float), np.nan)
+    return found
+
+
+def _entries(batch: Info, count: int) -> Iterator[tuple[Any, Any, np.ndarray]]:
+    """Yields each key with its rows and mask. A value that has no row for each env speaks for all of them."""
+    masks = {f"_{key}" for key in batch}
+    for key, value in batch.items():
+        if key in masks:
+            continue
+        if isinstance(value, list | tuple) and len(value) == count:
+            value = _stacked(list(value))
+        elif not isinstance(value, dict) and getattr(value, "shape", ())[:1] != (count,):
+            value = _stacked([value] * count)
+        mask = np.asarray(batch[f"_{key}"], bool) if f"_{key}" in batch else np.ones(count, bool)
+        yield key, value if isinstance(value, dict) else np.asarray(value), mask
+
+
+def _stacked(values: list[Any]) -> np.ndarray:
+    if all(isinstance(value, int | float | np.number | np.bool_) for value in values):
+        return np.array(values)
+    if all(isinstance(value, np.ndarray) and value.shape == values[0].shape for value in values):
+        return np.stack(values)
+    return object_array(values)
+
+
+def _blank(like: np.ndarray, count: int) -> np.ndarray:
+    shape = (count, *like.shape[1:])
+    return np.full(shape, None) if like.dtype.hasobject else np.zeros(shape, like.dtype)

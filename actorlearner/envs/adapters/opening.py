@@ -1,0 +1,111 @@
+"""Makes envs in this process, and chooses the adapter for what has been made."""
+
+from collections.abc import Callable
+from copy import deepcopy
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector.utils import batch_space
+
+from actorlearner.envs.adapters.adapter import Adapter, Closers
+from actorlearner.envs.adapters.plain import PlainAdapter
+from actorlearner.envs.adapters.step_arrays import all_leaves
+from actorlearner.envs.adapters.vec_env import VecEnvAdapter
+from actorlearner.envs.adapters.vector import GatheredAdapter, VectorAdapter
+from actorlearner.envs.make import EnvMaker
+from actorlearner.errors import UsageError
+
+_TRIAL_STEPS = 32
+
+
+def open_plain(
+    maker: EnvMaker,
+    size: int,
+    closers: Closers,
+    mode: AutoresetMode,
+    for_training: bool,
+    on_progress: Callable[[], None] = lambda: None,
+) -> PlainAdapter:
+    """Makes `size` single envs."""
+    envs = []
+    for _ in range(size):
+        envs.append(maker.one())
+        closers.append(envs[-1].close)
+        on_progress()
+    return PlainAdapter(envs, mode, for_training)
+
+
+def open_vector(maker: EnvMaker, size: int, closers: Closers, for_training: bool) -> Adapter:
+    """Makes the env's own vectorised form."""
+    env = maker.vector(size)
+    if hasattr(env, "close"):
+        closers.append(env.close)
+    has_spaces = hasattr(env, "single_observation_space") or (hasattr(env, "num_envs") and hasattr(env, "action_space"))
+    if not has_spaces or getattr(env, "num_envs", size) != size:
+        raise UsageError(
+            f"env {maker.name} takes `num_envs`, but for num_envs={size} it returned a {type(env).__name__} with "
+            f"num_envs={getattr(env, 'num_envs', None)}. Return a gymnasium.vector.VectorEnv of the size asked for."
+        )
+    if hasattr(env, "env_method") and hasattr(env, "step_wait"):
+        return VecEnvAdapter(env, size, for_training)
+    inner = getattr(env, "unwrapped", None)
+    gathers = isinstance(inner, SyncVectorEnv | AsyncVectorEnv) or (for_training and hasattr(inner, "call"))
+    adapter = (GatheredAdapter if gathers else VectorAdapter)(env, size, for_training)
+    if for_training and adapter.description.autoreset_mode is AutoresetMode.DISABLED:
+        adapter.reset_as_they_end()
+    return adapter
+
+
+def open_same_step(maker: EnvMaker, size: int, closers: Closers) -> Adapter:
+    """Makes a vectorised env in some form that gives no filler steps, for a trainer that cannot leave them out."""
+    adapter = open_vector(maker, size, closers, for_training=False)
+    if (mode := adapter.description.autoreset_mode) is AutoresetMode.SAME_STEP:
+        return adapter
+    assert isinstance(adapter, VectorAdapter)
+    if type(adapter.env) in (SyncVectorEnv, AsyncVectorEnv):
+        adapter.reset_as_they_end()
+        return adapter
+    resets_in_part = _honours_reset_mask(adapter)
+    while closers:  # the trial has spoiled the batch
+        closers.pop()()
+    if resets_in_part:
+        fresh = open_vector(maker, size, closers, for_training=False)
+        assert isinstance(fresh, VectorAdapter)
+        fresh.reset_as_they_end()
+        return fresh
+    if maker.has_single_form():
+        return open_plain(maker, size, closers, AutoresetMode.SAME_STEP, for_training=False)
+    raise UsageError(
+        f"env {maker.name} ({type(adapter.env).__name__}) is in {mode.name} autoreset mode and does not honour "
+        "`reset_mask`, so Stable-Baselines3 would train on steps that are no transitions. Make it with "
+        'AutoresetMode.SAME_STEP, support reset(options={"reset_mask": ...}), or pass a factory of single envs.'
+    )
+
+
+def _honours_reset_mask(adapter: Adapter) -> bool:
+    """Tries partial resets, since some batches accept a `reset_mask` and reset every env all the same."""
+    adapter.allocate(all_leaves(adapter.description.observation_space))
+    size, observations = adapter.size, adapter.arrays.observations.arrays
+
+    def unchanged(earlier: dict[str, np.ndarray], rows: np.ndarray) -> bool:
+        return all(np.array_equal(earlier[key][rows], observations[key][rows]) for key in observations)
+
+    actions = batch_space(adapter.description.action_space, size)
+    actions.seed(0)
+    adapter.reset(list(range(size)), [None] * size)
+    moved = size == 1
+    for _ in range(_TRIAL_STEPS):
+        before = deepcopy(observations)
+        adapter.send(actions.sample())
+        adapter.recv()
+        after, ended = deepcopy(observations), adapter.arrays.ended()
+        kept = ~ended & (np.arange(size) > 0)
+        # An env that stands still would look the same after a reset, and one that has ended is reset anyway.
+        moved = moved or not unchanged(before, kept) or bool(ended.all())
+        try:
+            adapter.reset([None] * size, [None] * size, ~kept)
+        except Exception:
+            return False
+        if not unchanged(after, kept):
+            return False
+    return moved

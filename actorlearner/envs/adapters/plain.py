@@ -1,0 +1,116 @@
+"""Adapts plain Gymnasium envs, which are stepped one after another in any autoreset mode."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from actorlearner.envs.adapters.adapter import EnvDescription, LocalAdapter, NoSuchAttribute, Options, Seeds, layers
+from actorlearner.envs.adapters.infos import Info
+from actorlearner.envs.adapters.step_arrays import split_rows
+from actorlearner.errors import EnvFault, UsageError
+
+
+class PlainAdapter(LocalAdapter):
+    def __init__(self, envs: list[gym.Env], mode: AutoresetMode, for_training: bool) -> None:
+        env = envs[0]
+        description = EnvDescription(env.observation_space, env.action_space, mode, env.metadata, env.render_mode)
+        super().__init__(len(envs), description, for_training)
+        self.envs = envs
+        self._ended: set[int] = set()  # the envs that wait for a reset, outside SAME_STEP mode
+
+    def reset(self, seeds: Seeds, options: Options, mask: np.ndarray | None = None) -> list[Info]:
+        infos: list[Info] = [{} for _ in self.envs]
+        try:
+            for row in range(self.size) if mask is None else np.flatnonzero(mask).tolist():
+                chosen = {} if options[row] is None else {"options": deepcopy(options[row])}
+                observation, infos[row] = self._reset_one(row, seed=seeds[row], **chosen)
+                self.arrays.observations.write_row(row, observation)
+                self.on_progress()
+        except Exception as error:
+            raise self._located(error, "reset", row)  # noqa: B904
+        return infos
+
+    def recv(self) -> list[Info]:
+        arrays, ended, progress = self.arrays, self._ended, self.on_progress
+        for flags in (arrays.terminated, arrays.truncated, arrays.has_final):
+            flags.fill(False)
+        # One array is the usual observation, and a call of `write_row` can cost a tenth of a step.
+        leaf, *others = arrays.observations.leaves
+        column, shape = arrays.observations.arrays[leaf.key], None if others else leaf.shape
+        dtype = np.dtype(leaf.dtype.type)  # NumPy's own instance, which one that has been pickled is not
+        actions = split_rows(self.description.action_space, self._actions, self.size)
+        rewards, infos = [], []
+        try:
+            for row, (env, action) in enumerate(zip(self.envs, actions, strict=True)):
+                result = self._filler_step(row) if ended and row in ended else env.step(action)
+                try:
+                    observation, reward, terminated, truncated, info = result
+                    rewards.append(reward if type(reward) is float else np.asarray(reward, float).item())
+                except (ValueError, TypeError):
+                    raise EnvFault("step must return (observation, one reward, terminated, truncated, info).") from None
+                if terminated or truncated:
+                    arrays.terminated[row], arrays.truncated[row] = bool(terminated), bool(truncated)
+                    observation, info = self._end_episode(row, observation, info)
+                if type(observation) is np.ndarray and observation.dtype is dtype and observation.shape == shape:
+                    column[row] = observation
+                else:
+                    arrays.observations.write_row(row, observation)
+                infos.append(info)
+                progress()
+        except Exception as error:
+            raise self._located(error, "step", row)  # noqa: B904
+        arrays.rewards[:] = rewards
+        return infos
+
+    def _reset_one(self, row: int, **arguments: Any) -> tuple[Any, Info]:
+        self._ended.discard(row)
+        result = self.envs[row].reset(**arguments)
+        if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping)):
+            raise EnvFault("reset must return (observation, info).")
+        return result
+
+    def _end_episode(self, row: int, observation: Any, info: Info) -> tuple[Any, Info]:
+        if self.description.autoreset_mode is not AutoresetMode.SAME_STEP:
+            self._ended.add(row)
+            return observation, info
+        # Both are copied before the reset, which may overwrite them in place.
+        if not (self.for_training and self.arrays.terminated[row]):
+            self.arrays.final_observations.write_row(row, observation)
+            self.arrays.has_final[row] = True
+        final_info = self._final_info(row, info)
+        observation, info = self._reset_one(row)
+        return observation, {**info, "final_info": final_info}
+
+    def _filler_step(self, row: int) -> tuple[Any, ...]:
+        if self.description.autoreset_mode is AutoresetMode.DISABLED:
+            raise UsageError(
+                f"env {self.first_env + row} has ended and autoreset is disabled. "
+                'Call reset(options={"reset_mask": terminated | truncated}) before the next step.'
+            )
+        observation, info = self._reset_one(row)
+        return observation, 0.0, False, False, info
+
+    def _located(self, error: Exception, method: str, row: int) -> Exception:
+        """Returns the error, made to say which env it came from."""
+        if isinstance(error, EnvFault):
+            error.args = (f"env {self.first_env + row}: {error}",)
+        else:
+            error.add_note(f"(in the {method} of env {self.first_env + row})")
+        return error
+
+    def get_attr(self, rows: list[int], name: str) -> list[Any]:
+        try:
+            return [self.envs[row].get_wrapper_attr(name) for row in rows]
+        except AttributeError as error:
+            raise NoSuchAttribute(f"the env has no attribute {name!r}: {error}") from None
+
+    def set_attr(self, rows: list[int], name: str, values: list[Any]) -> None:
+        for row, value in zip(rows, values, strict=True):
+            self.envs[row].set_wrapper_attr(name, value)
+
+    def is_wrapped(self, rows: list[int], wrapper: type) -> list[bool]:
+        return [any(isinstance(layer, wrapper) for layer in layers(self.envs[row])) for row in rows]

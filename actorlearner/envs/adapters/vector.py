@@ -1,0 +1,205 @@
+"""Adapts envs that are vectorised already, in any of Gymnasium's autoreset modes."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+
+from actorlearner.envs.adapters.adapter import EnvDescription, LocalAdapter, NoSuchAttribute, Options, Seeds, layers
+from actorlearner.envs.adapters.infos import Info, Infos, per_env
+from actorlearner.envs.adapters.step_arrays import lists_rows
+from actorlearner.errors import UsageError
+from actorlearner.spaces.actions import Actions
+from actorlearner.spaces.observations import Leaf
+
+_STEP_HALVES = (("step_async", "step_wait"), ("send", "recv"))
+
+
+class VectorAdapter(LocalAdapter):
+    """Steps a batch in its own mode, until `reset_as_they_end` is called."""
+
+    def __init__(self, env: Any, size: int, for_training: bool) -> None:
+        description = EnvDescription(
+            env.single_observation_space if hasattr(env, "single_observation_space") else env.observation_space,
+            env.single_action_space if hasattr(env, "single_action_space") else env.action_space,
+            _autoreset_mode(env),
+            getattr(env, "metadata", {}),
+            getattr(env, "render_mode", None),
+        )
+        super().__init__(size, description, for_training)
+        self.env = env
+        self._resets_in_part = False
+        # The halves are looked up on the class, since a wrapper that passes unknown names on would be skipped.
+        halves = [pair for pair in _STEP_HALVES if for_training and all(hasattr(type(env), name) for name in pair)]
+        self._halves = [getattr(env, name) for name in halves[0]] if halves else []
+        self.overlaps = bool(halves)
+
+    def reset_as_they_end(self) -> None:
+        """Turns the batch into a SAME_STEP one. It must honour `reset_mask`."""
+        self._resets_in_part = True
+        self.description.autoreset_mode = AutoresetMode.SAME_STEP
+
+    def allocate(self, leaves: list[Leaf]) -> None:
+        super().allocate(leaves)
+        self.arrays.observations.borrows = self.for_training and not self._resets_in_part
+
+    def reset(self, seeds: Seeds, options: Options, mask: np.ndarray | None = None) -> Infos:
+        if not _all_equal(options):
+            raise UsageError("the envs of a natively vectorised batch share their reset options. Give all the same.")
+        shared = options[0] if mask is None else {**(options[0] or {}), "reset_mask": mask}
+        observations, info = self._seeded_reset(seeds, {} if shared is None else {"options": shared})
+        self.arrays.observations.write(observations)
+        return info
+
+    def _seeded_reset(self, seeds: Seeds, arguments: dict[str, Any]) -> tuple[Any, Info]:
+        first = seeds[0]
+        if seeds == ([None] * self.size if first is None else list(range(first, first + self.size))):
+            return self.env.reset(seed=first, **arguments)
+        # Gymnasium's own batches take a list and ALE an array. One with a single generator takes neither.
+        for form in (list, np.array):
+            try:
+                return self.env.reset(seed=form(seeds), **arguments)
+            except (TypeError, gym.error.Error):
+                continue
+        mixed = np.random.SeedSequence([seed for seed in seeds if seed is not None]).generate_state(1)[0]
+        return self.env.reset(seed=int(mixed) >> 1, **arguments)
+
+    def send(self, actions: Any) -> None:
+        self._actions = actions
+        if self.overlaps:
+            self._halves[0](actions)
+
+    def recv(self) -> Infos:
+        result = self._halves[1]() if self.overlaps else self.env.step(self._actions)
+        observations, rewards, terminated, truncated, info = result
+        self.arrays.observations.write(observations)
+        self.arrays.write_outcomes(rewards, terminated, truncated)
+        if "final_obs" in info:
+            info = dict(info)
+            self._write_finals(info.pop("final_obs"), info.pop("_final_obs", True))  # ALE gives every row and no mask
+        elif self._resets_in_part and (ended := self.arrays.ended()).any():
+            self._write_finals(observations, True)
+            return self._reset_ended(ended, per_env(info, self.size))
+        return info
+
+    def _write_finals(self, finals: Any, given: Any) -> None:
+        rows = (self._finals_to_keep() & given).nonzero()[0]
+        self.arrays.has_final[rows] = True
+        if lists_rows(finals):
+            for row in rows.tolist():
+                self.arrays.final_observations.write_row(row, finals[row])
+        elif len(rows):
+            self.arrays.final_observations.write(finals, rows)
+
+    def _reset_ended(self, ended: np.ndarray, infos: list[Info]) -> list[Info]:
+        finals = {row: self._final_info(row, infos[row]) for row in np.flatnonzero(ended).tolist()}
+        observations, info = self.env.reset(options={"reset_mask": ended.copy()})
+        self.arrays.observations.write(observations, ended)
+        fresh = per_env(info, self.size)
+        return [{**fresh[row], "final_info": finals[row]} if row in finals else infos[row] for row in range(self.size)]
+
+    def get_attr(self, rows: list[int], name: str) -> list[Any]:
+        if name in ("observation_space", "action_space", "render_mode"):
+            return [getattr(self.description, name)] * len(rows)
+        return self._rows_of(self._attribute(name), rows, list)
+
+    def set_attr(self, rows: list[int], name: str, values: list[Any]) -> None:
+        owner = (self._owners(name) or [self.env])[0]
+        current: Any = getattr(owner, name, None)
+        if self._has_rows(current, list):
+            for row, value in zip(rows, values, strict=True):
+                current[row] = value
+        elif len(set(rows)) == self.size and _all_equal(values):
+            setattr(owner, name, values[0])
+        else:
+            raise UsageError(
+                f"{name!r} is shared by the {self.size} envs of a natively vectorised batch. "
+                "Give all of them the same value, or make it an array with a row for each env."
+            )
+
+    def call(self, rows: list[int], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        if not callable(method := self._attribute(name)):
+            return self.get_attr(rows, name)
+        return self._rows_of(method(*args, **kwargs), rows, (list, tuple))
+
+    def action_masks(self, rows: list[int], actions: Actions) -> Any:
+        if not self._owners("action_masks"):
+            return super().action_masks(rows, actions)
+        masks = found() if callable(found := self._attribute("action_masks")) else found
+        if lists_rows(masks):
+            return [actions.flat_mask(masks[row]) for row in rows]
+        return actions.flat_mask(masks, (self.size,))[rows]
+
+    def is_wrapped(self, rows: list[int], wrapper: type) -> list[bool]:
+        envs = getattr(layers(self.env)[-1], "envs", [None] * self.size)
+        return [any(isinstance(layer, wrapper) for layer in layers(self.env) + layers(envs[row])) for row in rows]
+
+    def _owners(self, name: str) -> list[Any]:
+        return [layer for layer in layers(self.env) if hasattr(layer, name)]
+
+    def _attribute(self, name: str) -> Any:
+        if not (owners := self._owners(name)):
+            raise NoSuchAttribute(f"the env has no attribute {name!r}")
+        return getattr(owners[0], name)
+
+    def _has_rows(self, value: Any, sequences: Any) -> bool:
+        if isinstance(value, np.ndarray):
+            return value.shape[:1] == (self.size,)
+        return isinstance(value, sequences) and len(value) == self.size
+
+    def _rows_of(self, value: Any, rows: list[int], sequences: Any) -> list[Any]:
+        return [value[row] for row in rows] if self._has_rows(value, sequences) else [value] * len(rows)
+
+
+class GatheredAdapter(VectorAdapter):
+    """Adapts a batch such as Gymnasium's SyncVectorEnv, whose attributes live in the plain envs that it holds."""
+
+    def get_attr(self, rows: list[int], name: str) -> list[Any]:
+        if not self._envs_have(name):
+            return super().get_attr(rows, name)
+        return self._rows_of(self.env.unwrapped.call("get_wrapper_attr", name), rows, (list, tuple))
+
+    def set_attr(self, rows: list[int], name: str, values: list[Any]) -> None:
+        if not self._envs_have(name) and self._owners(name):
+            return super().set_attr(rows, name, values)
+        every = dict(zip(rows, values, strict=True))
+        if others := [row for row in range(self.size) if row not in every]:
+            every.update(zip(others, self.get_attr(others, name), strict=True))
+        self.env.unwrapped.set_attr(name, [every[row] for row in range(self.size)])
+
+    def call(self, rows: list[int], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        if not self._envs_have(name):
+            return super().call(rows, name, args, kwargs)
+        if isinstance(self.env.unwrapped, SyncVectorEnv):
+            return LocalAdapter.call(self, rows, name, args, kwargs)
+        return self._rows_of(self.env.unwrapped.call(name, *args, **kwargs), rows, (list, tuple))
+
+    def has_attr(self, rows: list[int], name: str) -> list[bool]:
+        return [self._envs_have(name) or bool(self._owners(name))] * len(rows)
+
+    def _envs_have(self, name: str) -> bool:
+        # This is asked first, because an AsyncVectorEnv does not outlive an error.
+        batch = self.env.unwrapped
+        return batch.has_attr(name) if hasattr(batch, "has_attr") else all(batch.call("has_wrapper_attr", name))
+
+
+def _autoreset_mode(env: Any) -> AutoresetMode:
+    # The attribute comes first, since ALE keeps the mode in a metadata dict that all vector envs share.
+    mode = getattr(env, "autoreset_mode", None) or getattr(env, "metadata", {}).get("autoreset_mode", "NextStep")
+    for known in AutoresetMode:
+        if str(getattr(mode, "value", mode)).replace("_", "").lower() == known.value.lower():
+            return known
+    raise UsageError(f"the env's autoreset_mode is {mode!r}. Use a gymnasium.vector.AutoresetMode.")
+
+
+def _all_equal(values: list[Any]) -> bool:
+    return all(value is values[0] or _equal(value, values[0]) for value in values)
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(_equal(a[key], b[key]) for key in a)
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(_equal, a, b))
+    return np.array_equal(a, b)

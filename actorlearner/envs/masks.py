@@ -1,0 +1,44 @@
+"""Reads action masks from wherever an env gives them: its observation, its info or its `action_masks` method."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from actorlearner.envs.adapters.infos import Infos, entry
+from actorlearner.envs.adapters.step_arrays import lists_rows
+from actorlearner.errors import EnvFault
+from actorlearner.spaces import Spaces
+from actorlearner.spaces.actions import Actions
+from actorlearner.spaces.observations import MASK, Leaf
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaskLeaf(Leaf):
+    """Stores the mask in an observation flat, in whichever form the env gives it."""
+
+    actions: Actions
+
+    def check(self, value: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
+        return self.actions.flat_mask(value, batch)
+
+
+def stored_leaves(spaces: Spaces) -> list[Leaf]:
+    """Returns the parts of an observation that an adapter is to store for training."""
+    if spaces.mask != "observation":
+        return spaces.leaves
+    return [*spaces.leaves, MaskLeaf(MASK, (spaces.actions.logits,), np.dtype(bool), (MASK,), actions=spaces.actions)]
+
+
+def masks_in(infos: Infos, actions: Actions, required: np.ndarray) -> np.ndarray:
+    """Returns each env's mask from its info. An env that has none may do anything, unless one is `required` of it."""
+    given = entry(infos, MASK, len(required))
+    if not lists_rows(given):
+        return actions.flat_mask(given, required.shape)
+    masks = np.ones((len(required), actions.logits), bool)
+    for row, mask in enumerate(given):
+        if mask is not None:
+            masks[row] = actions.flat_mask(mask)
+        elif required[row]:
+            raise EnvFault(f"the info has no {MASK}, though it had one after reset.")
+    return masks
