@@ -80,13 +80,14 @@ class EnvBatch:
         infos, arrays = self.adapter.recv(), self.adapter.arrays
         step = Step({}, arrays.rewards.copy(), arrays.terminated.copy(), arrays.truncated.copy(), ~self._filler)
         ended = step.terminated | step.truncated
-        cut = (step.truncated > step.terminated).nonzero()[0]
+        slots = ended.nonzero()[0]
+        cut = (step.truncated > step.terminated).nonzero()[0] if len(slots) else slots
         if self._has_fillers:
             self._pass_fillers(step, ended)
         step.obs = self._observations(infos)
         if len(cut):
             step.final_obs = self._final_observations(infos, step.obs, cut)
-        self._score(step, ended, infos)
+        self._score(step, slots, infos)
         self._leave_out_bad_numbers(step, ended)
         self._check_choices(step.obs)
         if step.final_obs:
@@ -135,15 +136,14 @@ class EnvBatch:
             final[MASK] = masks_in(given, self.spaces.actions, np.zeros(self.size, bool))[cut]
         return final
 
-    def _score(self, step: Step, ended: np.ndarray, infos: Infos) -> None:
+    def _score(self, step: Step, slots: np.ndarray, infos: Infos) -> None:
         self._returns += step.reward
         self._lengths += step.valid
-        slots = ended.nonzero()[0]
         self.episodes = {}
         if len(slots):
             self.episodes = {"slot": slots + self.first_slot, "return": self._returns[slots]}
             self.episodes["length"] = self._lengths[slots]
-            if infos:
+            if any(infos):
                 self.episodes |= number_columns(finals_of(infos), slots, self.size, "info/")
             self._returns[slots] = self._lengths[slots] = 0
 

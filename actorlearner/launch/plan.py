@@ -59,10 +59,12 @@ def make_plan(request: Request, stack: ExitStack, local_ranks: int | None = None
         return Plan(*resolve(given, mode, local_ranks), mode), held
     path, checkpoint = checkpoints.newest(start)
     config, spaces = resolve(_changed(checkpoint, given), mode, local_ranks)
-    if difference := spaces.differs_from(Spaces.rebuild(checkpoint["policies"][POLICY]["blueprint"]["spaces"])):
+    # The run goes on with the saved spaces, since its policy and its replay buffer are laid out by them.
+    saved = Spaces.rebuild(checkpoint["policies"][POLICY]["blueprint"]["spaces"])
+    if difference := spaces.differs_from(saved):
         raise UsageError(f"cannot resume: --env now has {difference}. Start a new run.")
     log.info(f"resuming from {path}, at step {checkpoint['run']['env_steps']:,}")
-    return Plan(config, spaces, mode, path.absolute(), checkpoint), held
+    return Plan(config, saved, mode, path.absolute(), checkpoint), held
 
 
 def _changed(checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

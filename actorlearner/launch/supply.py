@@ -137,7 +137,7 @@ class Supply:
 
 def _objection(ours: Spaces, fingerprint: str, spaces: Any, theirs: Any) -> str | None:
     try:
-        same_spaces = bool(spaces == ours.describe())
+        same_spaces = isinstance(spaces, dict) and ours.matches(spaces)
     except ValueError:  # it holds arrays, which no description does
         same_spaces = False
     if not same_spaces:

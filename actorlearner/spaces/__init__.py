@@ -45,8 +45,12 @@ class Spaces:
     def rebuild(cls, data: Mapping[str, Any]) -> Self:
         return cls(rebuild(data["observation"]), rebuild(data["action"]), data["mask"], data["frames"])
 
+    def matches(self, description: Mapping[str, Any]) -> bool:
+        """Returns whether a description is of the same env. Its `frames` only says how observations are stored."""
+        return {**description, "frames": self.frames} == self.describe()
+
     def differs_from(self, other: "Spaces") -> str | None:
-        return None if self.describe() == other.describe() else f"{self}, not {other}"
+        return None if self.matches(other.describe()) else f"{self}, not {other}"
 
     def __str__(self) -> str:
         mask = f" with a mask from its {self.mask}" if self.mask else ""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
+from functools import cached_property
 from typing import Any
 
 import gymnasium as gym
@@ -36,12 +37,10 @@ class PlainAdapter(LocalAdapter):
 
     def recv(self) -> list[Info]:
         arrays, ended, progress = self.arrays, self._ended, self.on_progress
-        for flags in (arrays.terminated, arrays.truncated, arrays.has_final):
-            flags.fill(False)
-        # One array is the usual observation, and a call of `write_row` can cost a tenth of a step.
-        leaf, *others = arrays.observations.leaves
-        column, shape = arrays.observations.arrays[leaf.key], None if others else leaf.shape
-        dtype = np.dtype(leaf.dtype.type)  # NumPy's own instance, which one that has been pickled is not
+        arrays.terminated.fill(False)
+        arrays.truncated.fill(False)
+        arrays.has_final.fill(False)
+        column, shape, dtype = self._only_column
         actions = split_rows(self.description.action_space, self._actions, self.size)
         rewards, infos = [], []
         try:
@@ -54,7 +53,7 @@ class PlainAdapter(LocalAdapter):
                     raise EnvFault("step must return (observation, one reward, terminated, truncated, info).") from None
                 if terminated or truncated:
                     arrays.terminated[row], arrays.truncated[row] = bool(terminated), bool(truncated)
-                    observation, info = self._end_episode(row, observation, info)
+                    observation, info = self._end_episode(row, observation, terminated, info)
                 if type(observation) is np.ndarray and observation.dtype is dtype and observation.shape == shape:
                     column[row] = observation
                 else:
@@ -66,24 +65,31 @@ class PlainAdapter(LocalAdapter):
         arrays.rewards[:] = rewards
         return infos
 
+    @cached_property
+    def _only_column(self) -> tuple[np.ndarray, tuple[int, ...] | None, np.dtype]:
+        """Returns where an observation that is one array goes, since `write_row` can cost a tenth of a step."""
+        leaf, *others = self.arrays.observations.leaves
+        dtype = np.dtype(leaf.dtype.type)  # NumPy's own instance, which one that has been pickled is not
+        return self.arrays.observations.arrays[leaf.key], None if others else leaf.shape, dtype
+
     def _reset_one(self, row: int, **arguments: Any) -> tuple[Any, Info]:
         self._ended.discard(row)
         result = self.envs[row].reset(**arguments)
-        if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping)):
+        if not (isinstance(result, (tuple, list)) and len(result) == 2 and isinstance(result[1], (dict, Mapping))):
             raise EnvFault("reset must return (observation, info).")
         return result
 
-    def _end_episode(self, row: int, observation: Any, info: Info) -> tuple[Any, Info]:
+    def _end_episode(self, row: int, observation: Any, terminated: bool, info: Info) -> tuple[Any, Info]:
         if self.description.autoreset_mode is not AutoresetMode.SAME_STEP:
             self._ended.add(row)
             return observation, info
         # Both are copied before the reset, which may overwrite them in place.
-        if not (self.for_training and self.arrays.terminated[row]):
+        if not (self.for_training and terminated):
             self.arrays.final_observations.write_row(row, observation)
             self.arrays.has_final[row] = True
         final_info = self._final_info(row, info)
         observation, info = self._reset_one(row)
-        return observation, {**info, "final_info": final_info}
+        return observation, {**info, "final_info": final_info} if final_info or info or not self.for_training else info
 
     def _filler_step(self, row: int) -> tuple[Any, ...]:
         if self.description.autoreset_mode is AutoresetMode.DISABLED:
