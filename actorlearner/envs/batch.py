@@ -82,7 +82,7 @@ class EnvBatch:
         ended = step.terminated | step.truncated
         slots = ended.nonzero()[0]
         cut = (step.truncated > step.terminated).nonzero()[0] if len(slots) else slots
-        if self._has_fillers:
+        if self._has_fillers and (len(slots) or self.episodes):
             self._pass_fillers(step, ended)
         step.obs = self._observations(infos)
         if len(cut):
