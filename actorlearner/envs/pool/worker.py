@@ -61,6 +61,8 @@ class Worker:
             command, args = cloudpickle.loads(request)
             return cloudpickle.dumps((getattr(self, command)(*args), None))
         except Exception as error:
+            if isinstance(error, EnvFault) and not str(error).startswith("env "):  # a whole batch is at fault
+                error.args = (f"envs {self._rows[0]} to {self._rows[-1]}: {error}",)
             kind = next((k for k in (UsageError, EnvFault, NoSuchAttribute) if isinstance(error, k)), None)
             told = kind(str(error)) if kind else RunFailed(f"an env raised an error:\n\n{traceback.format_exc()}")
             return cloudpickle.dumps((None, told))
