@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,47 +10,40 @@ from typing import Any
 
 import numpy as np
 
-from actorlearner import hardware, processes
+from actorlearner import fast, hardware, processes
+from actorlearner.acting import Acting
 from actorlearner.collector import ActorIdentity, Collector
 from actorlearner.config import keywords, loading
-from actorlearner.config.schema import Config, PolicyConfig
+from actorlearner.config.schema import POLICY_REFERENCES, Config, PolicyConfig
 from actorlearner.envs.registration import Registration
 from actorlearner.errors import RunFailed
-from actorlearner.policy import weights
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.policy import PRECISIONS, Policy
+from actorlearner.policy.weights import Weights, fixed_weights, synced_weights
 from actorlearner.runs.profiles import Profile
 from actorlearner.transport.keys import Key
 from actorlearner.transport.link import Finished, Link, Lost
-from actorlearner.transport.rollouts import Layout, to_message
+from actorlearner.transport.rollouts import to_message
 
 log = logging.getLogger(__name__)
-_IMPORTED = ("wrappers", "encoder", "encoders", "policy", "transforms", "frozen_encoder", keywords.IMPORT)
+_IMPORTED = ("wrappers", *POLICY_REFERENCES, keywords.IMPORT)
 
 
-def act(
-    link: Link,
-    collector: Collector,
-    changing: weights.Weights,
-    layout: Layout,
-    in_order: bool,
-    compress: bool,
-    profile: Profile,
-) -> None:
-    """Ends only by an exception: the link raises when the learner has finished or gone."""
+def act(link: Link, collector: Collector, weights: Weights, in_order: bool, compress: bool, profile: Profile) -> None:
+    """Collects and sends rollouts. It ends by an exception, which the link raises when the learner has gone."""
     version = 0
     while True:
         if grant := link.wait_for_credit(in_order):
-            changing.load(grant["weights"])
+            weights.load(grant["weights"])
             version = grant["version"]
         profile.at(version)
         rollout = collector.collect(version)
-        link.send(to_message(rollout, layout, frames_once=compress), compress)
+        link.send(to_message(rollout, collector.spec, frames_once=compress), compress)
 
 
 @dataclass(frozen=True)
 class Actor:
-    """What an actor is started with. It learns the rest from the learner."""
+    """Holds what an actor is started with. It learns the rest from the learner."""
 
     address: str
     key: Key | None = None
@@ -64,7 +57,7 @@ class Actor:
     registration: Registration | None = None
 
     def run(self) -> None:
-        """Returns when a learner has finished."""
+        """Acts for one learner after another, until one has finished."""
         while True:
             try:
                 with closing(Link(self.address, self.key, patient=self.id is not None)) as link:
@@ -81,33 +74,33 @@ class Actor:
             _check_imports([welcome["options"], welcome["blueprint"]], self.allowed)
         config = Config.of(loading.restore(welcome["options"]) | dict(self.own))
         device = hardware.device(config.actor.actor_device, "--actor-device")
-        place = ActorIdentity(
+        identity = ActorIdentity(
             welcome["id"], welcome["rank"], str(device), welcome["start_version"], welcome["incarnation"]
         )
         with ExitStack() as stack:
             stack.enter_context(hardware.computing(config.actor.actor_threads))
-            name = f"{welcome['prefix']}actor-{place.actor_id}"
-            profile = stack.enter_context(closing(Profile(self.profile, name, config.run, place.start_version)))
+            name = f"{welcome['prefix']}actor-{identity.actor_id}"
+            profile = stack.enter_context(closing(Profile(self.profile, name, config.run, identity.start_version)))
             objects = {name: value for name, value in self.own.items() if name in PolicyConfig.__dataclass_fields__}
             objects["orthogonal_init"] = False  # slow, and the learner's weights replace the result
             policy = Policy(Blueprint.rebuild(welcome["blueprint"], objects)).to(device).eval().requires_grad_(False)
-            weights.fixed(policy).load(np.asarray(welcome["fixed"]))
+            fixed_weights(policy).load(np.asarray(welcome["fixed"]))
             policy.precision = PRECISIONS[config.compute.precision]
-            changing = weights.changing(policy, cast=True)
+            weights = synced_weights(policy, cast=True)
+            fast.accelerate_actor(policy, config.compute)
             if threading.current_thread() is threading.main_thread():  # or they are not this actor's alone
-                processes.seed_globals(place.first_seed(config))
-            collector = stack.enter_context(closing(Collector(config, place, link.beat)))
-            link.ready(collector.spaces.describe(), changing.fingerprint)
+                processes.seed_globals(identity.first_seed(config))
+            collector = stack.enter_context(closing(collector_for(policy, config, identity, link.beat)))
+            link.ready(collector.spaces.describe(), weights.fingerprint)
             if difference := collector.spaces.differs_from(policy.spaces):
                 log.warning(f"this actor's env has {difference}")
                 link.wait_for_credit(in_order=True)  # the learner answers with its refusal
-            collector.attach(policy.speed_up())
             if self.id is None:
-                log.info(f"actor {place.actor_id} of {self.address}: {config.actor.envs_per_actor} envs on {device}")
+                log.info(f"actor {identity.actor_id} of {self.address}: {config.actor.envs_per_actor} envs on {device}")
             compress = config.cluster.compress == "on" or (
                 config.cluster.compress == "auto" and self.address.startswith("tcp")
             )
-            act(link, collector, changing, layout_of(config, policy), config.actor.lag != "free", compress, profile)
+            act(link, collector, weights, config.actor.lag != "free", compress, profile)
 
 
 def _check_imports(value: Any, allowed: tuple[str, ...], named: bool = False) -> None:
@@ -124,12 +117,19 @@ def _check_imports(value: Any, allowed: tuple[str, ...], named: bool = False) ->
         )
 
 
-def layout_of(config: Config, policy: Policy) -> Layout:
-    actor, spaces = config.actor, policy.spaces
-    return Layout(
-        actor.rollout_length,
-        actor.envs_per_actor,
-        policy.leaves + spaces.mask_leaves,
-        spaces.actions,
-        policy.state_size,
-    )
+def collector_for(
+    policy: Policy,
+    config: Config,
+    identity: ActorIdentity,
+    on_progress: Callable[[], None] = lambda: None,
+    deterministic: bool = False,
+) -> Collector:
+    """Opens an actor's envs, to be played by a local policy."""
+    actor = config.actor
+    total = max(1, actor.actors) * actor.envs_per_actor
+
+    def make_acting(slots: np.ndarray, seed: int) -> Acting:
+        return fast.acting_for(policy, config.compute, slots % total / max(total - 1, 1), seed, deterministic)
+
+    spec = policy.rollout_spec(actor.rollout_length, actor.envs_per_actor)
+    return Collector(config, identity, spec, make_acting, on_progress)

@@ -2,10 +2,10 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import msgpack
 import numpy as np
@@ -19,29 +19,34 @@ from actorlearner.transport import wire
 _BUCKET_BYTES = 2**24
 _BEAT_SECONDS = 0.5
 _FIRST_BYTES = 2048  # what `gather` carries without a second round
+Summable = TypeVar("Summable", np.ndarray, Tensor)
 
 
 class Group:
-    rank, size = 0, 1
+    """A group of one, which is also the interface of several."""
+
+    rank = 0
+    size = 1
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's value, which is plain data and NumPy arrays."""
+        """Returns every rank's value, which is plain data and NumPy arrays."""
         return [value]
 
-    def total(self, array: np.ndarray) -> np.ndarray:
-        return array
+    def all_reduce_sum(self, local: Summable) -> Summable:
+        """Returns the sum of an array or a tensor over the ranks."""
+        return local
 
-    def total_tensor(self, tensor: Tensor) -> Tensor:
-        return tensor
+    def all_reduce_in_place(self, tensors: Sequence[Tensor]) -> None:
+        """Replaces each tensor by its sum over the ranks."""
 
-    def total_in_place(self, tensors: Sequence[Tensor]) -> None:
-        """Sums gradients."""
+    def broadcast_in_place(self, tensors: Iterable[Tensor]) -> None:
+        """Gives each tensor the value that it has on rank 0."""
 
     def beat(self) -> None:
         """Tells the other ranks of progress. Cheap enough to call after every env step."""
 
     def broadcast(self, value: Any) -> Any:
-        """Rank 0's value."""
+        """Returns rank 0's value."""
         return value
 
     def finish_rollout(self, needed: int) -> None:
@@ -54,7 +59,7 @@ class Group:
         """Leaves word for the others of why this rank is ending."""
 
     def without_timeout(self) -> AbstractContextManager:
-        """For work that may take long without being stuck, such as reading or writing a checkpoint."""
+        """Marks work that may take long without being stuck, such as reading or writing a checkpoint."""
         return nullcontext()
 
     def close(self) -> None:
@@ -69,8 +74,14 @@ class Ranks(Group):
     """Tensors on a GPU are summed by NCCL, and all else by gloo. The store tells who is to blame for a failure."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float, waiting: Callable[[str], None]) -> None:
-        self.rank, self.size, self._store, self._timeout = rank, size, store, timeout
-        self._beaten, self._asked, self._round, self._excuses = 0.0, 0.0, 0, 0
+        self.rank = rank
+        self.size = size
+        self._store = store
+        self._timeout = timeout
+        self._last_beat = 0.0
+        self._last_asked = 0.0
+        self._round = 0
+        self._long_tasks = 0
         self._await_all(waiting)
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
         # A slow rank is waited for as long as it makes progress, so gloo's own limit is out of the way.
@@ -96,16 +107,24 @@ class Ranks(Group):
             self._wait(dist.broadcast(block, 0, async_op=True), block)
         return value if self.rank == 0 else wire.decode(msgpack.unpackb(block.numpy().data))
 
-    def total(self, array: np.ndarray) -> np.ndarray:
-        return self.total_tensor(torch.from_numpy(array)).numpy()
-
-    def total_tensor(self, tensor: Tensor) -> Tensor:
-        summed = tensor.detach().clone(memory_format=torch.contiguous_format)
+    def all_reduce_sum(self, local: Summable) -> Summable:
+        summed = torch.as_tensor(local).detach().clone(memory_format=torch.contiguous_format)
         with self._blaming():
             self._wait(dist.all_reduce(summed, async_op=True), summed)
-        return summed
+        return summed.numpy() if isinstance(local, np.ndarray) else summed
 
-    def total_in_place(self, tensors: Sequence[Tensor]) -> None:
+    @torch.no_grad()
+    def broadcast_in_place(self, tensors: Iterable[Tensor]) -> None:
+        tensors = [tensor for tensor in tensors if tensor.numel()]
+        if len(set(self.gather(str([(each.shape, each.dtype) for each in tensors])))) > 1:
+            raise RunFailed("the ranks have built different networks. Use the same code on every rank.")
+        for tensor in tensors:
+            data = tensor.detach().flatten().clone().view(torch.uint8)
+            with self._blaming():
+                self._wait(dist.broadcast(data, 0, async_op=True), data)
+            tensor.copy_(data.view(tensor.dtype).view(tensor.shape))
+
+    def all_reduce_in_place(self, tensors: Sequence[Tensor]) -> None:
         buckets: list[list[Tensor]] = [[]]
         for tensor in tensors:
             if sum(each.nbytes for each in buckets[-1]) >= _BUCKET_BYTES:
@@ -120,24 +139,24 @@ class Ranks(Group):
                     tensor.copy_(summed.view(tensor.shape))
 
     def beat(self) -> None:
-        if time.monotonic() - self._beaten >= _BEAT_SECONDS:
-            self._beaten = time.monotonic()
+        if time.monotonic() - self._last_beat >= _BEAT_SECONDS:
+            self._last_beat = time.monotonic()
             self._count(f"beats/{self.rank}", 1)
 
     @contextmanager
     def without_timeout(self) -> Iterator[None]:  # type: ignore[override]
-        self._excuses += 1
+        self._long_tasks += 1
         try:
             yield
         finally:
-            self._excuses -= 1
+            self._long_tasks -= 1
 
     def verdict(self) -> str | None:
-        """Why the others have given up, if this rank has stopped making progress. For another thread to call often."""
+        """Says why the others have given up, if this rank has stopped making progress. Another thread polls it."""
         with suppress(RankLost, RuntimeError):
-            if self._excuses:
+            if self._long_tasks:
                 self.beat()
-        if time.monotonic() - self._beaten > self._timeout:
+        if time.monotonic() - self._last_beat > self._timeout:
             try:
                 self._pass_on_failures()
             except RuntimeError as error:
@@ -151,9 +170,9 @@ class Ranks(Group):
         self._round += 1
 
     def is_late(self) -> bool:
-        if time.monotonic() - self._asked < 1e-3:
+        if time.monotonic() - self._last_asked < 1e-3:
             return False
-        self._asked = time.monotonic()
+        self._last_asked = time.monotonic()
         return self._store.check([f"enough/{self._round}"])
 
     def _count(self, name: str, add: int = 0) -> int:
@@ -201,7 +220,7 @@ class Ranks(Group):
             return
         seen: dict[int, tuple[int, float]] = {}
         while True:
-            if time.monotonic() - self._beaten > 4 * _BEAT_SECONDS:  # the whole job was paused
+            if time.monotonic() - self._last_beat > 4 * _BEAT_SECONDS:  # the whole job was paused
                 seen.clear()
             self.beat()
             try:
@@ -215,7 +234,7 @@ class Ranks(Group):
             for rank, beats in self._beats().items():
                 if rank not in seen or seen[rank][0] != beats:
                     seen[rank] = beats, time.monotonic()
-            if stuck := [rank for rank, (_, since) in seen.items() if self._beaten - since > self._timeout]:
+            if stuck := [rank for rank, (_, since) in seen.items() if self._last_beat - since > self._timeout]:
                 raise RankLost(f"{_named(stuck)} is stuck: no progress for {self._timeout:g} s (--rank-timeout).")
 
     @contextmanager

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -14,9 +15,12 @@ from threadpoolctl import threadpool_limits
 from actorlearner.config.schema import ComputeConfig
 from actorlearner.errors import UsageError
 
+# A CUDA graph capture fails if another thread waits for the device meanwhile, so each holds this lock.
+CAPTURE_LOCK = threading.Lock()
+
 
 def cpus() -> int:
-    """Those that this process may use, by its affinity and its container's quota."""
+    """Counts the CPUs that this process may use, by its affinity and its container's quota."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with suppress(OSError, ValueError):
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
@@ -25,7 +29,7 @@ def cpus() -> int:
 
 
 def memory() -> int:
-    """The bytes that this process may use, within its container's or its job's limit."""
+    """Returns the bytes that this process may use, within its container's or its job's limit."""
     limits = [psutil.virtual_memory().total]
     with suppress(OSError):
         group = Path(Path("/proc/self/cgroup").read_text().strip().rpartition("::")[2].lstrip("/"))
@@ -36,7 +40,7 @@ def memory() -> int:
 
 
 def device(name: str, option: str = "--device", local_rank: int = 0) -> torch.device:
-    """A bare `cuda` is the card of this rank."""
+    """Finds and tries a device. A bare `cuda` is the card of this rank."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     try:
@@ -51,10 +55,15 @@ def device(name: str, option: str = "--device", local_rank: int = 0) -> torch.de
 
 
 def has_bf16(where: torch.device) -> bool:
-    """Whether bf16 is faster than fp32 there, and not merely emulated."""
+    """Says whether bf16 is faster than fp32 there, and not merely emulated."""
     if where.type == "cuda":
         return torch.cuda.get_device_capability(where)[0] >= 8
     return where.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
+
+
+def autocast_dtype(device: str) -> torch.dtype:
+    """Returns the dtype in which hidden layers run on this type of device at the moment."""
+    return torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else torch.float32
 
 
 @contextmanager

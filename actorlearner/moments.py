@@ -6,17 +6,20 @@ from typing import Any
 import numpy as np
 
 # Sums an array over the learner ranks.
-Total = Callable[[np.ndarray], np.ndarray]
+AllReduce = Callable[[np.ndarray], np.ndarray]
 
 
 class Moments:
     def __init__(self, size: int) -> None:
-        self.count, self.mean, self.variance = 0.0, np.zeros(size), np.zeros(size)
+        self.count = 0.0
+        self.mean = np.zeros(size)
+        self.variance = np.zeros(size)
 
-    def add(self, rows: np.ndarray, total: Total, weight: float = 1.0) -> None:
-        """`rows` is [N, size], and each counts `weight` times. All ranks call this together, with or without rows."""
+    def add(self, rows: np.ndarray, all_reduce: AllReduce, weight: float = 1.0) -> None:
+        """Adds `rows` [N, size], each `weight` times. All ranks call this together, with or without rows."""
         offsets, ones = rows - self.mean, np.ones(len(rows))
-        sums = total(weight * np.concatenate([[len(rows)], ones @ offsets, ones @ np.square(offsets, out=offsets)]))
+        sums = np.concatenate([[len(rows)], ones @ offsets, ones @ np.square(offsets, out=offsets)])
+        sums = all_reduce(weight * sums)
         if sums[0] and np.isfinite(sums).all():
             count = self.count + sums[0]
             shift, squares = sums[1:].reshape(2, -1) / count

@@ -4,9 +4,8 @@ Row t is the transition from s_t to its true successor, whose value is `next_val
 the final observation. Termination removes the bootstrap. Termination or truncation cuts the trace.
 """
 
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,7 +28,7 @@ def gae(
     gamma: float,
     lam: float,
 ) -> Returns:
-    """Generalised advantage estimation (Schulman et al. 2016), with lambda-returns as targets."""
+    """Returns generalised advantage estimates (Schulman et al. 2016), with lambda-returns as targets."""
     deltas = _one_step(rewards, next_values, terminated, gamma) - values
     advantages = _accumulate(deltas, gamma * lam * _goes_on(terminated, truncated, deltas))
     return Returns(advantages + values, advantages)
@@ -50,7 +49,7 @@ def vtrace(
     c_max: float = 1.0,
     pg_rho_max: float | None = 1.0,
 ) -> Returns:
-    """V-trace (Espeholt et al. 2018). `log_rhos` is log pi - log mu.
+    """Returns the targets and advantages of V-trace (Espeholt et al. 2018). `log_rhos` is log pi - log mu.
 
     The advantage looks ahead through lam * target + (1 - lam) * value, so that on-policy it equals GAE for every
     lam. With `pg_rho_max=None` it carries no importance weight, for a loss that applies its own.
@@ -67,7 +66,7 @@ def vtrace(
 def n_step_targets(
     *, rewards: Tensor, bootstrap_values: Tensor, terminated: Tensor, truncated: Tensor, gamma: float, n: int
 ) -> Tensor:
-    """Up to n rewards and then a bootstrap. The window ends early with its episode, or with the arrays."""
+    """Adds up to n rewards and then a bootstrap. The window ends early with its episode, or with the arrays."""
     one_step = _one_step(rewards, bootstrap_values, terminated, gamma)
     goes_on = ~torch.logical_or(terminated, truncated)[:-1]
     targets = one_step
@@ -78,7 +77,7 @@ def n_step_targets(
 
 
 def greedy_values(chooser: Tensor, judge: Tensor) -> Tensor:
-    """Double Q-learning (van Hasselt et al. 2016): what `judge` makes of `chooser`'s best action. [..., A] to [...]."""
+    """Returns `judge`'s value of `chooser`'s best action (van Hasselt et al. 2016), from [..., A] to [...]."""
     return judge.gather(-1, chooser.argmax(-1, keepdim=True)).squeeze(-1)
 
 
@@ -92,14 +91,10 @@ def _goes_on(terminated: Tensor, truncated: Tensor, like: Tensor) -> Tensor:
 
 
 def _accumulate(terms: Tensor, decay: Tensor) -> Tensor:
-    """x[t] = terms[t] + decay[t] * x[t + 1], in log2(T) passes that each double the reach."""
-    result, reach = terms.clone(), 1
-    total, factor = cast(Any, (result, decay))
-    if terms.is_cpu and terms.dtype == decay.dtype == torch.float32 and not torch.compiler.is_compiling():
-        total, factor = result.numpy(), decay.numpy()  # whose calls cost a third of torch's
-    with np.errstate(all="ignore"):
-        while reach < len(terms):
-            total[:-reach] += factor[: len(terms) - reach] * total[reach:]
-            factor = factor[:-reach] * factor[reach:]
-            reach *= 2
-    return result
+    """Solves x[t] = terms[t] + decay[t] * x[t + 1], in log2(T) passes that each double the reach."""
+    total, reach = terms.clone(), 1
+    while reach < len(terms):
+        total[:-reach] += decay[: len(terms) - reach] * total[reach:]
+        decay = decay[:-reach] * decay[reach:]
+        reach *= 2
+    return total

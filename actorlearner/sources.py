@@ -17,26 +17,28 @@ from actorlearner.transport.queuer import Queuer
 
 
 class Source:
-    """One that gives nothing."""
+    """Gives nothing, and is the interface of those that do."""
 
-    actors = 0
+    @property
+    def actors(self) -> int:
+        return 0
 
     def get(self, version: int) -> Rollout | None:
-        """The next batch for the policy of `version`, or None after a short wait."""
+        """Returns the next batch for the policy of `version`, or None after a short wait."""
         return None
 
     def publish_if_due(self, version: int, weights: Weights) -> None:
-        """Never waits for an actor."""
+        """Hands new weights to the actors, without waiting for any."""
 
     def counts(self, batches: int) -> dict[str, int]:
-        """The rollouts received, trained, dropped and queued, given how many of its batches were learned from."""
+        """Counts the rollouts received, trained, dropped and queued, given how many batches were learned from."""
         return {}
 
     def metrics(self) -> dict[str, Any]:
-        return {}
+        return {"actors": self.actors}
 
     def spent(self) -> dict[str, float]:
-        """The actors' seconds since the last call, as `bottleneck.shares` takes them."""
+        """Returns the actors' seconds since the last call, as `bottleneck.shares` takes them."""
         return {}
 
 
@@ -47,10 +49,13 @@ class Supervision(Protocol):
 
 class Actors(Source):
     def __init__(self, queuer: Queuer, config: Config, supervisor: Supervision | None = None) -> None:
-        self._queuer, self._config, self._supervisor, self._taken = queuer, config.actor, supervisor, 0
+        self._queuer = queuer
+        self._config = config.actor
+        self._supervisor = supervisor
+        self._taken = 0
 
     @property
-    def actors(self) -> int:  # type: ignore[override]
+    def actors(self) -> int:
         return self._queuer.actors
 
     def get(self, version: int) -> Rollout | None:
@@ -77,7 +82,7 @@ class Actors(Source):
         return counts | {"restarts": self._supervisor.restarts if self._supervisor else 0}
 
     def metrics(self) -> dict[str, Any]:
-        return self._queuer.metrics()
+        return super().metrics() | self._queuer.metrics()
 
     def spent(self) -> dict[str, float]:
         return self._queuer.ledger.spent()
@@ -87,11 +92,14 @@ class Inline(Source):
     """Acts with the learner's own policy. With a cut-off share, this is DD-PPO (Wijmans et al. 2020)."""
 
     def __init__(self, collector: Collector, policy: Policy, config: Config, group: Group) -> None:
-        self._collector, self._policy, self._config, self._group = collector, policy, config.actor, group
-        self._taken, share = 0, config.cluster.cutoff_share
+        self._collector = collector
+        self._policy = policy
+        self._config = config.actor
+        self._group = group
+        self._taken = 0
+        share = config.cluster.cutoff_share
         self._needed = max(1, min(math.ceil(share * group.size - 1e-9), group.size - (share < 1)))
         self._spent: Counter[str] = Counter()
-        collector.attach(policy)
 
     def get(self, version: int) -> Rollout:
         self._policy.eval()
@@ -121,17 +129,20 @@ class Inline(Source):
 
 
 class Relay(Source):
-    """Decoupled PPO: rank 0 has the only players, and passes their batches on to all trainers."""
+    """Passes the batches of rank 0, which has the only actors, on to all ranks, as in decoupled PPO."""
 
-    def __init__(self, players: Source | None, config: Config, recurrent: bool, group: Group) -> None:
-        self._players, self._config, self._recurrent, self._group = players, config, recurrent, group
+    def __init__(self, own: Source, config: Config, recurrent: bool, group: Group) -> None:
+        self._own = own
+        self._config = config
+        self._recurrent = recurrent
+        self._group = group
 
     @property
-    def actors(self) -> int:  # type: ignore[override]
-        return self._players.actors if self._players else 0
+    def actors(self) -> int:
+        return self._own.actors
 
     def get(self, version: int) -> Rollout | None:
-        whole = self._players and self._players.get(version)
+        whole = self._own.get(version)
         fields = self._group.broadcast(whole and {**vars(whole), "episodes": {}, "faults": []})
         if not fields:
             return None
@@ -141,21 +152,20 @@ class Relay(Source):
     def _share(self, batch: Rollout, version: int) -> Rollout:
         (length, width), rank, size = batch.valid.shape, self._group.rank, self._group.size
         if self._config.cluster.rank_data == "split":
-            return batch.columns(width * rank // size, width * (rank + 1) // size)
+            return batch.columns(np.arange(width * rank // size, width * (rank + 1) // size))
         # Every rank draws the same order, and takes its own steps from it: whole sequences for a recurrent policy.
         rows = 1 if self._recurrent else length
         order = np.random.default_rng([self._config.run.seed, version]).permutation(rows * width).reshape(rows, width)
         return replace(batch, extras={"share": np.broadcast_to(order % size == rank, (length, width)).copy()})
 
     def publish_if_due(self, version: int, weights: Weights) -> None:
-        if self._players:
-            self._players.publish_if_due(version, weights)
+        self._own.publish_if_due(version, weights)
 
     def counts(self, batches: int) -> dict[str, int]:
-        return self._players.counts(batches) if self._players else {}
+        return self._own.counts(batches)
 
     def metrics(self) -> dict[str, Any]:
-        return self._players.metrics() if self._players else {}
+        return self._own.metrics()
 
     def spent(self) -> dict[str, float]:
-        return self._players.spent() if self._players else {}
+        return self._own.spent()

@@ -19,8 +19,8 @@ from pathlib import Path
 import psutil
 
 import actorlearner
-from actorlearner.actor import layout_of
-from actorlearner.collector import ActorIdentity, Collector
+from actorlearner.actor import collector_for
+from actorlearner.collector import ActorIdentity
 from actorlearner.config import loading
 from actorlearner.config.schema import Config
 from actorlearner.runs import checkpoints
@@ -78,9 +78,8 @@ def main() -> None:
         policy = actorlearner.load_policy(actorlearner.train(**OPTIONS, actors=0, steps=1, run_dir=run, quiet=True))
         path, state = checkpoints.newest(Path(run))
         config, whole = Config.of(loading.restore(state["options"])), path.read_bytes()
-        with closing(Collector(config, ActorIdentity())) as collector:
-            collector.attach(policy)
-            layout = layout_of(config, policy)
+        with closing(collector_for(policy, config, ActorIdentity())) as collector:
+            layout = collector.spec
             (frame,) = wire.encode(rollouts.to_message(collector.collect(0), layout))
         resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**29,) * 2)
 

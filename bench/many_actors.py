@@ -19,14 +19,14 @@ from typing import Any
 
 from measure import ACTORLEARNER, HERE, megabytes, rate, reports
 
-from actorlearner.actor import layout_of
+from actorlearner.actor import collector_for
 from actorlearner.algorithms import IMPALA
-from actorlearner.collector import ActorIdentity, Collector
+from actorlearner.collector import ActorIdentity
 from actorlearner.config import loading
 from actorlearner.launch.resolve import resolve
-from actorlearner.policy import weights
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.policy import Policy
+from actorlearner.policy.weights import synced_weights
 from actorlearner.transport.link import Finished, Link
 from actorlearner.transport.rollouts import to_message
 
@@ -42,10 +42,9 @@ class Idle(IMPALA):
 def recorded() -> tuple[dict[str, Any], tuple[Any, str]]:
     config, spaces = resolve(loading.gather(None, OPTIONS), "learner")
     policy = Policy(Blueprint(config.policy, spaces))
-    with closing(Collector(config, ActorIdentity())) as collector:
-        collector.attach(policy)
-        message = to_message(collector.collect(0), layout_of(config, policy))
-    return message, (spaces.describe(), weights.changing(policy).fingerprint)
+    with closing(collector_for(policy, config, ActorIdentity())) as collector:
+        message = to_message(collector.collect(0), collector.spec)
+    return message, (spaces.describe(), synced_weights(policy).fingerprint)
 
 
 def simulate(address: str, seconds: float, message: dict[str, Any], credentials: tuple[Any, str]) -> None:

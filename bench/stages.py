@@ -16,19 +16,19 @@ import measure  # noqa: F401  (for what it unsets, before NumPy starts)
 import torch
 import zmq
 
-from actorlearner import hardware
-from actorlearner.actor import layout_of
+from actorlearner import fast, hardware
+from actorlearner.actor import collector_for
 from actorlearner.cli import flags, train
-from actorlearner.collector import ActorIdentity, Collector
+from actorlearner.collector import ActorIdentity
 from actorlearner.config import loading
 from actorlearner.config.schema import Config
 from actorlearner.group import Group
 from actorlearner.launch.plan import Plan
 from actorlearner.launch.policies import first_policy
 from actorlearner.launch.resolve import resolve
-from actorlearner.learner import Learner
-from actorlearner.policy import weights
+from actorlearner.policy.weights import synced_weights
 from actorlearner.rollout import stack
+from actorlearner.trainer import Trainer
 from actorlearner.transport import rollouts, wire
 
 SECONDS = 1.5  # for each stage
@@ -45,17 +45,17 @@ def repeated(work: Callable[[], object]) -> tuple[float, list]:
 
 def stages(plan: Plan, opened: ExitStack) -> dict[str, float]:
     config, device = plan.config, hardware.device(plan.config.compute.device)
-    learner = Learner(config, first_policy(plan), device, Group())
+    trainer = Trainer(config, first_policy(plan), device, Group())
     policy = first_policy(plan).to(config.actor.actor_device).eval().requires_grad_(False)
-    policy.precision, layout = learner.policy.precision, layout_of(config, policy)
-    changing = weights.changing(policy, cast=True)
-    collector = opened.enter_context(closing(Collector(config, ActorIdentity())))
-    collector.attach(policy.speed_up())
+    policy.precision = trainer.policy.precision
+    weights = synced_weights(policy, cast=True)
+    fast.accelerate_actor(policy, config.compute)
+    collector = opened.enter_context(closing(collector_for(policy, config, ActorIdentity())))
     rollout = collector.collect(0)
     batch = stack([collector.collect(0) for _ in range(config.actor.batch_rollouts)])
 
     def update() -> None:
-        learner.learn_from(batch, 0.0)
+        trainer.update(batch, 0.0)
         if device.type == "cuda":
             torch.cuda.synchronize()
 
@@ -69,8 +69,8 @@ def stages(plan: Plan, opened: ExitStack) -> dict[str, float]:
         return wire.decode([frame.buffer for frame in receiver.recv_multipart(copy=False)])
 
     def there_and_back() -> None:
-        rollouts.from_message(cross(rollouts.to_message(rollout, layout), far, near), layout, 0)
-        changing.load(cross({"weights": learner.weights.snapshot()()}, near, far)["weights"])
+        rollouts.from_message(cross(rollouts.to_message(rollout, collector.spec), far, near), collector.spec, 0)
+        weights.load(cross({"weights": trainer.weights.snapshot()()}, near, far)["weights"])
 
     def collect() -> float:
         return collector.collect(0).env_seconds

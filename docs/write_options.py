@@ -3,6 +3,7 @@
 from dataclasses import fields
 from pathlib import Path
 
+from actorlearner.algorithms import registry
 from actorlearner.cli.flags import placeholder, shown_default
 from actorlearner.config.schema import SECTIONS, flag
 
@@ -24,10 +25,12 @@ run's `config.toml` has those that applied.
 
 
 def page() -> str:
-    lines = [HEAD]
-    for kind in SECTIONS:
-        lines += [f"## {kind.__doc__}", "", "| Option | Default | Meaning |", "|---|---|---|"]
-        for entry in fields(kind):
+    lines, sections = [HEAD], {kind.__doc__: list(fields(kind)) for kind in SECTIONS}
+    for name, entry in registry.all_options().items():
+        sections.setdefault(f"Only for {', '.join(registry.readers(name))}", []).append(entry)
+    for title, entries in sections.items():
+        lines += [f"## {title}", "", "| Option | Default | Meaning |", "|---|---|---|"]
+        for entry in entries:
             usage = f"{flag(entry.name)} {placeholder(entry)}".strip().replace("|", "\\|")
             lines.append(f"| `{usage}` | {shown_default(entry)} | {entry.metadata['help']} |")
         lines.append("")

@@ -4,13 +4,14 @@ from contextlib import closing
 
 import torch
 
-from actorlearner.collector import ActorIdentity, Collector
+from actorlearner.actor import collector_for
+from actorlearner.collector import ActorIdentity
 from actorlearner.config import loading
 from actorlearner.group import Group
 from actorlearner.launch.plan import Plan
 from actorlearner.launch.policies import first_policy
 from actorlearner.launch.resolve import resolve
-from actorlearner.learner import Learner
+from actorlearner.trainer import Trainer
 
 SMALL = {"actors": 0, "envs_per_actor": 4, "rollout_length": 8, "device": "cpu", "precision": "fp32"}
 
@@ -19,13 +20,12 @@ def plan_for(**options):
     return Plan(*resolve(loading.gather(None, SMALL | options), "train"), "train")
 
 
-def learner_for(plan, device="cpu", group=None):
-    return Learner(plan.config, first_policy(plan), torch.device(device), group or Group())
+def trainer_for(plan, device="cpu", group=None):
+    return Trainer(plan.config, first_policy(plan), torch.device(device), group or Group())
 
 
 def rollouts_of(plan, policy=None, count=1):
-    with closing(Collector(plan.config, ActorIdentity())) as collector:
-        collector.attach(policy or first_policy(plan))
+    with closing(collector_for(policy or first_policy(plan), plan.config, ActorIdentity())) as collector:
         return [collector.collect(0) for _ in range(count)]
 
 
@@ -42,5 +42,6 @@ def stir(policy, size=0.1):
     return policy
 
 
-def update(learner, rollout):
-    return learner.algorithm.update(learner.feed.batch(learner.rewards.shape(rollout), 0.0), 0.0)
+def update(trainer, rollout):
+    """Learns from a rollout, and leaves the normalisers of the observations as they are."""
+    return trainer.algorithm.update(trainer.feed.batch(rollout, 0.0), 0.0)

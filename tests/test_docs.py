@@ -13,9 +13,11 @@ import pytest
 
 import actorlearner
 from actorlearner import cli
+from actorlearner.algorithms import registry
 from actorlearner.cli.flags import options_in
-from actorlearner.config import combinations, loading
+from actorlearner.config import loading
 from actorlearner.config.schema import OPTIONS, flag
+from actorlearner.launch.options import complete
 from tests.commands import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -67,16 +69,17 @@ def runnable(page):
 
 def load_options(arguments):
     source = getattr(arguments, "source", None)
-    if hasattr(arguments, "source") or hasattr(arguments, "unknown"):
+    if hasattr(arguments, "source") or hasattr(arguments, "algorithm_options"):
         # A file would be one that the reader has made.
         options = loading.gather(None if str(source).endswith(".toml") else source, options_in(arguments), True)
         if "env" in options:
-            assert not list(combinations.problems(combinations.provisional(options), options.get("algo") == "dqn"))
+            assert not registry.problems(registry.provisional(complete(options)))
     return 0
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_parse(page, monkeypatch, tmp_path):
+    monkeypatch.chdir(ROOT)
     for command in cli.COMMANDS.values():
         monkeypatch.setattr(command, "run", load_options, raising=False)
     for language, step in steps(page):
@@ -153,6 +156,6 @@ def test_links_lead_somewhere_and_flags_exist(page):
             ]
     scripts = [*ROOT.glob("actorlearner/cli/*.py"), *ROOT.glob("bench/*.py"), *ROOT.glob("examples/*.py")]
     known = {name for script in scripts for name in re.findall(r'"(--[a-z-]+)"', script.read_text())}
-    known |= {flag(prefix + name) for name in OPTIONS for prefix in ("", "no_")}
+    known |= {flag(prefix + name) for name in OPTIONS | registry.all_options() for prefix in ("", "no_")}
     known |= {"--no-", "--check", "--logdir", "--nproc-per-node", "--signal"}  # mostly those of other programs
     assert set(re.findall(r"--[a-z][a-z0-9-]+", text)) <= known

@@ -1,140 +1,169 @@
-"""What all algorithms share, and what all actor-critics share."""
+"""What every algorithm declares, and what it may call."""
 
-import math
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from actorlearner import returns
+from actorlearner.algorithms import shorthand
 from actorlearner.algorithms.optimiser import Optimiser
-from actorlearner.config.schema import AlgorithmConfig
-from actorlearner.policy.policy import Policy, Unrolled
+from actorlearner.errors import UsageError
+from actorlearner.feeds.queue import QueueFeed
+from actorlearner.policy.outputs import Outputs
+from actorlearner.policy.policy import Policy
 from actorlearner.rollout import Rollout
 
 # Tensors stay on their device until a report reads them.
 Metrics = dict[str, Tensor | float]
 
 
-class Algorithm(ABC):
-    defaults: ClassVar[str] = "impala"  # whose default options it takes
-    replays: ClassVar[bool] = False  # whether it learns action values from replay
+@dataclass(frozen=True)
+class Task:
+    """Describes what the policy sees and does, for defaults and checks that depend on it."""
 
-    def __init__(self, policy: Policy, optimiser: Optimiser, config: AlgorithmConfig) -> None:
-        self.policy, self.optimiser, self.config = policy, optimiser, config
-        self.generator = torch.Generator()  # seeded and saved by the learner
+    images: bool = False
+    screens: bool = False  # large images or a frozen encoder's features, whose rollouts take long
+    discrete: bool = False
+    continuous: bool = False
+    atari: bool = False
+
+    def select(self, **tables: Mapping[str, Any]) -> dict[str, Any]:
+        """Merges, in the order given, those of the tables always, grids, screens, continuous and atari that apply."""
+        applies = vars(self) | {"always": True, "grids": self.images and not self.screens}
+        return {name: value for kind, table in tables.items() if applies[kind] for name, value in table.items()}
+
+
+_IMAGES = {"activation": "relu", "separate_critic": False, "advantage_floor": 0.0}
+
+
+def shared_defaults(task: Task, flat: Mapping[str, Any], **tables: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns an algorithm's defaults for flat observations, under what a kind of task changes for all, and for it."""
+    shared: dict[str, dict[str, Any]] = {
+        "grids": {**_IMAGES, "steps": 5_000_000, "entropy_coef": 0.03},
+        # A screen's rollouts take long, so a second credit would add lag and no speed.
+        "screens": {**_IMAGES, "steps": 10_000_000, "entropy_coef": 0.01, "lr": 4e-4, "max_grad_norm": 0.5}
+        | {"envs_per_actor": 16, "rollout_length": 16, "credits": 1},
+        "continuous": {"entropy_coef": 0.0, "log_std_init": -0.5},
+        "atari": {"reward_min": -1.0, "reward_max": 1.0, "normalise_rewards": False},
+    }
+    return task.select(always=flat, **{kind: {**table, **tables.get(kind, {})} for kind, table in shared.items()})
+
+
+class Algorithm(ABC):
+    """Turns batches into gradient steps.
+
+    Modules, parameters and optimisers that its constructor stores as attributes are moved to the learner's device,
+    trained, shared by ranks, saved and resumed.
+    """
+
+    class Options:
+        """Declares options with `option`, in addition to those of its parents. `config` has their values."""
+
+    feed: ClassVar[type[QueueFeed]] = QueueFeed  # what `update` is given
+    head: ClassVar[Any] = None  # the action distribution that it needs; None leaves the choice to --distribution
+    defaults: ClassVar[str | Mapping[str, Any]] = "impala"  # see `shorthand`
+    replays: ClassVar[bool] = False  # see `shorthand`
+
+    def __init_subclass__(cls, **settings: Any) -> None:
+        super().__init_subclass__(**settings)
+        shorthand.expand(cls)
+
+    @classmethod
+    def default_options(cls, task: Task) -> dict[str, Any]:
+        """Returns the defaults that it changes, of any options. The schema's own are IMPALA's on flat observations."""
+        return shared_defaults(task, {}, grids={"envs_per_actor": 32}, continuous={"lr": 1e-3})
+
+    @classmethod
+    def check_options(cls, options: Any, task: Task) -> Iterator[str]:
+        """Yields a sentence for each reason why it cannot run. `options` has every option as an attribute."""
+        if cls.head is not None and options.distribution != cls.head:
+            yield f"{cls.__name__} chooses its actions in its own way: drop --distribution."
+        if options.distribution == "epsilon_greedy" and task.continuous:
+            yield f"{cls.__name__} needs discrete actions, but the env takes continuous ones. Use --algo ppo."
+
+    @classmethod
+    def is_built_in(cls) -> bool:
+        return cls.__module__ == f"{__package__}.{cls.__name__.lower()}"
+
+    def __init__(self, policy: Policy, optimiser: Optimiser, config: Any) -> None:
+        self.policy = policy
+        self.optimiser = optimiser
+        self.config = config
+        self.generator = torch.Generator()  # on the CPU; the trainer seeds and saves it
 
     @abstractmethod
     def update(self, batch: Any, progress: float) -> Metrics:
-        """Learns from what its feed gives. `progress` goes from 0 to 1 over the run's steps."""
+        """Learns from what its feed gives, and returns figures to log. `progress` goes from 0 to 1 over the run."""
+
+    def rewards(self, batch: Rollout) -> Tensor:
+        """Returns the rewards to learn from, [T, B], given the env's own. They are then clipped and scaled as usual."""
+        return batch.reward
+
+    def extra_losses(self, batch: Any, outputs: Outputs) -> Mapping[str, Tensor]:
+        """Returns scalars that the built-in updates add to the loss of each gradient step, and log by name."""
+        return {}
+
+    def gradient_step(
+        self,
+        terms: Mapping[str, Tensor],
+        weights: Mapping[str, float] | None = None,
+        optimiser: Optimiser | None = None,
+    ) -> Metrics:
+        """Takes one step on the weighted sum of scalar terms, averaged over the ranks, and returns figures to log."""
+        loss: Any = None
+        for name, term in terms.items():
+            if not isinstance(term, Tensor) or term.ndim:
+                raise UsageError(f"the loss {name!r} must be a tensor with one number in it. Take its mean().")
+            weight = weights.get(name, 1) if weights else 1
+            loss = term * weight if loss is None else loss.add(term, alpha=weight)
+        optimiser, ranks = optimiser or self.optimiser, self.optimiser.group.size
+        norm = optimiser.step(loss / ranks if ranks > 1 else loss)
+        logged = {**terms, "total": loss} if optimiser is self.optimiser else terms
+        # A report adds up the ranks' losses.
+        metrics: Metrics = {f"loss/{name}": (x / ranks if ranks > 1 else x).detach() for name, x in logged.items()}
+        suffix = "" if optimiser is self.optimiser else f"_{next(iter(terms))}"
+        return metrics | {f"learner/gradient_norm{suffix}": norm}
+
+    def with_extra_losses(self, terms: dict[str, Tensor], batch: Any, outputs: Outputs) -> dict[str, Tensor]:
+        extra = type(self).extra_losses(self, batch, outputs)
+        if taken := extra.keys() & {*terms, "total"}:
+            raise UsageError(f"extra_losses returns {taken.pop()!r}, which names a built-in loss. Rename it.")
+        return {**terms, **extra}
+
+    def add_optimiser(self, *trained: nn.Module | nn.Parameter, **options: Any) -> Optimiser:
+        """Returns an optimiser that takes these over from the main one. `options` replace the run's, such as lr."""
+        parameters = []
+        for each in trained:
+            move(each, self.policy.device)
+            parameters += list(each.parameters()) if isinstance(each, nn.Module) else [each]
+        main = self.optimiser
+        return Optimiser(parameters, replace(main.config, **options), main.group, main.scales_loss)
+
+    def speed_advice(self) -> str | None:
+        """Names the setting to change when its updates are the bottleneck, if it has one."""
+        return None
 
     def after_report(self) -> None:  # noqa: B027
-        """The learner calls this each time that it has gathered a report."""
+        """Is called each time that a report has been gathered."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What it holds beside the policy and the optimiser: tensors and plain data."""
+        """Returns what it holds beside modules and optimisers: tensors and plain data."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:  # noqa: B027
         """Takes back what `state_dict` gave."""
 
 
-class ActorCritic(Algorithm):
-    """One gradient step for each batch. A subclass says what the policy's loss is."""
-
-    _diagnosed, _skipped = -math.inf, 0
-
-    @abstractmethod
-    def policy_loss(self, log_prob: Tensor, behaviour_log_prob: Tensor, advantages: Tensor, progress: float) -> Tensor:
-        """The loss of each step."""
-
-    def update(self, batch: Rollout, progress: float) -> Metrics:
-        now = self.policy.unroll(batch)
-        targets, advantages = self.estimate(batch, now, weighted=True)
-        shares = self.shares(batch.counted)
-        advantages = self.standardised(advantages, targets, shares)
-        policy_loss = self.policy_loss(now.log_prob, batch.log_prob, advantages, progress)
-        metrics = self.descend(policy_loss, (now.values - targets).square(), now.entropy, shares, progress)
-        return metrics | self.diagnose(now, batch, targets, shares)
-
-    def estimate(self, batch: Rollout, now: Unrolled, weighted: bool) -> returns.Returns:
-        """`weighted` says whether V-trace's advantages carry their importance weight."""
-        config, cut = self.config, batch.truncated.clone()
-        cut[:-1] |= ~batch.valid[1:]
-        steps = {
-            "rewards": batch.reward,
-            "values": now.values.detach(),
-            "next_values": self.policy.next_values(batch, now),
-        }
-        shared: dict[str, Any] = {
-            **steps,
-            "terminated": batch.terminated,
-            "truncated": cut,
-            "gamma": config.gamma,
-            "lam": config.lam,
-        }
-        if config.advantages == "gae":
-            return returns.gae(**shared)
-        limits: dict[str, Any] = {
-            "rho_max": config.rho_max,
-            "c_max": config.c_max,
-            "pg_rho_max": config.rho_max if weighted else None,
-        }
-        return returns.vtrace(log_rhos=now.log_prob.detach() - batch.log_prob, **shared, **limits)
-
-    def shares(self, counted: Tensor) -> Tensor:
-        """Each step's weight in a mean over the steps of all ranks."""
-        weights = counted.float()
-        return weights / self.optimiser.total(weights.sum()).clamp(min=1)
-
-    def standardised(self, advantages: Tensor, targets: Tensor, shares: Tensor) -> Tensor:
-        """Once a task is solved its advantages are noise, which without a floor would be scaled up and learned."""
-        if not self.config.normalise_advantages:
-            return advantages
-        total = self.optimiser.total
-        centred = advantages - total((advantages * shares).sum())
-        squares = torch.stack([centred.square(), targets.square(), shares]).flatten(1)
-        variance, size, inverse_count = total(squares @ shares.flatten())
-        variance = variance / (1 - inverse_count).clamp(min=0.5)
-        return centred / (torch.maximum(variance, self.config.advantage_floor**2 * size).sqrt() + 1e-8)
-
-    def descend(
-        self, policy_loss: Tensor, value_loss: Tensor, entropy: Tensor, shares: Tensor, progress: float
-    ) -> Metrics:
-        """One gradient step on the three terms, each given for every step."""
-        config = self.config
-        entropy_coef = annealed(config.entropy_coef, config.entropy_floor, progress)
-        terms = torch.stack([policy_loss, value_loss, entropy]).flatten(1).mul(shares.flatten()).sum(1).unbind()
-        loss = terms[0].add(terms[1], alpha=config.value_coef).sub(terms[2], alpha=entropy_coef)
-        norm = self.optimiser.step(loss)
-        names = "loss/total", "loss/policy", "loss/value", "loss/entropy"
-        losses = {name: term.detach() for name, term in zip(names, (loss, *terms), strict=True)}
-        return {**losses, "learner/gradient_norm": norm, "schedule/entropy_coef": entropy_coef}
-
-    def after_report(self) -> None:
-        self._diagnosed = -math.inf  # so that every report has these figures
-
-    @torch.no_grad()
-    def diagnose(self, now: Unrolled, batch: Rollout, targets: Tensor, shares: Tensor) -> Metrics:
-        """Nothing, if it has just been done: a small network's updates are so short that this would slow them."""
-        if time.monotonic() - self._diagnosed < 0.05 and self._skipped < 16:
-            self._skipped += 1
-            return {}
-        self._diagnosed, self._skipped = time.monotonic(), 0
-        both = torch.stack([targets - now.values, targets]).flatten(1)
-        weights = shares.flatten() / shares.sum().clamp(min=1e-12)
-        unexplained, spread = ((both - (both * weights).sum(1, keepdim=True)).square() * weights).sum(1)
-        kl = (approximate_kl(now.log_prob - batch.log_prob).flatten() * weights).sum()
-        return {"learner/explained_variance": 1 - unexplained / spread, "learner/behaviour_kl": kl}
+def move(part: nn.Module | nn.Parameter, device: torch.device) -> None:
+    """Moves a module or a parameter in place, so that whoever holds it keeps it."""
+    if isinstance(part, nn.Module):
+        part.to(device)
+    else:
+        part.data = part.data.to(device)
 
 
-def annealed(start: float, floor: float | None, progress: float) -> float:
-    return start if floor is None else start + (floor - start) * progress
-
-
-def approximate_kl(log_ratio: Tensor) -> Tensor:
-    """An estimate for each step that is never negative: r - 1 - log r."""
-    return log_ratio.exp() - 1 - log_ratio
+def annealed(start: float, end: float | None, progress: float) -> float:
+    return start if end is None else start + (end - start) * progress

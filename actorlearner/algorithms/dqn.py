@@ -2,36 +2,56 @@
 
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
-from typing import Any
+from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from actorlearner import returns
-from actorlearner.algorithms.base import Algorithm, Metrics, annealed
+from actorlearner.algorithms.base import Algorithm, Metrics, Task, annealed, shared_defaults
 from actorlearner.algorithms.optimiser import Optimiser
-from actorlearner.config.schema import AlgorithmConfig
-from actorlearner.feeds.replay import Transitions
+from actorlearner.config.schema import option
+from actorlearner.feeds.replay import ReplayFeed, Transitions
+from actorlearner.policy.outputs import Outputs
 from actorlearner.policy.policy import Policy
 from actorlearner.spaces.observations import MASK
 
-
-def spread_epsilons(slots: np.ndarray, total: int) -> np.ndarray:
-    """Ape-X's epsilon for each of `total` envs, from 0.4 down to 0.4 ** 8 (Horgan et al. 2018)."""
-    return 0.4 ** (1 + 7 * (slots % total) / max(total - 1, 1))
+_APE_X_EPSILONS = 0.4, 0.4**8  # of the first env and the last (Horgan et al. 2018)
 
 
 class DQN(Algorithm):
-    defaults, replays = "dqn", True
+    feed = ReplayFeed
+    head = "epsilon_greedy"
 
-    def __init__(self, policy: Policy, optimiser: Optimiser, config: AlgorithmConfig) -> None:
+    class Options(Algorithm.Options):
+        duelling: bool = option(True, "Learn a state value and advantages.", fixed=True)
+        double_q: bool = option(True, "Choose the next action with the online network.")
+        target_period: int = option(100, "Updates between copies to the target network.", least=1)
+        exploration: Literal["schedule", "spread"] = option(
+            "schedule", "One falling epsilon, or one for each env as in Ape-X."
+        )
+        epsilon_start: float = option(1.0, "Epsilon at the start.", least=0, most=1)
+        epsilon_end: float = option(0.02, "Epsilon at the end of its schedule.", least=0, most=1)
+        epsilon_fraction: float = option(0.1, "The share of --steps over which epsilon falls.", above=0, most=1)
+
+    @classmethod
+    def default_options(cls, task: Task) -> dict[str, Any]:
+        flat = {"steps": 400_000, "envs_per_actor": 8, "rollout_length": 16, "n_step": 5, "target_period": 200}
+        flat |= {"minibatch_size": 128}
+        network = {"hidden": (128, 128), "activation": "relu", "lr": 1e-3, "max_grad_norm": 10.0}
+        grids = {"steps": 1_000_000, "lr": 5e-4, "minibatch_size": 64, "replay_start": 5_000, "target_period": 250}
+        screens = {"lr": 1e-4, "n_step": 3, "optimiser_eps": 1.5e-4, "max_grad_norm": 10.0, "minibatch_size": 64}
+        screens |= {"replay_size": 500_000, "replay_start": 20_000, "target_period": 500, "epsilon_end": 0.01}
+        return shared_defaults(task, flat | network, grids=grids, screens=screens)
+
+    def __init__(self, policy: Policy, optimiser: Optimiser, config: Any) -> None:
         super().__init__(policy, optimiser, config)
         # It shares the policy's normalisers, so that both networks see the same inputs.
         self.target = deepcopy(policy.network).requires_grad_(False).eval()
-        self._no_state = torch.zeros(1, 0, device=policy.device)
         policy.epsilon.fill_(config.epsilon_start if config.exploration == "schedule" else config.epsilon_end)
+        if config.exploration == "spread":
+            policy.epsilon_range.copy_(torch.tensor(_APE_X_EPSILONS))
 
     def update(self, batch: Iterable[Transitions], progress: float) -> Metrics:
         config, metrics = self.config, {}
@@ -47,11 +67,12 @@ class DQN(Algorithm):
 
     def _learn(self, batch: Transitions) -> Metrics:
         targets = self.targets(batch)
-        values = self.action_values(batch.obs).gather(2, batch.actions.T[..., None]).sum((0, 2))
+        outputs = self.policy.evaluate(batch.obs)
+        values = self._worth(outputs).gather(2, batch.actions.T[..., None]).sum((0, 2))
         loss = (functional.huber_loss(values, targets, reduction="none") * batch.weights).mean()
-        norm, values = self.optimiser.step(loss), values.detach()
-        batch.errors.append((values - targets).abs())
-        return {"loss/total": loss.detach(), "learner/mean_q": values.mean(), "learner/gradient_norm": norm}
+        batch.errors.append((values.detach() - targets).abs())
+        metrics = self.gradient_step(self.with_extra_losses({"q": loss}, batch, outputs))
+        return metrics | {"learner/mean_q": values.detach().mean()}
 
     @torch.no_grad()
     def targets(self, batch: Transitions) -> Tensor:
@@ -61,22 +82,20 @@ class DQN(Algorithm):
             judged.new_ones(self.policy.spaces.actions.logits, judged.shape[1]), batch.next_obs.get(MASK), 0
         )
         best = returns.greedy_values(chooser.masked_fill(legal.mT == 0, -torch.inf), judged).sum(0)
-        ends = {"terminated": batch.last & batch.terminated, "truncated": batch.last}
-        steps = {"rewards": batch.rewards, "bootstrap_values": best.expand_as(batch.rewards)}
-        return returns.n_step_targets(**steps, **ends, gamma=self.config.gamma, n=len(batch.rewards))[0]
+        return batch.targets(best, self.config.gamma)
 
     def action_values(self, obs: Mapping[str, Tensor], network: torch.nn.Module | None = None) -> Tensor:
-        """[choices, N, largest size]: what each value of each choice adds to the action's worth."""
-        outputs, values, _ = self.policy(obs, self._no_state, network=network)
+        """Returns what each value of each choice adds to the action's worth, [choices, N, largest size]."""
+        return self._worth(self.policy.evaluate(obs, network))
+
+    def _worth(self, outputs: Outputs) -> Tensor:
         head = self.policy.head
-        worth = head.choices(outputs, fill=0)
-        if self.policy.blueprint.config.duelling:
+        worth = head.choices(outputs.flat.outputs, fill=0)
+        if self.config.duelling:
             sizes = worth.shape[1] if head.cells is None else head.real.sum(1, keepdim=True)
-            worth = worth + (values / len(worth) - worth.sum(1, keepdim=True) / sizes)
+            worth = worth + (outputs.values / len(worth) - worth.sum(1, keepdim=True) / sizes)
         return worth.mT
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"target": self.target.state_dict()}
-
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.target.load_state_dict(state["target"])
+        if "target" in state:  # format 1 has it here
+            self.target.load_state_dict(state["target"])

@@ -1,10 +1,27 @@
 """IMPALA (Espeholt et al. 2018): the policy gradient, with V-trace making up for the actors' lag."""
 
+from collections.abc import Iterator
+from typing import Any
+
 from torch import Tensor
 
-from actorlearner.algorithms.base import ActorCritic
+from actorlearner.algorithms.actor_critic import ActorCritic
+from actorlearner.algorithms.base import Task
 
 
 class IMPALA(ActorCritic):
+    @classmethod
+    def check_options(cls, options: Any, task: Task) -> Iterator[str]:
+        yield from super().check_options(options, task)
+        if not cls.is_built_in():  # a subclass may take more steps
+            return
+        if options.epochs > 1 or options.minibatch_size or options.random_shift:
+            yield (
+                f"{cls.__name__.lower()} takes one gradient step a batch: "
+                "--epochs, --minibatch-size and --random-shift need appo or ppo."
+            )
+        if options.rank_data == "shared":
+            yield "--rank-data shared has each rank sample minibatches: use --algo ppo or appo, or --rank-data split."
+
     def policy_loss(self, log_prob: Tensor, behaviour_log_prob: Tensor, advantages: Tensor, progress: float) -> Tensor:
         return -log_prob * advantages

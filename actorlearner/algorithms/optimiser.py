@@ -1,133 +1,186 @@
-"""One gradient step: backward, average over ranks, clip, skip if not finite, apply. No part waits for a GPU."""
+"""One gradient step: backward, add up over ranks, clip, skip if not finite, apply. No part waits for a GPU."""
 
 import math
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.optim.adam import adam
-from torch.optim.rmsprop import rmsprop
+from torch import Tensor
 
+from actorlearner import imports
+from actorlearner.config import keywords
 from actorlearner.config.schema import OptimiserConfig
-from actorlearner.errors import RunFailed
+from actorlearner.errors import RunFailed, UsageError, suggestion
 from actorlearner.group import Group
 
-_FIRST_LOSS_SCALE, _GROWTH_PERIOD = 2.0**14, 2000
+_FIRST_LOSS_SCALE = 2.0**14
+_GROWTH_PERIOD = 2000
+_TORCH_CLASSES = {name.lower(): getattr(torch.optim, name) for name in torch.optim.__all__ if name[0].isupper()}
 
 
 class Diverged(RunFailed):
     """Too many gradients in a row were not finite."""
 
 
+def optimiser_class(reference: Any) -> type[torch.optim.Optimizer]:
+    """Finds the class that --optimiser names."""
+    if isinstance(reference, str) and ":" not in reference and not reference.startswith(imports.UNIMPORTABLE):
+        name = reference.lower().removeprefix("torch.optim.")
+        if name not in _TORCH_CLASSES:
+            hint = suggestion(name, _TORCH_CLASSES) or " Use a class of torch.optim, such as adamw, or an import path."
+            raise UsageError(f"unknown optimiser {reference!r}.{hint}")
+        reference = _TORCH_CLASSES[name]
+    found = imports.load(reference, "optimiser")
+    if not (isinstance(found, type) and issubclass(found, torch.optim.Optimizer)):
+        raise UsageError(f"the optimiser {imports.name_of(reference)} must be a subclass of torch.optim.Optimizer.")
+    if found in (torch.optim.LBFGS, torch.optim.SparseAdam, torch.optim.Optimizer):
+        raise UsageError(f"--optimiser {found.__name__} cannot take one step from a dense gradient. Choose another.")
+    return found
+
+
+class TorchRule:
+    """Applies gradients with a class of `torch.optim`."""
+
+    def __init__(self, parameters: list[Tensor], config: OptimiserConfig) -> None:
+        kind, settings = optimiser_class(config.optimiser), dict[str, Any](lr=config.lr)
+        keywords.require_whole(config.optimiser_kwargs, "optimiser_kwargs")
+        if isinstance(getattr(imports.parameters(kind).get("eps"), "default", None), float):
+            settings["eps"] = config.optimiser_eps
+        if config.weight_decay is not None:
+            settings["weight_decay"] = config.weight_decay
+        try:
+            self.optimiser = kind(parameters, **settings | config.optimiser_kwargs)  # type: ignore[arg-type]
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"cannot make the optimiser {kind.__name__}: {error}. See --optimiser-kwargs.") from None
+
+    def apply(self, parameters: list[Tensor], lr: float, divisor: Tensor, bad: Tensor | None) -> None:
+        """Steps the parameters by their gradients over `divisor`, or by zeros if `bad` is true."""
+        for gradient in (parameter.grad for parameter in parameters if parameter.grad is not None):
+            gradient.div_(divisor)
+            if bad is not None:
+                gradient.masked_fill_(bad, 0)
+        self.optimiser.param_groups[0]["lr"] = lr
+        self.optimiser.step()
+
+    def state_dict(self) -> dict[int, dict[str, Any]]:
+        return self.optimiser.state_dict()["state"]
+
+    def load_state_dict(self, saved: dict[int, dict[str, Any]]) -> None:
+        self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": saved})
+
+
 class Optimiser:
-    """Calls torch's optimisers as functions: their classes import the compiler, which takes as long as torch does."""
+    """Wraps a rule, such as Adam, in what every gradient step of a run needs."""
 
     def __init__(
-        self, parameters: Iterable[nn.Parameter], config: OptimiserConfig, group: Group, scale_loss: bool = False
+        self, parameters: Iterable[Tensor], config: OptimiserConfig, group: Group, scales_loss: bool = False
     ) -> None:
-        self.parameters: list[Tensor] = [parameter for parameter in parameters if parameter.requires_grad]
-        self.config, self.lr, self.updates = config, config.lr, 0
-        self._group, self._scale_loss = group, scale_loss
+        self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
+        self.config = config
+        self.group = group
+        self.scales_loss = scales_loss
+        self.lr = config.lr
+        self.updates = 0
+        if not self.parameters:
+            raise UsageError("an optimiser was given nothing that requires gradients.")
         self._device = self.parameters[0].device
-        self._moments = {
-            "first": [torch.zeros_like(p) for p in self.parameters if config.optimiser == "adam"],
-            "second": [torch.zeros_like(p) for p in self.parameters],
-            "steps": [torch.zeros((), device=self._device) for _ in self.parameters],
-        }
         # Steps skipped in all, skipped in a row now and at worst, and taken since the loss scale changed; that scale.
-        self._counters = torch.tensor([0, 0, 0, 0, _FIRST_LOSS_SCALE if scale_loss else 1.0], device=self._device)
-        self._in_trouble = False
+        self._counters = torch.tensor([0, 0, 0, 0, _FIRST_LOSS_SCALE if scales_loss else 1.0], device=self._device)
+        self._last_was_bad = False
 
-    def total(self, local: Tensor) -> Tensor:
-        """The sum over all ranks, for statistics that must agree. Every rank calls this together."""
-        return self._group.total_tensor(local)
+    @cached_property
+    def rule(self) -> Any:
+        """Is made on first use, once the algorithm's modules have joined `parameters`. A fast path may set another."""
+        return TorchRule(self.parameters, self.config)
 
-    def most(self, local: int) -> int:
-        return max(self._group.gather(local))
+    def all_reduce_sum(self, local: Tensor) -> Tensor:
+        """Returns the sum over all ranks, for statistics that must agree. Every rank calls this together."""
+        return self.group.all_reduce_sum(local)
+
+    def all_reduce_max(self, local: int) -> int:
+        return max(self.group.gather(local))
+
+    # Released subclasses call them by these names.
+    total = all_reduce_sum
+    most = all_reduce_max
 
     def schedule(self, progress: float) -> None:
         factors = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2, "constant": 1.0}
         self.lr = self.config.lr * factors[self.config.lr_schedule]
 
     def step(self, loss: Tensor) -> Tensor:
-        """`loss` is this rank's term of a sum over ranks. Returns the gradient's norm before clipping."""
+        """Steps on `loss`, this rank's term of a sum over ranks. Returns the gradient's norm before clipping."""
         for parameter in self.parameters:
             parameter.grad = None
         scale = self._counters[4]
-        (loss * scale if self._scale_loss else loss).backward()
+        (loss * scale if self.scales_loss else loss).backward()
         with torch.no_grad():
-            gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters]
-            self._group.total_in_place(gradients)
+            if self.group.size > 1:
+                self._all_reduce_gradients()
+            reached = [parameter for parameter in self.parameters if parameter.grad is not None]
+            gradients: list[Any] = [parameter.grad for parameter in reached]
+            if not reached:
+                raise UsageError("a loss depends on none of the parameters that its optimiser trains.")
             norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))) / scale
             limit = self.config.max_grad_norm
             divisor = scale * (norm / limit).clamp(min=1) if limit else scale.clone()
             if self._device.type in ("cpu", "mps"):
                 finite = math.isfinite(norm.item())
                 if finite:
-                    self._apply(gradients, divisor, None)
-                if self._scale_loss or self._in_trouble or not finite:
+                    self.rule.apply(reached, self.lr, divisor, None)
+                if self.scales_loss or self._last_was_bad or not finite:
                     self._count(~norm.isfinite())
-                self._in_trouble = not finite
+                self._last_was_bad = not finite
             else:
                 bad = ~norm.isfinite()
-                self._apply(gradients, divisor, bad)
+                self.rule.apply(reached, self.lr, divisor, bad)
                 self._count(bad)
         self.updates += 1
-        if self._in_trouble:
+        if self._last_was_bad:
             self.check()
         return norm
 
-    def _apply(self, gradients: list[Tensor], divisor: Tensor, bad: Tensor | None) -> None:
-        first, second, steps = self._moments.values()
-        shared: dict[str, Any] = {
-            "lr": self.lr,
-            "eps": self.config.optimiser_eps,
-            "weight_decay": 0.0,
-            "maximize": False,
-        }
-        if self.config.optimiser == "adam":
-            if self._device.type == "mps":  # whose kernel can neither scale nor skip
-                torch._foreach_div_(gradients, divisor)
-            else:
-                shared |= {"grad_scale": divisor, "found_inf": None if bad is None else bad.float()}
-            shared |= {"fused": True, "amsgrad": False, "beta1": 0.9, "beta2": 0.999}
-            adam(self.parameters, gradients, first, second, [], steps, **shared)
-            return
-        for gradient in gradients:
-            gradient.div_(divisor)
-            if bad is not None:
-                gradient.masked_fill_(bad, 0)
-        rmsprop(self.parameters, gradients, second, [], [], steps, alpha=0.99, momentum=0.0, centered=False, **shared)
+    def _all_reduce_gradients(self) -> None:
+        """Sums the gradients. A parameter that no rank's loss reached keeps none, so that it is not decayed."""
+        reached = [parameter.grad is not None for parameter in self.parameters]
+        counts = torch.ones(len(reached), device=self._device) if all(reached) else self._counters.new_tensor(reached)
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters]
+        self.group.all_reduce_in_place([*gradients, counts])
+        if not all(reached):
+            for parameter, gradient, count in zip(self.parameters, gradients, counts.tolist(), strict=True):
+                parameter.grad = gradient if count else None
 
     def _count(self, bad: Tensor) -> None:
         skipped, streak, worst, calm, scale = self._counters
         # While the loss scale can still fall, an overflow is how it finds its level.
         streak = (streak + (scale <= 1)) * bad
-        if self._scale_loss:
+        if self.scales_loss:
             calm = (calm + 1) * ~bad
             scale = torch.where(bad, (scale / 2).clamp(min=1), scale * (1 + (calm >= _GROWTH_PERIOD)))
             calm = calm % _GROWTH_PERIOD
         self._counters = torch.stack([skipped + bad, streak, torch.maximum(worst, streak), calm, scale])
 
     def check(self) -> dict[str, float]:
-        """Its figures. On a GPU this is where a run that has diverged is found out."""
+        """Returns its figures, or raises if the run has diverged. On a GPU, only this finds that out."""
         skipped, _, worst, _, scale = self._counters.tolist()
         if worst >= self.config.max_bad_updates:
             raise Diverged(
                 f"{worst:.0f} updates in a row had a gradient that was not finite. Lower --lr, scale the rewards, "
                 "or use --precision fp32."
             )
-        scaling = {"learner/loss_scale": scale} if self._scale_loss else {}
+        scaling = {"learner/loss_scale": scale} if self.scales_loss else {}
         return {"schedule/lr": self.lr, "learner/skipped_updates": skipped, **scaling}
 
     def state_dict(self) -> dict[str, Any]:
-        return {**self._moments, "counters": self._counters, "updates": self.updates, "scaled": self._scale_loss}
+        rule = self.rule.state_dict() if self.parameters else {}
+        return {"rule": rule, "counters": self._counters, "updates": self.updates, "scaled": self.scales_loss}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name, tensors in self._moments.items():
-            for tensor, saved in zip(tensors, state[name], strict=True):
-                tensor.copy_(saved)
-        kept = [0, 3, 4] if state["scaled"] == self._scale_loss else [0]
+        if self.parameters:
+            self.rule.load_state_dict(
+                {index: each for index, each in state["rule"].items() if index < len(self.parameters)}
+            )
+        kept = [0, 3, 4] if state["scaled"] == self.scales_loss else [0]
         self._counters[kept] = state["counters"].to(self._device)[kept]
         self.updates = state["updates"]

@@ -1,24 +1,28 @@
-"""PPO (Schulman et al. 2017) and its asynchronous form."""
+"""PPO (Schulman et al. 2017)."""
 
 from collections.abc import Iterator
-from itertools import product
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from actorlearner.algorithms.base import ActorCritic, Metrics, annealed, approximate_kl
-from actorlearner.rollout import Rollout
+from actorlearner.algorithms.actor_critic import ActorCritic, approximate_kl
+from actorlearner.algorithms.base import Algorithm, Metrics, Task, annealed, shared_defaults
+from actorlearner.config.schema import option
+from actorlearner.policy.outputs import Output, ScoredOutputs
+from actorlearner.rollout import Axes, Rollout
 from actorlearner.spaces.observations import MASK
 
 
 def clipped_surrogate(log_ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
-    """The policy loss of each step (eq. 7)."""
+    """Returns the policy loss of each step (eq. 7)."""
     ratio = log_ratio.clamp(max=20).exp()
     return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
 
 
 def value_loss(values: Tensor, old_values: Tensor, targets: Tensor, clip: float | None) -> Tensor:
-    """With `clip`, a value gains nothing by moving further than that, as in Stable-Baselines3."""
+    """Returns each squared error. With `clip`, a value gains nothing by moving further, as in Stable-Baselines3."""
     if clip is not None:
         values = old_values + (values - old_values).clamp(-clip, clip)
     return (values - targets).square()
@@ -35,7 +39,31 @@ def random_shift(images: Tensor, shifts: Tensor) -> Tensor:
 
 
 class PPO(ActorCritic):
-    defaults = "ppo"
+    class Options(ActorCritic.Options):
+        epochs: int = option(1, "Passes over each batch.", least=1)
+        clip: float = option(0.2, "Clip range of the probability ratio.", above=0)
+        clip_floor: float | None = option(None, "Anneal the clip range linearly to this.", least=0)
+        value_clip: float | None = option(None, "How far a value may move in one update.", above=0)
+        target_kl: float | None = option(None, "End an update once the approximate KL passes 1.5 times this.", above=0)
+        random_shift: int = option(0, "Shift training images at random by up to this many pixels.", least=0)
+
+    @classmethod
+    def default_options(cls, task: Task) -> dict[str, Any]:
+        flat = {"lag": 0, "advantages": "gae", "advantage_floor": 0.0, "envs_per_actor": 16, "rollout_length": 64}
+        flat |= {"epochs": 4, "minibatch_size": 256, "lr": 1e-3, "max_grad_norm": 0.5, "separate_critic": True}
+        screens = {"rollout_length": 64, "lr": 2.5e-4, "clip": 0.1}
+        return shared_defaults(task, flat, screens=screens, continuous={"epochs": 10, "lr": 5e-4})
+
+    @classmethod
+    def check_options(cls, options: Any, task: Task) -> Iterator[str]:
+        yield from super().check_options(options, task)
+        if options.clip_floor is not None and options.clip_floor > options.clip:
+            yield f"--clip-floor ({options.clip_floor}) must not be above --clip ({options.clip})."
+        if options.random_shift and not task.images:
+            yield "--random-shift moves images, and the policy sees none."
+
+    def speed_advice(self) -> str | None:
+        return "lower --epochs" if self.config.epochs > 1 else None
 
     def policy_loss(self, log_prob: Tensor, behaviour_log_prob: Tensor, advantages: Tensor, progress: float) -> Tensor:
         return clipped_surrogate(log_prob - behaviour_log_prob, advantages, self._clip(progress))
@@ -48,55 +76,71 @@ class PPO(ActorCritic):
             targets, advantages = self.estimate(batch, before, weighted=False)
         steps = torch.stack([batch.log_prob, before.values, targets, advantages, batch.counted]).flatten(1)
         count = self._minibatch_count(batch)
+        # Only extra losses see a minibatch as a rollout, which takes time to gather.
+        whole = None if type(self).extra_losses is Algorithm.extra_losses else self._as_columns(batch)
         taken: list[Metrics] = []
         for index, columns in self._minibatches(batch, count):
-            log_prob, entropy, values = self._evaluate(batch, index, columns)
+            output, log_prob, entropy = self._evaluate(batch, index, columns)
             behaviour, old_values, target, advantage, counted = steps[:, index]
             shares, log_ratio = self.shares(counted), log_prob.detach() - behaviour
             drift = torch.stack([approximate_kl(log_ratio), (log_ratio.exp() - 1).abs() > clip])
-            kl, clipped = self.optimiser.total((drift * shares).sum(1))
+            kl, clipped = self.optimiser.all_reduce_sum((drift * shares).sum(1))
             # The first step is always taken: with a lag, the policies differ before it.
             if config.target_kl is not None and taken and kl > 1.5 * config.target_kl:
                 break
             policy_loss = self.policy_loss(log_prob, behaviour, self.standardised(advantage, target, shares), progress)
-            metrics = self.descend(
-                policy_loss, value_loss(values, old_values, target, config.value_clip), entropy, shares, progress
-            )
+            losses = policy_loss, value_loss(output.values, old_values, target, config.value_clip), entropy
+            part, outputs = batch, None
+            if whole:
+                part = whole.columns(index if columns is None else columns)
+                shape = part.valid.shape
+                outputs = ScoredOutputs(output, shape, log_prob.view(shape), entropy.view(shape))
+            metrics = self.step_on(losses, shares, progress, part, outputs)
             taken.append(metrics | {"ppo/approximate_kl": kl, "ppo/clip_fraction": clipped})
-        means: Metrics = {name: _mean([each[name] for each in taken]) for name in taken[0]}
+        names = dict.fromkeys(name for each in taken for name in each)
+        means: Metrics = {name: _mean([each[name] for each in taken if name in each]) for name in names}
         means |= {"ppo/epochs_completed": len(taken) / count, "schedule/clip": clip}
         return means | self.diagnose(before, batch, targets, self.shares(batch.counted))
 
     def _clip(self, progress: float) -> float:
         return annealed(self.config.clip, self.config.clip_floor, progress)
 
+    def _as_columns(self, batch: Rollout) -> Rollout:
+        """Returns a batch whose columns are what minibatches draw: sequences with a core, or else single steps."""
+        if self.policy.state_size:
+            return batch
+        (length, width), successors = batch.valid.shape, batch.next_obs
+        steps = batch.map(lambda array: array.flatten(0, 1)[None], Axes.STEP)
+        steps = steps.map(lambda array: torch.cat([array] * length), Axes.SLOT)
+        obs = {key: torch.stack([array[:-1], successors[key]]).flatten(1, 2) for key, array in batch.obs.items()}
+        t, column = batch.final_index.T
+        return replace(steps, obs=obs, final_index=torch.stack([0 * t, t * width + column], 1))
+
     def _minibatch_count(self, batch: Rollout) -> int:
-        """The same on every rank. Minibatches are made equal, so that none is a stray step or two."""
+        """Returns the same count on every rank. Minibatches are made equal, so that none is a stray step or two."""
         size, steps = self.config.minibatch_size, batch.valid.numel()
         if "share" in batch.extras:
             steps = int(batch.extras["share"].sum())
         count = -(-steps // size) if size else 1
-        return self.optimiser.most(max(1, min(count, len(batch.state)) if self.policy.state_size else count))
+        return self.optimiser.all_reduce_max(max(1, min(count, len(batch.state)) if self.policy.state_size else count))
 
     def _minibatches(self, batch: Rollout, count: int) -> Iterator[tuple[Tensor, Tensor | None]]:
-        """Indices into the flat steps and, for a recurrent policy, the whole columns that they make up."""
+        """Yields indices into the flat steps and, for a recurrent policy, the whole columns that they make up."""
         (length, width), device, recurrent = batch.valid.shape, batch.valid.device, self.policy.state_size
         units = torch.arange(width if recurrent else length * width, device=device)
         if "share" in batch.extras:
             share = batch.extras["share"]
             units = units[share[0] if recurrent else share.flatten()]
-        for _, number in product(range(self.config.epochs), range(count)):
-            if number == 0:
-                parts = units[self._on_device(torch.randperm(len(units), generator=self.generator))].tensor_split(count)
-            # A rank with fewer units than minibatches must still take every step.
-            part = parts[number] if len(parts[number]) else units[:1]
-            yield (
-                ((torch.arange(length, device=device)[:, None] * width + part).flatten(), part)
-                if recurrent
-                else (part, None)
-            )
+        for _ in range(self.config.epochs):
+            order = self._on_device(torch.randperm(len(units), generator=self.generator))
+            for part in units[order].tensor_split(count):
+                part = part if len(part) else units[:1]  # a rank with too few units must still take every step
+                if recurrent:
+                    yield (torch.arange(length, device=device)[:, None] * width + part).flatten(), part
+                else:
+                    yield part, None
 
-    def _evaluate(self, batch: Rollout, index: Tensor, columns: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    def _evaluate(self, batch: Rollout, index: Tensor, columns: Tensor | None) -> tuple[Output, Tensor, Tensor]:
         obs = {key: array.flatten(0, 1).index_select(0, index) for key, array in batch.obs.items()}
         if most := self.config.random_shift:
             # One shift for a whole sequence, or the core would see the camera shake.
@@ -105,19 +149,13 @@ class PPO(ActorCritic):
             shifts = shifts.repeat(len(index) // count, 1)
             obs |= {leaf.key: random_shift(obs[leaf.key], shifts) for leaf in self.policy.leaves if leaf.axes}
         state, resets = (batch.state[:1], None) if columns is None else (batch.state[columns], batch.resets[:, columns])
-        outputs, values, _ = self.policy(obs, state, resets)
+        output = self.policy(obs, state, resets)
         actions = {name: array.flatten(0, 1).index_select(0, index) for name, array in batch.actions.items()}
-        return *self.policy.head.score(outputs, actions, obs.get(MASK)), values
+        return output, *self.policy.head.score(output.outputs, actions, obs.get(MASK))
 
     def _on_device(self, drawn: Tensor) -> Tensor:
         device = self.policy.device
         return drawn.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else drawn.to(device)
-
-
-class APPO(PPO):
-    """The same update. Its defaults let the actors run ahead, and V-trace makes up for that."""
-
-    defaults = "appo"
 
 
 def _mean(values: list) -> Tensor | float:

@@ -1,8 +1,9 @@
-"""Flags, made from the config's classes. Their values stay text here: `config.values` reads them, as it does files."""
+"""Makes flags from the config's classes. Their values stay text here: `config.values` reads them, as it does files."""
 
 import argparse
+import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import MISSING, Field, fields
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
@@ -19,39 +20,76 @@ class Parser(argparse.ArgumentParser):
         self._negative_number_matcher = re.compile(r"-\.?\d")  # its own takes -1e3 for a flag
 
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
-        arguments, rest = self.parse_known_args(args, namespace)
+        words, others = list(args), None
+        if self.get_default("algorithm_options") is not None:
+            words, others = self._without_algorithm_options(words)
+        arguments, rest = self.parse_known_args(words, namespace)
+        if others:
+            arguments.algorithm_options = others
         unknown = [word.partition("=")[0] for word in rest if word.startswith("--")]
-        if unknown and hasattr(arguments, "unknown"):  # to be reported with the other options' problems
-            arguments.unknown = [word[2:] for word in unknown]
-            return arguments
         loading.refuse([f"unknown option {word}.{suggestion(word, self._option_string_actions)}" for word in unknown])
         if rest:
             self.error(f"did not expect {' '.join(rest)}")
         return arguments
 
+    def _without_algorithm_options(self, words: list[str]) -> tuple[list[str], dict[str, Any]]:
+        """Takes out the flags that only an algorithm may know, which are read once torch has been imported."""
+        known: list[str] = []
+        others: dict[str, list[str]] = {}
+        taking = known
+        for word in words:
+            name, *value = word.split("=", 1)
+            if name in ("--", *self._option_string_actions):
+                taking = known
+            elif word.startswith("--"):
+                others.pop(f"no-{name[2:]}", None)
+                others[name[2:]] = value
+                taking = known if value else value
+                continue
+            taking.append(word)
+        if {"-h", "--help"} & set(known) and "--algo" in known[:-1]:
+            from actorlearner.algorithms import registry
+
+            kind = registry.find(known[known.index("--algo") + 1])
+            _add_flags(self.add_argument_group(kind.__name__), registry.own_options(kind).values())
+        for name, taken in others.items():
+            is_source = taken and (os.path.exists(taken[-1]) or taken[-1].lower() in loading.preset_names())
+            if is_source and (taken[1:] or _is_switch(name)):
+                known.insert(0, taken.pop())
+        return known, {name: taken if taken[1:] else taken[0] if taken else True for name, taken in others.items()}
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See `{self.prog} --help`.")
 
 
+def _is_switch(name: str) -> bool:
+    from actorlearner.algorithms import registry
+
+    return name.startswith("no-") or getattr(registry.all_options().get(name.replace("-", "_")), "type", None) is bool
+
+
 def add_options(parser: argparse.ArgumentParser, only: Collection[str] = OPTIONS) -> None:
     if only is OPTIONS:
-        parser.set_defaults(unknown=[])
+        parser.set_defaults(algorithm_options={})
     for kind in SECTIONS:
-        entries = [entry for entry in fields(kind) if entry.name in only]
-        group = parser.add_argument_group(kind.__doc__) if entries else parser
-        for entry in entries:
-            settings: dict[str, Any] = {"metavar": placeholder(entry)}
-            if entry.type is bool:
-                settings = {"action": argparse.BooleanOptionalAction}
-            elif get_origin(entry.type) in (tuple, dict):
-                settings |= {"nargs": "*", "action": "store" if entry.name == "hidden" else "extend"}
-            text = f"{entry.metadata['help']} [{shown}]" if (shown := shown_default(entry)) else entry.metadata["help"]
-            group.add_argument(flag(entry.name), help=text.replace("%", "%%"), default=argparse.SUPPRESS, **settings)
+        if entries := [entry for entry in fields(kind) if entry.name in only]:
+            _add_flags(parser.add_argument_group(kind.__doc__), entries)
+
+
+def _add_flags(group: Any, entries: Iterable[Field]) -> None:
+    for entry in entries:
+        settings: dict[str, Any] = {"metavar": placeholder(entry)}
+        if entry.type is bool:
+            settings = {"action": argparse.BooleanOptionalAction}
+        elif get_origin(entry.type) in (tuple, dict):
+            settings |= {"nargs": "*", "action": "store" if entry.name == "hidden" else "extend"}
+        text = f"{entry.metadata['help']} [{shown}]" if (shown := shown_default(entry)) else entry.metadata["help"]
+        group.add_argument(flag(entry.name), help=text.replace("%", "%%"), default=argparse.SUPPRESS, **settings)
 
 
 def options_in(arguments: argparse.Namespace) -> dict[str, Any]:
     known = {name: value for name, value in vars(arguments).items() if name in OPTIONS}
-    return known | dict.fromkeys(getattr(arguments, "unknown", ()))
+    return known | getattr(arguments, "algorithm_options", {})
 
 
 def placeholder(entry: Field) -> str:

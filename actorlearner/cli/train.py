@@ -4,13 +4,14 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from actorlearner.cli.flags import add_options, options_in
-from actorlearner.config import loading
 from actorlearner.launch.api import start
+from actorlearner.launch.options import gather
 
 
 def configure(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s [SOURCE] [options]"
     parser.epilog = (
+        "Each algorithm has further options: see `--algo ppo --help`, for example. "
         "Defaults in brackets are IMPALA's on flat observations; a run's config.toml has those that applied."
     )
     parser.add_argument("source", nargs="?", metavar="SOURCE", help="A preset's name or a TOML file.")
@@ -18,6 +19,6 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, mode: str = "train", resume: Path | None = None) -> int:
-    options = loading.gather(getattr(arguments, "source", None), options_in(arguments), as_flags=True)
+    options = gather(getattr(arguments, "source", None), options_in(arguments), as_flags=True)
     number = start(options, mode, resume, pristine=True).summary.get("signal")
     return 128 + number if number else 0

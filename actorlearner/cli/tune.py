@@ -9,8 +9,9 @@ from pathlib import Path
 
 from actorlearner import processes
 from actorlearner.cli import flags, train
-from actorlearner.config import loading, toml
+from actorlearner.config import toml
 from actorlearner.errors import RunFailed, UsageError
+from actorlearner.launch.options import complete, gather
 from actorlearner.runs import files
 from actorlearner.runs.console import log, print_messages
 
@@ -25,11 +26,13 @@ def configure(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     deadline = time.monotonic() + arguments.seconds
     out = _new_file(arguments.out)
-    pinned = loading.gather(None, flags.options_in(arguments), as_flags=True)
-    given = loading.gather(arguments.source, pinned)
+    pinned = gather(None, flags.options_in(arguments), as_flags=True)
+    given = gather(arguments.source, flags.options_in(arguments), as_flags=True)
     processes.preload("actorlearner.launch.local.children", pristine=True)
     from actorlearner.launch.local.signals import Signals
     from actorlearner.tools.tuning import Sizing, Tuner, climb
+
+    given = complete(given)
 
     def speed(layout: Sizing) -> float | None:
         if (found := tuner.speed(layout)) is not None:

@@ -3,18 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from actorlearner.config.defaults import defaults_for
-from actorlearner.config.schema import Config
+from actorlearner.config.schema import Config, flag
 
 
-def provisional(given: Mapping[str, Any]) -> Config:
-    """A config from before the env and the machine have been looked at."""
-    options = defaults_for(str(given.get("algo")).lower()) | dict(given)
-    rollouts = 1 if options.get("lag", "free") == "free" else max(1, options.get("actors", 1))
-    return Config.of({"batch_rollouts": rollouts} | options)
-
-
-def problems(config: Config, replays: bool) -> Iterator[str]:
+def problems(config: Config) -> Iterator[str]:
     actor, algorithm, policy, cluster = config.actor, config.algorithm, config.policy, config.cluster
     fixed = actor.lag != "free"
     if fixed and actor.actors and actor.batch_rollouts % actor.actors:
@@ -46,25 +38,12 @@ def problems(config: Config, replays: bool) -> Iterator[str]:
         and algorithm.reward_min >= algorithm.reward_max
     ):
         yield f"--reward-min ({algorithm.reward_min}) must be below --reward-max ({algorithm.reward_max})."
-    if algorithm.entropy_floor is not None and algorithm.entropy_floor > algorithm.entropy_coef:
-        yield f"--entropy-floor ({algorithm.entropy_floor}) must not exceed --entropy-coef ({algorithm.entropy_coef})."
-    if algorithm.clip_floor is not None and algorithm.clip_floor > algorithm.clip:
-        yield f"--clip-floor ({algorithm.clip_floor}) must not be above --clip ({algorithm.clip})."
-    if algorithm.algo in ("impala", "a2c") and (
-        algorithm.epochs > 1 or algorithm.minibatch_size or algorithm.random_shift
-    ):
-        yield (
-            f"{algorithm.algo} takes one gradient step a batch: "
-            "--epochs, --minibatch-size and --random-shift need appo or ppo."
-        )
     if policy.policy is not None and (policy.core != "none" or policy.encoder != "auto" or policy.encoders):
         yield "--policy replaces the whole network: drop --core, --encoder and --encoders, or drop --policy."
     if cluster.cutoff_share < 1 and actor.actors:
         yield "--cutoff-share cuts short the rollouts of ranks that act themselves: add --actors 0."
     if cluster.cutoff_share < 1 and (actor.batch_rollouts > 1 or cluster.rank_data != "own"):
         yield "--cutoff-share needs --batch-rollouts 1 and --rank-data own."
-    if cluster.rank_data == "shared" and algorithm.algo in ("impala", "a2c"):
-        yield "--rank-data shared has each rank sample minibatches: use --algo ppo or appo, or --rank-data split."
     if cluster.print_script and cluster.launcher != "slurm":
         yield "--print-script needs --launcher slurm."
     if cluster.launcher == "ray" and cluster.bind:
@@ -77,21 +56,22 @@ def problems(config: Config, replays: bool) -> Iterator[str]:
         yield "--cuda-graphs and --compile each take over the network's passes: keep one."
     if config.run.resume_if_exists and not config.run.run_dir:
         yield "--resume-if-exists needs --run-dir, to know where to look."
-    if replays:
-        yield from _replay_problems(config)
+    if "lr" in config.optimiser.optimiser_kwargs:
+        yield "the learning rate follows --lr-schedule: give it as --lr, not in --optimiser-kwargs."
 
 
-def _replay_problems(config: Config) -> Iterator[str]:
-    actor, replay = config.actor, config.replay
-    if config.policy.core != "none":
-        yield "DQN replays single transitions, so it takes no --core: use --transforms stack=4, or another --algo."
-    if config.cluster.learners > 1:
-        yield "DQN has one replay buffer and one learner: drop --learners, and add --actors."
-    if config.algorithm.minibatch_size is None:
-        yield "DQN needs a --minibatch-size."
-    rows = actor.rollout_length * actor.envs_per_actor * actor.batch_rollouts
-    if replay.replay_size < max(replay.replay_start, 2 * rows):
-        yield (
-            f"--replay-size ({replay.replay_size}) must hold --replay-start ({replay.replay_start}) and two batches "
-            f"of rollouts ({2 * rows})."
-        )
+def notices(config: Config, usual: Mapping[str, Any], atari: bool) -> Iterator[str]:
+    """Yields a warning for options that were changed from `usual`, and that another option keeps from being read."""
+    options = config.options()
+    own = options["policy"] is not None or options["encoders"] or not str(options["encoder"]).isalpha()
+    needs = {
+        "an ALE env": (atari, ["sticky_actions"]),
+        "a network of your own": (own, ["policy_kwargs"]),
+        "--core": (options["core"] != "none", ["core_size", "core_layers"]),
+        "--eval-every": (options["eval_every"], ["eval_episodes"]),
+        "--eval-every or --test-episodes": (config.evaluation.wanted, ["eval_envs", "eval_stochastic", "eval_video"]),
+        "--fast": (options["fast"], ["compile", "cuda_graphs"]),
+    }
+    for need, (met, names) in needs.items():
+        if not met and (changed := [flag(name) for name in names if options[name] != usual[name]]):
+            yield f"{', '.join(changed)} will have no effect without {need}"

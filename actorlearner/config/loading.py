@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import MISSING, Field, dataclass
 from pathlib import Path
 from typing import Any
 
-from actorlearner.config import combinations, toml, values
+from actorlearner.config import toml, values
 from actorlearner.config.schema import OPTIONS, flag
 from actorlearner.errors import UsageError, suggestion
 
@@ -13,24 +14,38 @@ PREFIX = "ACTORLEARNER_"
 PRESETS = Path(__file__).parent / "presets"
 
 
+@dataclass(frozen=True)
+class Unparsed:
+    """Holds the value of an option that only an algorithm may know, and how to name it in a message."""
+
+    key: str
+    value: Any
+    spell: Callable[[str], str]
+    where: str
+
+    def place(self, key: str) -> str:
+        return self.where
+
+
 def gather(
-    source: str | os.PathLike[str] | None, overrides: Mapping[str, Any], as_flags: bool = False
+    source: str | os.PathLike[str] | None,
+    overrides: Mapping[str, Any],
+    as_flags: bool = False,
+    problems: list[str] | None = None,
 ) -> dict[str, Any]:
-    """Overrides beat the environment, which beats the source. Every problem is reported at once."""
-    problems: list[str] = []
+    """Merges overrides over the environment over the source. Problems are raised, unless a list is given for them."""
+    found: list[str] = [] if problems is None else problems
     raw, place = toml.read(_find(source)) if source is not None else ({}, str)
-    options = parse_all(raw, problems, str, place)
+    options = parse_all(raw, found, str, place)
     variables = {name.removeprefix(PREFIX): text for name, text in os.environ.items() if name.startswith(PREFIX)}
-    options |= parse_all(variables, problems, lambda name: PREFIX + name.upper())
-    options |= parse_all(overrides, problems, flag if as_flags else str)
-    if problems and "env" in options:  # otherwise these are checked once the env has been looked at
-        problems += combinations.problems(combinations.provisional(options), options.get("algo") == "dqn")
-    refuse(problems)
+    options |= parse_all(variables, found, lambda name: PREFIX + name.upper())
+    options |= parse_all(overrides, found, flag if as_flags else str)
+    refuse(found if problems is None else [])
     return options
 
 
 def restore(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Options from a checkpoint or a learner."""
+    """Parses options from a checkpoint or a learner."""
     problems: list[str] = []
     options = parse_all(saved, problems, str)
     refuse(problems)
@@ -42,23 +57,50 @@ def parse_all(
     problems: list[str],
     spell: Callable[[str], str],
     place: Callable[[str], str] = lambda key: "",
+    table: Mapping[str, Field] | None = None,
 ) -> dict[str, Any]:
+    """Parses the options in `table`. Without one it parses those that every run has, and leaves the rest `Unparsed`."""
     options: dict[str, Any] = {}
+    known = table or OPTIONS
     for key, value in raw.items():
+        value = value.value if isinstance(value, Unparsed) else value
         name = key.strip().lower().replace("-", "_")
-        if name not in OPTIONS:
-            hint = suggestion(name, OPTIONS, spell)
+        negated = name not in known and getattr(known.get(name.removeprefix("no_")), "type", None) is bool
+        name = name.removeprefix("no_") if negated else name
+        if name in options:
+            problems.append(f"{place(key)}{spell(name)} is given twice, in two spellings. Keep one.")
+        elif name in known:
+            try:
+                parsed = values.parse(known[name], value)
+                options[name] = not parsed if negated else parsed
+            except ValueError as error:
+                problems.append(f"{place(key)}{spell(name)} {error}")
+        elif table is None:
+            options[name] = Unparsed(key, value, spell, place(key))
+        else:
+            hint = suggestion(name, known, spell)
             if isinstance(value, Mapping) and not hint:
                 hint = " Options are top-level keys: remove the heading."
             problems.append(f"{place(key)}unknown option {spell(key)}.{hint}")
-        elif name in options:
-            problems.append(f"{place(key)}{spell(name)} is given twice, in two spellings. Keep one.")
-        else:
-            try:
-                options[name] = values.parse(OPTIONS[name], value)
-            except ValueError as error:
-                problems.append(f"{place(key)}{spell(name)} {error}")
     return options
+
+
+def parse_rest(
+    given: Mapping[str, Any], table: Mapping[str, Field], problems: list[str] | None = None
+) -> dict[str, Any]:
+    """Parses what was left `Unparsed`, given the algorithms' options."""
+    found: list[str] = [] if problems is None else problems
+    options = {name: value for name, value in given.items() if not isinstance(value, Unparsed)}
+    for each in (value for value in given.values() if isinstance(value, Unparsed)):
+        options |= parse_all({each.key: each.value}, found, each.spell, each.place, {**OPTIONS, **table})
+    refuse(found if problems is None else [])
+    return options
+
+
+def default_of(entry: Field) -> Any:
+    # By type, since an algorithm that is defined on the spot reaches other ranks as a copy.
+    factory: Any = entry.default_factory
+    return factory() if isinstance(entry.default, type(MISSING)) else entry.default
 
 
 def refuse(problems: list[str]) -> None:

@@ -1,6 +1,6 @@
-"""Every option, grouped by the part that reads it. Users see one flat set of names.
+"""The options that every run has, grouped by the part that reads them. Users see one flat set of names.
 
-The defaults here are IMPALA's on flat observations; defaults.py holds what differs for the rest.
+An algorithm's file declares its own options, and the defaults that it changes.
 """
 
 from collections.abc import Mapping
@@ -10,16 +10,18 @@ from typing import Any, Literal, NewType, Self
 from actorlearner import imports
 from actorlearner.config import keywords
 
-_KEYWORDS = ("env_kwargs", "policy_kwargs", "algo_kwargs", "sbatch")
+_KEYWORDS = ("env_kwargs", "policy_kwargs", "algo_kwargs", "optimiser_kwargs", "sbatch")
+# The policy's options that may name code of the user's.
+POLICY_REFERENCES = ("policy", "encoder", "encoders", "transforms", "frozen_encoder", "distribution")
 # A name or an import path; from Python, the object itself.
 Reference = NewType("Reference", object)
 
 
 def option(default: Any, help: str, **limits: float) -> Any:
-    """A documented field. `limits` are any of least, above and most."""
+    """Declares an option. `limits` are any of least, above and most, and fixed=True if a resume cannot change it."""
     metadata = {"help": help, **limits}
     if isinstance(default, dict):
-        return field(default_factory=dict, metadata=metadata)
+        return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata)
 
 
@@ -83,7 +85,9 @@ class PolicyConfig:
     separate_critic: bool = option(False, "Give the value function its own encoders and core.")
     orthogonal_init: bool = option(True, "Initialise the built-in layers orthogonally.")
     log_std_init: float = option(0.0, "Initial log standard deviation of continuous actions, whose range is -1 to 1.")
-    duelling: bool = option(True, "DQN: learn a state value and advantages.")
+    distribution: Reference = option(
+        "auto", "Your own action distribution. auto is the algorithm's: usually categorical choices and a Gaussian."
+    )
     normalise_observations: bool = option(True, "Centre and scale observations by running statistics.")
     transforms: tuple[Reference, ...] = option(
         (), "In order: grey, resize=HxW, crop=TOP,LEFT,H,W, stack=N or your own."
@@ -97,46 +101,25 @@ class PolicyConfig:
 class AlgorithmConfig:
     """Algorithm"""
 
-    algo: Reference = option("impala", "impala, appo, ppo, a2c, dqn, or your own class.")
+    algo: Reference = option("impala", "A built-in algorithm's name, or your own class.")
     algo_kwargs: dict[str, Any] = option({}, "Keyword arguments for your own algorithm.")
     gamma: float = option(0.99, "Discount.", least=0, most=1)
-    lam: float = option(0.95, "Lambda of V-trace and GAE.", least=0, most=1)
-    advantages: Literal["vtrace", "gae"] = option("vtrace", "How targets and advantages are estimated.")
-    rho_max: float = option(1.0, "V-trace: the limit of importance weights.", above=0)
-    c_max: float = option(1.0, "V-trace: the limit of trace coefficients.", above=0)
-    normalise_advantages: bool = option(True, "Standardise advantages within each gradient step.")
-    advantage_floor: float = option(
-        0.2, "Divide advantages by no less than this share of the targets' root mean square.", least=0
-    )
-    value_coef: float = option(0.5, "Weight of the mean squared value error.", least=0)
-    entropy_coef: float = option(0.003, "Weight of the entropy bonus.", least=0)
-    entropy_floor: float | None = option(None, "Anneal the entropy weight linearly to this.", least=0)
+    minibatch_size: int | None = option(None, "Most steps in a gradient step; none: the whole batch.", least=1)
     reward_min: float | None = option(None, "Clip rewards from below, for learning only.")
     reward_max: float | None = option(None, "Clip rewards from above, for learning only.")
     reward_scale: float = option(1.0, "Multiply rewards by this, after clipping and normalising.", above=0)
     normalise_rewards: bool = option(True, "Divide rewards by the running deviation of the discounted return.")
-    epochs: int = option(1, "PPO: passes over each batch.", least=1)
-    minibatch_size: int | None = option(None, "PPO and DQN: most steps in a gradient step; none: the batch.", least=1)
-    clip: float = option(0.2, "PPO: clip range of the probability ratio.", above=0)
-    clip_floor: float | None = option(None, "PPO: anneal the clip range linearly to this.", least=0)
-    value_clip: float | None = option(None, "PPO: how far a value may move in one update.", above=0)
-    target_kl: float | None = option(None, "PPO: end an update once the approximate KL passes 1.5 times this.", above=0)
-    random_shift: int = option(0, "PPO: shift training images at random by up to this many pixels.", least=0)
-    double_q: bool = option(True, "DQN: choose the next action with the online network.")
-    target_period: int = option(100, "DQN: updates between copies to the target network.", least=1)
-    exploration: Literal["schedule", "spread"] = option(
-        "schedule", "DQN: one falling epsilon, or one for each env as in Ape-X."
-    )
-    epsilon_start: float = option(1.0, "DQN: epsilon at the start.", least=0, most=1)
-    epsilon_end: float = option(0.02, "DQN: epsilon at the end of its schedule.", least=0, most=1)
-    epsilon_fraction: float = option(0.1, "DQN: the share of --steps over which epsilon falls.", above=0, most=1)
 
 
 @dataclass(frozen=True)
 class OptimiserConfig:
     """Optimiser"""
 
-    optimiser: Literal["adam", "rmsprop"] = option("adam", "Optimiser.")
+    optimiser: Reference = option("adam", "adam, adamw, rmsprop, another class of torch.optim, or an import path.")
+    optimiser_kwargs: dict[str, Any] = option({}, "Keyword arguments for the optimiser, as in momentum=0.9.")
+    weight_decay: float | None = option(
+        None, "Weight decay; none: the optimiser's own, which is 0.01 for adamw.", least=0
+    )
     lr: float = option(2e-3, "Learning rate.", least=0)
     lr_schedule: Literal["linear", "cosine", "constant"] = option("linear", "How the rate falls to zero at --steps.")
     optimiser_eps: float = option(1e-5, "The optimiser's epsilon, for a loss that is a mean over steps.", above=0)
@@ -146,7 +129,7 @@ class OptimiserConfig:
 
 @dataclass(frozen=True)
 class ReplayConfig:
-    """Replay (DQN)"""
+    """Replay"""
 
     replay_size: int = option(100_000, "Transitions that the replay buffer holds.", least=1)
     replay_start: int = option(2_000, "Transitions to gather before the first update.", least=1)
@@ -167,6 +150,7 @@ class ComputeConfig:
     device: str = option("auto", "The learner's device. auto takes CUDA, then MPS, then the CPU.")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option("auto", "Of the network's hidden layers.")
     threads: int = option(1, "Torch threads of the learner. Default: from the CPUs that actors leave.", least=1)
+    fast: bool = option(True, "Use the fast paths. --no-fast runs plain torch everywhere.")
     compile: bool = option(False, "Run the learner's network through torch.compile.")
     tf32: bool = option(True, "CUDA: let the learner's fp32 products and convolutions use TensorFloat-32.")
     cuda_graphs: bool = option(False, "CUDA: replay the learner's forward and backward passes as graphs.")
@@ -256,17 +240,20 @@ class Config:
     cluster: ClusterConfig
     run: RunConfig
     evaluation: EvalConfig
+    algorithm_options: Mapping[str, Any]  # those that algorithms declare
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Self:
-        """From flat options that have been parsed; the rest take their defaults."""
-        return cls(**{part.name: section(part.type, options) for part in fields(cls)})
+        """Groups flat options that have been parsed. The rest take their defaults."""
+        others = {name: value for name, value in options.items() if name not in OPTIONS}
+        return cls(*(section(kind, options) for kind in SECTIONS), others)  # type: ignore[arg-type,call-arg]
 
     def options(self) -> dict[str, Any]:
-        return {name: value for part in vars(self).values() for name, value in vars(part).items()}
+        *sections, others = vars(self).values()
+        return {name: value for part in sections for name, value in vars(part).items()} | others
 
 
-SECTIONS: list[Any] = [part.type for part in fields(Config)]
+SECTIONS: list[Any] = [part.type for part in fields(Config)[:-1]]
 OPTIONS: dict[str, Field] = {entry.name: entry for kind in SECTIONS for entry in fields(kind)}
 
 
@@ -275,7 +262,7 @@ def section(kind: Any, options: Mapping[str, Any]) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """Options as TOML, msgpack and a checkpoint can hold them: objects become import paths."""
+    """Returns options as TOML, msgpack and a checkpoint can hold them: objects become import paths."""
     if isinstance(value, Mapping):
         if "wrapper" in value:
             return keywords.pack(value)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from actorlearner import processes
+from actorlearner.actor import collector_for
 from actorlearner.collector import ActorIdentity, Collector
 from actorlearner.config.schema import Config
 from actorlearner.errors import UsageError
@@ -37,21 +38,22 @@ def evaluate(
     on_progress: Callable[[], None] = lambda: None,
     watch: Callable[[], bool] | None = None,
 ) -> Score:
-    """Whole raw returns, as `config.evaluation` asks. `watch` is called before each step, and False ends it all."""
+    """Plays what `config.evaluation` asks for. `watch` is called before each step, and False ends it all."""
     settings, played = config.evaluation, list[Episode]()
     env = replace(config.env, terminal_on_life_loss=False, env_workers=None)
-    config = replace(config, env=env, algorithm=replace(config.algorithm, exploration="schedule"))
+    config = replace(config, env=env)
     # Not every back end can reset one env, so after an episode has been capped the rest are played on new envs.
     for attempt in count():
         left = settings.eval_episodes - len(played)
         layout = {"envs_per_actor": min(settings.eval_envs, left), "rollout_length": 1 if watch else 16}
         config = replace(config, actor=replace(config.actor, double_buffer=False, **layout))  # type: ignore[arg-type]
-        place = ActorIdentity(device=str(policy.device), start_version=attempt, incarnation=seeds)
-        processes.seed_globals(place.first_seed(config))
-        with closing(Collector(config, place, on_progress)) as collector:
+        identity = ActorIdentity(device=str(policy.device), start_version=attempt, incarnation=seeds)
+        processes.seed_globals(identity.first_seed(config))
+        with closing(
+            collector_for(policy.eval(), config, identity, on_progress, not settings.eval_stochastic)
+        ) as collector:
             if difference := collector.spaces.differs_from(policy.spaces):
                 raise UsageError(f"the env has {difference}, which the policy was trained on.")
-            collector.attach(policy.eval(), not settings.eval_stochastic)
             new = sorted(_play(collector, config, left, watch), key=lambda episode: episode.slot)
         played += new
         if len(new) == left or not any(episode.capped for episode in new):
@@ -63,7 +65,7 @@ def evaluate(
 
 
 def _play(collector: Collector, config: Config, episodes: int, watch: Callable[[], bool] | None) -> Iterator[Episode]:
-    """Each env gives its first few, since the first to end overall would favour short episodes."""
+    """Yields the first few episodes of each env, since the first to end overall would favour short episodes."""
     envs, cap = config.actor.envs_per_actor, config.evaluation.eval_max_episode_steps
     owed = np.bincount(np.arange(episodes) % envs)
     totals, lengths, told = np.zeros(envs), np.zeros(envs, int), time.monotonic()

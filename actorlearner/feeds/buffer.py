@@ -4,29 +4,29 @@ A row is known by its serial number, which is never used again; its place is tha
 Successors are always younger than their predecessors, so a row that is still there has its successors too.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from actorlearner import frames
 from actorlearner.feeds.sum_tree import SumTree
-from actorlearner.rollout import Rollout
+from actorlearner.rollout import Rollout, RolloutSpec
 from actorlearner.spaces.observations import Leaf
 
 
 def rows_for(transitions: int, length: int) -> int:
-    """A rollout's last observation has a row too."""
+    """Counts the rows that transitions need. A rollout's last observation has one too."""
     return transitions * (length + 1) // length
 
 
 def frames_for(transitions: int) -> int:
-    """One for each step, and some for the whole stacks with which episodes start."""
+    """Counts a frame for each step, and some for the whole stacks with which episodes start."""
     return transitions + transitions // 20
 
 
 class Column:
-    """One leaf of the observations."""
+    """Stores one leaf of the observations."""
 
     def __init__(self, leaf: Leaf, capacity: int) -> None:
         self.leaf = leaf
@@ -43,7 +43,7 @@ class Column:
 
 
 class StackedColumn(Column):
-    """A frame stack, with each frame stored once, in a ring of its own."""
+    """Stores a frame stack, with each frame once, in a ring of its own."""
 
     def __init__(self, leaf: Leaf, capacity: int, pool: int) -> None:
         self.leaf = leaf
@@ -76,29 +76,29 @@ class StackedColumn(Column):
         return frames.restack(pool, self.arrays["numbers"][places] % len(pool), self.leaf.shape)
 
     def lost(self, places: np.ndarray) -> np.ndarray | bool:
-        """Which rows have had a frame overwritten. That happens first where episodes are short."""
+        """Says which rows have had a frame overwritten. That happens first where episodes are short."""
         return self.arrays["numbers"][places, 0] < self.arrays["written"] - len(self.arrays["pool"])
 
 
 class Buffer:
-    def __init__(self, leaves: Sequence[Leaf], choices: int, transitions: int, length: int, width: int) -> None:
-        """`length` and `width` are those of the batches that will be added."""
-        capacity = rows_for(transitions, length)
-        self.capacity, self.tree = capacity, SumTree(capacity)
+    def __init__(self, spec: RolloutSpec, transitions: int) -> None:
+        """Takes the `spec` of the batches that will be added."""
+        self.capacity = capacity = rows_for(transitions, spec.length)
+        self.tree = SumTree(capacity)
+        pool, rows = frames_for(transitions), (spec.length + 1) * spec.width
         self.columns = {
-            leaf.key: StackedColumn(
-                leaf, capacity, max(frames_for(transitions), 2 * (length + 1) * width * leaf.frames)
-            )
+            leaf.key: StackedColumn(leaf, capacity, max(pool, 2 * rows * leaf.frames))
             if leaf.frames > 1
             else Column(leaf, capacity)
-            for leaf in leaves
+            for leaf in spec.leaves
         }
-        self.actions, self.rewards = np.zeros((capacity, choices), np.int64), np.zeros(capacity, np.float32)
-        self.terminated = np.zeros(capacity, bool)
+        self._replayed = [each for each in spec.arrays if each.replayed]
+        self.steps = {each.name: np.zeros((capacity, *each.shape), each.dtype) for each in self._replayed}
         self.successor = np.zeros(capacity, np.int64)  # the place of the next observation
         self.goes_on = np.zeros(capacity, bool)  # whether the successor is a transition of the same episode
         self.serials = np.full(capacity, -1)
-        self.written, self.transitions = 0, 0
+        self.written = 0
+        self.transitions = 0
 
     def add(self, rollout: Rollout, priority: float) -> None:
         (length, width), finals = rollout.valid.shape, len(rollout.final_index)
@@ -112,14 +112,16 @@ class Buffer:
         goes_on[-1] = False
         for key, column in self.columns.items():
             column.write(places, rollout.obs[key], rollout.final_obs[key], rollout.slots)
-        self.actions[steps] = rollout.actions["discrete"].reshape(len(steps), -1)
-        self.rewards[steps], self.terminated[steps] = rollout.reward.ravel(), rollout.terminated.ravel()
-        self.successor[steps], self.goes_on[steps] = successor.ravel(), goes_on.ravel()
-        self.serials[places], self.written = serials, self.written + len(serials)
+        for each in self._replayed:
+            self.steps[each.name][steps] = each.of(rollout).reshape(len(steps), *each.shape)
+        self.successor[steps] = successor.ravel()
+        self.goes_on[steps] = goes_on.ravel()
+        self.serials[places] = serials
+        self.written += len(serials)
         self._weigh(places, np.pad(rollout.valid.ravel() * priority, (0, width + finals)))
 
     def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Places, by priority."""
+        """Draws places by priority."""
         while True:
             places = self.tree.find((np.arange(count) + rng.random(count)) / count)
             if not np.any([np.any(column.lost(places)) for column in self.columns.values()]):
@@ -131,7 +133,7 @@ class Buffer:
                 )
 
     def window(self, places: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
-        """The places of up to `steps` transitions in a row, [steps, N], and how many each window has, [N].
+        """Returns the places of up to `steps` transitions in a row, [steps, N], and how many each window has, [N].
 
         A window that is cut short, by its episode's or its rollout's end, repeats its last transition.
         """
@@ -146,7 +148,7 @@ class Buffer:
         return {key: column.read(places) for key, column in self.columns.items()}
 
     def prioritise(self, serials: np.ndarray, priorities: np.ndarray) -> None:
-        """Rows that have been overwritten since they were sampled are left alone."""
+        """Sets priorities, except of rows that have been overwritten since they were sampled."""
         places = serials % self.capacity
         still = (self.serials[places] == serials) & (self.tree.weights[places] > 0)
         self.tree.set(places[still], priorities[still])
@@ -157,8 +159,9 @@ class Buffer:
         self.transitions += int(np.count_nonzero(self.tree.weights[places]) - before)
 
     def arrays(self) -> Iterator[tuple[str, np.ndarray]]:
-        """All that it holds, by name."""
-        for name in ("actions", "rewards", "terminated", "successor", "goes_on", "serials"):
+        """Yields all that it holds, by name."""
+        yield from self.steps.items()
+        for name in ("successor", "goes_on", "serials"):
             yield name, getattr(self, name)
         yield "priorities", self.tree.weights[: self.capacity]
         for key, column in self.columns.items():
@@ -172,4 +175,5 @@ class Buffer:
             array[... if array.ndim == 0 else slice(len(saved[name]))] = saved[name]
         everywhere = np.arange(self.capacity)
         self.tree.set(everywhere, self.tree.weights[everywhere])
-        self.written, self.transitions = int(self.serials.max()) + 1, int(np.count_nonzero(self.tree.weights))
+        self.written = int(self.serials.max()) + 1
+        self.transitions = int(np.count_nonzero(self.tree.weights))

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 
-class Mover:
-    """On CUDA, arrays are pinned and copied on a stream of their own, beside the update that is still running."""
+class DeviceMover:
+    """Moves arrays. On CUDA it pins and copies them on a stream of its own, beside the update that is running."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

@@ -1,19 +1,43 @@
-"""The feed of on-policy algorithms: each batch of rollouts is learned from once."""
+"""The feed of on-policy algorithms, which is also the interface of every feed."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
 
-from actorlearner.feeds.device import Mover
-from actorlearner.rollout import Rollout
+from actorlearner.config.schema import Config
+from actorlearner.feeds.device import DeviceMover
+from actorlearner.feeds.rewards import RewardScaler
+from actorlearner.rollout import Rollout, RolloutSpec
 
 
 class QueueFeed:
-    def __init__(self, mover: Mover) -> None:
-        self._mover = mover
+    """Hands each batch of rollouts to the algorithm once, as tensors."""
+
+    options: ClassVar[tuple[str, ...]] = ()  # that only this feed reads
+    speed_advice: ClassVar[str | None] = None  # the setting to change when updates are the bottleneck
+
+    def __init__(self, config: Config, spec: RolloutSpec, mover: DeviceMover, rewards: RewardScaler, seed: int) -> None:
+        """Takes the `spec` of a whole batch."""
+        self.mover = mover
+        self.rewards = rewards
+
+    @staticmethod
+    def problems(config: Config) -> Iterable[str]:
+        return ()
+
+    @staticmethod
+    def notices(config: Config) -> Iterable[str]:
+        return ()
 
     def batch(self, rollout: Rollout, progress: float) -> Any:
-        with self._mover.moving() as move:
-            return rollout.map(move)
+        """Returns what the algorithm's `update` is given."""
+        self.rewards.observe(rollout)
+        with self.mover.moving() as move:
+            return replace(rollout, reward=self.rewards.scaled(rollout.reward)).map(move)
+
+    def updates(self, batches: int, gradient_steps: int) -> int:
+        """Returns the one of these that a run reports as its updates."""
+        return batches
 
     def metrics(self) -> dict[str, float]:
         return {}
@@ -22,4 +46,4 @@ class QueueFeed:
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """A queue holds nothing between batches."""
+        """Does nothing, since a queue holds nothing between batches."""

@@ -1,27 +1,29 @@
-"""The feed of DQN: rollouts go into replay, and each earns a set number of sampled batches."""
+"""The feed of off-policy algorithms: rollouts go into replay, and each earns a set number of sampled batches."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from dataclasses import fields
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from actorlearner import hardware
-from actorlearner.config.schema import ReplayConfig
+from actorlearner import hardware, returns
+from actorlearner.config.schema import Config, ReplayConfig
 from actorlearner.errors import UsageError
 from actorlearner.feeds.buffer import Buffer, frames_for, rows_for
-from actorlearner.feeds.device import Mover
-from actorlearner.rollout import Rollout
-from actorlearner.spaces.observations import Leaf
+from actorlearner.feeds.device import DeviceMover
+from actorlearner.feeds.queue import QueueFeed
+from actorlearner.feeds.rewards import RewardScaler
+from actorlearner.rollout import Rollout, RolloutSpec
 
 _LEAST_ERROR = 1e-6
 
 
-class Transitions(NamedTuple):
+class _Transitions(NamedTuple):
     obs: dict[str, Tensor]  # [N, ...]
-    actions: Tensor  # [N, choices]
+    actions: Any  # [N, n]; a dict of "discrete" and "continuous" where the action has both
     rewards: Tensor  # [n, N]; the rows after a window's last are to be ignored
     last: Tensor  # [n, N], true at the window's last step
     terminated: Tensor  # [N], at that step
@@ -30,9 +32,27 @@ class Transitions(NamedTuple):
     errors: list[Tensor]  # the algorithm appends the size of each transition's error
 
 
-def replay_bytes(leaves: Sequence[Leaf], transitions: int, length: int) -> int:
-    total = 48 * (rows := rows_for(transitions, length))
-    for leaf in leaves:
+class Transitions(_Transitions):
+    """Holds N sampled windows of up to n steps. `fields` has every replayed field of their first steps, as stored."""
+
+    fields: dict[str, Tensor]
+
+    @property
+    def reward(self) -> Tensor:
+        """Returns the reward of each window's first step, [N]."""
+        return self.rewards[0]
+
+    def targets(self, next_values: Tensor, gamma: float) -> Tensor:
+        """Returns the n-step targets, [N], given the values of `next_obs`."""
+        steps = {"rewards": self.rewards, "bootstrap_values": next_values.expand_as(self.rewards)}
+        ends = {"terminated": self.last & self.terminated, "truncated": self.last}
+        return returns.n_step_targets(**steps, **ends, gamma=gamma, n=len(self.rewards))[0]
+
+
+def replay_bytes(spec: RolloutSpec, transitions: int) -> int:
+    rows = rows_for(transitions, spec.length)
+    total = rows * (32 + sum(int(np.prod(each.shape)) * each.dtype.itemsize for each in spec.arrays if each.replayed))
+    for leaf in spec.leaves:
         size = int(np.prod(leaf.shape)) * leaf.dtype.itemsize
         total += (
             frames_for(transitions) * size // leaf.frames + 8 * leaf.frames * rows if leaf.frames > 1 else rows * size
@@ -40,32 +60,56 @@ def replay_bytes(leaves: Sequence[Leaf], transitions: int, length: int) -> int:
     return total
 
 
-class ReplayFeed:
-    def __init__(
-        self,
-        config: ReplayConfig,
-        leaves: Sequence[Leaf],
-        choices: int,
-        shape: tuple[int, int],
-        size: int,
-        mover: Mover,
-        seed: int,
-    ) -> None:
-        """`shape` is the [T, B] of a batch of rollouts, and `size` that of a sampled batch."""
-        needed = replay_bytes(leaves, config.replay_size, shape[0]) * (1 + config.save_replay)
+class ReplayFeed(QueueFeed):
+    """Stores rewards raw, and scales them as they are sampled, so that old and new ones are on one scale."""
+
+    options = tuple(entry.name for entry in fields(ReplayConfig))
+    speed_advice = "lower --updates-per-step"
+
+    def __init__(self, config: Config, spec: RolloutSpec, mover: DeviceMover, rewards: RewardScaler, seed: int) -> None:
+        super().__init__(config, spec, mover, rewards, seed)
+        self._config = replay = config.replay
+        needed = replay_bytes(spec, replay.replay_size) * (1 + replay.save_replay)
         memory = hardware.memory()
         if needed > memory:
             raise UsageError(
-                f"a replay buffer of {config.replay_size:,} needs {needed / 1e9:,.1f} GB"
-                f"{' with its copy for saving' * config.save_replay}, and this machine has {memory / 1e9:.1f} GB. "
+                f"a replay buffer of {replay.replay_size:,} needs {needed / 1e9:,.1f} GB"
+                f"{' with its copy for saving' * replay.save_replay}, and this machine has {memory / 1e9:.1f} GB. "
                 "Lower --replay-size."
             )
-        self._config, self._size, self._mover, self._rng = config, size, mover, np.random.default_rng(seed)
-        self.buffer = Buffer(leaves, choices, config.replay_size, *shape)
-        self._entered, self._owed, self._top_priority, self._beta = 0, 0.0, 1.0, config.priority_beta
+        self.buffer = Buffer(spec, replay.replay_size)
+        self._size = config.algorithm.minibatch_size or 1
+        self._kinds = list(spec.actions.layout())
+        self._rng = np.random.default_rng(seed)
+        self._entered = 0
+        self._owed = 0.0
+        self._top_priority = 1.0
+        self._beta = replay.priority_beta
+
+    @staticmethod
+    def problems(config: Config) -> Iterator[str]:
+        actor, replay = config.actor, config.replay
+        if config.policy.core != "none":
+            yield "replay holds single transitions, so it takes no --core: use --transforms stack=4, or another --algo."
+        if config.cluster.learners > 1:
+            yield "replay has one buffer and one learner: drop --learners, and add --actors."
+        if config.algorithm.minibatch_size is None:
+            yield "replay needs a --minibatch-size."
+        rows = actor.rollout_length * actor.envs_per_actor * actor.batch_rollouts
+        if replay.replay_size < max(replay.replay_start, 2 * rows):
+            yield (
+                f"--replay-size ({replay.replay_size}) must hold --replay-start ({replay.replay_start}) and two "
+                f"batches of rollouts ({2 * rows})."
+            )
+
+    @staticmethod
+    def notices(config: Config) -> Iterator[str]:
+        if config.run.steps <= config.replay.replay_start:
+            yield f"nothing will be learned: --steps ends before --replay-start ({config.replay.replay_start:,})"
 
     def batch(self, rollout: Rollout, progress: float) -> Iterator[Transitions]:
-        """Actors wait for credits while these are learned from, so the ratio holds however many there are."""
+        """Returns the samples that a batch has earned. Actors wait meanwhile, so the ratio holds for any number."""
+        self.rewards.observe(rollout)
         config, steps = self._config, int(rollout.valid.sum())
         self.buffer.add(rollout, self._top_priority)
         self._entered += steps
@@ -94,15 +138,29 @@ class ReplayFeed:
         rows, lengths = buffer.window(places, self._config.n_step)
         priorities = buffer.tree.weights[places]
         weights = (priorities.min() / priorities) ** self._beta
-        with self._mover.moving() as move:
+        with self.mover.moving() as move:
             obs, next_obs = (
                 {key: move(array) for key, array in buffer.observations(each).items()}
                 for each in (places, buffer.successor[rows[-1]])
             )
             last = np.arange(1, len(rows) + 1)[:, None] == lengths
-            steps = move(buffer.actions[places]), move(buffer.rewards[rows]), move(last)
-            terminated = move(buffer.terminated[rows[-1]])
-            return Transitions(obs, *steps, terminated, next_obs, move(weights.astype(np.float32)), errors)
+            first = {name: move(array[places]) for name, array in buffer.steps.items()}
+            actions = {kind: first[f"actions/{kind}"] for kind in self._kinds}
+            transitions = Transitions(
+                obs=obs,
+                actions=actions if len(actions) > 1 else actions[self._kinds[0]],
+                rewards=move(self.rewards.scaled(buffer.steps["reward"][rows])),
+                last=move(last),
+                terminated=move(buffer.steps["terminated"][rows[-1]]),
+                next_obs=next_obs,
+                weights=move(weights.astype(np.float32)),
+                errors=errors,
+            )
+        transitions.fields = first
+        return transitions
+
+    def updates(self, batches: int, gradient_steps: int) -> int:
+        return gradient_steps
 
     def metrics(self) -> dict[str, float]:
         beta = {"schedule/priority_beta": self._beta} if self._config.prioritised else {}
@@ -124,4 +182,6 @@ class ReplayFeed:
         self._rng.bit_generator.state = json.loads(state["rng"])
         if "buffer" in state:
             self.buffer.restore({name: tensor.numpy() for name, tensor in state["buffer"].items()})
-            self._entered, self._owed, self._top_priority = state["entered"], state["owed"], state["top_priority"]
+            self._entered = state["entered"]
+            self._owed = state["owed"]
+            self._top_priority = state["top_priority"]

@@ -1,47 +1,51 @@
-"""The rewards that are learned from. Reported returns stay raw."""
+"""Scales the rewards that are learned from. Stored rewards and reported returns stay raw."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from actorlearner.config.schema import AlgorithmConfig
-from actorlearner.moments import Moments, Total
+from actorlearner.moments import AllReduce, Moments
 from actorlearner.rollout import Rollout
 
 _CLIP = 10.0
 
 
-class Rewards:
+class RewardScaler:
     """Clips, normalises and scales, in that order."""
 
-    def __init__(self, config: AlgorithmConfig, total: Total) -> None:
-        self._config, self._total = config, total
+    def __init__(self, config: AlgorithmConfig, all_reduce: AllReduce) -> None:
+        self._config = config
+        self._all_reduce = all_reduce
         self._moments = Moments(1)
         self._returns = np.zeros(0)  # discounted, so far, by slot
 
-    def shape(self, rollout: Rollout) -> Rollout:
-        config, reward = self._config, rollout.reward
-        if config.reward_min is not None or config.reward_max is not None:
-            reward = reward.clip(config.reward_min, config.reward_max)
-        if config.normalise_rewards:
-            self._observe(reward, rollout)
+    def scaled(self, reward: np.ndarray) -> np.ndarray:
+        reward = self._clipped(reward)
+        if self._config.normalise_rewards:
             # The mean has a share, so that returns which are large and all but equal are not blown up.
             spread = float(np.sqrt(self._moments.variance + (self._moments.mean / 3) ** 2 + 1e-16)[0])
             reward = (reward / np.float32(spread)).clip(-_CLIP, _CLIP)
-        return replace(rollout, reward=reward * np.float32(config.reward_scale))
+        return reward * np.float32(self._config.reward_scale)
 
-    def _observe(self, reward: np.ndarray, rollout: Rollout) -> None:
+    def _clipped(self, reward: np.ndarray) -> np.ndarray:
+        low, high = self._config.reward_min, self._config.reward_max
+        return reward if low is None and high is None else np.clip(reward, low, high)
+
+    def observe(self, rollout: Rollout) -> None:
+        """Moves the statistics of the discounted return."""
+        if not self._config.normalise_rewards:
+            return
         if (missing := rollout.slots.max() + 1 - len(self._returns)) > 0:
             self._returns = np.pad(self._returns, (0, missing))
-        returns, decay = reward.astype(float), self._config.gamma * ~rollout.resets
+        returns, decay = self._clipped(rollout.reward).astype(float), self._config.gamma * ~rollout.resets
         carried = self._returns[rollout.slots]
         for row, factor in zip(returns, decay, strict=True):
             row += carried
             carried = row * factor
         self._returns[rollout.slots] = carried
-        self._moments.add(returns[rollout.counted][:, None], self._total)
+        self._moments.add(returns[rollout.counted][:, None], self._all_reduce)
 
     def state_dict(self) -> dict[str, Any]:
         return self._moments.state()

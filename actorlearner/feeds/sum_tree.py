@@ -26,7 +26,7 @@ class SumTree:
             weights = level[index].sum(1)
 
     def find(self, shares: np.ndarray) -> np.ndarray:
-        """The leaves at these shares, 0 to 1, of the total. Never one whose weight is zero."""
+        """Returns the leaves at these shares, 0 to 1, of the total, and never one whose weight is zero."""
         index, rows, rest = np.zeros(len(shares), int), np.arange(len(shares)), shares * self.total
         for level in reversed(self._levels):
             children = level[index]

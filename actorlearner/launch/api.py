@@ -13,6 +13,7 @@ from actorlearner.config import loading
 from actorlearner.errors import UsageError
 from actorlearner.launch.cluster import slurm
 from actorlearner.launch.local import PRELOAD
+from actorlearner.launch.options import gather
 from actorlearner.launch.request import Callback, Outcome, Request
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ def train(
     each = tuple(callbacks) if isinstance(callbacks, Iterable) else () if callbacks is None else (callbacks,)
     if not all(map(callable, each)):
         raise UsageError(f"callbacks takes a function of one report, or a list of them, not {callbacks!r}.")
-    outcome = start(loading.gather(source, options), "train", callbacks=each)
+    outcome = start(gather(source, options), "train", callbacks=each)
     if number := outcome.summary.get("signal"):
         signal.raise_signal(number)
     return Result(outcome.folder, outcome.summary)
@@ -58,7 +59,7 @@ def load_policy(run: "str | os.PathLike[str] | Result", /, **objects: Any) -> "P
     """Returns the policy of a run folder's newest good checkpoint, or of a checkpoint file, on the CPU.
 
     A class of the user's that the checkpoint names is imported. One that has no import path is passed again here,
-    under its option's name: `policy`, `encoder`, `encoders`, `transforms` or `frozen_encoder`.
+    under its option's name: `policy`, `encoder`, `encoders`, `transforms`, `frozen_encoder` or `distribution`.
     """
     from actorlearner.launch.policies import saved_policy
     from actorlearner.runs import checkpoints

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from actorlearner.algorithms import Task, registry
 from actorlearner.config import loading
 from actorlearner.config.schema import Config, PolicyConfig, flag, plain
 from actorlearner.envs.registration import Registration
 from actorlearner.errors import UsageError
+from actorlearner.launch.options import complete
 from actorlearner.launch.request import Request
 from actorlearner.launch.resolve import anchored, resolve
 from actorlearner.rollout import POLICY
@@ -35,12 +37,12 @@ class Plan:
         self.registration = Registration(self.config.env.env)
 
     def forget_checkpoint(self) -> None:
-        """Once it has been restored from: it may hold a whole replay buffer."""
+        """Drops the checkpoint once it has been restored from, since it may hold a whole replay buffer."""
         self.checkpoint = None
 
 
 def make_plan(request: Request, stack: ExitStack, local_ranks: int | None = None) -> tuple[Plan, Folder | None]:
-    """A folder that already holds the run comes back locked. Nothing in it has been changed yet."""
+    """Returns the plan and, if it holds the run already, its folder: locked, and not changed yet."""
     given, start = anchored(request.options), request.resume
     wanted = Path(given["run_dir"]).expanduser() if given.get("run_dir") else None
     if start is None and not (wanted and folder.goes_on(wanted, given.get("resume_if_exists", False))):
@@ -68,11 +70,17 @@ def make_plan(request: Request, stack: ExitStack, local_ranks: int | None = None
 
 
 def _changed(checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """The saved options with the user's changes, each of which is logged or refused."""
+    """Returns the saved options with the user's changes, each of which is logged or refused."""
     saved = loading.restore(checkpoint["options"])
-    before = plain(Config.of(saved).options())
+    given = complete({"algo": saved["algo"], **given})
+    own = registry.all_options(kind := registry.find(given["algo"]))
+    # An option that the algorithm has since dropped is left out.
+    saved = {name: value for name, value in saved.items() if name in own or not isinstance(value, loading.Unparsed)}
+    saved = loading.parse_rest(saved, own)
+    before = plain(registry.defaults(kind, Task()) | saved)
     changes = {name: value for name, value in plain(given).items() if name not in _UNSAVED and value != before[name]}
     fixed = _FIXED | ({"replay_size", "rollout_length"} if "buffer" in checkpoint["feed"] else set())
+    fixed |= {name for name, entry in own.items() if entry.metadata.get("fixed")}
     loading.refuse(
         [
             f"{flag(name)} cannot change on resume: the run has {before[name]}, not {changes[name]}. "
@@ -95,7 +103,7 @@ def _changed(checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> dict[st
 
 
 def _moved(before: Any, after: Any) -> bool:
-    """Whether both name the same class of the user's, which now lives elsewhere."""
+    """Says whether both name the same class of the user's, which now lives elsewhere."""
     if not (isinstance(before, str) and isinstance(after, str)):
         return False
     old, new = (name.replace("<object> ", ":").rpartition(":") for name in (before, after))

@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from actorlearner import algorithms
-from actorlearner.config.schema import PolicyConfig, plain
+from actorlearner.config.schema import POLICY_REFERENCES, PolicyConfig, plain
 from actorlearner.errors import UsageError, suggestion
 from actorlearner.launch.plan import Plan
 from actorlearner.policy.blueprint import Blueprint
@@ -19,13 +18,12 @@ from actorlearner.rollout import POLICY
 from actorlearner.runs import checkpoints
 
 log = logging.getLogger(__name__)
-OBJECTS = ("policy", "encoder", "encoders", "transforms", "frozen_encoder")
 
 
 def saved_policy(checkpoint: Mapping[str, Any], objects: Mapping[str, Any] | None = None) -> Policy:
-    """`objects` are options whose values have no import path."""
-    for name in (objects or {}).keys() - {*OBJECTS, "policy_kwargs"}:
-        raise UsageError(f"unknown argument {name}.{suggestion(name, OBJECTS)}")
+    """Builds the policy of a checkpoint. `objects` are options whose values have no import path."""
+    for name in (objects or {}).keys() - {*POLICY_REFERENCES, "policy_kwargs"}:
+        raise UsageError(f"unknown argument {name}.{suggestion(name, POLICY_REFERENCES)}")
     saved = checkpoint["policies"][POLICY]
     with torch.random.fork_rng(devices=[]):
         policy = Policy(Blueprint.rebuild(saved["blueprint"], objects))
@@ -38,14 +36,12 @@ def first_policy(plan: Plan) -> Policy:
     torch.manual_seed(config.run.seed)
     if plan.checkpoint:
         saved = plan.checkpoint["policies"][POLICY]
-        described = saved["blueprint"]
-        policy = Policy(Blueprint(config.policy, plan.spaces, described["greedy"], described["origin"]))
+        policy = Policy(Blueprint(config.policy, plan.spaces, saved["blueprint"]["origin"]))
         _load(policy, saved["weights"], "the checkpoint")
         return policy
     earlier = _earlier_encoder(config.policy)
-    greedy = algorithms.find(config.algorithm.algo).replays
     try:
-        policy = Policy(Blueprint(config.policy, plan.spaces, greedy, earlier[0] if earlier else None))
+        policy = Policy(Blueprint(config.policy, plan.spaces, earlier[0] if earlier else None))
     except RuntimeError as error:
         if not (size := re.search(r"tried to allocate (\d+) bytes", str(error))):
             raise
@@ -70,7 +66,7 @@ def _warn_of_modes(policy: Policy) -> None:
 
 
 def _earlier_encoder(config: PolicyConfig) -> tuple[dict[str, Any], dict[str, Any]] | None:
-    """How to build the image encoder of the run that --frozen-encoder names, and its weights."""
+    """Returns how to build the image encoder of the run that --frozen-encoder names, and its weights."""
     where: Any = config.frozen_encoder
     if not isinstance(where, str) or (":" in where and not os.path.exists(where)) or where.startswith("<"):
         return None

@@ -2,8 +2,8 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +11,23 @@ from actorlearner import hardware, imports
 from actorlearner.algorithms.optimiser import Diverged
 from actorlearner.errors import RunFailed
 from actorlearner.group import Group
+from actorlearner.launch.local.evaluator import Evaluator
 from actorlearner.launch.local.signals import Signals
 from actorlearner.launch.plan import Plan
 from actorlearner.launch.policies import first_policy
 from actorlearner.launch.request import Callback
-from actorlearner.launch.supply import Supply
-from actorlearner.learner import Learner, learn
-from actorlearner.run import Run
+from actorlearner.launch.source_factory import SourceFactory
+from actorlearner.learner import learn
 from actorlearner.runs import checkpoints, folder, profiles
 from actorlearner.runs.bottleneck import Setup
+from actorlearner.runs.checkpointing import Checkpointer
 from actorlearner.runs.folder import Folder
-from actorlearner.runs.outputs import Outputs
+from actorlearner.runs.hooks import Hooks, Profiling, WaitingNotice
+from actorlearner.runs.progress import Progress
+from actorlearner.runs.reporting import Callbacks, Evaluation, Reporter
+from actorlearner.runs.writer import RunWriter
+from actorlearner.sources import Source
+from actorlearner.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -29,57 +35,74 @@ log = logging.getLogger(__name__)
 def run_rank(
     plan: Plan, group: Group, held: Folder | None, signals: Signals, local_rank: int, callbacks: Sequence[Callback] = ()
 ) -> tuple[Path, dict[str, Any]]:
-    """The run's folder and its summary. `held` is that folder, if it exists already and this is rank 0."""
+    """Returns the run's folder and its summary. `held` is that folder, if it exists already and this is rank 0."""
     config = plan.config
     device = hardware.device(config.compute.device, local_rank=local_rank)
-    with ExitStack() as outer, ExitStack() as stack:
+    with ExitStack() as outer, ExitStack() as actors:
         outer.enter_context(hardware.computing(config.compute.threads))
         outer.enter_context(hardware.kernels(config.compute, device))
         with group.without_timeout():
-            learner = Learner(config, first_policy(plan), device, group)
+            trainer = Trainer(config, first_policy(plan), device, group)
             if plan.checkpoint:
-                learner.load_state_dict(plan.checkpoint)
-        supply = Supply(plan, learner, stack)
+                trainer.load_state_dict(plan.checkpoint)
+        factory = SourceFactory(plan, trainer, actors)
         pids = group.gather(os.getpid())  # every rank has passed its checks
-        outputs = _open_outputs(plan, learner, held, outer) if group.rank == 0 else None
-        path = Path(group.broadcast(outputs and os.path.abspath(outputs.folder.path)))
-        profile = path / "profile" if config.run.profiled else None
+        writer = _open_writer(plan, trainer, held, outer) if group.rank == 0 else None
+        path = Path(group.broadcast(writer and os.path.abspath(writer.folder.path)))
+        profile_folder = path / "profile" if config.run.profiled else None
 
-        ranks = {"ranks": pids} if group.size > 1 else {}
-
-        def announce(actors: list[int]) -> None:
-            if outputs:
-                outputs.note("processes.json", {"learner": os.getpid(), "actors": actors, **ranks})
+        def announce(actor_pids: list[int]) -> None:
+            if writer:
+                ranks = {"ranks": pids} if group.size > 1 else {}
+                writer.note("processes.json", {"learner": os.getpid(), "actors": actor_pids, **ranks})
 
         announce([])
-        run = Run(config, learner, outputs, plan.checkpoint and plan.checkpoint["run"], lambda: signals.received)
-        run.callbacks = callbacks
-        if outputs and config.evaluation.wanted:
-            from actorlearner.launch.local.evaluator import Evaluator
-
-            evaluator = Evaluator(plan, learner.policy, outputs, lambda: signals.received)
-            run.evaluator = outer.enter_context(closing(evaluator))
+        progress = Progress(config.run, plan.checkpoint and plan.checkpoint["run"], lambda: signals.received)
+        evaluator = None
+        if writer and config.evaluation.wanted:
+            evaluator = outer.enter_context(closing(Evaluator(plan, trainer.policy, writer, lambda: signals.received)))
         plan.forget_checkpoint()
         name = f"rank-{group.rank}-learner" if group.rank else "learner"
-        window = profiles.Profile(profile, name, config.run, run.version, trace=True)
-        with _ending(run, outputs, group):
-            run.source = supply.start(profile, announce, run.version)
-            with closing(window):
-                learn(learner, run.source, run, window)
-        supply.finished = run.stop_reason != "signal"
-        if outputs and run.evaluator and run.env_steps and supply.finished:
-            with group.without_timeout():
-                stack.close()  # the actors' cores and simulators are free for the test
-                run.test, run.signal = run.evaluator.test(run.env_steps), signals.received
-                _write_summary(run, outputs)
-    if outputs and profile and window.begun:
-        log.info(profiles.summary(profile))
-    elif outputs and profile:
+        profile = profiles.Profile(profile_folder, name, config.run, progress.version, trace=True)
+        source, checkpointer, failure = Source(), None, None
+        try:
+            source = factory.start(profile_folder, announce, progress.version)
+            reporter = Reporter(progress, trainer, source, writer)
+            checkpointer = Checkpointer(progress, trainer, reporter, writer)
+            hooks = [
+                *([Evaluation(evaluator, reporter, progress, group)] if evaluator else []),
+                reporter,
+                checkpointer,
+                Callbacks(callbacks, reporter, progress, group),
+                Profiling(profile, progress),
+                WaitingNotice(lambda: source.actors),
+            ]
+            with closing(profile):
+                learn(source, trainer, group, progress, Hooks(hooks))
+        except BaseException as error:
+            failure = error
+        progress.rollouts.by_rank[group.rank] = source.counts(progress.version - progress.rollouts.first_version)
+        with group.without_timeout():
+            if writer:
+                failure = _save_at_end(progress, checkpointer, writer, failure)
+            summary = _summarise(progress, trainer, writer, failure)
+            if failure:
+                raise failure
+            if writer:
+                _say_how_it_went(summary, writer)
+            factory.finished = progress.stop_reason != "signal"
+            if evaluator and progress.env_steps and factory.finished:
+                actors.close()  # their cores and simulators are free for the test
+                test, progress.signal = evaluator.test(progress.env_steps), signals.received
+                summary = _summarise(progress, trainer, writer, test=test)
+    if writer and profile_folder and profile.begun:
+        log.info(profiles.summary(profile_folder))
+    elif writer and profile_folder:
         log.warning(f"the run ended before update {config.run.profile_start:,}: lower --profile-start for a profile")
-    return outputs.folder.path if outputs else path, run.summary()
+    return writer.folder.path if writer else path, summary
 
 
-def _open_outputs(plan: Plan, learner: Learner, held: Folder | None, stack: ExitStack) -> Outputs:
+def _open_writer(plan: Plan, trainer: Trainer, held: Folder | None, stack: ExitStack) -> RunWriter:
     config, env = plan.config, imports.name_of(plan.config.env.env)
     algo = imports.name_of(config.algorithm.algo).rpartition(":")[2]
     if held is None:
@@ -87,66 +110,59 @@ def _open_outputs(plan: Plan, learner: Learner, held: Folder | None, stack: Exit
         held = Folder(Path(wanted).expanduser() if wanted else folder.new_path(env, algo))
         stack.callback(held.close)
         folder.refuse_if_taken(held.path)
-    actor, count = config.actor, sum(parameter.numel() for parameter in learner.optimiser.parameters)
-    acting = (
-        f"{actor.actors} x {actor.envs_per_actor} envs"
-        if plan.mode == "train"
-        else f"{actor.envs_per_actor} envs an actor"
-    )
-    acting = acting if actor.actors else f"{actor.envs_per_actor} envs inline"
-    ranks = f" on each of {learner.group.size} ranks" if learner.group.size > 1 else ""
-    log.info(
-        f"{algo} on {env}: {acting}{ranks}, "
-        f"{count:,} parameters on {learner.policy.device} in {config.compute.precision}"
-    )
+    actor, device = config.actor, trainer.policy.device
+    count = sum(parameter.numel() for optimiser in trainer.optimisers for parameter in optimiser.parameters)
+    acting = f"{actor.envs_per_actor} envs {'an actor' if actor.actors else 'inline'}"
+    acting = f"{actor.actors} x {actor.envs_per_actor} envs" if actor.actors and plan.mode == "train" else acting
+    ranks = f" on each of {trainer.group.size} ranks" if trainer.group.size > 1 else ""
+    log.info(f"{algo} on {env}: {acting}{ranks}, {count:,} parameters on {device} in {config.compute.precision}")
     log.info(f"run folder: {held.path}")
-    setup = Setup(hardware.cpus(), count, learner.policy.device.type == "cuda", plan.mode == "train")
-    outputs = Outputs(held, config, plan.mode, plan.checkpoint, setup)
-    stack.callback(outputs.close)
-    return outputs
+    advice = trainer.feed.speed_advice or trainer.algorithm.speed_advice()
+    setup = Setup(hardware.cpus(), count, device.type == "cuda", plan.mode == "train", advice)
+    return stack.enter_context(closing(RunWriter(held, config, plan.mode, plan.checkpoint, setup)))
 
 
-@contextmanager
-def _ending(run: Run, outputs: Outputs | None, group: Group) -> Iterator[None]:
-    """Saves and writes the summary, however the run ends."""
-    if outputs is None:
-        yield
-        return
-    failure: BaseException | None = None
-    try:
-        yield
-    except BaseException as error:
-        failure = error
-    with group.without_timeout():
-        _end(run, outputs, failure)
-
-
-def _end(run: Run, outputs: Outputs, failure: BaseException | None) -> None:
-    outputs.display.close()
-    outputs.saver.wait()
+def _save_at_end(
+    progress: Progress, checkpointer: Checkpointer | None, writer: RunWriter, failure: BaseException | None
+) -> BaseException | None:
+    """Saves however the run has ended, and returns the first failure."""
+    writer.display.close()
+    writer.saver.wait()
     # Weights that give gradients which are not finite do not replace good ones.
-    if run.env_steps and not (isinstance(failure, Diverged) and checkpoints.listed(outputs.folder.path)):
+    spoiled = isinstance(failure, Diverged) and checkpoints.listed(writer.folder.path)
+    if checkpointer and progress.env_steps and not spoiled:
         try:
-            outputs.save_last(run.state(), run.episodes.mean(), run.ends_an_epoch)
+            checkpointer.save_last()
         except RunFailed as error:
             if failure:
                 log.warning(str(error))
-            failure = failure or error
-    run.stop_reason = "error" if failure else run.stop_reason
-    summary = _write_summary(run, outputs, failure)
-    if failure:
-        raise failure
+            return failure or error
+    return failure
+
+
+def _summarise(
+    progress: Progress,
+    trainer: Trainer,
+    writer: RunWriter | None,
+    failure: BaseException | None = None,
+    test: dict[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Returns the summary, which rank 0 also writes."""
+    steps = trainer.gradient_steps
+    summary = progress.summary() | {"updates": trainer.feed.updates(progress.version, steps), "gradient_steps": steps}
+    summary |= {"test": test} if test else {}
+    summary |= {"stop_reason": "error", "error": str(failure) or type(failure).__name__} if failure else {}
+    if writer:
+        summary |= writer.bottleneck.summary() | {"best_checkpoint": writer.saver.best and writer.saver.best.name}
+        writer.note("summary.json", summary)
+    return summary
+
+
+def _say_how_it_went(summary: dict[str, Any], writer: RunWriter) -> None:
     score = "" if summary["mean_return_100"] is None else f", mean return {summary['mean_return_100']:.2f}"
     log.info(
-        f"stopped ({run.stop_reason}): {run.env_steps:,} steps in {summary['train_seconds']:.1f} s, "
-        f"{summary['steps_per_second']:,.0f} steps/s{score}. Saved in {outputs.folder.path}"
+        f"stopped ({summary['stop_reason']}): {summary['env_steps']:,} steps in {summary['train_seconds']:.1f} s, "
+        f"{summary['steps_per_second']:,.0f} steps/s{score}. Saved in {writer.folder.path}"
     )
-    if outputs.bottleneck.part:
-        log.info(str(outputs.bottleneck))
-
-
-def _write_summary(run: Run, outputs: Outputs, failure: BaseException | None = None) -> dict[str, Any]:
-    summary, best = run.summary(), outputs.saver.best
-    error_text = {"error": str(failure) or type(failure).__name__} if failure else {}
-    outputs.note("summary.json", summary | {"best_checkpoint": best and best.name} | error_text)
-    return summary
+    if writer.bottleneck.part:
+        log.info(str(writer.bottleneck))

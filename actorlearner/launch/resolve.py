@@ -7,25 +7,26 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from actorlearner import algorithms, hardware
-from actorlearner.config import combinations, loading, unused
-from actorlearner.config.defaults import defaults_for
-from actorlearner.config.schema import Config, EnvConfig, section
+from actorlearner import hardware
+from actorlearner.algorithms import Task, registry
+from actorlearner.config import combinations, loading
+from actorlearner.config.schema import POLICY_REFERENCES, Config, EnvConfig, section
 from actorlearner.envs import atari
 from actorlearner.envs.backends import probe
 from actorlearner.errors import UsageError
+from actorlearner.launch.options import complete
 from actorlearner.policy.frontend import Frontend
 from actorlearner.spaces import Spaces
 from actorlearner.transport.sockets import DEFAULT_BIND
 
 log = logging.getLogger(__name__)
-_REFERENCES = ("env", "wrappers", "encoder", "encoders", "policy", "transforms", "frozen_encoder", "algo")
+_REFERENCES = ("env", "wrappers", "algo", "optimiser", *POLICY_REFERENCES)
 
 
 def resolve(given: Mapping[str, Any], mode: str, local_ranks: int | None = None) -> tuple[Config, Spaces]:
-    """`local_ranks` is how many ranks share this machine, where that is not all of them."""
-    given = anchored(given)
-    algorithm = algorithms.find(given.get("algo", "impala"))
+    """Returns the config and the spaces. `local_ranks` is how many ranks share this machine, if not all."""
+    given = anchored(complete(given))
+    algorithm = registry.find(given.get("algo", "impala"))
     device = hardware.device(given.get("device", "auto"))
     spaces = probe(
         section(EnvConfig, given),
@@ -34,50 +35,46 @@ def resolve(given: Mapping[str, Any], mode: str, local_ranks: int | None = None)
     )
     if spaces.left_out:
         log.warning(f"{', '.join(spaces.left_out)} is text, and is left out of what the policy sees")
-    if algorithm.replays and spaces.actions.continuous:
-        raise UsageError(f"DQN needs discrete actions, but the env takes {spaces.action_space}. Use --algo ppo.")
     leaves = [] if given.get("frozen_encoder") else Frontend(spaces.leaves, given.get("transforms", ()), None).leaves
     images, screens = any(leaf.axes for leaf in leaves), any(leaf.is_screen for leaf in leaves)
     costly = images or bool(given.get("frozen_encoder"))
-    continuous = bool(spaces.actions.continuous)
-    defaults = defaults_for(
-        algorithm.defaults, images, screens or not leaves, continuous, atari.is_atari(given.get("env"))
-    )
+    discrete, continuous = bool(spaces.actions.sizes), bool(spaces.actions.continuous)
+    task = Task(images, screens or not leaves, discrete, continuous, atari.is_atari(given["env"]))
+    defaults = registry.defaults(algorithm, task)
     if given.get("env_backend") == "process" and not given.get("env_workers"):  # each env is a process
-        defaults["envs_per_actor"] = min(16, defaults.get("envs_per_actor", 16))
-    options = Config.of(defaults | given).options()
+        defaults["envs_per_actor"] = min(16, defaults["envs_per_actor"])
+    options = defaults | given
     cpus = max(1, hardware.cpus() // (local_ranks or options["learners"]))
-    options |= {name: value for name, value in _layout(options, given, cpus, costly).items() if name not in given}
+    chosen = {name: options[name] for name in (*algorithm.default_options(task), *given)}
+    options |= {name: value for name, value in _layout(options, chosen, cpus, costly).items() if name not in chosen}
     if options["precision"] == "auto":
         # Small batches gain nothing, and a Gaussian with a narrow spread needs the digits.
         steps = options["rollout_length"] * options["envs_per_actor"] * options["batch_rollouts"]
         gains = screens or (options["minibatch_size"] or steps) >= (256 if images else 2048)
-        options["precision"] = "bf16" if gains and not continuous and hardware.has_bf16(device) else "fp32"
+        suits = gains and options["fast"] and not continuous and hardware.has_bf16(device)
+        options["precision"] = "bf16" if suits else "fp32"
     if mode == "learner":
         if not options["actors"]:
             raise UsageError("with --actors 0 the learner steps the envs itself: use `train`, or give --actors.")
         options["bind"] = options["bind"] or DEFAULT_BIND
     config = Config.of(options)
-    problems = list(combinations.problems(config, algorithm.replays))
-    if config.algorithm.random_shift and not images:
-        problems.append("--random-shift moves images, and the policy sees none.")
-    loading.refuse(problems)
+    loading.refuse(registry.problems(config, task))
     if config.compute.cuda_graphs and device.type != "cuda":
         log.warning("--cuda-graphs will have no effect without a CUDA device")
-    kinds = issubclass(algorithm, algorithms.PPO), algorithm.replays, atari.is_atari(config.env.env)
-    for notice in unused.notices(config, Config.of(defaults), *kinds):
+    for notice in (*registry.notices(config, defaults), *combinations.notices(config, defaults, task.atari)):
         log.warning(notice)
     return config, spaces
 
 
 def anchored(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Names as they are saved: files by their whole path, so that a run can be used from any folder."""
+    """Returns names as they are saved: files by their whole path, so that a run can be used from any folder."""
     options = {name: _anchor(value) if name in _REFERENCES else value for name, value in given.items()}
     for name in ("frozen_encoder", "warm_start", "key"):
         if isinstance(value := options.get(name), str) and (os.path.exists(value) or not re.search("[:<]", value)):
             options[name] = os.path.abspath(Path(value).expanduser())
-    if isinstance(algo := options.get("algo"), str) and algo.lower() in algorithms.BUILT_IN:
-        options["algo"] = algo.lower()
+    for name in ("algo", "optimiser"):
+        if isinstance(value := options.get(name), str) and value.isalnum():
+            options[name] = value.lower()
     return options
 
 
@@ -92,7 +89,7 @@ def _anchor(value: Any) -> Any:
 
 
 def _layout(options: Mapping[str, Any], given: Mapping[str, Any], cpus: int, costly: bool) -> dict[str, Any]:
-    """Actors, batch and threads for `cpus` cores. `costly` says that the network is a CNN."""
+    """Chooses actors, batch and threads for `cpus` cores. `costly` says that the network is a CNN."""
     fixed = options["lag"] != "free"
     # More actors than these would change how the defaults learn: by the batch with a fixed lag, or else by the lag.
     actors = given.get("actors", min(4 if fixed else 8, cpus if costly and cpus <= 2 else max(1, cpus - 1)))

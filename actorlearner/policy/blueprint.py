@@ -13,17 +13,15 @@ from actorlearner.spaces import Spaces
 class Blueprint:
     config: PolicyConfig
     spaces: Spaces
-    # Whether the outputs are action values, so that the policy takes the best action and does not sample.
-    greedy: bool = False
     # Describes a frozen encoder that came from an earlier run, so that the run's folder is needed only once.
     origin: Mapping[str, Any] | None = None
 
     def describe(self) -> dict[str, Any]:
         options = plain(vars(self.config))
-        return {"options": options, "spaces": self.spaces.describe(), "greedy": self.greedy, "origin": self.origin}
+        return {"options": options, "spaces": self.spaces.describe(), "origin": self.origin}
 
     @classmethod
     def rebuild(cls, data: Mapping[str, Any], objects: Mapping[str, Any] | None = None) -> Self:
-        """`objects` replaces options, for classes that cannot be imported."""
+        """Undoes `describe`. `objects` replaces options, for classes that cannot be imported."""
         config = section(PolicyConfig, loading.restore({**data["options"], **(objects or {})}))
-        return cls(config, Spaces.rebuild(data["spaces"]), data["greedy"], data["origin"])
+        return cls(config, Spaces.rebuild(data["spaces"]), data["origin"])

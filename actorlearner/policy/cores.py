@@ -11,10 +11,11 @@ class Core(nn.Module):
         super().__init__()
         self.rnn = (nn.LSTM if kind == "lstm" else nn.GRU)(inputs, size, layers)
         self._shape = (2 if kind == "lstm" else 1, layers, size)
-        self.features, self.state_size = size, self._shape[0] * layers * size
+        self.features = size
+        self.state_size = self._shape[0] * layers * size
 
     def forward(self, x: Tensor, state: Tensor, resets: Tensor | None) -> tuple[Tensor, Tensor]:
-        """`x` is [T * B, inputs] and `state` [B, S]. The state is cleared after the steps marked in `resets` [T, B]."""
+        """Unrolls `x` [T * B, inputs] from `state` [B, S], which is cleared after the steps in `resets` [T, B]."""
         if torch.compiler.is_exporting():
             return self._step(x, state)
         steps = x.float().view(-1, len(state), x.shape[-1])
@@ -32,7 +33,7 @@ class Core(nn.Module):
         return torch.cat(outputs).flatten(0, 1), parts.permute(2, 0, 1, 3).flatten(1)
 
     def _step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """One step as plain cells, since tracing a whole RNN fixes its batch size."""
+        """Takes one step with plain cells, since tracing a whole RNN fixes its batch size."""
         layers, parts = self.rnn.num_layers, list(state.split(self.features, 1))
         for layer in range(layers):
             weights = [getattr(self.rnn, f"{kind}_{of}_l{layer}") for kind in ("weight", "bias") for of in ("ih", "hh")]

@@ -16,12 +16,13 @@ from actorlearner.errors import UsageError
 from actorlearner.spaces.observations import Leaf
 
 
-class Own(nn.Module):
+class CustomModule(nn.Module):
     """Calls a user's module with one tensor where it has one leaf, or else with a dict of them."""
 
     def __init__(self, reference: Any, option: str, leaves: list[Leaf], alone: bool, *args: Any, **kwargs: Any) -> None:
         super().__init__()
-        self._leaves, self._alone = leaves, alone
+        self._leaves = leaves
+        self._alone = alone
         boxes = {leaf.key: spaces.Box(-np.inf, np.inf, _shown(leaf), np.float32) for leaf in leaves}
         self.module = build(
             reference, option, boxes[leaves[0].key] if alone else spaces.Dict(dict(boxes)), *args, **kwargs
@@ -36,7 +37,7 @@ class Own(nn.Module):
 
     @torch.no_grad()
     def try_out(self) -> Any:
-        """Its result for a batch of two. This also gives lazy layers their shapes."""
+        """Returns its result for a batch of two. This also gives lazy layers their shapes."""
         zeros = {leaf.key: torch.zeros(2, *(leaf.shape if leaf.axes else _shown(leaf))) for leaf in self._leaves}
         result = self.eval()(zeros)
         self.train()
@@ -51,7 +52,8 @@ def build(reference: Any, option: str, *args: Any, **kwargs: Any) -> nn.Module:
     try:
         inspect.signature(found).bind(*args, **kwargs)
     except TypeError as error:
-        given = ", ".join([*("observation_space", "num_outputs")[: len(args)], *(f"{key}=..." for key in kwargs)])
+        names = ("action_space" if option == "distribution" else "observation_space", "num_outputs")
+        given = ", ".join([*names[: len(args)], *(f"{key}=..." for key in kwargs)])
         raise UsageError(f"cannot call the {option} {name}({given}): {error}.") from None
     module = found(*args, **kwargs)
     if not isinstance(module, nn.Module):

@@ -2,15 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from actorlearner.errors import UsageError
-from actorlearner.policy import arrays
-from actorlearner.policy.fused import dense_tanh
-from actorlearner.policy.still import Screens, Still
 from actorlearner.spaces.observations import SCREEN_SIDE
 
 Activation = Callable[[], nn.Module]
@@ -27,50 +23,35 @@ ACTIVATIONS: dict[str, Activation] = {
 
 
 class MLP(nn.Sequential):
-    fast = False  # see `Policy.speed_up`
-
     def __init__(self, inputs: int, hidden: Sequence[int], activation: Activation) -> None:
         widths = [inputs, *hidden]
         super().__init__(*(layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), activation())))
         self.features = widths[-1]
 
-    def forward(self, x: Tensor) -> Tensor:
-        layers: list[Any] = list(self)
-        for layer, activation in zip(layers[::2], layers[1::2], strict=True):
-            if isinstance(layer, nn.Linear) and isinstance(activation, nn.Tanh):
-                x = dense_tanh(layer, x)
-            else:
-                x = activation(arrays.linear(x, layer.weight, layer.bias) if self.fast else layer(x))
-        return x
-
 
 class CNN(nn.Module):
-    """Convolutions and one dense layer, channels-last throughout."""
+    """Runs convolutions and then one dense layer, channels-last throughout."""
 
     def __init__(
         self, shape: Sequence[int], layers: Sequence[nn.Module], features: int, activation: Activation
     ) -> None:
         super().__init__()
-        self.convolutions, self.features = nn.Sequential(*layers), features
+        self.convolutions = nn.Sequential(*layers)
+        self.features = features
         self.convolutions.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.still = Still(shape, self.convolutions)
         with torch.no_grad():
             flat = self._convolve(torch.zeros(1, *shape)).shape[1]
         self.dense = MLP(flat, [features], activation)
 
-    def _convolve(self, images: Tensor | Screens) -> Tensor:
-        x, done = self.still(images) if isinstance(images, Screens) else (images, 0)
-        x = x.permute(0, 3, 1, 2)
-        for layer in list(self.convolutions)[done:]:
-            x = layer(x)
-        return x.permute(0, 2, 3, 1).flatten(1)
+    def _convolve(self, images: Tensor) -> Tensor:
+        return self.convolutions(images.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1)
 
-    def forward(self, images: Tensor | Screens) -> Tensor:
+    def forward(self, images: Tensor) -> Tensor:
         return self.dense(self._convolve(images))
 
 
 def nature(shape: Sequence[int], activation: Activation) -> CNN:
-    """Mnih et al. 2015."""
+    """Builds the network of Mnih et al. 2015."""
     if min(shape[:2]) < SCREEN_SIDE:
         raise UsageError(f"the nature encoder needs {SCREEN_SIDE} pixels a side, not {shape[0]}x{shape[1]}: use grid.")
     convolutions = nn.Conv2d(shape[2], 32, 8, 4), nn.Conv2d(32, 64, 4, 2), nn.Conv2d(64, 64, 3)
@@ -78,7 +59,7 @@ def nature(shape: Sequence[int], activation: Activation) -> CNN:
 
 
 def grid(shape: Sequence[int], activation: Activation) -> CNN:
-    """MinAtar's network (Young and Tian 2019), with a strided layer more for each doubling of a larger board."""
+    """Builds MinAtar's network (Young and Tian 2019), with one more strided layer for each doubling of the board."""
     layers = [nn.Conv2d(shape[2], 16, 3, padding=int(min(shape[:2]) < 3)), activation()]
     area, channels = shape[0] * shape[1], 16
     while area > 200:
@@ -98,7 +79,7 @@ class _Residual(nn.Module):
 
 
 def resnet(shape: Sequence[int], activation: Activation) -> CNN:
-    """IMPALA's deep network (Espeholt et al. 2018)."""
+    """Builds IMPALA's deep network (Espeholt et al. 2018)."""
     layers: list[nn.Module] = []
     for before, after in pairwise([shape[2], 16, 32, 32]):
         layers += [nn.Conv2d(before, after, 3, padding=1), nn.MaxPool2d(3, 2, 1), _Residual(after), _Residual(after)]
@@ -109,7 +90,7 @@ IMAGE_ENCODERS = {"nature": nature, "grid": grid, "resnet": resnet}
 
 
 def initialise(module: nn.Module, gain: float = 2**0.5) -> None:
-    """Orthogonal weights and zero biases."""
+    """Makes the weights orthogonal and the biases zero."""
     for name, parameter in module.named_parameters():
         with torch.no_grad():
             if "bias" in name:

@@ -25,7 +25,8 @@ class Frontend(nn.Module):
         images = [leaf for leaf in leaves if leaf.axes]
         if frozen and not images:
             raise UsageError("--frozen-encoder turns images into features, but the observation has no image.")
-        self._raw, self.steps = list(leaves), [transforms.parse(reference) for reference in references]
+        self._raw = list(leaves)
+        self.steps = [transforms.parse(reference) for reference in references]
         self._changed = [leaf.key for leaf in images or leaves] if self.steps or frozen else []
         self.own = nn.ModuleList(step for step in self.steps if isinstance(step, nn.Module))
         self.frozen: nn.Module | None = None
@@ -39,7 +40,7 @@ class Frontend(nn.Module):
     def prepare(
         self, obs: Mapping[str, np.ndarray], history: History, fresh: np.ndarray
     ) -> tuple[Observations, History]:
-        """`fresh` [N] says which observations are the first of their episode."""
+        """Returns what a rollout stores. `fresh` [N] says which observations are the first of their episode."""
         prepared = dict(obs)
         for leaf in self._raw:
             if leaf.axes:
@@ -61,7 +62,7 @@ class Frontend(nn.Module):
         return prepared, tuple(stacks)
 
     def transform(self, key: str, x: Tensor, push: Callable[[transforms.Stack, Tensor], Tensor]) -> Tensor:
-        """One leaf, with channels last, through the transforms and the frozen encoder. `push` keeps the stacks."""
+        """Runs one channels-last leaf through the transforms and the frozen encoder. `push` keeps the stacks."""
         if key not in self._changed:
             return x
         for step in self.steps:
@@ -73,7 +74,7 @@ class Frontend(nn.Module):
 
     @torch.no_grad()
     def _trace(self, leaf: Leaf, frozen: Callable[[Leaf], nn.Module] | None) -> Leaf:
-        """What the steps make of a leaf, found by running them."""
+        """Finds what the steps make of a leaf, by running them."""
         if leaf.key not in self._changed:
             return leaf
         for step in self.steps:

@@ -15,8 +15,8 @@ from actorlearner.policy.network import Branch
 from actorlearner.spaces.observations import Leaf
 
 
-class Pretrained(nn.Module):
-    """The user's module sees [N, C, H, W], with bytes scaled to 0..1."""
+class PretrainedEncoder(nn.Module):
+    """Runs the user's module, which sees [N, C, H, W], with bytes scaled to 0..1."""
 
     def __init__(self, reference: Any, leaf: Leaf) -> None:
         super().__init__()
@@ -30,8 +30,8 @@ class Pretrained(nn.Module):
         return features.flatten(1).float()
 
 
-class Earlier(nn.Module):
-    """An earlier run's normaliser and encoder. `origin` holds that run's options, its encoder and its image's shape."""
+class EarlierRunEncoder(nn.Module):
+    """Runs an earlier run's normaliser and encoder. `origin` holds that run's options, encoder and image shape."""
 
     def __init__(self, origin: Mapping[str, Any], leaf: Leaf) -> None:
         super().__init__()

@@ -2,42 +2,38 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from actorlearner import imports
+from actorlearner import hardware, imports
 from actorlearner.config.schema import PolicyConfig
 from actorlearner.errors import UsageError, suggestion
-from actorlearner.policy import arrays, encoders
+from actorlearner.policy import encoders
 from actorlearner.policy.cores import Core
-from actorlearner.policy.custom import Own
+from actorlearner.policy.custom import CustomModule
 from actorlearner.spaces.observations import Leaf
 
 _NAMES = ("auto", "mlp", *encoders.IMAGE_ENCODERS)
-_HEADS = slice(-1), slice(-1, None)  # the policy's rows of the output layer, and the value's
-
-
-class Output(NamedTuple):
-    # Logits and then means, as [outputs, N]: a softmax over a short last axis is ten times slower.
-    outputs: Tensor
-    values: Tensor  # [N]
-    state: Tensor  # [B, S]
+# A network returns its outputs [outputs, N], values [N], next state [B, S], and the features [N, F] of its outputs.
+# Outputs come first, because a softmax over a short last axis is ten times slower.
+NetworkOutput = tuple[Tensor, Tensor, Tensor, Tensor | None]
 
 
 class Branch(nn.Module):
-    """One encoder and the leaves that it reads."""
+    """Holds one encoder and the keys that it reads."""
 
     def __init__(self, choice: Any, leaves: list[Leaf], config: PolicyConfig, alone: bool = True) -> None:
         super().__init__()
-        self.keys, self.kind = [leaf.key for leaf in leaves], choice if choice in _NAMES else "own"
+        self.keys = [leaf.key for leaf in leaves]
+        self.kind = choice if choice in _NAMES else "own"
         activation = encoders.ACTIVATIONS[config.activation]
         self.encoder: Any
         if self.kind == "own":
-            self.encoder = Own(choice, "encoder", leaves, alone, **config.policy_kwargs)
+            self.encoder = CustomModule(choice, "encoder", leaves, alone, **config.policy_kwargs)
             result = self.encoder.try_out()
             if not isinstance(result, Tensor) or result.ndim < 2 or len(result) != 2:
                 raise UsageError(f"the encoder {imports.name_of(choice)} must return one tensor, [N, features].")
@@ -63,7 +59,7 @@ class Branch(nn.Module):
 
 
 class Tower(nn.Module):
-    """Observations to features."""
+    """Turns normalised observations into features."""
 
     def __init__(self, leaves: list[Leaf], config: PolicyConfig) -> None:
         super().__init__()
@@ -72,10 +68,11 @@ class Tower(nn.Module):
         # Without this layer, what one encoder sees could not change the meaning of what another sees.
         widths = [min(256, max(branch.features for branch in branches))] if len(branches) > 1 else []
         self.mixer = encoders.MLP(sum(b.features for b in branches), widths, encoders.ACTIVATIONS[config.activation])
-        self.core, self.features, self.state_size = None, self.mixer.features, 0
+        self.core = None
         if config.core != "none":
-            self.core = Core(config.core, self.features, config.core_size, config.core_layers)
-            self.features, self.state_size = self.core.features, self.core.state_size
+            self.core = Core(config.core, self.mixer.features, config.core_size, config.core_layers)
+        self.features = (self.core or self.mixer).features
+        self.state_size = self.core.state_size if self.core else 0
         if config.orthogonal_init:
             encoders.initialise(self.mixer)
             encoders.initialise(self.core or nn.Identity(), 1.0)
@@ -89,7 +86,7 @@ class Tower(nn.Module):
 
 
 class Network(nn.Module):
-    fast = False  # see `Policy.speed_up`
+    """Holds a tower, or one each for the actor and the critic, and the output layer."""
 
     def __init__(self, leaves: list[Leaf], outputs: int, config: PolicyConfig) -> None:
         super().__init__()
@@ -97,24 +94,14 @@ class Network(nn.Module):
         self.towers = nn.ModuleList(towers)
         self.output = nn.Linear(towers[0].features, outputs + 1)  # the last row is the value
         self.state_size = sum(tower.state_size for tower in towers)
-        only_mlp = [branch.kind for branch in towers[0].branches] == ["mlp"] and not self.state_size
-        # The activation, if the network is an MLP that can run in NumPy.
-        self.plain = config.activation if only_mlp and config.activation in arrays.ACTIVATIONS else ""
-        self._layers = [[layer for layer in tower.modules() if isinstance(layer, nn.Linear)] for tower in towers]
+        self.features = towers[0].features
         if config.orthogonal_init:
             with torch.no_grad():
                 nn.init.orthogonal_(self.output.weight[:-1], 0.01)
                 nn.init.orthogonal_(self.output.weight[-1:])
                 self.output.bias.zero_()
 
-    def forward(self, inputs: Mapping[str, Tensor], state: Tensor, resets: Tensor | None) -> Output:
-        if self.fast and self.plain and arrays.suits(self.output.weight):
-            x = _joined([each.flatten(1) for each in inputs.values()])
-            if len(self.towers) == 1:
-                outputs, values = arrays.mlp(x, self.chain(0), self.plain).split(len(self.output.weight) - 1)
-            else:
-                outputs, values = (arrays.mlp(x, self.chain(n, rows), self.plain) for n, rows in enumerate(_HEADS))
-            return Output(outputs, values.squeeze(0), state)
+    def forward(self, inputs: Mapping[str, Tensor], state: Tensor, resets: Tensor | None) -> NetworkOutput:
         states = state.tensor_split(len(self.towers), 1)
         features, after = zip(
             *(tower(inputs, s, resets) for tower, s in zip(self.towers, states, strict=True)), strict=True
@@ -126,20 +113,18 @@ class Network(nn.Module):
             else:
                 outputs = functional.linear(features[0].float(), weight[:-1], bias[:-1]).T.contiguous()
                 values = functional.linear(features[1].float(), weight[-1:], bias[-1:]).T
-        return Output(outputs, values.squeeze(0), _joined(list(after)))
-
-    def chain(self, tower: int, rows: slice | None = None) -> list[Tensor]:
-        """The weights and biases of a `plain` network, from its inputs to these rows of its output layer."""
-        last = [each if rows is None else each[rows] for each in (self.output.weight, self.output.bias)]
-        return [each for layer in self._layers[tower] for each in (layer.weight, layer.bias)] + last
+        return outputs, values.squeeze(0), _joined(list(after)), features[0]
 
 
-class OwnNetwork(nn.Module):
+class CustomNetwork(nn.Module):
+    """Stands for a network of the user's own, which shows no features."""
+
     state_size = 0
+    features = 0
 
     def __init__(self, leaves: list[Leaf], outputs: int, config: PolicyConfig) -> None:
         super().__init__()
-        self.own = Own(config.policy, "policy", leaves, not leaves[0].path, outputs, **config.policy_kwargs)
+        self.own = CustomModule(config.policy, "policy", leaves, not leaves[0].path, outputs, **config.policy_kwargs)
         result = self.own.try_out()
         shapes = [tuple(getattr(part, "shape", ())) for part in (result if isinstance(result, tuple) else [result])]
         if shapes not in ([(2, outputs), (2,)], [(2, outputs), (2, 1)]):
@@ -148,13 +133,13 @@ class OwnNetwork(nn.Module):
                 f"For N = 2 it returned shapes {shapes}."
             )
 
-    def forward(self, inputs: Mapping[str, Tensor], state: Tensor, resets: Tensor | None) -> Output:
+    def forward(self, inputs: Mapping[str, Tensor], state: Tensor, resets: Tensor | None) -> NetworkOutput:
         outputs, values = self.own(inputs)
-        return Output(outputs.float().T, values.float().flatten(), state)
+        return outputs.float().T, values.float().flatten(), state, None
 
 
 def _branches(leaves: list[Leaf], config: PolicyConfig) -> list[Branch]:
-    """Each image and each key in --encoders has a branch. All other leaves share one."""
+    """Makes a branch for each image and each key in --encoders, and one that all other leaves share."""
     keys = [leaf.key for leaf in leaves]
     for key in config.encoders.keys() - keys:
         raise UsageError(f"--encoders names {key!r}, but the observation has {', '.join(keys)}.{suggestion(key, keys)}")
@@ -188,8 +173,4 @@ def _joined(parts: list[Tensor]) -> Tensor:
 
 def _full_precision(like: Tensor) -> AbstractContextManager:
     device = like.device.type
-    return (
-        torch.autocast(device, enabled=False)
-        if device != "meta" and torch.is_autocast_enabled(device)
-        else nullcontext()
-    )
+    return nullcontext() if hardware.autocast_dtype(device) == torch.float32 else torch.autocast(device, enabled=False)

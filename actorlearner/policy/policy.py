@@ -3,82 +3,63 @@
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from actorlearner.errors import EnvFault, UsageError
-from actorlearner.moments import Total
+from actorlearner.moments import AllReduce
 from actorlearner.policy.blueprint import Blueprint
-from actorlearner.policy.distributions import Head
-from actorlearner.policy.encoders import CNN, MLP
+from actorlearner.policy.distribution import head_for
 from actorlearner.policy.frontend import Frontend
-from actorlearner.policy.frozen import Earlier, Pretrained
-from actorlearner.policy.graphs import Graphed
+from actorlearner.policy.frozen import EarlierRunEncoder, PretrainedEncoder
+from actorlearner.policy.heads import bounded
 from actorlearner.policy.inputs import input_for
-from actorlearner.policy.network import Branch, Network, Output, OwnNetwork
-from actorlearner.policy.sampling import Sampler, bounded
-from actorlearner.policy.still import Screens
-from actorlearner.rollout import Rollout
+from actorlearner.policy.network import CustomNetwork, Network, Tower
+from actorlearner.policy.outputs import Output, Outputs, ScoredOutputs
+from actorlearner.rollout import Rollout, RolloutSpec
 from actorlearner.spaces.actions import one_of
 from actorlearner.spaces.observations import MASK, Leaf
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-class Unrolled(NamedTuple):
-    """What the policy makes of a rollout now. The first three are [T, B]."""
-
-    log_prob: Tensor
-    entropy: Tensor
-    values: Tensor
-    state: Tensor  # [B, S], after the last step
-    beyond: Tensor | None  # [B + K], the values of the last and the final observations, if they came for free
-
-
 class Policy(nn.Module):
-    epsilon: Tensor
+    """Holds the front end, the normalisers, the network and the head."""
+
+    epsilon: Tensor  # the chance of a random action, for a head that explores so
+    epsilon_range: Tensor  # unless it is zeros, the envs' epsilons fall from its first entry to its second instead
 
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__()
-        config, self.blueprint, self.spaces = blueprint.config, blueprint, blueprint.spaces
-        self.observation_space, self.action_space = self.spaces.observation_space, self.spaces.action_space
+        config = blueprint.config
+        self.blueprint = blueprint
+        self.spaces = blueprint.spaces
+        self.observation_space = self.spaces.observation_space
+        self.action_space = self.spaces.action_space
         self.frontend = frontend_of(blueprint)
         self.leaves = self.frontend.leaves
         self.input_of = {leaf.key: input_for(leaf, config.normalise_observations) for leaf in self.leaves}
         self.inputs = nn.ModuleList(self.input_of.values())
-        self.network = (Network if config.policy is None else OwnNetwork)(
-            self.leaves, self.spaces.actions.outputs, config
-        )
-        self.head = Head(self.spaces.actions, config.log_std_init)
-        self.register_buffer("epsilon", torch.zeros(()))  # of a greedy policy; it travels with the weights
+        head = head_for(config.distribution, self.spaces, config.log_std_init)
+        self.network = (Network if config.policy is None else CustomNetwork)(self.leaves, head.outputs, config)
+        self.head = head
+        self.register_buffer("epsilon", torch.zeros(()))
+        self.register_buffer("epsilon_range", torch.zeros(2), persistent=False)
         self.state_size: int = self.network.state_size
-        self._small = not self.state_size and not any(leaf.axes for leaf in self.leaves)
-        self._still: set[str] = set()  # the leaves whose encoders skip what stands still
-        self._graphed: Graphed | None = None
+        self.num_features: int = self.network.features
         self.precision = torch.float32  # of the hidden layers
-        self._sampler = Sampler(self.spaces.actions, np.random.default_rng())
 
     @property
     def device(self) -> torch.device:
         return self.epsilon.device
 
-    def speed_up(self) -> Self:
-        """Allows the CPU paths that leave torch. They cannot be traced, hooked or differentiated twice."""
-        screens = {leaf.key for leaf in self.leaves if leaf.is_screen and leaf.dtype == np.uint8}
-        for part in self.network.modules():
-            if isinstance(part, Network | MLP):
-                part.fast = True
-            elif isinstance(part, Branch) and isinstance(part.encoder, CNN) and part.encoder.still:
-                self._still |= screens.intersection(part.keys)
-        return self
-
-    def use_graphs(self) -> None:
-        """For a learner on CUDA whose every backward pass follows its own forward pass."""
-        self._graphed, self._small = Graphed(self.network), False  # that pass's rows vary with the time limits
+    def rollout_spec(self, length: int, width: int) -> RolloutSpec:
+        return RolloutSpec(length, width, self.leaves + self.spaces.mask_leaves, self.spaces.actions, self.state_size)
 
     def forward(
         self,
@@ -86,47 +67,71 @@ class Policy(nn.Module):
         state: Tensor,
         resets: Tensor | None = None,
         network: nn.Module | None = None,
-        memory: dict[Any, Any] | None = None,
     ) -> Output:
-        """`obs` is [T * B, ...] by leaf, as the front end gives it. `state` is [B, S] and `resets` [T, B].
+        """Runs `obs`, [T * B, ...] by key as the front end gives it, from `state` [B, S], with `resets` [T, B].
 
-        `network` stands in for the policy's own: a target network, say. `memory` is that of `Screens`.
+        `network` stands in for the policy's own, as a target network does.
         """
-        still = self._still if state.is_cpu else ()
-        with self._autocast():
-            inputs = {
-                key: Screens(obs[key], len(state), encode, memory) if key in still else encode(obs[key])
-                for key, encode in self.input_of.items()
-            }
-            return (network or self._graphed or self.network)(inputs, state, resets)
+        with self.autocast():
+            *results, features = (network or self.network)(self.normalised(obs, state), state, resets)
+        output = Output(*results)
+        output.features = features
+        return output
 
-    def unroll(self, batch: Rollout) -> Unrolled:
-        shape, count, beyond = batch.log_prob.shape, batch.log_prob.numel(), None
-        obs = {key: array[: shape[0]].flatten(0, 1) for key, array in batch.obs.items()}
-        if self._small:  # a second pass would cost more than these rows' needless gradients
-            rows = {key: torch.cat([array.flatten(0, 1), batch.final_obs[key]]) for key, array in batch.obs.items()}
-            outputs, values, state = self(rows, batch.state)
-            outputs, values, beyond = outputs[:, :count], values[:count], values.detach()[count:]
-        else:
-            outputs, values, state = self(obs, batch.state, batch.resets if self.state_size else None)
+    def normalised(self, obs: Mapping[str, Tensor], state: Tensor) -> dict[str, Any]:
+        """Returns the floats that the encoders take."""
+        return {key: normalise(obs[key]) for key, normalise in self.input_of.items()}
+
+    def autocast(self) -> AbstractContextManager:
+        return nullcontext() if self.precision == torch.float32 else torch.autocast(self.device.type, self.precision)
+
+    def evaluate(self, obs: Mapping[str, Tensor], network: nn.Module | None = None) -> Outputs:
+        """Runs observations with any leading axes, each by itself. It is for a policy without a recurrent core."""
+        if self.state_size:
+            raise UsageError("policy.evaluate takes no recurrent core. Use policy.unroll(batch), or drop --core.")
+        flat, shape = self._flattened(obs)
+        return Outputs(self(flat, self.epsilon.new_zeros(1, 0), network=network), shape)
+
+    def unroll(self, batch: Rollout) -> ScoredOutputs:
+        """Runs a batch's steps in order, and scores its actions."""
+        obs = {key: array[:-1].flatten(0, 1) for key, array in batch.obs.items()}
+        return self.scored(self(obs, batch.state, batch.resets if self.state_size else None), batch)
+
+    def scored(self, output: Output, batch: Rollout) -> ScoredOutputs:
+        shape = batch.log_prob.shape
         actions = {name: array.flatten(0, 1) for name, array in batch.actions.items()}
-        log_prob, entropy = self.head.score(outputs, actions, obs.get(MASK))
-        return Unrolled(log_prob.view(shape), entropy.view(shape), values.view(shape), state, beyond)
+        mask = batch.obs[MASK][:-1].flatten(0, 1) if MASK in batch.obs else None
+        log_prob, entropy = self.head.score(output.outputs, actions, mask)
+        return ScoredOutputs(output, shape, log_prob.view(shape), entropy.view(shape))
 
     @torch.no_grad()
-    def next_values(self, batch: Rollout, unrolled: Unrolled) -> Tensor:
-        """[T, B]: the value of each step's true successor. At a time limit that is the final observation."""
-        width, values = len(batch.state), unrolled.beyond
+    def next_values(self, batch: Rollout, outputs: ScoredOutputs) -> Tensor:
+        """Returns the value of each step's true successor, [T, B]. At a time limit that is the final observation."""
+        width, values = len(batch.state), outputs.bootstrap_values
         if values is None:
             obs = {key: torch.cat([array[-1], batch.final_obs[key]]) for key, array in batch.obs.items()}
-            values = self(obs, torch.cat([unrolled.state, batch.final_state])).values
-        successors = torch.cat([unrolled.values[1:], values[None, :width]])
+            values = self(obs, torch.cat([outputs.state, batch.final_state])).values
+        successors = torch.cat([outputs.values[1:], values[None, :width]])
         return successors.index_put_(tuple(batch.final_index.T), values[width:])
 
-    def observe(self, rollout: Rollout, total: Total) -> None:
+    def new_encoder(self) -> "Encoder":
+        """Builds another encoder like the policy's, with new weights and no core."""
+        return Encoder(self, Tower(self.leaves, replace(self.blueprint.config, core="none")))
+
+    def _flattened(self, obs: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], tuple[int, ...]]:
+        first = obs[self.leaves[0].key]
+        shape = first.shape[: first.ndim - len(self.leaves[0].shape)]
+        return {leaf.key: obs[leaf.key].reshape(-1, *leaf.shape) for leaf in self.leaves}, shape
+
+    def epsilons(self, positions: np.ndarray) -> np.ndarray:
+        """Returns the epsilon of each env, given where it lies among all of them, from 0 to 1."""
+        first, last = self.epsilon_range.tolist()
+        return first * (last / first) ** positions if first else np.full(len(positions), self.epsilon.item())
+
+    def observe(self, rollout: Rollout, all_reduce: AllReduce) -> None:
         """Moves the normalisers towards a rollout of NumPy arrays."""
-        for key, encode in self.input_of.items():
-            encode.observe(rollout.obs[key], rollout.counted, total)
+        for key, normalise in self.input_of.items():
+            normalise.observe(rollout.obs[key], rollout.counted, all_reduce)
 
     @torch.no_grad()
     def predict(
@@ -137,7 +142,7 @@ class Policy(nn.Module):
         deterministic: bool = True,
         action_masks: Any = None,
     ) -> tuple[Any, tuple[np.ndarray, ...] | None]:
-        """Raw observations in, one or a batch; actions ready for `env.step` out, with the state for the next call.
+        """Returns actions that are ready for `env.step`, for one raw observation or a batch, and the next state.
 
         `episode_start` says where to clear the state. `action_masks` is for masks that are not in the observation.
         """
@@ -152,14 +157,14 @@ class Policy(nn.Module):
             key: torch.tensor(np.ascontiguousarray(array), device=self.device) for key, array in prepared.items()
         }
         outputs, _, after = self(tensors, torch.tensor(core, dtype=torch.float32, device=self.device))
-        epsilon: Any = 0.0 if deterministic else self.epsilon.item() if self.blueprint.greedy else None
-        drawn = self._sampler.draw(bounded(outputs.cpu().numpy()), raw.get(MASK), self.head.log_std_array(), epsilon)
-        actions = self.spaces.actions.for_env(drawn)
+        outputs, mask = bounded(outputs), tensors.get(MASK)
+        drawn = self.head.mode(outputs, mask) if deterministic else self.head.sample(outputs, mask, self.epsilon)
+        actions = self.spaces.actions.for_env({name: tensor.cpu().numpy() for name, tensor in drawn.items()})
         state = (after.cpu().numpy(), *history) if self.state_size or history else None
         return actions if batched else one_of(actions, 0), state
 
     def _read(self, obs: Any, masks: Any) -> tuple[dict[str, np.ndarray], bool]:
-        """A user's observations as a batch of leaves, and whether they were a batch."""
+        """Returns a user's observations as a batch of leaves, and whether they were a batch."""
         spaces = self.spaces
         try:
             shape = np.shape(spaces.leaves[0].pick(obs))
@@ -181,18 +186,31 @@ class Policy(nn.Module):
             ) from None
         return raw, bool(batch)
 
-    def _autocast(self) -> AbstractContextManager:
-        if self.precision == torch.float32:
-            return nullcontext()
-        return torch.autocast(self.device.type, self.precision, cache_enabled=self._graphed is None)
+
+class Encoder(nn.Module):
+    """Turns a batch's observations, with any leading axes, into `num_features` floats each."""
+
+    def __init__(self, policy: Policy, tower: Tower) -> None:
+        super().__init__()
+        self.tower = tower
+        self.num_features = tower.features
+        # A function holds the policy, so that its normalisers are shared by copies, and are no part of this module.
+        self._policy = lambda: policy
+
+    def forward(self, obs: Mapping[str, Tensor]) -> Tensor:
+        policy = self._policy()
+        flat, shape = policy._flattened(obs)
+        with policy.autocast():
+            inputs = {key: normalise(flat[key]) for key, normalise in policy.input_of.items()}
+            return self.tower(inputs, torch.zeros(1, 0), None)[0].float().reshape(*shape, -1)
 
 
 def frontend_of(blueprint: Blueprint) -> Frontend:
     frozen: Callable[[Leaf], nn.Module] | None = None
     if blueprint.origin:
-        frozen = partial(Earlier, blueprint.origin)
+        frozen = partial(EarlierRunEncoder, blueprint.origin)
     elif blueprint.config.frozen_encoder is not None:
-        frozen = partial(Pretrained, blueprint.config.frozen_encoder)
+        frozen = partial(PretrainedEncoder, blueprint.config.frozen_encoder)
     return Frontend(blueprint.spaces.leaves, blueprint.config.transforms, frozen)
 
 

@@ -19,7 +19,7 @@ _FORMS = {"grey": "grey", "gray": "gray", "resize": "resize=HxW", "crop": "crop=
 
 @dataclass(frozen=True)
 class Stack:
-    """The last few observations along the last axis, oldest first. An episode's first one fills the stack."""
+    """Joins the last few observations along the last axis, oldest first. An episode's first one fills the stack."""
 
     frames: int
 
@@ -76,7 +76,7 @@ def resize(images: Tensor, size: tuple[int, int]) -> Tensor:
 
 
 def _resized_by_products(planes: Tensor, size: tuple[int, int]) -> Tensor:
-    """The same as two matrix products, because ONNX's Resize gives other pixels. Bytes follow torch's fixed point."""
+    """Resizes by two matrix products, because ONNX's Resize gives other pixels. Bytes follow torch's fixed point."""
     in_bytes = planes.dtype == torch.uint8
     x = planes.double() if in_bytes else planes.float()
     for after in reversed(size):
@@ -99,5 +99,5 @@ def crop(images: Tensor, top: int, left: int, height: int, width: int) -> Tensor
 
 
 def _like(result: Tensor, original: Tensor) -> Tensor:
-    """Bytes stay bytes, so that rollouts stay small."""
+    """Keeps bytes as bytes, so that rollouts stay small."""
     return result.round().to(torch.uint8) if original.dtype == torch.uint8 and result.is_floating_point() else result

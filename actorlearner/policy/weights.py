@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from actorlearner import hardware
 from actorlearner.errors import RunFailed
 from actorlearner.policy.encoders import CNN
-from actorlearner.policy.graphs import CAPTURING
 from actorlearner.policy.policy import Policy
 
 
@@ -21,7 +21,8 @@ class Weights:
             for module in modules
             for name, _ in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
         ]
-        self._layout, self.size = [], 0
+        self._layout = []
+        self.size = 0
         for tensor in self._tensors():
             dtype = (dtypes or {}).get(tensor, tensor.dtype)
             # In memory order, so that channels-last weights are copied and not rearranged.
@@ -33,7 +34,7 @@ class Weights:
 
     @torch.no_grad()
     def snapshot(self) -> Callable[[], np.ndarray]:
-        """The weights as they are now. On a GPU the copy goes on behind the caller, and the result waits for it."""
+        """Copies the weights. On a GPU the copy goes on behind the caller, and the result waits for it."""
         block, views = self._stage()
         torch._foreach_copy_(views, self._tensors())
         if not block.is_cuda:
@@ -42,7 +43,7 @@ class Weights:
         copied = torch.cuda.current_stream(block.device).record_event()
 
         def wait() -> np.ndarray:
-            with CAPTURING:
+            with hardware.CAPTURE_LOCK:
                 copied.synchronize()
             return host.numpy()
 
@@ -57,7 +58,7 @@ class Weights:
         torch._foreach_copy_(self._tensors(), views)
 
     def _stage(self) -> tuple[Tensor, list[Tensor]]:
-        """A block on the tensors' device, and their places in it."""
+        """Returns a block on the tensors' device, and their places in it."""
         if self._staged is None:
             block = torch.zeros(self.size, dtype=torch.uint8, device=self._tensors()[0].device)
             self._staged = block, self._views(block)
@@ -75,8 +76,8 @@ class Weights:
         ]
 
 
-def changing(policy: Policy, cast: bool = False) -> Weights:
-    """What learning changes. Actors run CNNs in the policy's precision, so those travel in it; `cast` keeps them so."""
+def synced_weights(policy: Policy, cast: bool = False) -> Weights:
+    """Returns what learning changes. CNNs travel in the policy's precision, and `cast` also stores them in it."""
     dtypes: dict[Tensor, torch.dtype] = {
         p: policy.precision for part in policy.network.modules() if isinstance(part, CNN) for p in part.parameters()
     }
@@ -87,6 +88,6 @@ def changing(policy: Policy, cast: bool = False) -> Weights:
     return Weights([module for module in policy.modules() if module not in fixed], dtypes)
 
 
-def fixed(policy: Policy) -> Weights:
-    """The front end, with any frozen encoder. It goes to each actor once."""
+def fixed_weights(policy: Policy) -> Weights:
+    """Returns the front end with any frozen encoder, which goes to each actor once."""
     return Weights(policy.frontend.modules())

@@ -13,7 +13,7 @@ _SMALL = 50_000  # parameters, below which neither a GPU nor more threads help
 
 
 def shares(spent: Mapping[str, float], busy: float) -> dict[str, float]:
-    """The parts' shares of the blame, which add up to 1. `busy` is the share of the time that the learner worked.
+    """Returns the parts' shares of the blame, which add up to 1. The learner worked the share `busy` of the time.
 
     `spent` has the actors' seconds: in the env, in inference, `away` from the learner in all, and `held` by it.
     """
@@ -29,20 +29,23 @@ def shares(spent: Mapping[str, float], busy: float) -> dict[str, float]:
 
 
 class Setup(NamedTuple):
-    """What advice depends on, beside the options."""
+    """Holds what advice depends on, beside the options."""
 
     cpus: int
     parameters: int
     on_gpu: bool = False
     starts_actors: bool = True
+    update_advice: str | None = None  # of the algorithm or its feed
 
 
 class Bottleneck:
     """Weighs the reports of a run, or of a stretch of it."""
 
     def __init__(self, config: Config, setup: Setup, memory: float = 1.0) -> None:
-        """`memory` is the share of its weight that a report keeps for each later second."""
-        self._config, self._setup, self._memory = config, setup, memory
+        """Lets a report keep the share `memory` of its weight for each later second."""
+        self._config = config
+        self._setup = setup
+        self._memory = memory
         used = config.actor.actors * config.actor.actor_threads + config.compute.threads * (config.actor.lag != 0)
         self._cpus = setup.cpus // config.cluster.learners
         self._spare = self._cpus > used
@@ -90,10 +93,8 @@ class Bottleneck:
 
     def _for_learner(self) -> str:
         config = self._config
-        if "replay/transitions" in self._figures:
-            return "lower --updates-per-step"
-        if config.algorithm.epochs > 1:
-            return "lower --epochs"
+        if self._setup.update_advice:
+            return self._setup.update_advice
         quick = self._figures.get("learner/seconds_per_batch", 0) < _QUICK_UPDATE
         if quick or self._setup.on_gpu or self._setup.parameters < _SMALL:
             return "raise --envs-per-actor" if config.actor.lag != "free" else "raise --batch-rollouts"

@@ -12,13 +12,13 @@ from typing import IO, Any
 import torch
 
 from actorlearner.errors import UsageError
-from actorlearner.runs import files
+from actorlearner.runs import files, migrations
 
 log = logging.getLogger(__name__)
-FORMAT = 1
+FORMAT = 2
 _MARK = b"sha256:"
 _TRAILER = 2 + len(_MARK) + 64  # the comment's length, and the comment
-_PARTS = {"options", "policies", "optimiser", "algorithm", "rewards", "feed", "random", "run"}
+_PARTS = {"options", "policies", "parts", "algorithm", "rewards", "feed", "random", "run"}
 
 
 class Damaged(UsageError):
@@ -44,6 +44,9 @@ def read(path: Path) -> dict[str, Any]:
             file.seek(0)
             state = torch.load(file, map_location="cpu", weights_only=True)
         version = int(state["format"])
+        for older in range(version, FORMAT):
+            migrations.STEPS[older](state)
+        state["format"] = max(version, FORMAT)
     except (PermissionError, FileNotFoundError) as error:
         raise UsageError(f"cannot read {path}: {error.strerror}.") from None
     except Exception as error:  # what a broken archive raises is not documented
@@ -56,13 +59,13 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def listed(folder: Path) -> dict[int, Path]:
-    """The checkpoints of a run folder by step, oldest first."""
+    """Returns the checkpoints of a run folder by step, oldest first."""
     found = ((re.fullmatch(r"step-(\d+)\.pt", path.name), path) for path in (folder / "checkpoints").glob("step-*"))
     return dict(sorted((int(match[1]), path) for match, path in found if match))
 
 
 def newest(run: Path) -> tuple[Path, dict[str, Any]]:
-    """A checkpoint file itself, or the newest good one of a run folder."""
+    """Reads a checkpoint file itself, or the newest good one of a run folder."""
     if run.is_file():
         return run, read(run)
     if not run.is_dir():
@@ -79,7 +82,7 @@ def newest(run: Path) -> tuple[Path, dict[str, Any]]:
 
 
 def chosen(run: Path, best: bool) -> tuple[Path, dict[str, Any]]:
-    """What `newest` gives or, with `best`, the run folder's checkpoint that had the highest training return."""
+    """Reads what `newest` does or, with `best`, the run folder's checkpoint that had the highest training return."""
     if best and run.is_file():
         raise UsageError(f"{run} is one checkpoint already. Drop --best, or name its run folder.")
     path, state = newest(run)

@@ -17,6 +17,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
 from torch.utils.tensorboard import summary
 
+from actorlearner.algorithms import registry
 from actorlearner.config.schema import OPTIONS
 from actorlearner.config.values import bare_type
 from actorlearner.runs import files
@@ -43,7 +44,8 @@ class MetricFiles:
         rows = [f"| {name} | {_as_text(value)} |" for name, value in options.items()]
         self._event(summary.text("config", "\n".join(["| Option | Value |", "|---|---|", *rows])), step)
         # TensorBoard takes the columns and their types from any one run, so all runs give the same.
-        numbers = {name: 0 for name in options if bare_type(OPTIONS[name]) in (int, float)}
+        table = OPTIONS | registry.all_options()
+        numbers = {name: 0 for name in options if name in table and bare_type(table[name]) in (int, float)}
         heading = summary.hparams(dict.fromkeys(options, "") | numbers, dict.fromkeys(_SCORES, 0))[0]
         plugin = heading.value[0].metadata.plugin_data
         data = HParamsPluginData.FromString(plugin.content)

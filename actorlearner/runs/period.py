@@ -6,8 +6,8 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from actorlearner.rollout import Rollout
 from actorlearner.runs import bottleneck
+from actorlearner.trainer import Update
 
 log = logging.getLogger(__name__)
 _MOST_FAULTS = 10  # printed; the rest are counted
@@ -21,13 +21,17 @@ class Period:
     def __init__(self) -> None:
         self._updates: deque[Mapping[str, Any]] = deque(maxlen=_UPDATES)
         self._sums: Counter[str] = Counter()
-        self._max_lag, self._faults = 0, 0
+        self._max_lag = 0
+        self._faults = 0
 
-    def add(self, rollout: Rollout, lag: int, metrics: Mapping[str, Any]) -> None:
-        self._updates.append(metrics)
-        sums = {"batches": 1, "lag": lag, "steps": int(rollout.counted.sum()), "rows": rollout.valid.size}
-        self._sums.update(sums | {"env": rollout.env_seconds, "inference": rollout.inference_seconds})
-        self._max_lag = max(self._max_lag, lag)
+    def add(self, update: Update, version: int) -> None:
+        """Takes in an update of the policy that had learned from `version` batches."""
+        rollout = update.batch
+        self._updates.append(update.metrics)
+        lag = version - (rollout.version if rollout.mean_version is None else rollout.mean_version)
+        self._sums.update({"batches": 1, "lag": lag, "steps": int(rollout.counted.sum()), "rows": rollout.valid.size})
+        self._sums.update({"env": rollout.env_seconds, "inference": rollout.inference_seconds, "busy": update.seconds})
+        self._max_lag = max(self._max_lag, version - rollout.version)
         for fault in rollout.faults:
             self._faults += 1
             if self._faults <= _MOST_FAULTS:
@@ -35,11 +39,8 @@ class Period:
                     f"{fault} That step is left out." + " More are only counted." * (self._faults == _MOST_FAULTS)
                 )
 
-    def work(self, seconds: float) -> None:
-        self._sums.update({"busy": seconds})
-
     def take(self, seconds: float, spent: Mapping[str, float]) -> dict[str, float]:
-        """`spent` is from the rank's source."""
+        """Returns the figures, and starts anew. `spent` is from the rank's source."""
         sums, values = self._sums, defaultdict(list)
         for update in self._updates:
             for name, value in update.items():
@@ -55,12 +56,13 @@ class Period:
             figures["learner/seconds_per_batch"] = busy / sums["batches"]
             figures |= bottleneck.shares(spent, min(1.0, busy / max(seconds, 1e-9)))
         self._updates.clear()
-        self._sums, self._max_lag = Counter(), 0
+        self._sums = Counter()
+        self._max_lag = 0
         return figures
 
 
 def merged(ranks: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    """Each rank's losses are its terms of a mean over all ranks, so they add up."""
+    """Merges the ranks' figures. Each rank's losses are its terms of a mean over all ranks, so they add up."""
     figures: dict[str, float] = {}
     for name in dict.fromkeys(name for rank in ranks for name in rank):
         values = [rank[name] for rank in ranks if name in rank]

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from actorlearner import algorithms, hardware, processes
-from actorlearner.config import combinations
+from actorlearner import hardware, processes
+from actorlearner.algorithms import registry
 from actorlearner.config.schema import Config
 from actorlearner.errors import RunFailed, UsageError
 from actorlearner.launch.cluster.ranks import launch
@@ -85,8 +85,9 @@ class Tuner:
         self._given |= _TRIAL | ({} if given.get("launcher", "local") == "local" else {"learners": 1})
         config, spaces = resolve(self._given, "train")
         self._options = config.options()
-        self._replays = algorithms.find(config.algorithm.algo).replays
-        if self._replays:  # or the trials would time only the filling of the buffer
+        if (
+            "replay_start" in registry.find(config.algorithm.algo).feed.options
+        ):  # or the trials would time only the filling of the buffer
             self._given["replay_start"] = min(config.replay.replay_start, config.algorithm.minibatch_size or 1)
         self.start = Sizing(*(self._options[name] for name in Sizing._fields))
         self._cpus = max(1, hardware.cpus() // config.cluster.learners)
@@ -99,7 +100,7 @@ class Tuner:
     def options(self, layout: Sizing) -> Iterator[Sizing]:
         for other in neighbours(layout, self._cpus, self._options["lag"], self._precisions):
             kept = all(getattr(other, name) == getattr(layout, name) for name in Sizing._fields if name in self._pinned)
-            if kept and not any(combinations.problems(Config.of(self._options | other._asdict()), self._replays)):
+            if kept and not registry.problems(Config.of(self._options | other._asdict())):
                 yield other
 
     def speed(self, layout: Sizing) -> float | None:

@@ -12,6 +12,7 @@ from typing import Any
 import zmq
 
 from actorlearner.config.schema import ActorConfig
+from actorlearner.rollout import RolloutSpec
 from actorlearner.transport import rollouts, wire
 from actorlearner.transport.ledger import Ledger
 from actorlearner.transport.pacing import FixedLag, FreeLag, Member, Snapshot
@@ -29,7 +30,7 @@ class Terms:
     """Holds what a learner tells its actors, and what it expects of them."""
 
     welcome: Mapping[str, Any]
-    layout: rollouts.Layout
+    spec: RolloutSpec
     # Given an actor's spaces and the fingerprint of its weights, says why it cannot take part.
     objection: Callable[[Any, Any], str | None]
     local_actors: int = 0  # the ids below this are kept for them
@@ -62,7 +63,7 @@ class Members:
         member = self.by_route.get(route)
         try:
             # Each step may add a final observation, and each episode its info.
-            message = wire.decode(frames, min(wire.MAX_BYTES, 3 * self._terms.layout.nbytes + 2**28))
+            message = wire.decode(frames, min(wire.MAX_BYTES, 3 * self._terms.spec.nbytes + 2**28))
             if not isinstance(message, dict) or not isinstance(kind := message.get("kind"), str):
                 raise BadMessage("is not one of ours")
             if kind == "hello":
@@ -145,7 +146,7 @@ class Members:
             self._ledger.reject("duplicate")
             raise BadMessage("is a rollout that came twice, or without a credit")
         try:
-            rollout = rollouts.from_message(message.get("rollout"), self._terms.layout, member.id)
+            rollout = rollouts.from_message(message.get("rollout"), self._terms.spec, member.id)
             if not 0 <= rollout.version <= self.version:
                 raise BadMessage("is a rollout from weights that were never sent")
         except BadMessage as error:

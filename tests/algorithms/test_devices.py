@@ -8,10 +8,12 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from actorlearner import load_policy
-from actorlearner.algorithms import BUILT_IN
+from actorlearner.algorithms.registry import BUILT_IN
+from actorlearner.fast.graphs import Graphed
+from actorlearner.fast.modules import accelerate_policy
 from tests import toys
 from tests.envs.test_spaces import ACTIONS, BRIEF, NESTED, REPLAY
-from tests.parts import learner_for, plan_for, rollouts_of, update
+from tests.parts import plan_for, rollouts_of, trainer_for, update
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -28,13 +30,13 @@ def options_for(algo):
     return {"env": partial(toys.Sampled, NESTED, ACTIONS["mixed"]), "algo": algo, "core": "lstm", **shift}
 
 
-@pytest.mark.parametrize("optimiser", ["adam", "rmsprop"])
+@pytest.mark.parametrize("optimiser", ["adam", "rmsprop", "sgd"])
 @pytest.mark.parametrize("algo", BUILT_IN)
 def test_an_update_stays_on_its_device_and_never_waits_for_it(algo, optimiser):
     plan = plan_for(**options_for(algo), optimiser=optimiser)
-    learner, (rollout,) = learner_for(plan, "meta"), rollouts_of(plan)
+    learner, (rollout,) = trainer_for(plan, "meta"), rollouts_of(plan)
     found = update(learner, rollout)
-    learner.policy.observe(rollout, learner.group.total)
+    learner.policy.observe(rollout, learner.group.all_reduce_sum)
     assert found["loss/total"].is_meta
     assert all(tensor.is_meta for tensor in [*learner.policy.parameters(), *learner.policy.buffers()])
 
@@ -43,13 +45,13 @@ def test_an_update_stays_on_its_device_and_never_waits_for_it(algo, optimiser):
 @pytest.mark.parametrize("algo", BUILT_IN)
 def test_cuda_gives_the_cpus_loss_without_a_sync(algo):
     plan = plan_for(**options_for(algo))
-    (rollout,), learner = rollouts_of(plan), learner_for(plan, "cuda")
-    expected = update(learner_for(plan), rollout)["loss/total"]
+    (rollout,), learner = rollouts_of(plan), trainer_for(plan, "cuda")
+    expected = update(trainer_for(plan), rollout)["loss/total"]
     torch.testing.assert_close(update(learner, rollout)["loss/total"].cpu(), expected, atol=1e-2, rtol=1e-2)
     torch.cuda.set_sync_debug_mode("error")
     try:
         update(learner, rollout)
-        learner.policy.observe(rollout, learner.group.total)
+        learner.policy.observe(rollout, learner.group.all_reduce_sum)
         learner.weights.snapshot()
     finally:
         torch.cuda.set_sync_debug_mode("default")
@@ -95,9 +97,8 @@ def test_a_graph_is_captured_once_and_only_replayed_for_its_own_shapes(algo, mon
 
     monkeypatch.setattr(torch.cuda, "make_graphed_callables", capture)
     plan = plan_for(**options_for(algo))
-    plain, graphed = learner_for(plan), learner_for(plan)
-    graphed.policy._still.clear()  # a path for the CPU alone
-    graphed.policy.use_graphs()
+    plain, graphed = trainer_for(plan), trainer_for(plan)
+    accelerate_policy(graphed.policy, Graphed(graphed.policy.network))
     same_course(plain, graphed, rollouts_of(plan, count=3))
     assert len(captured) == 1
     assert len(replayed) >= 3
@@ -108,7 +109,7 @@ def test_a_graph_is_captured_once_and_only_replayed_for_its_own_shapes(algo, mon
 @pytest.mark.parametrize("algo", BUILT_IN)
 def test_cuda_graphs_learn_what_plain_calls_do(algo):
     plain, graphed = (plan_for(**options_for(algo), device="cuda", cuda_graphs=on) for on in (False, True))
-    same_course(learner_for(plain, "cuda"), learner_for(graphed, "cuda"), rollouts_of(plain, count=3))
+    same_course(trainer_for(plain, "cuda"), trainer_for(graphed, "cuda"), rollouts_of(plain, count=3))
 
 
 @cuda

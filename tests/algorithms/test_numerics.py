@@ -4,25 +4,30 @@ import pytest
 import torch
 
 from actorlearner import RunFailed
-from actorlearner.algorithms import BUILT_IN
 from actorlearner.algorithms.optimiser import Diverged, Optimiser
+from actorlearner.algorithms.registry import BUILT_IN
 from actorlearner.config.schema import OptimiserConfig
+from actorlearner.fast.optimiser import FunctionalRule
 from actorlearner.group import Group
 from tests import toys
 from tests.commands import metrics, summary, weights
 from tests.envs.test_spaces import BRIEF, NESTED, REPLAY
-from tests.parts import learner_for, plan_for, rollouts_of, update
+from tests.parts import plan_for, rollouts_of, trainer_for, update
 
 
 def finite(run):
     return all(tensor.isfinite().all() for tensor in weights(run).values())
 
 
-@pytest.mark.parametrize("name", ["adam", "rmsprop"])
-def test_steps_equal_torchs_own_optimiser_with_clipping(name):
+@pytest.mark.parametrize("decay", [None, 0.1])
+@pytest.mark.parametrize("fast", [False, True])
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop])
+def test_steps_equal_torchs_own_optimiser_with_clipping(kind, fast, decay):
     ours, theirs = (torch.nn.Parameter(torch.arange(4.0)) for _ in range(2))
-    optimiser = Optimiser([ours], OptimiserConfig(optimiser=name, lr=0.1), Group())
-    reference = (torch.optim.Adam if name == "adam" else torch.optim.RMSprop)([theirs], lr=0.1, eps=1e-5)
+    optimiser = Optimiser([ours], OptimiserConfig(optimiser=kind.__name__.lower(), lr=0.1, weight_decay=decay), Group())
+    if fast:
+        optimiser.rule = FunctionalRule([ours], optimiser.config)
+    reference = kind([theirs], lr=0.1, eps=1e-5, **({} if decay is None else {"weight_decay": decay}))
     for size in (1.0, 0.01, 5.0):
         optimiser.step(size * ours.square().sum())
         reference.zero_grad()
@@ -82,5 +87,5 @@ def test_mixed_precision_trains(train, algo, precision):
 def test_compiling_changes_no_result(monkeypatch, backend):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     plans = [plan_for(env="CartPole-v1", compile=wanted) for wanted in (False, True)]
-    plain, compiled = (update(learner_for(plan), rollouts_of(plan)[0]) for plan in plans)
+    plain, compiled = (update(trainer_for(plan), rollouts_of(plan)[0]) for plan in plans)
     torch.testing.assert_close(compiled, plain, atol=1e-5, rtol=1e-4)

@@ -6,7 +6,7 @@ import torch
 from actorlearner.algorithms.ppo import random_shift
 from tests import toys
 from tests.commands import metrics
-from tests.parts import learner_for, plan_for, rollouts_of, stir, tensors, update
+from tests.parts import plan_for, rollouts_of, stir, tensors, trainer_for, update
 from tests.policy.test_frontend import SCREEN
 
 
@@ -20,7 +20,7 @@ def test_the_loss_equals_stable_baselines3s(value_clip):
     options = {"envs_per_actor": 1, "rollout_length": 32, "epochs": 2, "entropy_coef": 0.01, "lr": 0.01}
     options |= {"normalise_observations": False, "normalise_rewards": False, "value_clip": value_clip}
     plan = plan_for(env="CartPole-v1", env_backend="sync", algo="ppo", **options)
-    ours = learner_for(plan)
+    ours = trainer_for(plan)
     (rollout,) = rollouts_of(plan, stir(ours.policy))
     network, policy = stir(ours.policy, 0.03).network, theirs.policy
     for tower, net in zip(
@@ -72,14 +72,14 @@ def test_schedules_fall_to_their_floors_and_are_logged(train):
 @pytest.mark.parametrize(("target", "epochs"), [(None, 6), (1e-9, 0.5)])
 def test_a_target_kl_ends_an_update_early(target, epochs):
     plan = plan_for(env="CartPole-v1", algo="ppo", epochs=6, minibatch_size=16, target_kl=target)
-    assert update(learner_for(plan), rollouts_of(plan)[0])["ppo/epochs_completed"] == epochs
+    assert update(trainer_for(plan), rollouts_of(plan)[0])["ppo/epochs_completed"] == epochs
 
 
 @pytest.mark.parametrize("advantages", ["gae", "vtrace"])
 def test_recurrent_minibatches_are_whole_sequences(advantages):
     options = {"core": "lstm", "epochs": 2, "minibatch_size": 16, "lr": 0, "advantages": advantages}
     plan = plan_for(env=toys.Cue, algo="appo", **options)
-    learner = learner_for(plan)
+    learner = trainer_for(plan)
     found = update(learner, rollouts_of(plan, stir(learner.policy), 2)[1])
     assert learner.optimiser.updates == 4
     assert found["ppo/approximate_kl"] < 1e-6
@@ -91,5 +91,5 @@ def test_a_random_shift_moves_each_image_and_repeats_its_edge():
     assert torch.equal(moved[0], images[0])
     assert moved[1, ..., 0].tolist() == [[3, 3, 4], [6, 6, 7], [6, 6, 7]]
     plan = plan_for(env=SCREEN, algo="ppo", random_shift=4, lr=0, epochs=1)
-    learner = learner_for(plan)
+    learner = trainer_for(plan)
     assert update(learner, rollouts_of(plan, stir(learner.policy))[0])["ppo/approximate_kl"] > 1e-4

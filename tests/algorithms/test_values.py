@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from actorlearner import load_policy
-from actorlearner.algorithms import BUILT_IN
+from actorlearner.algorithms.registry import BUILT_IN
 from tests import toys
 from tests.commands import metrics
 

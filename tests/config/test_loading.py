@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode
 from actorlearner import UsageError
 from actorlearner.cli import main
 from actorlearner.config import loading, toml
+from actorlearner.launch.options import complete
 from tests import toys
 from tests.commands import ROOT, same_weights
 from tests.envs.test_spaces import BRIEF
@@ -33,7 +34,7 @@ SAVED = {
 
 def read(tmp_path, data):
     (path := tmp_path / "my réglages.toml").write_bytes(data)
-    return loading.gather(path, {})
+    return complete(loading.gather(path, {}))
 
 
 @pytest.mark.parametrize("name", SAVED)
@@ -154,6 +155,6 @@ def test_keyword_arguments_are_saved_whole_or_refused_by_name(tmp_path, train):
 def test_options_that_nothing_reads_get_a_warning(messages):
     plan_for(env=toys.Toy, prioritised=True, target_kl=0.1)
     assert messages == [
-        "--target-kl will have no effect without ppo or appo",
         "--prioritised will have no effect without dqn",
+        "--target-kl will have no effect without appo or ppo",
     ]

@@ -21,7 +21,7 @@ from tests import toys
 from tests.commands import accounted_for, checkpoint, metrics, same_weights, summary, until, weights
 from tests.envs.test_spaces import REPLAY
 from tests.integration.test_inproc import scalars
-from tests.parts import learner_for, plan_for, rollouts_of, update
+from tests.parts import plan_for, rollouts_of, trainer_for, update
 
 SMALL = {"env": "tests.toys:Counting", "envs_per_actor": 4, "rollout_length": 8, "steps": 320}
 OFTEN = {"checkpoint_epoch": 64, "report_seconds": 1e-6}
@@ -41,13 +41,13 @@ def resume(run, line=""):
 )
 def test_a_reloaded_learner_updates_as_the_original_does(tmp_path, options):
     plan = plan_for(env=toys.Counting, normalise_rewards=False, **options)
-    original, rollouts = learner_for(plan), rollouts_of(plan, count=4)
+    original, rollouts = trainer_for(plan), rollouts_of(plan, count=4)
     for rollout in rollouts[:3]:
         update(original, rollout)
-        original.policy.observe(rollout, original.group.total)
+        original.policy.observe(rollout, original.group.all_reduce_sum)
     checkpoints.write(tmp_path / "saved.pt", {"options": {}, "run": {}, **original.state_dict()})
     saved = checkpoints.read(tmp_path / "saved.pt")
-    copy = learner_for(Plan(plan.config, plan.spaces, "train", checkpoint=saved))
+    copy = trainer_for(Plan(plan.config, plan.spaces, "train", checkpoint=saved))
     copy.load_state_dict(saved)
     for learner in (original, copy):
         update(learner, rollouts[3])
@@ -116,7 +116,7 @@ def test_a_damaged_checkpoint_is_reported_and_the_one_before_is_used(train, mess
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
     path = tmp_path_factory.mktemp("checkpoint") / "whole.pt"
-    checkpoints.write(path, {"options": {}, "run": {}, **learner_for(plan_for(env=toys.Toy, hidden=[4])).state_dict()})
+    checkpoints.write(path, {"options": {}, "run": {}, **trainer_for(plan_for(env=toys.Toy, hidden=[4])).state_dict()})
     return path
 
 

@@ -7,12 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from actorlearner import UsageError
-from actorlearner.algorithms.dqn import spread_epsilons
 from actorlearner.feeds.sum_tree import SumTree
 from tests import toys
 from tests.commands import metrics
 from tests.envs.test_episodes import vector
-from tests.parts import learner_for, plan_for, rollouts_of, stir
+from tests.parts import plan_for, rollouts_of, stir, trainer_for
 
 DQN = {
     "algo": "dqn",
@@ -21,6 +20,7 @@ DQN = {
     "minibatch_size": 64,
     "normalise_observations": False,
     "n_step": 3,
+    "normalise_rewards": False,
 }
 
 
@@ -47,7 +47,7 @@ def test_the_tree_finds_what_a_cumulative_sum_finds(weights, share):
 @pytest.mark.parametrize("truncates", [True, False])
 def test_n_step_targets_stop_at_the_episodes_end_after_the_ring_has_wrapped(mode, truncates):
     plan = plan_for(env=vector(mode, partial(toys.Counting, 5, truncates)), gamma=0.5, **DQN)
-    learner = learner_for(plan)
+    learner = trainer_for(plan)
     stir(learner.policy)
     for rollout in rollouts_of(plan, count=12):
         batch = next(learner.feed.batch(rollout, 0))
@@ -64,7 +64,7 @@ def test_n_step_targets_stop_at_the_episodes_end_after_the_ring_has_wrapped(mode
 
 def test_a_late_priority_for_an_overwritten_row_is_ignored_and_weights_undo_the_bias():
     plan = plan_for(env=toys.Counting, prioritised=True, priority_beta=0.5, **DQN)
-    feed, rollouts = learner_for(plan).feed, rollouts_of(plan, count=8)
+    feed, rollouts = trainer_for(plan).feed, rollouts_of(plan, count=8)
     for rollout in rollouts:
         feed.buffer.add(rollout, 1.0)
     fresh = feed.buffer.written - 36
@@ -77,7 +77,7 @@ def test_a_late_priority_for_an_overwritten_row_is_ignored_and_weights_undo_the_
 def test_frames_are_stored_once_and_come_back_whole():
     env = partial(toys.Sampled, toys.image(84, 84, 1), length=40)
     plan = plan_for(env=env, transforms=["stack=4"], **DQN | {"replay_size": 2000})
-    buffer = learner_for(plan).feed.buffer
+    buffer = trainer_for(plan).feed.buffer
     for rollout in rollouts_of(plan, count=70):
         first = buffer.written
         buffer.add(rollout, 1.0)
@@ -90,7 +90,7 @@ def test_frames_are_stored_once_and_come_back_whole():
 def test_an_atari_transition_takes_under_8_kb(length):
     pytest.importorskip("ale_py")
     plan = plan_for(env="ALE/Pong-v5", algo="dqn", rollout_length=length, replay_size=600, replay_start=1)
-    buffer = learner_for(plan).feed.buffer
+    buffer = trainer_for(plan).feed.buffer
     for rollout in rollouts_of(plan, count=170 // length):
         buffer.add(rollout, 1.0)
     assert sum(array.nbytes for _, array in buffer.arrays()) / buffer.transitions < 8000
@@ -103,16 +103,30 @@ def test_the_ratio_of_updates_to_steps_holds_with_any_number_of_actors(train, ac
     assert result.updates == (result.env_steps - 512) * 4 / 64
 
 
-def test_epsilon_falls_on_its_schedule_or_is_spread_over_the_envs(train):
+@pytest.mark.parametrize("fast", [True, False])
+def test_epsilon_falls_on_its_schedule_or_is_spread_over_the_envs(train, fast):
     options = {"epsilon_fraction": 0.5, "epsilon_end": 0.2, "envs_per_actor": 4, "report_seconds": 1e-6}
     rows = metrics(train(env=toys.Toy, algo="dqn", steps=128, rollout_length=8, **options).run_dir)
     assert [row["schedule/epsilon"] for row in rows] == pytest.approx([1, 0.6, 0.2, 0.2])
-    assert spread_epsilons(np.arange(8), 8) == pytest.approx(0.4 ** np.arange(1, 9))
-    (rollout,) = rollouts_of(plan_for(env=toys.Toy, algo="dqn", exploration="spread", rollout_length=2000))
+    plan = plan_for(env=toys.Toy, algo="dqn", exploration="spread", rollout_length=2000, fast=fast)
+    policy = trainer_for(plan).policy
+    assert policy.epsilons(np.linspace(0, 1, 8)) == pytest.approx(0.4 ** np.arange(1, 9))
+    (rollout,) = rollouts_of(plan, policy)
     chosen = rollout.actions["discrete"][..., 0]
-    assert (chosen != np.median(chosen)).mean(0) == pytest.approx(spread_epsilons(np.arange(4), 4) / 2, abs=0.03)
+    assert (chosen != np.median(chosen)).mean(0) == pytest.approx(0.4 ** np.linspace(1, 8, 4) / 2, abs=0.03)
 
 
 def test_a_buffer_that_cannot_fit_is_refused_with_its_size(train):
     with pytest.raises(UsageError, match=r"needs [\d,.]+ GB"):
         train(env=toys.Large, algo="dqn", replay_size="1G")
+
+
+def test_rewards_are_stored_raw_and_sampled_on_one_scale():
+    plan = plan_for(env=toys.Toy, **DQN | {"normalise_rewards": True})
+    feed, rollouts = trainer_for(plan).feed, rollouts_of(plan, count=2)
+    early = next(feed.batch(rollouts[0], 0)).reward
+    rollouts[1].reward[:, 1:] *= 50
+    late = next(feed.batch(rollouts[1], 0))
+    assert set(late.fields["reward"].tolist()) == {1, 50}
+    assert late.reward.min() < early.min() / 10
+    assert late.reward.unique().tolist() == pytest.approx([late.reward.min().item() * n for n in (1, 50)])

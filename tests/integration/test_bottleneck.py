@@ -100,7 +100,7 @@ def test_shares_follow_who_waits_for_whom(spent, busy, expected):
         ("learner", {}, {"learner/seconds_per_batch": 0.002}, "raise --batch-rollouts"),
         ("learner", {}, {"learner/seconds_per_batch": 0.5}, "raise --threads"),
         ("learner", {"actors": 3}, {"learner/seconds_per_batch": 0.5}, "try --device cuda"),
-        ("learner", {}, {"replay/transitions": 5}, "lower --updates-per-step"),
+        ("learner", {"advice": "lower --updates-per-step"}, {}, "lower --updates-per-step"),
         ("inference", {}, {"actor/inference_microseconds": 1}, "raise --envs-per-actor"),
         ("learner", {"parameters": 5000}, {"learner/seconds_per_batch": 0.5}, "raise --batch-rollouts"),
         ("env", {"lag": 0}, {}, "raise --actors and --batch-rollouts"),
@@ -110,7 +110,7 @@ def test_shares_follow_who_waits_for_whom(spent, busy, expected):
     ],
 )
 def test_the_advice_suits_the_run(part, options, figures, advice):
-    setup = Setup(4, options.get("parameters", 10**6), starts_actors="bind" not in options)
+    setup = Setup(4, options.get("parameters", 10**6), False, "bind" not in options, options.get("advice"))
     bottleneck = Bottleneck(Config.of(options), setup)
     bottleneck.add({f"bottleneck/{each}": float(each == part) for each in PARTS} | figures, 1.0)
     assert bottleneck.advice == advice

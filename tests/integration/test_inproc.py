@@ -7,7 +7,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from actorlearner.actor import Actor
-from actorlearner.algorithms import BUILT_IN
+from actorlearner.algorithms.registry import BUILT_IN
 from actorlearner.config import loading
 from actorlearner.launch.api import start
 from tests.commands import accounted_for, metrics, same_weights, summary

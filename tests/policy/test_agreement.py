@@ -9,7 +9,6 @@ from gymnasium import spaces
 
 from actorlearner.group import Group
 from actorlearner.launch.policies import first_policy
-from actorlearner.policy.acting import Acting, NumpyActing, acting_for
 from tests import toys
 from tests.envs.test_episodes import vector
 from tests.envs.test_spaces import ACTIONS, NESTED
@@ -39,13 +38,14 @@ SHAPES = {
 def prepared(options, size=0.03):
     plan = plan_for(**options)
     policy = first_policy(plan)
-    policy.observe(rollouts_of(plan, policy)[0], Group().total)
+    policy.observe(rollouts_of(plan, policy)[0], Group().all_reduce_sum)
     return plan, stir(policy, size)
 
 
+@pytest.mark.parametrize("fast", [True, False])
 @pytest.mark.parametrize("name", SHAPES)
-def test_log_probabilities_agree(name):
-    plan, policy = prepared(SHAPES[name])
+def test_log_probabilities_agree(name, fast):
+    plan, policy = prepared(SHAPES[name] | {"fast": fast})
     for batch in map(tensors, rollouts_of(plan, policy, 3)):
         assert batch.resets.any()
         assert batch.log_prob.std() > 1e-3
@@ -58,16 +58,6 @@ def test_log_probabilities_agree_in_bf16(name):
     policy.precision = torch.bfloat16
     batch = tensors(rollouts_of(plan, policy)[0])
     torch.testing.assert_close(policy.unroll(batch).log_prob, batch.log_prob, atol=0.02, rtol=0)
-
-
-@pytest.mark.parametrize("name", ["mlp", "relu, separate", "one-hot", "mixed"])
-def test_acting_in_numpy_agrees_with_torch(name):
-    plan, policy = prepared(SHAPES[name])
-    obs = {key: array[0] for key, array in rollouts_of(plan, policy)[0].obs.items()}
-    fast, plain = (make(policy, 4, np.random.default_rng(0)) for make in (acting_for, Acting))
-    assert type(fast) is NumpyActing
-    torch.testing.assert_close(fast._outputs(obs), plain._outputs(obs))
-    torch.testing.assert_close(fast.act(obs), plain.act(obs))
 
 
 def test_only_the_ended_envs_state_is_cleared_and_its_value_is_bootstrapped():
@@ -99,13 +89,3 @@ def test_a_cue_is_remembered_across_rollouts(train, algo, core, solves):
     options = {"rollout_length": 8, "envs_per_actor": 32, "core_size": 32, "lag": 0, "lr": 3e-3}
     result = train(env=toys.Cue, algo=algo, core=core, steps=100_000, stop_at_return=0.95, **options)
     assert (result.mean_return_100 > 0.9) if solves else (result.mean_return_100 < 0.7)
-
-
-def test_bootstraps_from_the_same_pass_equal_those_from_a_second():
-    plan, policy = prepared(SHAPES["mlp"])
-    batch = tensors(rollouts_of(plan, policy)[0])
-    unrolled = policy.unroll(batch)
-    assert len(unrolled.beyond) == 4 + len(batch.final_index) > 4
-    torch.testing.assert_close(
-        policy.next_values(batch, unrolled), policy.next_values(batch, unrolled._replace(beyond=None))
-    )

@@ -11,10 +11,10 @@ from torch import nn
 from actorlearner import UsageError, load_policy
 from actorlearner.group import Group
 from actorlearner.launch.policies import first_policy
-from actorlearner.policy import weights
+from actorlearner.policy.weights import fixed_weights
 from tests import toys
 from tests.envs.test_spaces import BRIEF
-from tests.parts import learner_for, plan_for, rollouts_of
+from tests.parts import plan_for, rollouts_of, trainer_for
 
 SCREEN = partial(toys.Sampled, toys.image(48, 64, 3))
 
@@ -47,10 +47,10 @@ def test_a_bad_transform_is_refused(train, transform):
 
 def test_actors_send_a_frozen_encoders_features_and_get_its_weights_once(train):
     plan = plan_for(env=SCREEN, frozen_encoder=pooled)
-    learner = learner_for(plan)
+    learner = trainer_for(plan)
     assert rollouts_of(plan)[0].obs["observation"].shape == (9, 4, 5)
     assert not set(learner.policy.frontend.parameters()) & set(learner.optimiser.parameters)
-    assert weights.fixed(learner.policy).size >= 4 * 5 * 27
+    assert fixed_weights(learner.policy).size >= 4 * 5 * 27
     trained = load_policy(train(env=SCREEN, frozen_encoder=pooled, **BRIEF, actors=1))
     torch.testing.assert_close(trained.frontend.state_dict(), learner.policy.frontend.state_dict())
 
@@ -68,7 +68,7 @@ def test_normalisers_hold_the_moments_of_all_that_was_seen():
     plan = plan_for(env=partial(toys.Sampled, toys.box(3, low=1e4, high=1e4 + 9)))
     policy, rollouts = first_policy(plan), rollouts_of(plan, count=5)
     for rollout in rollouts:
-        policy.observe(rollout, Group().total)
+        policy.observe(rollout, Group().all_reduce_sum)
     seen = torch.from_numpy(np.concatenate([rollout.obs["observation"][:-1].reshape(-1, 3) for rollout in rollouts]))
     normalised = policy.inputs[0](seen)
     assert normalised.mean(0).abs().max() < 1e-3
@@ -80,7 +80,7 @@ def test_screens_are_centred_on_a_mean_for_each_pixel():
     env.frame[:] = np.random.default_rng(0).integers(200, size=env.frame.shape)
     plan = plan_for(env=lambda: env)
     policy = first_policy(plan)
-    policy.observe(rollouts_of(plan)[0], Group().total)
+    policy.observe(rollouts_of(plan)[0], Group().all_reduce_sum)
     assert set(policy.inputs[0](torch.from_numpy(env.frame[None] + 32)).flatten().tolist()) == {1}
 
 
@@ -88,5 +88,5 @@ def test_rewards_are_clipped_and_scaled_for_learning_alone():
     plan = plan_for(env=toys.Toy, reward_min=-0.5, reward_max=2, reward_scale=0.1, normalise_rewards=False)
     (rollout,) = rollouts_of(plan)
     rollout.reward[0, :3] = -9, 1, 9
-    assert learner_for(plan).rewards.shape(rollout).reward[0, :3] == pytest.approx([-0.05, 0.1, 0.2])
+    assert trainer_for(plan).feed.batch(rollout, 0).reward[0, :3] == pytest.approx([-0.05, 0.1, 0.2])
     assert rollout.reward[0, 0] == -9

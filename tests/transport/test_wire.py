@@ -10,9 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from actorlearner.actor import layout_of
 from actorlearner.launch.policies import first_policy
-from actorlearner.rollout import ARRAY_FIELDS
+from actorlearner.rollout import AXES
 from actorlearner.transport.rollouts import from_message, to_message
 from actorlearner.transport.wire import BadMessage, decode, encode
 from tests import toys
@@ -30,7 +29,9 @@ VALUES = st.recursive(
 def sample(**options):
     plan = plan_for(**options)
     policy = first_policy(plan)
-    return rollouts_of(plan, policy)[0], layout_of(plan.config, policy)
+    return rollouts_of(plan, policy)[0], policy.rollout_spec(
+        plan.config.actor.rollout_length, plan.config.actor.envs_per_actor
+    )
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +41,7 @@ def small():
 
 
 def arrays_of(rollout):
-    return {name: getattr(rollout, name) for name in ARRAY_FIELDS}
+    return {name: getattr(rollout, name) for name in AXES}
 
 
 @given(VALUES, st.booleans())

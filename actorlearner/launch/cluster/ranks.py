@@ -26,6 +26,7 @@ from actorlearner.launch.cluster import stores
 from actorlearner.launch.cluster.watchdog import watched
 from actorlearner.launch.local import PRELOAD
 from actorlearner.launch.local.signals import Signals
+from actorlearner.launch.options import complete
 from actorlearner.launch.plan import Plan, make_plan
 from actorlearner.launch.rank import run_rank
 from actorlearner.launch.request import Outcome, Request
@@ -95,11 +96,13 @@ def _join(request: Request, info: RankInfo, stack: ExitStack, signals: Signals |
         plan and [plain(plan.config.options()), plan.spaces.describe(), plan.mode, plain(plan.checkpoint_path)]
     )
     if plan is None:
-        objects = {name: value for name, value in options.items() if imports.UNIMPORTABLE in str(told[0][name])}
+        objects = {name: value for name, value in options.items() if imports.UNIMPORTABLE in str(told[0].get(name))}
         path = told[3] and Path(told[3])
         with group.without_timeout():
             saved = checkpoints.read(path) if path else None
-        plan = Plan(Config.of(loading.restore(told[0]) | objects), Spaces.rebuild(told[1]), told[2], path, saved)
+        plan = Plan(
+            Config.of(complete(loading.restore(told[0]) | objects)), Spaces.rebuild(told[1]), told[2], path, saved
+        )
     card = info.local_rank if torch.cuda.device_count() > 1 else 0  # a scheduler may show each task only its own
     return Outcome(*run_rank(plan, group, held, signals, card, request.callbacks), info.rank)
 

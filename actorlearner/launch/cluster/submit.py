@@ -9,12 +9,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from actorlearner import algorithms, imports
-from actorlearner.config import combinations, loading
+from actorlearner import imports
+from actorlearner.algorithms import registry
+from actorlearner.config import loading
 from actorlearner.config.schema import Config
 from actorlearner.envs.backends import maker_for
 from actorlearner.errors import UsageError
 from actorlearner.launch.cluster import slurm
+from actorlearner.launch.options import complete
 from actorlearner.launch.request import Outcome, Request
 from actorlearner.launch.resolve import anchored
 from actorlearner.runs import folder
@@ -23,8 +25,11 @@ from actorlearner.transport import keys, sockets
 
 def send(request: Request, known: Mapping[str, Any]) -> Outcome:
     """Hands a job to SLURM or Ray. `known` is the request's options, over those of the run that it resumes."""
-    config = combinations.provisional(known)
-    loading.refuse(list(combinations.problems(config, algorithms.find(config.algorithm.algo).replays)))
+    known = complete(known)
+    config = registry.provisional(known)
+    loading.refuse(registry.problems(config))
+    own = registry.all_options(registry.find(config.algorithm.algo))
+    request = replace(request, options=loading.parse_rest(request.options, own))
     maker_for(config.env).is_vectorised()  # finds it without making one
     if not request.resume:
         _check_paths(config)

@@ -19,8 +19,8 @@ from actorlearner.launch.local.children import start_child
 from actorlearner.launch.plan import Plan
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.policy import Policy
-from actorlearner.runs.outputs import Outputs
 from actorlearner.runs.saver import copied
+from actorlearner.runs.writer import RunWriter
 
 log = logging.getLogger(__name__)
 _VIDEO_STEPS = 1000
@@ -31,10 +31,10 @@ _LAST_WAIT = 10.0  # for an evaluation that is under way when training ends
 class Evaluator:
     """Runs one evaluation at a time. A thread starts and watches its child, so the learner only copies its weights."""
 
-    def __init__(self, plan: Plan, policy: Policy, outputs: Outputs, signal: Callable[[], int]) -> None:
+    def __init__(self, plan: Plan, policy: Policy, writer: RunWriter, signal: Callable[[], int]) -> None:
         self._plan = replace(plan, checkpoint=None)
         self._policy = policy
-        self._outputs = outputs
+        self._writer = writer
         self._signal = signal
         self._settings = plan.config.evaluation
         self._step = 0
@@ -81,7 +81,7 @@ class Evaluator:
         self.wait(float("inf"))
         if not (score := self._take("test")):
             return None
-        self._outputs.chart({"test/return": score.mean or 0.0}, step)
+        self._writer.chart({"test/return": score.mean or 0.0}, step)
         log.info(f"test: {score}")
         return score.describe()
 
@@ -96,7 +96,7 @@ class Evaluator:
             return None
         (score, film), self._result = self._result, None
         if film:
-            self._outputs.film(f"{kind}/video", film, self._step)
+            self._writer.film(f"{kind}/video", film, self._step)
         if score.capped:
             self._warn(f"episodes are capped at {self._settings.eval_max_episode_steps:,} (--eval-max-episode-steps)")
         return score

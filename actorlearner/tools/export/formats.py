@@ -5,17 +5,15 @@ import io
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stderr, redirect_stdout
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager, redirect_stderr, redirect_stdout
 from typing import IO, Any
 from unittest.mock import patch
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.export import Dim, ExportedProgram
 
-from actorlearner.policy.encoders import MLP
 from actorlearner.tools.export.standalone import Standalone
 
 Runner = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
@@ -23,10 +21,7 @@ Runner = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
 
 def trace(module: Standalone, example: Sequence[np.ndarray]) -> ExportedProgram:
     batch = Dim("batch")
-    with ExitStack() as patches, _symbolic_len(), torch.no_grad():
-        for part in module.modules():
-            if isinstance(part, MLP):  # it chooses its kernel by the batch size
-                patches.enter_context(patch.object(part, "forward", partial(nn.Sequential.forward, part)))
+    with _symbolic_len(), torch.no_grad():
         inputs = tuple(map(torch.tensor, example))
         return torch.export.export(module, inputs, dynamic_shapes=(tuple({0: batch} for _ in inputs),), strict=False)
 

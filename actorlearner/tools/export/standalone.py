@@ -1,4 +1,4 @@
-"""`Policy.predict` with no NumPy in it, so that it can be traced."""
+"""Does what `Policy.predict` does with no NumPy, so that it can be traced."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from actorlearner.policy.heads import bounded
 from actorlearner.policy.policy import Policy
 from actorlearner.spaces.description import Path, walk
 from actorlearner.spaces.observations import MASK
@@ -23,7 +24,8 @@ class Standalone(nn.Module):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.policy, spaces = policy.eval(), policy.spaces
+        self.policy = policy.eval()
+        spaces = policy.spaces
         blank = {leaf.key: np.zeros((1, *leaf.shape), leaf.dtype) for leaf in spaces.leaves}
         stacks = policy.frontend.prepare(blank, (), np.ones(1, bool))[1]
         self._stacks = [stack.shape[1:] for stack in stacks]
@@ -41,8 +43,7 @@ class Standalone(nn.Module):
         state = inputs[-1] if self.state_size else torch.zeros(inputs[0].shape[0], 0)
         prepared, stacks = self._prepare(raw, state)
         outputs, _, core = policy(prepared, state[:, : policy.state_size])
-        outputs = outputs.nan_to_num().clamp(-1e15, 1e15)  # so that even a NaN gives a legal action
-        results = list(self._actions(outputs, raw.get(MASK)))
+        results = list(self._actions(policy.head.mode(bounded(outputs), raw.get(MASK))))
         if self.state_size:
             results.append(torch.cat([core, *stacks] if policy.state_size else stacks, 1))
         return results[0] if len(results) == 1 else tuple(results)
@@ -63,21 +64,20 @@ class Standalone(nn.Module):
             prepared[leaf.key] = self.policy.frontend.transform(leaf.key, x, lambda step, new: push(step.frames, new))
         return prepared, [*stacks, torch.ones_like(state[:, -1:])] if stacks else []
 
-    def _actions(self, outputs: Tensor, mask: Tensor | None) -> Iterator[Tensor]:
-        """A duelling head adds the same to every value of a choice, so the largest output is DQN's action too."""
+    def _actions(self, chosen: dict[str, Tensor]) -> Iterator[Tensor]:
+        """Yields each part of the action as the env takes it."""
         actions = self.policy.spaces.actions
-        chosen = self.policy.head.choices(outputs, mask).argmax(1) if actions.sizes else outputs
         space: Any
         for path, space in self.parts.items():
             columns, dtype = actions.columns[path], torch.from_numpy(np.zeros(0, space.dtype)).dtype
             if path not in actions.affine:
                 (start,) = _constants([getattr(space, "start", 0)], torch.int64)
-                yield (chosen[columns].T.reshape(-1, *space.shape) + start).to(dtype)
+                yield (chosen["discrete"][:, columns].reshape(-1, *space.shape) + start).to(dtype)
                 continue
             # Some runtimes have no float64, so it is used only where the space needs it.
             wide = torch.float32 if dtype == torch.float32 else torch.float64
             centre, half_range, low, high = _constants([*actions.affine[path], space.low, space.high], wide)
-            values = centre + half_range * outputs[actions.logits :][columns].T.reshape(-1, *space.shape).to(wide)
+            values = centre + half_range * chosen["continuous"][:, columns].reshape(-1, *space.shape).to(wide)
             yield (values if dtype.is_floating_point else values.round()).maximum(low).minimum(high).to(dtype)
 
 

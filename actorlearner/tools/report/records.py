@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from actorlearner.algorithms import registry
 from actorlearner.config.schema import OPTIONS, plain
 from actorlearner.errors import UsageError, explain_os_error
 from actorlearner.runs.files import json_object
@@ -71,7 +72,8 @@ def read(folder: Path, name: str) -> Record:
         raise UsageError(f"cannot read {error.filename}: {error.strerror}. Leave that run out.") from None
     except ValueError as error:
         raise UsageError(f"{folder / 'config.toml'} is damaged: {error}. Mend it, or leave that run out.") from None
-    for option, field in OPTIONS.items():  # a run from before an option was added still belongs with its seeds
+    # A run from before an option was added still belongs with its seeds.
+    for option, field in (OPTIONS | registry.all_options()).items():
         if field.default is not MISSING:
             options.setdefault(option, "none" if field.default is None else plain(field.default))
     return Record(legible(name), dict(_flat(options)), summary, curves, last)

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from actorlearner import hardware
+
 _LEAST_ROWS = 256  # below this the call costs more than it saves
 
 
@@ -25,7 +27,7 @@ class _DenseTanh(torch.autograd.Function):
 
 def dense_tanh(layer: nn.Linear, x: Tensor) -> Tensor:
     if x.is_cpu and len(x) >= _LEAST_ROWS and not torch.compiler.is_compiling():
-        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float32
+        dtype = hardware.autocast_dtype("cpu")
         if available(dtype):
             return _DenseTanh.apply(x.to(dtype).contiguous(), layer.weight.to(dtype), layer.bias.to(dtype))
     return layer(x).tanh()
@@ -33,7 +35,7 @@ def dense_tanh(layer: nn.Linear, x: Tensor) -> Tensor:
 
 @cache
 def available(dtype: torch.dtype) -> bool:
-    """The kernel is not in every build, nor public, so it is tried out."""
+    """Tries the kernel out, since it is neither public nor in every build."""
     ones = torch.ones(2, 2, dtype=dtype)
     try:
         return torch.allclose(_kernel(ones, ones / 4, -ones[0]).float(), torch.tensor(-0.5).tanh(), atol=0.01)

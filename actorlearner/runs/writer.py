@@ -1,4 +1,4 @@
-"""Everything that rank 0 writes and shows while a run goes on."""
+"""Writes and shows everything about a run while it goes on. Only rank 0 does."""
 
 import logging
 import math
@@ -20,31 +20,36 @@ from actorlearner.runs.saver import Saver
 log = logging.getLogger(__name__)
 
 
-class Outputs:
+class RunWriter:
     def __init__(
         self, folder: Folder, config: Config, mode: str, checkpoint: Mapping[str, Any] | None, setup: Setup
     ) -> None:
         run, step = config.run, checkpoint["run"]["env_steps"] if checkpoint else 0
-        self.folder, self._config, self._warned = folder, run, False
+        self.folder = folder
+        self._config = run
+        self._warned = False
         self._options = plain(config.options()) | {"resume_if_exists": False}
         del self._options["run_dir"]
         folder.begin(mode, toml.dumps(self._options), step)
         self.saver = Saver(folder.path, run, checkpoint and checkpoint.get("kept"))
         self._metrics = MetricFiles(folder.path, step)
         self._metrics.table(self._options, step)
-        self._histograms_at, self._last_step = 0.0, step
+        self._histograms_at = 0.0
+        self._last_step = step
         # The display forgets, so that it follows a change and yet does not flicker.
-        self.bottleneck, self._lately = (Bottleneck(config, setup, memory) for memory in (1.0, 0.8))
+        self._lately = Bottleneck(config, setup, memory=0.8)
+        self.bottleneck = Bottleneck(config, setup)
         self.display = Display(run.steps, run.max_seconds, run.quiet)
 
     def report(self, figures: Mapping[str, float], seconds: float, policy: nn.Module) -> dict[str, float]:
-        """The new row of metrics.jsonl. It is empty if the run has taken no step since the last."""
+        """Writes and returns a row of metrics.jsonl. It is empty if the run has taken no step since the last."""
         self.bottleneck.add(figures, seconds)
         self._lately.add(figures, seconds)
         self.display.show(figures, str(self._lately))
         if (step := int(figures["env_steps"])) <= self._last_step:
             return {}
-        self._last_step, row = step, {name: value for name, value in figures.items() if math.isfinite(value)}
+        self._last_step = step
+        row = {name: value for name, value in figures.items() if math.isfinite(value)}
         with self._if_there_is_room():
             self._metrics.write(row)
             if time.monotonic() >= self._histograms_at:
@@ -61,7 +66,7 @@ class Outputs:
             self._metrics.film(tag, gif, step)
 
     def save(self, state: Callable[[], dict[str, Any]], score: float | None, must: bool) -> None:
-        """In the background. Unless it `must`, not while the last one is still being written."""
+        """Saves in the background. Unless it `must`, it skips a save while the last is still being written."""
         if must or not self.saver.busy:
             self.saver.save_later({"options": self._options, **state()}, score, epoch=must)
 

@@ -14,18 +14,18 @@ from typing import Any
 import torch
 
 from actorlearner import hardware, processes
-from actorlearner.actor import Actor, layout_of
-from actorlearner.collector import ActorIdentity, Collector
+from actorlearner.actor import Actor, collector_for
+from actorlearner.collector import ActorIdentity
 from actorlearner.config.schema import plain
 from actorlearner.errors import UsageError
 from actorlearner.launch.local.children import start_actor
 from actorlearner.launch.local.supervisor import Supervisor
 from actorlearner.launch.plan import Plan
-from actorlearner.learner import Learner
-from actorlearner.policy import weights
+from actorlearner.policy.weights import fixed_weights
 from actorlearner.runs.profiles import Profile
 from actorlearner.sources import Actors, Inline, Relay, Source
 from actorlearner.spaces import Spaces
+from actorlearner.trainer import Trainer
 from actorlearner.transport import keys, sockets
 from actorlearner.transport.members import Terms
 from actorlearner.transport.pacing import Snapshot
@@ -34,16 +34,19 @@ from actorlearner.transport.queuer import Queuer
 log = logging.getLogger(__name__)
 
 
-class Supply:
+class SourceFactory:
     """Checks the memory and binds the socket; `start` starts the rest. `stack` closes all that it opens."""
 
-    def __init__(self, plan: Plan, learner: Learner, stack: ExitStack) -> None:
-        self._plan, self._learner, self._stack = plan, learner, stack
+    def __init__(self, plan: Plan, trainer: Trainer, stack: ExitStack) -> None:
+        self._plan = plan
+        self._trainer = trainer
+        self._stack = stack
         self.finished = False  # whether remote actors are to exit, and not wait for the run's resumption
-        config, self._group = plan.config, learner.group
+        self._group = trainer.group
+        config = plan.config
         self._has_own = config.cluster.rank_data == "own" or self._group.rank == 0
         self._local = config.actor.actors if plan.mode == "train" else 0
-        self._layout = layout_of(config, learner.policy)
+        self._spec = trainer.policy.rollout_spec(config.actor.rollout_length, config.actor.envs_per_actor)
         self._check_memory()
         self._listener: sockets.Listener | None = None
         if self._has_own and config.actor.actors:
@@ -70,38 +73,41 @@ class Supply:
 
     def start(self, profile: Path | None, on_change: Callable[[list[int]], None], version: int) -> Source:
         """Starts the actors or the inline envs. `on_change` is told the local actors' process ids."""
-        config, source, self._version = self._plan.config, None, version
+        config, source = self._plan.config, Source()
+        self._version = version
         if self._listener:
             source = self._actors(self._listener, profile, on_change)
         elif self._has_own:
-            place = ActorIdentity(0, self._group.rank, str(self._learner.policy.device), self._version)
+            identity = ActorIdentity(0, self._group.rank, str(self._trainer.policy.device), self._version)
             drawn = torch.get_rng_state()
-            processes.seed_globals(place.first_seed(config))
-            if version and not place.rank:  # it has just come from the checkpoint
+            processes.seed_globals(identity.first_seed(config))
+            if version and not identity.rank:  # it has just come from the checkpoint
                 torch.set_rng_state(drawn)
-            collector = self._stack.enter_context(closing(Collector(config, place, self._group.beat)))
-            source = Inline(collector, self._learner.policy, config, self._group)
-        if source and (config.cluster.rank_data == "own" or self._group.size == 1):
+            collector = self._stack.enter_context(
+                closing(collector_for(self._trainer.policy, config, identity, self._group.beat))
+            )
+            source = Inline(collector, self._trainer.policy, config, self._group)
+        if config.cluster.rank_data == "own" or self._group.size == 1:
             return source
-        return Relay(source, config, bool(self._learner.policy.state_size), self._group)
+        return Relay(source, config, bool(self._trainer.policy.state_size), self._group)
 
     def _actors(
         self, listener: sockets.Listener, profile: Path | None, on_change: Callable[[list[int]], None]
     ) -> Source:
-        config, learner, rank, stack = self._plan.config, self._learner, self._group.rank, self._stack
+        config, trainer, rank, stack = self._plan.config, self._trainer, self._group.rank, self._stack
         prefix = f"rank-{rank}-" if rank else ""
         welcome = {
             "options": plain(config.options()),
-            "blueprint": learner.policy.blueprint.describe(),
-            "fixed": weights.fixed(learner.policy).snapshot()(),
+            "blueprint": trainer.policy.blueprint.describe(),
+            "fixed": fixed_weights(trainer.policy).snapshot()(),
             "rank": rank,
             "prefix": prefix,
             "start_version": self._version,
         }
         terms = Terms(
-            welcome, self._layout, partial(_objection, self._plan.spaces, learner.weights.fingerprint), self._local
+            welcome, self._spec, partial(_objection, self._plan.spaces, trainer.weights.fingerprint), self._local
         )
-        first = Snapshot(self._version, learner.weights.snapshot())
+        first = Snapshot(self._version, trainer.weights.snapshot())
         queuer = Queuer(
             listener, config.actor, terms, first, Profile(profile, f"{prefix}queuer", config.run, self._version)
         )
@@ -125,10 +131,10 @@ class Supply:
     def _check_memory(self) -> None:
         actor = self._plan.config.actor
         rollouts = self._local * (actor.credits + 1) + (actor.queue_size + 1) * actor.batch_rollouts
-        needed, memory = self._layout.nbytes * rollouts, hardware.memory()
-        if needed > memory or (actor.actors and self._layout.nbytes > 2**30):
+        needed, memory = self._spec.nbytes * rollouts, hardware.memory()
+        if needed > memory or (actor.actors and self._spec.nbytes > 2**30):
             raise UsageError(
-                f"a rollout takes {self._layout.nbytes / 1e9:,.2f} GB, "
+                f"a rollout takes {self._spec.nbytes / 1e9:,.2f} GB, "
                 f"and the {rollouts} under way {needed / 1e9:,.1f} GB. "
                 f"An actor can send 1 GB at once, and this machine has {memory / 1e9:.1f} GB of memory. "
                 "Lower --envs-per-actor, --rollout-length or --batch-rollouts."

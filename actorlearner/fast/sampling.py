@@ -4,29 +4,31 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from actorlearner.policy.distributions import ILLEGAL, LOG_ROOT_2PI, LOG_STD_RANGE, padding
-from actorlearner.spaces.actions import Actions
+from actorlearner.policy.heads import ILLEGAL, LARGEST_OUTPUT, LOG_ROOT_2PI, LOG_STD_RANGE, Head
 
-_LARGEST = 1e15
 _NOISE = 2**14  # numbers that are drawn at once
 
 
 def bounded(outputs: np.ndarray) -> np.ndarray:
-    """A policy that has diverged must still act inside the space."""
-    return outputs if np.vdot(outputs, outputs) < _LARGEST**2 else np.nan_to_num(outputs).clip(-_LARGEST, _LARGEST)
+    """Makes outputs finite, as `heads.bounded` does."""
+    if np.vdot(outputs, outputs) < LARGEST_OUTPUT**2:
+        return outputs
+    return np.nan_to_num(outputs).clip(-LARGEST_OUTPUT, LARGEST_OUTPUT)
 
 
 class Sampler:
-    """Outputs must be `bounded`. Masks are [N, logits], and actions [N, n]."""
+    """Acts as a built-in head does. Outputs must be `bounded`. Masks are [N, logits], and actions [N, n]."""
 
-    def __init__(self, actions: Actions, rng: np.random.Generator) -> None:
-        self._actions, self._rng, self._padding = actions, rng, padding(actions)
+    def __init__(self, head: Head, rng: np.random.Generator) -> None:
+        self._actions = head.actions
+        self._rng = rng
+        self._padding = None if head.cells is None else (head.cells.cpu().numpy(), head.real.cpu().numpy())
         self._noise = np.zeros(0, np.float32)
 
     def draw(
         self, outputs: np.ndarray, mask: np.ndarray | None, log_std: np.ndarray | None, epsilon: np.ndarray | None
     ) -> dict[str, np.ndarray]:
-        """With `epsilon`, the best actions but for that chance of a random legal one."""
+        """Draws actions or, with `epsilon`, takes the best but for that chance of a random legal one."""
         actions = {}
         if self._actions.sizes:
             logits = self._choices(outputs, mask)
@@ -71,7 +73,7 @@ class Sampler:
         return np.where(real, logits[cells], np.float32(ILLEGAL))
 
     def _gumbel(self, like: np.ndarray) -> np.ndarray:
-        """Added to logits, it makes the largest a draw from their softmax. It is finite."""
+        """Returns finite noise that, added to logits, makes the largest a draw from their softmax."""
         if len(self._noise) < like.size:
             uniform = self._rng.random(max(_NOISE, like.size), np.float32)
             self._noise = -np.log(-np.log(np.maximum(uniform, np.float32(2**-25))))

@@ -14,14 +14,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from actorlearner.policy import arrays
+from actorlearner import hardware
+from actorlearner.fast import numpy_mlp
 
 MOST_CHANGED = 0.7  # the share of a layer's places above which the plain convolution is faster
 
 
 @dataclass
 class Screens:
-    """Bytes that are not normalised yet, so that only the patches which are needed have to be."""
+    """Holds bytes that are not normalised yet, so that only the patches which are needed have to be."""
 
     pixels: Tensor  # [T * B, H, W, C]
     width: int  # B: how many rows back the same env's last screen is
@@ -31,7 +32,7 @@ class Screens:
 
 
 class Windows:
-    """Which places of its input an unpadded convolution reads for each place of its output."""
+    """Knows which places of its input an unpadded convolution reads for each place of its output."""
 
     def __init__(self, sides: Sequence[int], layer: nn.Conv2d, entries: int = 1) -> None:
         """`entries` is the size of one place in what `reach` is given."""
@@ -45,16 +46,17 @@ class Windows:
         self._across = np.eye(sides[1], dtype=np.float32)[columns].sum(1).T.repeat(entries, 0)
 
     def reach(self, changed: np.ndarray) -> np.ndarray:
-        """From the input's changed places to the output's, [N, places]."""
+        """Maps the input's changed places to the output's, [N, places]."""
         across = changed.reshape(-1, len(self._across)).astype(np.float32) @ self._across
         return (self._down @ across.reshape(len(changed), -1, self.sides[1])).reshape(len(changed), -1) > 0
 
 
-class Still:
+class ChangedPatchConv:
     """Stands in for the first layers of `stack`, in which convolutions and activations take turns."""
 
     def __init__(self, shape: Sequence[int], stack: nn.Sequential) -> None:
-        self._stack, self._windows = stack, list[Windows]()
+        self._stack = stack
+        self._windows: list[Windows] = []
         self._word = np.dtype(f"u{math.gcd(shape[2], 8)}")  # a pixel is compared in as few pieces as can be
         sides, entries = shape[:2], shape[2] // self._word.itemsize
         for layer in list(stack)[::2]:
@@ -67,7 +69,7 @@ class Still:
         return bool(self._windows)
 
     def __call__(self, screens: Screens) -> tuple[Tensor, int]:
-        """Features [N, H, W, C], and how many of the stack's modules have made them."""
+        """Returns features [N, H, W, C], and how many of the stack's modules have made them."""
         pixels = screens.pixels.contiguous().numpy()
         words = pixels.reshape(len(pixels), -1).view(self._word)
         if screens.memory is None:
@@ -79,7 +81,7 @@ class Still:
         return features.view(len(pixels), *self._windows[depth - 1].sides, -1), 2 * depth
 
     def _along_time(self, screens: Screens, pixels: np.ndarray, words: np.ndarray) -> tuple[Any, int]:
-        """Each screen borrows from the same env's last one, or at first from its neighbour."""
+        """Lets each screen borrow from the same env's last one, or at first from its neighbour."""
         width, changed = screens.width, np.ones(words.shape, bool)
         np.not_equal(words[1:width], words[: width - 1], out=changed[1:width])
         np.not_equal(words[width:], words[:-width], out=changed[width:])
@@ -132,27 +134,26 @@ class Still:
 
     def _first_patches(self, screens: Screens, pixels: np.ndarray, which: np.ndarray, where: np.ndarray) -> Tensor:
         layer, (rows, columns) = self._stack[0], np.divmod(where, self._windows[0].sides[1])
-        offset, factor = screens.normalise.offset_and_factor()
-        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float32
+        offset, dtype = getattr(screens.normalise, "mean", None), hardware.autocast_dtype("cpu")
         patches = _rows(_patches(pixels, layer)[which, rows, columns], torch.uint8).to(dtype)
         if offset is not None:
             patches -= _rows(_patches(_bytes(offset.to(dtype))[None], layer)[0, rows, columns], dtype)
-        return patches.mul_(factor)
+        return patches.mul_(screens.normalise.factor)
 
     def _layer(self, depth: int, patches: Tensor) -> Tensor:
         layer: Any = self._stack[2 * depth]
         weight = layer.weight.permute(0, 2, 3, 1).flatten(1)
-        return self._stack[2 * depth + 1](arrays.linear(patches, weight, layer.bias))
+        return self._stack[2 * depth + 1](numpy_mlp.linear(patches, weight, layer.bias))
 
 
 def _padded(places: np.ndarray) -> np.ndarray:
-    """Never empty. In bf16 it has one of a few lengths, since oneDNN compiles and keeps a kernel for each."""
+    """Pads by at least one place, and in bf16 to one of a few lengths, since oneDNN keeps a kernel for each."""
     step = 1 << max(5, len(places).bit_length() - 4) if torch.is_autocast_enabled("cpu") else 1
     return np.concatenate([places, np.zeros(step - len(places) % step, places.dtype)])
 
 
 def _bytes(tensor: Tensor) -> np.ndarray:
-    """NumPy gathers rows faster than torch does, but has no bf16."""
+    """Views a tensor as bytes, since NumPy gathers rows faster than torch does, but has no bf16."""
     return tensor.detach().view(torch.uint8).numpy()
 
 
@@ -165,7 +166,7 @@ def _take(table: Tensor, index: np.ndarray) -> Tensor:
 
 
 def _patches(images: np.ndarray, layer: Any) -> np.ndarray:
-    """A view [N, rows, columns, kernel height], whose items are whole lines of a patch: they are copied at once."""
+    """Returns a view [N, rows, columns, kernel height], whose items are whole lines of a patch, copied at once."""
     (count, height, width, _), (image, line, pixel, _) = images.shape, images.strides
     (tall, wide), (down, across) = layer.kernel_size, layer.stride
     shape = count, (height - tall) // down + 1, (width - wide) // across + 1, tall
@@ -173,7 +174,7 @@ def _patches(images: np.ndarray, layer: Any) -> np.ndarray:
 
 
 class _Rows(torch.autograd.Function):
-    """`table[index]`, flat for each row of `index`. Its backward pass takes half the time of torch's."""
+    """Computes `table[index]`, flat for each row of `index`. Its backward pass takes half the time of torch's."""
 
     @staticmethod
     def forward(context: Any, table: Tensor, index: np.ndarray) -> Tensor:

@@ -34,12 +34,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def mlp(x: Tensor, parameters: Sequence[Tensor], activation: str) -> Tensor:
-    """From [N, inputs] to [outputs, N]. `parameters` are weights and biases in turn; the last layer is linear."""
+    """Maps [N, inputs] to [outputs, N]. `parameters` are weights and biases in turn; the last layer is linear."""
     return _Mlp.apply(x, activation, *parameters)
 
 
-class Chain:
-    """An MLP on a fixed number of columns, in which a layer is one product and one pass.
+class NumpyMLP:
+    """Runs an MLP on a fixed number of columns, in which a layer is one product and one pass.
 
     Each layer's input has a row of ones for the bias. Where tanh(z) is 2 sigmoid(2z) - 1, only the sigmoid is
     computed, and the rest is folded into the matrices on either side of it.
@@ -47,7 +47,8 @@ class Chain:
 
     def __init__(self, parameters: Sequence[Tensor], activation: str, columns: int) -> None:
         self._kind = "sigmoid" if activation == "tanh" and BY_SIGMOID else activation
-        self._matrices, self._layers = list[np.ndarray](), list[np.ndarray]()
+        self._matrices: list[np.ndarray] = []
+        self._layers: list[np.ndarray] = []
         for weight, bias in zip(parameters[::2], parameters[1::2], strict=True):
             self._matrices.append(np.concatenate([weight.detach().numpy(), bias.detach().numpy()[:, None]], 1))
             self._layers.append(np.empty((weight.shape[1] + 1, columns), np.float32))
@@ -66,7 +67,7 @@ class Chain:
 
     @_quiet
     def forward(self) -> np.ndarray:
-        """The outputs for what has been written into `inputs`."""
+        """Returns the outputs for what has been written into `inputs`."""
         for matrix, below, hidden, tensor in zip(
             self._matrices, self._layers, self._hidden, self._tensors, strict=False
         ):
@@ -79,7 +80,7 @@ class Chain:
 
     @_quiet
     def backward(self, gradient: np.ndarray) -> list[np.ndarray]:
-        """The parameters' gradients, given that of the last outputs."""
+        """Returns the parameters' gradients, given that of the last outputs."""
         found, folded = list[np.ndarray](), self._kind == "sigmoid"
         for depth in reversed(range(len(self._matrices))):
             both = gradient @ self._layers[depth].T
@@ -110,14 +111,14 @@ def _product(matrix: np.ndarray, columns: np.ndarray, out: np.ndarray) -> np.nda
 class _Mlp(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, activation: str, *parameters: Tensor) -> Tensor:
-        context.chain = Chain(parameters, activation, len(x))
-        context.chain.inputs[:] = x.numpy().T
-        return torch.from_numpy(context.chain.forward())
+        context.mlp = NumpyMLP(parameters, activation, len(x))
+        context.mlp.inputs[:] = x.numpy().T
+        return torch.from_numpy(context.mlp.forward())
 
     @staticmethod
     @once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *map(torch.from_numpy, context.chain.backward(gradient.contiguous().numpy()))
+        return None, None, *map(torch.from_numpy, context.mlp.backward(gradient.contiguous().numpy()))
 
 
 class _Linear(torch.autograd.Function):

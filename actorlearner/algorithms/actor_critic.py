@@ -1,0 +1,130 @@
+"""What all actor-critics share: targets, advantages, and the value and entropy terms."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from actorlearner import returns
+from actorlearner.algorithms.base import Algorithm, Metrics, Task, annealed
+from actorlearner.config.schema import option
+from actorlearner.policy.outputs import ScoredOutputs
+from actorlearner.rollout import Rollout
+
+_DIAGNOSTICS_PERIOD = 16
+
+
+class ActorCritic(Algorithm):
+    """Takes one gradient step for each batch. A subclass says what the policy's loss is."""
+
+    class Options(Algorithm.Options):
+        lam: float = option(0.95, "Lambda of V-trace and GAE.", least=0, most=1)
+        advantages: Literal["vtrace", "gae"] = option("vtrace", "How targets and advantages are estimated.")
+        rho_max: float = option(1.0, "V-trace: the limit of importance weights.", above=0)
+        c_max: float = option(1.0, "V-trace: the limit of trace coefficients.", above=0)
+        normalise_advantages: bool = option(True, "Standardise advantages within each gradient step.")
+        advantage_floor: float = option(
+            0.2, "Divide advantages by no less than this share of the targets' root mean square.", least=0
+        )
+        value_coef: float = option(0.5, "Weight of the mean squared value error.", least=0)
+        entropy_coef: float = option(0.003, "Weight of the entropy bonus.", least=0)
+        entropy_floor: float | None = option(None, "Anneal the entropy weight linearly to this.", least=0)
+
+    _updates_since_report = 0
+
+    @classmethod
+    def check_options(cls, options: Any, task: Task) -> Iterator[str]:
+        yield from super().check_options(options, task)
+        if options.entropy_floor is not None and options.entropy_floor > options.entropy_coef:
+            yield f"--entropy-floor ({options.entropy_floor}) must not exceed --entropy-coef ({options.entropy_coef})."
+        if options.distribution == "epsilon_greedy" != cls.head:
+            yield f"{cls.__name__} learns from the probabilities of its actions: drop --distribution epsilon_greedy."
+
+    @abstractmethod
+    def policy_loss(self, log_prob: Tensor, behaviour_log_prob: Tensor, advantages: Tensor, progress: float) -> Tensor:
+        """Returns the policy's loss at each step."""
+
+    def update(self, batch: Rollout, progress: float) -> Metrics:
+        outputs = self.policy.unroll(batch)
+        targets, advantages = self.estimate(batch, outputs, weighted=True)
+        shares = self.shares(batch.counted)
+        advantages = self.standardised(advantages, targets, shares)
+        policy_loss = self.policy_loss(outputs.log_prob, batch.log_prob, advantages, progress)
+        losses = policy_loss, (outputs.values - targets).square(), outputs.entropy
+        return self.step_on(losses, shares, progress, batch, outputs) | self.diagnose(outputs, batch, targets, shares)
+
+    def estimate(self, batch: Rollout, now: ScoredOutputs, weighted: bool) -> returns.Returns:
+        """Returns targets and advantages. `weighted` says whether V-trace's advantages carry an importance weight."""
+        config, cut = self.config, batch.truncated.clone()
+        cut[:-1] |= ~batch.valid[1:]
+        shared: dict[str, Any] = {
+            "rewards": batch.reward,
+            "values": now.values.detach(),
+            "next_values": self.policy.next_values(batch, now),
+            "terminated": batch.terminated,
+            "truncated": cut,
+            "gamma": config.gamma,
+            "lam": config.lam,
+        }
+        if config.advantages == "gae":
+            return returns.gae(**shared)
+        shared |= {"rho_max": config.rho_max, "c_max": config.c_max, "pg_rho_max": config.rho_max if weighted else None}
+        return returns.vtrace(log_rhos=now.log_prob.detach() - batch.log_prob, **shared)
+
+    def shares(self, counted: Tensor) -> Tensor:
+        """Returns each step's weight in a mean over the steps of all ranks."""
+        weights = counted.float()
+        return weights / self.optimiser.all_reduce_sum(weights.sum()).clamp(min=1)
+
+    def standardised(self, advantages: Tensor, targets: Tensor, shares: Tensor) -> Tensor:
+        """Standardises advantages. Once a task is solved they are noise, which the floor keeps from being scaled up."""
+        if not self.config.normalise_advantages:
+            return advantages
+        all_reduce = self.optimiser.all_reduce_sum
+        centred = advantages - all_reduce((advantages * shares).sum())
+        squares = torch.stack([centred.square(), targets.square(), shares]).flatten(1)
+        variance, size, inverse_count = all_reduce(squares @ shares.flatten())
+        variance = variance / (1 - inverse_count).clamp(min=0.5)
+        return centred / (torch.maximum(variance, self.config.advantage_floor**2 * size).sqrt() + 1e-8)
+
+    def step_on(
+        self, losses: tuple[Tensor, ...], shares: Tensor, progress: float, batch: Any = None, outputs: Any = None
+    ) -> Metrics:
+        """Takes a gradient step on the policy, value and entropy `losses` of each step, and a batch's extra losses."""
+        if batch is not None and type(self).descend is not ActorCritic.descend:
+            return self.descend(*losses, shares, progress)  # type: ignore[call-arg,arg-type]
+        ranks = self.optimiser.group.size
+        means = torch.stack(losses).flatten(1).mul(shares.flatten() * ranks if ranks > 1 else shares.flatten()).sum(1)
+        terms = dict(zip(("policy", "value", "entropy"), means.unbind(), strict=True))
+        entropy_coef = annealed(self.config.entropy_coef, self.config.entropy_floor, progress)
+        weights = {"value": self.config.value_coef, "entropy": -entropy_coef}
+        terms = terms if outputs is None else self.with_extra_losses(terms, batch, outputs)
+        return self.gradient_step(terms, weights) | {"schedule/entropy_coef": entropy_coef}
+
+    def descend(
+        self, policy_loss: Tensor, value_loss: Tensor, entropy: Tensor, shares: Tensor, progress: float
+    ) -> Metrics:
+        """Is `step_on` as released subclasses call and override it."""
+        return self.step_on((policy_loss, value_loss, entropy), shares, progress)
+
+    def after_report(self) -> None:
+        self._updates_since_report = 0
+
+    @torch.no_grad()
+    def diagnose(self, now: ScoredOutputs, batch: Rollout, targets: Tensor, shares: Tensor) -> Metrics:
+        """Returns explained variance and KL. Most calls skip them, since they would slow a small network's updates."""
+        self._updates_since_report += 1
+        if self._updates_since_report % _DIAGNOSTICS_PERIOD != 1:
+            return {}
+        both = torch.stack([targets - now.values, targets]).flatten(1)
+        weights = shares.flatten() / shares.sum().clamp(min=1e-12)
+        unexplained, spread = ((both - (both * weights).sum(1, keepdim=True)).square() * weights).sum(1)
+        kl = (approximate_kl(now.log_prob - batch.log_prob).flatten() * weights).sum()
+        return {"learner/explained_variance": 1 - unexplained / spread, "learner/behaviour_kl": kl}
+
+
+def approximate_kl(log_ratio: Tensor) -> Tensor:
+    """Returns an estimate for each step that is never negative: r - 1 - log r."""
+    return log_ratio.exp() - 1 - log_ratio

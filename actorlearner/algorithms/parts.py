@@ -1,0 +1,90 @@
+"""Finds the modules and optimisers that an algorithm holds as attributes, and looks after them."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from actorlearner.algorithms.base import Algorithm, move
+from actorlearner.algorithms.optimiser import Optimiser
+from actorlearner.errors import UsageError
+
+log = logging.getLogger(__name__)
+_KINDS = (nn.Module, nn.Parameter, Optimiser, torch.optim.Optimizer)
+
+
+class Parts:
+    """Holds them by name, as they are when it is made. Lists, tuples and dicts of them count too."""
+
+    def __init__(self, algorithm: Algorithm) -> None:
+        self._algorithm = algorithm
+        of_policy = {id(each) for each in (*algorithm.policy.modules(), *algorithm.policy.parameters())}
+        self._all = {name: part for name, part in _attributes(algorithm) if id(part) not in of_policy}
+        self.modules: dict[str, nn.Module] = self._of(nn.Module)
+        self.optimisers: dict[str, Optimiser] = self._of(Optimiser)
+        self._torch_optimisers: dict[str, torch.optim.Optimizer] = self._of(torch.optim.Optimizer)
+
+    def _of(self, kind: type) -> dict[str, Any]:
+        return {name: part for name, part in self._all.items() if isinstance(part, kind)}
+
+    def adopt(self) -> None:
+        """Moves them, gives them rank 0's weights, and has the main optimiser train what no other does."""
+        main = self._algorithm.optimiser
+        for name, part in (self.modules | self._of(nn.Parameter)).items():
+            if isinstance(part, nn.Module) and any(map(nn.parameter.is_lazy, part.parameters())):
+                raise UsageError(f"self.{name} has lazy layers. Give them their sizes, or run it once in __init__.")
+            move(part, self._algorithm.policy.device)
+        main.group.broadcast_in_place([*self._parameters(), *(b for m in self.modules.values() for b in m.buffers())])
+        others = {p for each in self.optimisers.values() if each is not main for p in each.parameters}
+        main.parameters = [p for p in main.parameters if p not in others] + self._untrained()
+        for optimiser in self._torch_optimisers.values() if main.group.size > 1 else ():
+            optimiser.register_step_pre_hook(self._average_gradients)
+
+    def warn_of_untrained(self) -> None:
+        """Warns of modules that were made after the constructor, too late for the optimiser."""
+        if late := self._untrained():
+            names = [name for name, module in self.modules.items() if set(late) & set(module.parameters())]
+            log.warning(f"self.{', self.'.join(names)} was made after __init__, so it is not trained. Make it there.")
+
+    def _parameters(self) -> list[Tensor]:
+        inside = [parameter for module in self.modules.values() for parameter in module.parameters()]
+        return list(dict.fromkeys([*inside, *self._of(nn.Parameter).values()]))
+
+    def _untrained(self) -> list[Tensor]:
+        trained = {p for optimiser in self.optimisers.values() for p in optimiser.parameters}
+        trained |= {p for optimiser in self._torch_optimisers.values() for p in _parameters_of(optimiser)}
+        return [p for p in self._parameters() if p.requires_grad and p not in trained]
+
+    def _average_gradients(self, optimiser: torch.optim.Optimizer, *arguments: Any) -> None:
+        group = self._algorithm.optimiser.group
+        gradients = [p.grad.div_(group.size) for p in _parameters_of(optimiser) if p.grad is not None]
+        group.all_reduce_in_place(gradients)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: x.detach() if isinstance(x, Tensor) else x.state_dict() for name, x in self._all.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Leaves a part as it is if the checkpoint lacks it."""
+        for name in state.keys() - self._all.keys():
+            log.warning(f"the checkpoint has self.{name}, which __init__ does not make. It is left out.")
+        for name in state.keys() & self._all.keys():
+            part = self._all[name]
+            try:
+                part.data.copy_(state[name]) if isinstance(part, Tensor) else part.load_state_dict(state[name])
+            except (RuntimeError, ValueError) as error:
+                detail = " ".join(str(error).split())[:300]
+                raise UsageError(f"the checkpoint's {name} does not fit; use the same code. {detail}") from None
+
+
+def _attributes(algorithm: Algorithm) -> Iterator[tuple[str, Any]]:
+    for name, value in vars(algorithm).items():
+        items = value.items() if isinstance(value, dict) else enumerate(value) if type(value) in (list, tuple) else ()
+        for title, part in [(name, value), *((f"{name}[{key!r}]", item) for key, item in items)]:
+            if isinstance(part, _KINDS):
+                yield title, part
+
+
+def _parameters_of(optimiser: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in optimiser.param_groups for parameter in group["params"]]

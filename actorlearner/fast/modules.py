@@ -1,0 +1,145 @@
+"""Faster subclasses of the policy's modules. A module changes its class, and so keeps its weights and their names."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from actorlearner.fast import numpy_mlp
+from actorlearner.fast.changed_patches import ChangedPatchConv, Screens
+from actorlearner.fast.fused import dense_tanh
+from actorlearner.fast.graphs import Graphed
+from actorlearner.policy.encoders import CNN, MLP
+from actorlearner.policy.network import Branch, Network, NetworkOutput
+from actorlearner.policy.outputs import Output, ScoredOutputs
+from actorlearner.policy.policy import Policy
+from actorlearner.rollout import Rollout
+
+
+def accelerate_policy(policy: Any, graphs: Graphed | None = None) -> None:
+    """Changes a policy in place. `graphs` is for a learner whose every backward pass follows its own forward pass."""
+    policy.__class__ = FastPolicy
+    policy.graphs = graphs
+    policy.patched_keys = accelerate_layers(policy.network, policy)
+    # With graphs, the rows of that pass must not vary with the time limits.
+    policy.bootstraps_in_one_pass = not (graphs or policy.state_size or any(leaf.axes for leaf in policy.leaves))
+
+
+def accelerate_layers(network: nn.Module, policy: Policy) -> set[str]:
+    """Changes a network of the policy's kind in place. Returns the keys whose encoders take `Screens`."""
+    screens = {leaf.key: leaf for leaf in policy.leaves if policy.input_of[leaf.key].is_screen}
+    patched = set()
+    for module in network.modules():
+        part: Any = module
+        if type(module) is MLP:
+            part.__class__ = FastMLP
+        elif type(module) is Network and is_plain_mlp(policy):
+            part.__class__ = NumpyNetwork
+            part.activation = policy.blueprint.config.activation
+        elif type(module) is Branch and type(module.encoder) is CNN and (leaf := screens.get(part.keys[0])):
+            encoder: Any = module.encoder
+            encoder.changed_patches = ChangedPatchConv(leaf.shape, encoder.convolutions)
+            if encoder.changed_patches:
+                encoder.__class__ = PatchCNN
+                patched.add(leaf.key)
+    return patched
+
+
+def is_plain_mlp(policy: Policy) -> bool:
+    """Says whether the network is one MLP, or one each for the actor and the critic, that NumPy can run."""
+    network: Any = policy.network
+    return (
+        isinstance(network, Network)
+        and [branch.kind for branch in network.get_submodule("towers.0.branches").children()] == ["mlp"]
+        and not policy.state_size
+        and policy.blueprint.config.activation in numpy_mlp.ACTIVATIONS
+    )
+
+
+def mlp_parameters(network: Any, tower: int, rows: slice | None = None) -> list[Tensor]:
+    """Returns the weights and biases of a plain MLP, from its inputs to these rows of its output layer."""
+    hidden = [
+        each for layer in list(network.towers[tower].branches[0].encoder)[::2] for each in (layer.weight, layer.bias)
+    ]
+    return hidden + [each if rows is None else each[rows] for each in (network.output.weight, network.output.bias)]
+
+
+class FastMLP(MLP):
+    def forward(self, x: Tensor) -> Tensor:
+        layers: list[Any] = list(self)
+        for layer, activation in zip(layers[::2], layers[1::2], strict=True):
+            if isinstance(activation, nn.Tanh):
+                x = dense_tanh(layer, x)
+            else:
+                x = activation(numpy_mlp.linear(x, layer.weight, layer.bias))
+        return x
+
+
+class NumpyNetwork(Network):
+    activation: str
+
+    def forward(self, inputs: Mapping[str, Tensor], state: Tensor, resets: Tensor | None) -> NetworkOutput:
+        if not numpy_mlp.suits(self.output.weight):
+            return super().forward(inputs, state, resets)
+        flat = [each.flatten(1) for each in inputs.values()]
+        x = flat[0] if len(flat) == 1 else torch.cat(flat, 1)
+        if len(self.towers) == 1:
+            both = numpy_mlp.mlp(x, mlp_parameters(self, 0), self.activation)
+            outputs, values = both.split(len(both) - 1)
+        else:
+            outputs = numpy_mlp.mlp(x, mlp_parameters(self, 0, slice(-1)), self.activation)
+            values = numpy_mlp.mlp(x, mlp_parameters(self, 1, slice(-1, None)), self.activation)
+        return outputs, values.squeeze(0), state, None
+
+
+class PatchCNN(CNN):
+    changed_patches: ChangedPatchConv
+
+    def _convolve(self, images: Tensor | Screens) -> Tensor:
+        x, done = self.changed_patches(images) if isinstance(images, Screens) else (images, 0)
+        x = x.permute(0, 3, 1, 2)
+        for layer in list(self.convolutions)[done:]:
+            x = layer(x)
+        return x.permute(0, 2, 3, 1).flatten(1)
+
+
+class FastPolicy(Policy):
+    graphs: Any
+    patched_keys: set[str]
+    bootstraps_in_one_pass: bool
+    memory: dict[Any, Any] | None = None  # that of `Screens`, while an actor takes a step
+
+    def forward(
+        self,
+        obs: Mapping[str, Tensor],
+        state: Tensor,
+        resets: Tensor | None = None,
+        network: nn.Module | None = None,
+    ) -> Output:
+        return super().forward(obs, state, resets, network or self.graphs)
+
+    def normalised(self, obs: Mapping[str, Any], state: Tensor) -> dict[str, Any]:
+        """Leaves screens as bytes, of which only the changed patches are normalised."""
+        keys = self.patched_keys if state.is_cpu and not self.graphs else ()
+        return {
+            key: Screens(obs[key], len(state), normalise, self.memory) if key in keys else normalise(obs[key])
+            for key, normalise in self.input_of.items()
+        }
+
+    def autocast(self) -> AbstractContextManager:
+        if self.graphs and self.precision != torch.float32:  # a capture does not allow the cache of cast weights
+            return torch.autocast(self.device.type, self.precision, cache_enabled=False)
+        return super().autocast()
+
+    def unroll(self, batch: Rollout) -> ScoredOutputs:
+        """Also runs the bootstrap observations, where a second pass would cost more than their needless gradients."""
+        if not self.bootstraps_in_one_pass:
+            return super().unroll(batch)
+        count = batch.log_prob.numel()
+        rows = {key: torch.cat([array.flatten(0, 1), batch.final_obs[key]]) for key, array in batch.obs.items()}
+        outputs, values, state = self(rows, batch.state)
+        scored = self.scored(Output(outputs[:, :count], values[:count], state), batch)
+        scored.bootstrap_values = values.detach()[count:]
+        return scored

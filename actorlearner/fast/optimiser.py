@@ -1,0 +1,60 @@
+"""Calls torch's optimisers as functions, since their classes import the compiler, which takes as long as torch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+from torch.optim.rmsprop import rmsprop
+
+from actorlearner.algorithms.optimiser import Optimiser
+from actorlearner.config.schema import OptimiserConfig
+
+_MOMENTS = {"adam": ("exp_avg", "exp_avg_sq"), "adamw": ("exp_avg", "exp_avg_sq"), "rmsprop": ("square_avg",)}
+
+
+class FunctionalRule:
+    """Does what `TorchRule` does, with the same state. Adam is fused, and clips and skips in the same kernel."""
+
+    def __init__(self, parameters: list[Tensor], config: OptimiserConfig) -> None:
+        self.config = config
+        self.name = str(config.optimiser)
+        self.weight_decay = 0.01 * (self.name == "adamw") if config.weight_decay is None else config.weight_decay
+        self.state = {
+            p: {"step": p.new_zeros((), dtype=torch.float32)}
+            | {name: torch.zeros_like(p) for name in _MOMENTS[self.name]}
+            for p in parameters
+        }
+
+    @staticmethod
+    def suits(optimiser: Optimiser) -> bool:
+        config = optimiser.config
+        return isinstance(config.optimiser, str) and config.optimiser in _MOMENTS and not config.optimiser_kwargs
+
+    def apply(self, parameters: list[Tensor], lr: float, divisor: Tensor, bad: Tensor | None) -> None:
+        gradients: list[Any] = [parameter.grad for parameter in parameters]
+        steps, *moments = (list(each) for each in zip(*(self.state[p].values() for p in parameters), strict=True))
+        settings: dict[str, Any] = {"lr": lr, "eps": self.config.optimiser_eps, "weight_decay": self.weight_decay}
+        if self.name == "rmsprop" or divisor.is_mps:  # these kernels can neither scale nor skip
+            for gradient in gradients:
+                gradient.div_(divisor)
+                if bad is not None:
+                    gradient.masked_fill_(bad, 0)
+        else:
+            settings |= {"grad_scale": divisor, "found_inf": None if bad is None else bad.float()}
+        if self.name == "rmsprop":
+            rmsprop(
+                parameters, gradients, moments[0], [], [], steps, alpha=0.99, momentum=0, centered=False, **settings
+            )
+        else:
+            settings |= {"beta1": 0.9, "beta2": 0.999, "decoupled_weight_decay": self.name == "adamw"}
+            settings |= {"fused": True, "amsgrad": False, "maximize": False}
+            adam(parameters, gradients, moments[0], moments[1], [], steps, **settings)
+
+    def state_dict(self) -> dict[int, dict[str, Any]]:
+        return dict(enumerate(self.state.values()))
+
+    def load_state_dict(self, saved: dict[int, dict[str, Any]]) -> None:
+        for index, state in enumerate(self.state.values()):
+            for name, tensor in state.items() if index in saved else ():
+                tensor.copy_(saved[index][name])

@@ -1,0 +1,28 @@
+"""Brings the contents of an older checkpoint to the present format, in memory."""
+
+from typing import Any
+
+import numpy as np
+
+
+def from_format_1(state: dict[str, Any]) -> None:
+    """Moves the optimiser among the algorithm's parts, names the head, and makes replay's rewards raw."""
+    options, old = state["options"], state.pop("optimiser")
+    moments = {"exp_avg": "first", "exp_avg_sq": "second"} if old["first"] else {"square_avg": "second"}
+    rule = {
+        index: {"step": step} | {name: old[column][index] for name, column in moments.items()}
+        for index, step in enumerate(old["steps"])
+    }
+    state["parts"] = {"optimiser": {"rule": rule} | {name: old[name] for name in ("counters", "updates", "scaled")}}
+    for policy in state["policies"].values():
+        blueprint = policy["blueprint"]
+        blueprint["options"]["distribution"] = "epsilon_greedy" if blueprint.pop("greedy") else "auto"
+    if buffer := state["feed"].get("buffer"):
+        buffer["actions/discrete"] = buffer.pop("actions")
+        # Each was stored on the scale of its time, which is lost. They keep the values that they were learned with.
+        mean, variance = (np.frombuffer(state["rewards"][name])[0] for name in ("mean", "variance"))
+        spread = np.sqrt(variance + (mean / 3) ** 2 + 1e-16) if options["normalise_rewards"] else 1
+        buffer["reward"] = buffer.pop("rewards") * float(spread / options["reward_scale"])
+
+
+STEPS = {1: from_format_1}

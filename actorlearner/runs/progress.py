@@ -1,0 +1,166 @@
+"""Counts a run's steps, episodes and rollouts, and decides with the other ranks when to update and when to stop."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from actorlearner.config.schema import RunConfig
+from actorlearner.group import Group
+from actorlearner.rollout import Rollout, join_episodes
+from actorlearner.runs.episodes import Episodes
+
+_LEAST_WAIT = 30.0  # for a first rollout, before --max-seconds ends a run that has not begun
+
+
+@dataclass
+class Vote:
+    """Holds what one rank brings to a round."""
+
+    signal: int
+    out_of_time: bool
+    steps: int | None = None  # of its batch, if it has one
+    lag: int = 0
+    episodes: dict[str, np.ndarray] = field(default_factory=dict)
+
+
+@dataclass
+class Decision:
+    """Holds every rank's vote, and the hooks that are due by rank 0's clock."""
+
+    votes: list[Vote]
+    due: list[str]
+
+    @property
+    def update(self) -> bool:
+        return all(vote.steps is not None for vote in self.votes)
+
+
+def agree(group: Group, vote: Vote, due: list[str]) -> Decision:
+    ranks = group.gather([vars(vote), due])
+    return Decision([Vote(**each) for each, _ in ranks], ranks[0][1])
+
+
+class Progress:
+    def __init__(self, config: RunConfig, saved: Mapping[str, Any] | None, signal: Callable[[], int]) -> None:
+        """Goes on from what `state` has `saved`. `signal` gives the number of a signal to stop on, or 0."""
+        saved = saved or {}
+        self.config = config
+        self.env_steps: int = saved.get("env_steps", 0)
+        self.version: int = saved.get("version", 0)  # batches learned from
+        self.episodes = Episodes(config.episode_window, saved.get("episodes"))
+        self.max_lag: int = saved.get("max_policy_lag", 0)
+        self.stop_reason = self._goal_reached()
+        self.signal = 0
+        self.clock = Clock(saved.get("seconds", 0.0))
+        self.rollouts = RolloutCounts(saved.get("counts", {}), self.version)
+        self._received_signal = signal
+
+    @property
+    def share(self) -> float:
+        return min(1.0, self.env_steps / self.config.steps)
+
+    def vote(self, batch: Rollout | None) -> Vote:
+        if batch:
+            self.clock.start(ago=batch.env_seconds + batch.inference_seconds)
+        vote = Vote(self._received_signal(), self.clock.has_passed(self.config.max_seconds))
+        if batch:
+            vote.steps = int(batch.counted.sum())
+            vote.lag = self.version - batch.version
+            vote.episodes = batch.episodes
+        return vote
+
+    def add(self, decision: Decision) -> None:
+        """Counts the batches that the ranks have just learned from."""
+        self.max_lag = max(self.max_lag, *(vote.lag for vote in decision.votes))
+        self.env_steps += sum(vote.steps or 0 for vote in decision.votes)
+        self.episodes.add(join_episodes([vote.episodes for vote in decision.votes]))
+        self.version += 1
+
+    def goes_on(self, decision: Decision) -> bool:
+        """Stops the run if a round has given a reason to, and says whether it goes on."""
+        self.signal = max(vote.signal for vote in decision.votes)
+        reason = "signal" if self.signal else "seconds" if decision.votes[0].out_of_time else self._goal_reached()
+        if reason:
+            self.stop(reason)
+        return not reason
+
+    def stop(self, reason: str) -> None:
+        self.stop_reason = reason
+        self.clock.stop()
+
+    def _goal_reached(self) -> str | None:
+        if self.config.stop_at_return is not None and self.episodes.reach(self.config.stop_at_return):
+            return "return"
+        return "steps" if self.env_steps >= self.config.steps else None
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "env_steps": self.env_steps,
+            "version": self.version,
+            "seconds": self.clock.seconds,
+            "max_policy_lag": self.max_lag,
+            "counts": dict(self.rollouts.total()),
+            "episodes": self.episodes.state(),
+        }
+
+    def summary(self) -> dict[str, Any]:
+        counts, seconds = self.rollouts.total(), self.clock.seconds
+        return {
+            "env_steps": self.env_steps,
+            "train_seconds": seconds,
+            "steps_per_second": self.env_steps / seconds if seconds else 0.0,
+            "episodes": self.episodes.count,
+            "mean_return_100": self.episodes.mean(100),
+            "stop_reason": self.stop_reason or "error",
+            **({"signal": self.signal} if self.signal else {}),
+            "actor_restarts": counts["restarts"],
+            "max_policy_lag": self.max_lag,
+            "rollouts": {name: counts[name] for name in ("received", "trained", "dropped", "queued")},
+        }
+
+
+class Clock:
+    """Counts the seconds of training, which start with the first rollout."""
+
+    def __init__(self, earlier: float) -> None:
+        self.started: float | None = None
+        self._earlier = earlier  # of the starts before a resume
+        self._made = time.monotonic()
+        self._stopped: float | None = None
+
+    @property
+    def now(self) -> float:
+        return self._stopped or time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        return self._earlier + (0 if self.started is None else self.now - self.started)
+
+    def start(self, ago: float) -> None:
+        self.started = self.started or max(self._made, self.now - ago)
+
+    def stop(self) -> None:
+        self._stopped = self.now
+
+    def has_passed(self, limit: float | None) -> bool:
+        """Says whether the limit is reached, or no rollout has come in about as long."""
+        if limit is None:
+            return False
+        return self.seconds >= limit or (self.started is None and self.now - self._made > max(limit, _LEAST_WAIT))
+
+
+class RolloutCounts:
+    """Adds up the rollouts that were received, trained, dropped and queued, and the restarts of actors."""
+
+    def __init__(self, saved: Mapping[str, int], first_version: int) -> None:
+        self.first_version = first_version
+        self.by_rank: dict[int, Mapping[str, int]] = {}  # since this start
+        self._earlier = Counter(saved)
+        self._earlier["dropped"] += self._earlier.pop("queued", 0)
+
+    def total(self) -> Counter[str]:
+        return sum(map(Counter, self.by_rank.values()), self._earlier)

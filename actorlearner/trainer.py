@@ -1,0 +1,125 @@
+"""What one rank trains one policy with: the algorithm, its optimisers and its feed."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from actorlearner import fast, imports
+from actorlearner.algorithms import registry
+from actorlearner.algorithms.base import Algorithm, Metrics
+from actorlearner.algorithms.optimiser import Optimiser
+from actorlearner.algorithms.parts import Parts
+from actorlearner.config import keywords
+from actorlearner.config.schema import Config
+from actorlearner.errors import UsageError
+from actorlearner.feeds.device import DeviceMover
+from actorlearner.feeds.rewards import RewardScaler
+from actorlearner.group import Group
+from actorlearner.policy.policy import PRECISIONS, Policy
+from actorlearner.policy.weights import synced_weights
+from actorlearner.rollout import POLICY, Rollout
+
+
+@dataclass
+class Update:
+    """Records what was learned from one batch."""
+
+    batch: Rollout
+    metrics: Metrics
+    seconds: float
+
+
+class Trainer:
+    def __init__(self, config: Config, policy: Policy, device: torch.device, group: Group) -> None:
+        """Starts every rank from rank 0's weights, so all ranks make their trainers together."""
+        self.policy = policy.to(device).train()
+        self.group = group
+        policy.precision = PRECISIONS[config.compute.precision]
+        policy.epsilon.zero_()  # a warm start may have brought another algorithm's
+        group.broadcast_in_place([*policy.parameters(), *policy.buffers()])
+        self.optimiser = Optimiser(policy.parameters(), config.optimiser, group, config.compute.precision == "fp16")
+        self.algorithm = _algorithm(config, policy, self.optimiser)
+        seed = int(np.random.SeedSequence([config.run.seed, group.rank]).generate_state(1)[0])
+        self.algorithm.generator.manual_seed(seed)
+        parts = Parts(self.algorithm)
+        parts.adopt()
+        fast.accelerate(self.algorithm, config.compute)
+        self.optimisers = [each for each in parts.optimisers.values() if each.parameters and each.rule]
+        spec = policy.rollout_spec(
+            config.actor.rollout_length, config.actor.envs_per_actor * config.actor.batch_rollouts
+        )
+        rewards = RewardScaler(config.algorithm, group.all_reduce_sum)
+        self.feed = type(self.algorithm).feed(config, spec, DeviceMover(device), rewards, seed)
+        self.weights = synced_weights(policy)
+        self._checked_parts = False
+
+    def update(self, rollout: Rollout, progress: float) -> Update:
+        start = time.monotonic()
+        for optimiser in self.optimisers:
+            optimiser.schedule(progress)
+        metrics = self.algorithm.update(self.feed.batch(self._rewarded(rollout), progress), progress)
+        self.policy.observe(rollout, self.group.all_reduce_sum)
+        return Update(rollout, metrics or {}, time.monotonic() - start)
+
+    @torch.no_grad()
+    def _rewarded(self, rollout: Rollout) -> Rollout:
+        """Gives a batch the algorithm's own rewards, if it has any."""
+        if (rewards := type(self.algorithm).rewards) is Algorithm.rewards:
+            return rollout
+        with self.feed.mover.moving() as move:
+            batch = rollout.map(move)
+        reward = rewards(self.algorithm, batch)
+        if (shape := tuple(getattr(reward, "shape", ()))) != rollout.reward.shape:
+            raise UsageError(f"rewards must return a tensor of shape [T, B], here {rollout.reward.shape}, not {shape}.")
+        return replace(rollout, reward=torch.as_tensor(reward).float().cpu().numpy())
+
+    @property
+    def gradient_steps(self) -> int:
+        return max(optimiser.updates for optimiser in self.optimisers)
+
+    def figures(self) -> dict[str, float]:
+        """Returns figures for a report, or raises if the run has diverged."""
+        self.algorithm.after_report()
+        if not self._checked_parts:
+            self._checked_parts = True
+            Parts(self.algorithm).warn_of_untrained()
+        checks = [optimiser.check() for optimiser in self.optimisers]
+        skipped = sum(each["learner/skipped_updates"] for each in checks)
+        return checks[0] | {"learner/skipped_updates": skipped} | self.feed.metrics()
+
+    def state_dict(self) -> dict[str, Any]:
+        random = {"torch": torch.get_rng_state(), "algorithm": self.algorithm.generator.get_state()}
+        if self.policy.device.type == "cuda":
+            random["cuda"] = torch.cuda.get_rng_state(self.policy.device)
+        policy = {"blueprint": self.policy.blueprint.describe(), "weights": dict(self.policy.state_dict())}
+        others = {name: part.state_dict() for name, part in self._stateful().items()}
+        return {"policies": {POLICY: policy}, "random": random, **others}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, part in self._stateful().items():
+            part.load_state_dict(state[name])
+        self.policy.load_state_dict(state["policies"][POLICY]["weights"])  # the algorithm's constructor may change it
+        random, generator = state["random"], self.algorithm.generator
+        torch.set_rng_state(random["torch"])
+        generator.set_state(random["algorithm"])
+        if "cuda" in random and self.policy.device.type == "cuda":
+            torch.cuda.set_rng_state(random["cuda"], self.policy.device)
+        if self.group.rank:  # the saved state is rank 0's
+            generator.manual_seed(generator.initial_seed() + self.gradient_steps * self.group.size + self.group.rank)
+
+    def _stateful(self) -> dict[str, Any]:
+        parts = Parts(self.algorithm)
+        return {"parts": parts, "algorithm": self.algorithm, "rewards": self.feed.rewards, "feed": self.feed}
+
+
+def _algorithm(config: Config, policy: Policy, optimiser: Optimiser) -> Algorithm:
+    kind, extra = registry.find(config.algorithm.algo), config.algorithm.algo_kwargs
+    keywords.require_whole(extra, "algo_kwargs")
+    named = imports.parameters(kind)
+    if (unknown := extra.keys() - named.keys()) and not any(each.kind is each.VAR_KEYWORD for each in named.values()):
+        raise UsageError(f"{kind.__name__} takes no {', '.join(sorted(unknown))}. See --algo-kwargs.")
+    return kind(policy, optimiser, registry.config_for(kind, config), **extra)
