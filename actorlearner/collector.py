@@ -4,15 +4,13 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from actorlearner.acting import Acting, Arrays, MakeActing
 from actorlearner.config.schema import Config
-from actorlearner.envs.backends import close_in_time, open_batch
+from actorlearner.envs.backends import PROBES, open_batch
 from actorlearner.envs.batch import EnvBatch
-from actorlearner.envs.threaded import Overlapped
 from actorlearner.rollout import Rollout, RolloutSpec, join, join_episodes, stack
 
 
@@ -26,6 +24,14 @@ class ActorIdentity:
     # These keep an actor that starts again, or in a resumed run, from replaying the same episodes.
     start_version: int = 0
     incarnation: int = 0
+    evaluates: bool = False
+
+    def first_env_index(self, config: Config) -> int:
+        """Returns the `env_index` of env 0. Probes and evaluation come first, since any number of actors may join."""
+        if self.evaluates:
+            return PROBES
+        earlier_actors = self.actor_id * config.cluster.learners + self.rank
+        return PROBES + config.evaluation.eval_envs + earlier_actors * config.actor.envs_per_actor
 
     def first_seed(self, config: Config) -> int:
         """Returns the seed of env 0. Env i adds i, and no two envs of one start of a run have the same."""
@@ -34,11 +40,10 @@ class ActorIdentity:
 
 
 class RolloutWriter:
-    """Fills rollouts from one batch of envs. `stepper` is that batch, or a thread that steps it."""
+    """Fills rollouts from one batch of envs."""
 
-    def __init__(self, envs: EnvBatch, stepper: Any, acting: Acting, spec: RolloutSpec, slots: np.ndarray, seed: int):
+    def __init__(self, envs: EnvBatch, acting: Acting, spec: RolloutSpec, slots: np.ndarray, seed: int):
         self.envs = envs
-        self._stepper = stepper
         self._acting = acting
         self._spec = spec
         self._slots = slots
@@ -63,13 +68,13 @@ class RolloutWriter:
         for name, array in actions.items():
             rollout.actions[name][t] = array
         acted = time.perf_counter()
-        self._stepper.send(self._spec.actions.for_env(actions))
+        self.envs.send(self._spec.actions.for_env(actions))
         rollout.inference_seconds += acted - start
         rollout.env_seconds += time.perf_counter() - acted
 
     def observe(self, t: int) -> None:
         rollout, start = self._rollout, time.perf_counter()
-        step = self._stepper.recv()
+        step = self.envs.recv()
         stepped = time.perf_counter()
         rollout.reward[t] = step.reward
         rollout.terminated[t] = step.terminated
@@ -125,16 +130,13 @@ class Collector:
         with ExitStack() as opened:
             for first in range(0, spec.width, size):
                 seed = identity.first_seed(config) + first
-                envs = open_batch(config.env, size, seed, offered, workers, on_progress)
-                opened.callback(close_in_time, envs.close)
+                offered["env_index"] = identity.first_env_index(config) + first
+                envs = open_batch(config.env, size, seed, offered, workers, on_progress, overlap=count > 1)
+                opened.callback(envs.close)
                 envs.first_slot = first
-                stepper: Any = envs
-                if count > 1 and not getattr(envs, "overlaps", False):
-                    stepper = Overlapped(envs)
-                    opened.callback(close_in_time, stepper.finish)
                 slots = identity.actor_id * spec.width + first + np.arange(size)
                 acting = make_acting(slots, seed)
-                self._writers.append(RolloutWriter(envs, stepper, acting, replace(spec, width=size), slots, seed))
+                self._writers.append(RolloutWriter(envs, acting, replace(spec, width=size), slots, seed))
             self.close = opened.pop_all().close
         self.spaces = self._writers[0].envs.spaces
 

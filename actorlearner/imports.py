@@ -6,6 +6,8 @@ import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -56,10 +58,10 @@ def import_source(where: str, option: str) -> ModuleType:
 def _import_file(path: Path, option: str) -> ModuleType:
     if not path.is_file():
         raise UsageError(f"{option}: there is no file {path}.")
-    name = f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # the file may import its neighbours
+    name = _module_name(path)
     if name not in sys.modules:
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))  # the file may import its neighbours
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec and spec.loader
         module = sys.modules.setdefault(name, importlib.util.module_from_spec(spec))
@@ -68,8 +70,18 @@ def _import_file(path: Path, option: str) -> ModuleType:
         except BaseException:
             del sys.modules[name]
             raise
-        cloudpickle.register_pickle_by_value(module)  # a child process could not import it by this name
+        cloudpickle.register_pickle_by_value(module)  # a child process may not be able to import it
     return sys.modules[name]
+
+
+@cache
+def _module_name(path: Path) -> str:
+    """Returns the file's own name if that imports it, so that the processes which its code spawns can import it too."""
+    with suppress(ValueError, ImportError):
+        found = importlib.util.find_spec(path.stem) if path.stem.isidentifier() else None
+        if found and found.origin and Path(found.origin).resolve() == path:
+            return path.stem
+    return f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
 
 
 def name_of(thing: Any) -> str:

@@ -1,5 +1,6 @@
 """Where a rank's rollouts come from: actors behind a queuer, envs in this process, or rank 0."""
 
+import logging
 import math
 from collections import Counter
 from dataclasses import replace
@@ -9,11 +10,14 @@ import numpy as np
 
 from actorlearner.collector import Collector
 from actorlearner.config.schema import Config
+from actorlearner.envs.stalls import EnvCutOff, InlineGuard
 from actorlearner.group import Group
 from actorlearner.policy.policy import Policy
 from actorlearner.policy.weights import Weights
 from actorlearner.rollout import Rollout, stack
 from actorlearner.transport.queuer import Queuer
+
+log = logging.getLogger(__name__)
 
 
 class Source:
@@ -91,8 +95,9 @@ class Actors(Source):
 class Inline(Source):
     """Acts with the learner's own policy. With a cut-off share, this is DD-PPO (Wijmans et al. 2020)."""
 
-    def __init__(self, collector: Collector, policy: Policy, config: Config, group: Group) -> None:
+    def __init__(self, collector: Collector, policy: Policy, config: Config, group: Group, guard: InlineGuard) -> None:
         self._collector = collector
+        self._guard = guard
         self._policy = policy
         self._config = config.actor
         self._group = group
@@ -101,10 +106,17 @@ class Inline(Source):
         self._needed = max(1, min(math.ceil(share * group.size - 1e-9), group.size - (share < 1)))
         self._spent: Counter[str] = Counter()
 
-    def get(self, version: int) -> Rollout:
+    def get(self, version: int) -> Rollout | None:
         self._policy.eval()
-        batch = stack([self._collector.collect(version, self._late) for _ in range(self._config.batch_rollouts)])
-        self._policy.train()
+        try:
+            with self._guard.watching(self._config.actor_timeout):
+                rollouts = [self._collector.collect(version, self._late) for _ in range(self._config.batch_rollouts)]
+        except EnvCutOff as error:  # the run stops for the signal, with no more batches
+            log.warning(str(error))
+            return None
+        finally:
+            self._policy.train()
+        batch = stack(rollouts)
         if self._needed < self._group.size:
             self._group.finish_rollout(self._needed)
         self._taken += 1

@@ -1,9 +1,13 @@
 """Chooses and opens the back end that steps a batch of envs."""
 
 import logging
+import os
 import shlex
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -12,28 +16,30 @@ from gymnasium.vector import AutoresetMode
 from actorlearner import imports
 from actorlearner.config import keywords
 from actorlearner.config.schema import EnvConfig
-from actorlearner.envs import atari
+from actorlearner.envs import atari, sharing
 from actorlearner.envs.adapters.adapter import Adapter, Closers
 from actorlearner.envs.adapters.opening import open_plain, open_vector
+from actorlearner.envs.adapters.threaded import ThreadedAdapter
 from actorlearner.envs.adapters.vector import VectorAdapter
-from actorlearner.envs.batch import EnvBatch, close_all
+from actorlearner.envs.batch import EnvBatch
 from actorlearner.envs.envpool import EnvPool
 from actorlearner.envs.make import EnvMaker
 from actorlearner.envs.pool.pool import WorkerPool
+from actorlearner.envs.stalls import close_in_time, exit_as_failure
 from actorlearner.errors import EnvFault, UsageError
 from actorlearner.spaces import MaskSource, Spaces
 
 log = logging.getLogger(__name__)
-CLOSE_SECONDS = 8.0
+PROBES = 2  # the envs that are tried before a run have the first numbers as their `env_index`
 
 
 def maker_for(config: EnvConfig, offered: Mapping[str, Any] | None = None) -> EnvMaker:
-    """Returns the maker of a config's envs. `offered` is what a factory may ask for: rank, actor_id and device."""
+    """Returns the maker of a config's envs. `offered` is what a factory may ask for."""
     if config.env is None:
         raise UsageError("no env was named. Give --env, or a preset: `actorlearner presets` lists them.")
     keywords.require_whole(config.env_kwargs, "env_kwargs")
     keywords.require_whole([each for each in config.wrappers if not isinstance(each, str)], "wrappers")
-    offered = {"rank": 0, "actor_id": 0, "device": "cpu", **(offered or {})}
+    offered = {"rank": 0, "actor_id": 0, "device": "cpu", "env_index": 0, **(offered or {})}
     source: Any = config.env
     return EnvMaker(source, config.env_kwargs, config.wrappers, offered, config.sticky_actions, config.env_threads)
 
@@ -45,33 +51,54 @@ def open_batch(
     offered: Mapping[str, Any] | None = None,
     workers: int | None = None,
     on_progress: Callable[[], None] = lambda: None,
+    overlap: bool = False,
 ) -> EnvBatch:
-    """Makes `size` envs, which are not yet reset."""
-    maker, backend = maker_for(config, offered), config.env_backend
-    closers: Closers = []
-    adapter: Adapter
+    """Makes `size` envs, which are not yet reset. With `overlap` they work between `send` and `recv`."""
+    maker = maker_for(config, offered)
+    opener = partial(_open_adapter, maker, config.env_backend, size, seed, workers)
+    has_own_threads = atari.is_atari(config.env) and config.env_backend != "sync" and maker.is_vectorised()
+    threaded = overlap and not has_own_threads and config.env_backend not in ("process", "envpool")
+    closers: Closers = [partial(_return_to, os.getcwd())]
     try:
-        if backend == "envpool":
-            adapter = VectorAdapter(EnvPool(maker, size, seed), size, for_training=True)
-            closers.append(adapter.env.close)
-        elif backend == "process":
-            workers = workers or (1 if maker.is_vectorised() else size)
-            adapter = WorkerPool(maker, workers, size // workers, AutoresetMode.SAME_STEP, "training")
-            closers.append(adapter.close)
-        elif backend != "sync" and maker.is_vectorised():
-            adapter = open_vector(maker, size, closers, for_training=True)
-        elif backend == "native":
-            raise UsageError(
-                f"env {maker.name} has no vector form of its own (with these wrappers and keywords): "
-                "use --env-backend sync or process."
-            )
-        else:
-            adapter = open_plain(maker, size, closers, AutoresetMode.SAME_STEP, True, on_progress)
-        adapter.on_progress = on_progress
+        adapter = ThreadedAdapter(opener, closers, on_progress) if threaded else opener(closers, on_progress)
         return EnvBatch(adapter, _spaces_of(adapter, config), closers, config.terminal_on_life_loss)
     except BaseException:
-        close_all(closers)
+        close_in_time(closers)
         raise
+
+
+def _open_adapter(
+    maker: EnvMaker,
+    backend: str,
+    size: int,
+    seed: int,
+    workers: int | None,
+    closers: Closers,
+    on_progress: Callable[[], None],
+) -> Adapter:
+    if backend == "envpool":
+        env = EnvPool(maker, size, seed)
+        closers.append(env.close)
+        return VectorAdapter(env, size, for_training=True)
+    if backend == "process":
+        workers = workers or (1 if maker.is_vectorised() else size)
+        pool = WorkerPool(maker, workers, size // workers, AutoresetMode.SAME_STEP, "training")
+        closers.append(pool.close)
+        return pool
+    if backend != "sync" and maker.is_vectorised():
+        return open_vector(maker, size, closers, for_training=True)
+    if backend == "native":
+        raise UsageError(
+            f"env {maker.name} has no vector form of its own (with these wrappers and keywords): "
+            "use --env-backend sync or process."
+        )
+    return open_plain(maker, size, closers, AutoresetMode.SAME_STEP, True, on_progress)
+
+
+def _return_to(folder: str) -> None:
+    """Undoes an env's `os.chdir`, so that the user's relative paths mean what they did."""
+    with suppress(OSError):
+        os.chdir(folder)
 
 
 def _spaces_of(adapter: Adapter, config: EnvConfig) -> Spaces:
@@ -86,11 +113,7 @@ def _spaces_of(adapter: Adapter, config: EnvConfig) -> Spaces:
 
 def probe(config: EnvConfig, seed: int, offered: Mapping[str, Any] | None = None) -> Spaces:
     """Returns the spaces of one env that is made for the purpose."""
-    waiting = threading.Timer(10, log.warning, [f"waiting for env {imports.name_of(config.env)} to start and reset"])
-    waiting.daemon = True
-    waiting.start()
-    try:
-        batch = open_batch(config, 1, seed, offered)
+    with _starting(config), closing(open_batch(config, 1, seed, offered)) as batch:
         try:
             batch.reset(seed)
         except UsageError:
@@ -100,9 +123,52 @@ def probe(config: EnvConfig, seed: int, offered: Mapping[str, Any] | None = None
         except Exception:
             # Only masks in `info` depend on it. If it fails in actors too, the run reports it with its traceback.
             log.debug("the env's first reset failed", exc_info=True)
-        finally:
-            close_in_time(batch.close)
         return batch.spaces
+
+
+def require_separate_copies(config: EnvConfig, size: int) -> None:
+    """Refuses an env whose copies disturb each other, or only warns if the user has asked for the sync back end."""
+    if problem := sharing_problem(config, size):
+        if config.env_backend != "sync":
+            raise UsageError(f"{problem} If the sharing is meant, give --env-backend sync.")
+        log.warning(problem)
+
+
+def sharing_problem(config: EnvConfig, size: int, always_try: bool = False) -> str | None:
+    """Returns a message if the back end would put several of `size` envs in one process, and they share their state."""
+    maker, backend = maker_for(config), config.env_backend
+    if size <= ((config.env_workers or size) if backend == "process" else 1) or backend == "envpool":
+        return None
+    if not maker.has_single_form() or (backend != "sync" and maker.is_vectorised()):
+        return None
+    config = replace(config, env_backend="sync", terminal_on_life_loss=False)
+    try:
+        if not (always_try or sharing.may_share_state((maker.factory(), *maker.kwargs.values()))):
+            return None
+        with _starting(config), ExitStack() as opened:
+            pair = [opened.enter_context(closing(open_batch(config, 1, 0, {"env_index": i}))) for i in range(PROBES)]
+            if not sharing.disturbs(*pair):
+                return None
+    except Exception:  # the run itself reports an env's faults, with more to say about them
+        log.debug("the trial of two copies of the env failed", exc_info=True)
+        return None
+    return (
+        f"copies of env {maker.name} in one process share their state: stepping one changed what another gave, so "
+        "a policy would learn from wrong steps. Give each its own process with --env-backend process (and no "
+        "--env-workers), or keep the state on `self` and not in a class attribute, a global or one simulator."
+    )
+
+
+@contextmanager
+def _starting(config: EnvConfig) -> Iterator[None]:
+    """Says what is being waited for if it takes long."""
+    name = imports.name_of(config.env)
+    waiting = threading.Timer(10, log.warning, [f"waiting for env {name} to start and reset"])
+    waiting.daemon = True
+    waiting.start()
+    try:
+        with exit_as_failure(name):
+            yield
     finally:
         waiting.cancel()
 
@@ -115,11 +181,3 @@ def check_hint(config: EnvConfig) -> str:
         ", with the same env options," if config.env_kwargs or config.wrappers or config.env_backend != "auto" else ""
     )
     return f"\nRun `actorlearner check --env {shlex.quote(name)}`{same} to see this without training."
-
-
-def close_in_time(close: Callable[[], None]) -> None:
-    closing = threading.Thread(target=close, name="closing envs", daemon=True)
-    closing.start()
-    closing.join(CLOSE_SECONDS)
-    if closing.is_alive():
-        log.warning(f"an env did not close within {CLOSE_SECONDS:g} s; going on without it")

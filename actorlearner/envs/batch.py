@@ -2,7 +2,6 @@
 
 import logging
 import math
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +11,7 @@ from gymnasium.vector import AutoresetMode
 from actorlearner.envs.adapters.adapter import Adapter, Closers
 from actorlearner.envs.adapters.infos import Infos, any_has, entry, finals_of, number_columns
 from actorlearner.envs.masks import masks_in, stored_leaves
+from actorlearner.envs.stalls import close_in_time
 from actorlearner.errors import EnvFault
 from actorlearner.spaces import Spaces
 from actorlearner.spaces.observations import MASK
@@ -45,7 +45,6 @@ class EnvBatch:
         self.adapter = adapter
         self.spaces = spaces  # final only after `reset`, which shows whether the info has masks
         self.size = adapter.size
-        self.overlaps = adapter.overlaps
         self.first_slot = 0  # of this batch within its actor, for messages
         self.episodes: dict[str, np.ndarray] = {}  # those that the last step ended
         self.faults: list[str] = []  # the caller takes them
@@ -97,7 +96,16 @@ class EnvBatch:
         return step
 
     def close(self) -> None:
-        close_all(self._closers)
+        """Closes the envs within a deadline, and shows any error."""
+        close_in_time(self._closers)
+
+    def random_actions(self, obs: Observations, rng: np.random.Generator) -> Any:
+        """Returns a legal action for each env."""
+        actions = self.spaces.actions
+        scores = rng.random((self.size, actions.logits)) + obs.get(MASK, 0)
+        discrete = np.array([scores[:, choice].argmax(1) for choice in actions.choices]).T
+        continuous = rng.uniform(-1, 1, (self.size, actions.continuous))
+        return actions.for_env({"discrete": discrete, "continuous": continuous})
 
     def _pass_fillers(self, step: Step, ended: np.ndarray) -> None:
         """Ignores the steps that follow an episode's end, and notices an env whose steps there are real."""
@@ -206,13 +214,6 @@ class EnvBatch:
         if self._lives is not None:
             step.terminated |= (lives < self._lives) & playing
         self._lives = np.where(ended, 0, lives)
-
-
-def close_all(closers: Closers) -> None:
-    """Closes every env, even if one of them raises."""
-    with ExitStack() as closing:
-        while closers:
-            closing.callback(closers.pop(0))
 
 
 def _all_finite(*arrays: np.ndarray) -> bool:

@@ -3,13 +3,13 @@
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import gymnasium as gym
 
 from actorlearner import imports
-from actorlearner.envs import atari
+from actorlearner.envs import atari, old_api
 from actorlearner.errors import UsageError
 
 
@@ -20,7 +20,7 @@ class EnvMaker:
     env: str | Callable[..., Any]
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     wrappers: Sequence[Any] = ()
-    # A factory is given these only where it names them: rank, actor_id, device.
+    # A factory is given these only where it names them: rank, actor_id, device, env_index.
     offered: Mapping[str, Any] = field(default_factory=dict)
     sticky_actions: float = 0.0
     threads: int = 1
@@ -28,6 +28,10 @@ class EnvMaker:
     @property
     def name(self) -> str:
         return imports.name_of(self.env)
+
+    def starting_at(self, row: int) -> Self:
+        """Returns the maker of the envs from `row` on, which get the next numbers as their `env_index`."""
+        return replace(self, offered={**self.offered, "env_index": self.offered.get("env_index", 0) + row})
 
     def one(self) -> gym.Env:
         """Makes a single env, wrapped."""
@@ -38,7 +42,7 @@ class EnvMaker:
             env = atari.one(source, self.sticky_actions, self.kwargs)
         else:
             env = self._registered(gym.make, source, disable_env_checker=True)
-        if not isinstance(env, gym.Env):
+        if not isinstance(env := old_api.modernised(env), gym.Env):
             raise UsageError(
                 f"env {self.name} returned a {type(env).__name__}, not a gymnasium.Env. "
                 "A factory that returns a vector env must take `num_envs`."
@@ -50,13 +54,16 @@ class EnvMaker:
         source = self._source()
         return gym.spec(source).entry_point is not None if isinstance(source, str) else not self.is_vectorised()
 
+    def factory(self) -> Any:
+        """Returns the callable that makes the env, which for an id is its entry point."""
+        source = self._source()
+        if not isinstance(source, str):
+            return source
+        return _entry_point(gym.spec(source).entry_point or gym.spec(source).vector_entry_point)
+
     def takes(self, keyword: str, if_passed_on: bool) -> bool:
         """Returns whether the env takes a keyword. `if_passed_on` is the answer for a factory with **kwargs."""
-        source = self._source()
-        entry = (
-            (gym.spec(source).entry_point or gym.spec(source).vector_entry_point) if isinstance(source, str) else source
-        )
-        named = imports.parameters(imports.load(entry, "env"))
+        named = imports.parameters(self.factory())
         return keyword in named or (if_passed_on and any(each.kind is each.VAR_KEYWORD for each in named.values()))
 
     def is_vectorised(self) -> bool:
@@ -72,7 +79,7 @@ class EnvMaker:
             return False
         if atari.is_atari(source):
             return atari.vector_takes(self.kwargs)
-        entry = imports.load(spec.vector_entry_point, "env")
+        entry = _entry_point(spec.vector_entry_point)
         return set(self.kwargs) <= set(imports.parameters(entry)) and not spec.additional_wrappers
 
     def vector(self, num_envs: int) -> Any:
@@ -118,6 +125,9 @@ class EnvMaker:
 
     def _registered(self, make: Callable[..., Any], name: str, **ours: Any) -> Any:
         try:
+            entry = gym.spec(name).entry_point if make is gym.make else gym.spec(name).vector_entry_point
+            if "env_index" in self.offered and "env_index" in imports.parameters(_entry_point(entry)):
+                ours["env_index"] = self.offered["env_index"]
             return make(name, **{**ours, **self.kwargs})
         except gym.error.DependencyNotInstalled as error:
             raise UsageError(f"env {name} needs a package that is not installed: {error}") from None
@@ -131,6 +141,10 @@ class EnvMaker:
             kwargs = dict(wrapper) if isinstance(wrapper, Mapping) else {"wrapper": wrapper}
             env = _wrap(imports.load(kwargs.pop("wrapper", ""), "wrappers"), env, kwargs)
         return env
+
+
+def _entry_point(entry: Any) -> Any:
+    return gym.envs.registration.load_env_creator(entry) if isinstance(entry, str) else entry
 
 
 def _wrap(wrapper: Any, env: Any, kwargs: dict[str, Any]) -> Any:

@@ -14,7 +14,8 @@ import numpy as np
 from actorlearner import processes
 from actorlearner.actor import collector_for
 from actorlearner.collector import ActorIdentity, Collector
-from actorlearner.config.schema import Config
+from actorlearner.config.schema import Config, EvalConfig
+from actorlearner.envs.backends import sharing_problem
 from actorlearner.errors import UsageError
 from actorlearner.evaluation.score import Score
 from actorlearner.policy.policy import Policy
@@ -22,6 +23,7 @@ from actorlearner.policy.policy import Policy
 log = logging.getLogger(__name__)
 # No actor has these incarnations, so their seeds are not those that the policy was trained on.
 TEST, PERIODIC = 2**31, 2**31 + 1
+ENDLESS_STEPS = 1000
 
 
 class Episode(NamedTuple):
@@ -42,12 +44,15 @@ def evaluate(
     settings, played = config.evaluation, list[Episode]()
     env = replace(config.env, terminal_on_life_loss=False, env_workers=None)
     config = replace(config, env=env)
+    # A run with one env in each process has not been asked whether copies of it can share one.
+    if config.actor.envs_per_actor == 1 and sharing_problem(env, min(settings.eval_envs, settings.eval_episodes)):
+        settings = replace(settings, eval_envs=1)
     # Not every back end can reset one env, so after an episode has been capped the rest are played on new envs.
     for attempt in count():
         left = settings.eval_episodes - len(played)
         layout = {"envs_per_actor": min(settings.eval_envs, left), "rollout_length": 1 if watch else 16}
         config = replace(config, actor=replace(config.actor, double_buffer=False, **layout))  # type: ignore[arg-type]
-        identity = ActorIdentity(device=str(policy.device), start_version=attempt, incarnation=seeds)
+        identity = ActorIdentity(device=str(policy.device), start_version=attempt, incarnation=seeds, evaluates=True)
         processes.seed_globals(identity.first_seed(config))
         with closing(
             collector_for(policy.eval(), config, identity, on_progress, not settings.eval_stochastic)
@@ -62,6 +67,16 @@ def evaluate(
     if len(kept) < len(played):
         log.warning(f"{len(played) - len(kept)} of {len(played)} episodes have no finite return, and are left out")
     return Score([each.total for each in kept], [each.length for each in kept], sum(each.capped for each in kept))
+
+
+def capped_if_endless(policy: Policy, config: Config, on_progress: Callable[[], None] = lambda: None) -> Config:
+    """Lowers the default cap to ENDLESS_STEPS if a trial episode reaches it, for a run in which none has ended."""
+    if config.evaluation.eval_max_episode_steps != EvalConfig.eval_max_episode_steps:
+        return config
+    one_episode = replace(config, evaluation=replace(config.evaluation, eval_episodes=1))
+    if not evaluate(policy, one_episode, PERIODIC, on_progress).capped:
+        return config
+    return replace(config, evaluation=replace(config.evaluation, eval_max_episode_steps=ENDLESS_STEPS))
 
 
 def _play(collector: Collector, config: Config, episodes: int, watch: Callable[[], bool] | None) -> Iterator[Episode]:

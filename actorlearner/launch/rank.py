@@ -2,13 +2,16 @@
 
 import logging
 import os
+import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from actorlearner import hardware, imports
 from actorlearner.algorithms.optimiser import Diverged
+from actorlearner.envs.stalls import InlineGuard
 from actorlearner.errors import RunFailed
 from actorlearner.group import Group
 from actorlearner.launch.local.evaluator import Evaluator
@@ -60,13 +63,25 @@ def run_rank(
         progress = Progress(config.run, plan.checkpoint and plan.checkpoint["run"], lambda: signals.received)
         evaluator = None
         if writer and config.evaluation.wanted:
-            evaluator = outer.enter_context(closing(Evaluator(plan, trainer.policy, writer, lambda: signals.received)))
+            evaluator = Evaluator(plan, trainer.policy, writer, lambda: signals.received, progress.episodes)
+            outer.callback(evaluator.close)
         plan.forget_checkpoint()
         name = f"rank-{group.rank}-learner" if group.rank else "learner"
         profile = profiles.Profile(profile_folder, name, config.run, progress.version, trace=True)
         source, checkpointer, failure = Source(), None, None
+
+        def abandon(stuck: RunFailed) -> None:
+            """Saves from another thread, for an inline env that will never let this one go on."""
+            if writer:
+                _summarise(progress, trainer, writer, _save_at_end(progress, checkpointer, writer, stuck))
+            log.error(str(stuck))
+            if on_main_thread:  # or else the process is doing more than this run
+                os._exit(1)
+
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        guard = partial(InlineGuard, imports.name_of(config.env.env), lambda: signals.received, abandon)
         try:
-            source = factory.start(profile_folder, announce, progress.version)
+            source = factory.start(profile_folder, announce, progress.version, guard)
             reporter = Reporter(progress, trainer, source, writer)
             checkpointer = Checkpointer(progress, trainer, reporter, writer)
             hooks = [

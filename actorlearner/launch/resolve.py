@@ -12,7 +12,7 @@ from actorlearner.algorithms import Task, registry
 from actorlearner.config import combinations, loading
 from actorlearner.config.schema import POLICY_REFERENCES, Config, EnvConfig, section
 from actorlearner.envs import atari
-from actorlearner.envs.backends import probe
+from actorlearner.envs.backends import probe, require_separate_copies
 from actorlearner.errors import UsageError
 from actorlearner.launch.options import complete
 from actorlearner.policy.frontend import Frontend
@@ -59,6 +59,7 @@ def resolve(given: Mapping[str, Any], mode: str, local_ranks: int | None = None)
         options["bind"] = options["bind"] or DEFAULT_BIND
     config = Config.of(options)
     loading.refuse(registry.problems(config, task))
+    require_separate_copies(config.env, config.actor.envs_per_actor)
     if config.compute.cuda_graphs and device.type != "cuda":
         log.warning("--cuda-graphs will have no effect without a CUDA device")
     for notice in (*registry.notices(config, defaults), *combinations.notices(config, defaults, task.atari)):

@@ -17,6 +17,7 @@ from actorlearner import hardware, processes
 from actorlearner.actor import Actor, collector_for
 from actorlearner.collector import ActorIdentity
 from actorlearner.config.schema import plain
+from actorlearner.envs.stalls import InlineGuard
 from actorlearner.errors import UsageError
 from actorlearner.launch.local.children import start_actor
 from actorlearner.launch.local.supervisor import Supervisor
@@ -27,7 +28,7 @@ from actorlearner.sources import Actors, Inline, Relay, Source
 from actorlearner.spaces import Spaces
 from actorlearner.trainer import Trainer
 from actorlearner.transport import keys, sockets
-from actorlearner.transport.members import Terms
+from actorlearner.transport.members import START_SECONDS, Terms
 from actorlearner.transport.pacing import Snapshot
 from actorlearner.transport.queuer import Queuer
 
@@ -71,7 +72,13 @@ class SourceFactory:
         self._stack.enter_context(processes.removed_if_killed(private, *bound))
         return listener, start_actor
 
-    def start(self, profile: Path | None, on_change: Callable[[list[int]], None], version: int) -> Source:
+    def start(
+        self,
+        profile: Path | None,
+        on_change: Callable[[list[int]], None],
+        version: int,
+        make_guard: Callable[[], InlineGuard],
+    ) -> Source:
         """Starts the actors or the inline envs. `on_change` is told the local actors' process ids."""
         config, source = self._plan.config, Source()
         self._version = version
@@ -83,13 +90,20 @@ class SourceFactory:
             processes.seed_globals(identity.first_seed(config))
             if version and not identity.rank:  # it has just come from the checkpoint
                 torch.set_rng_state(drawn)
-            collector = self._stack.enter_context(
-                closing(collector_for(self._trainer.policy, config, identity, self._group.beat))
-            )
-            source = Inline(collector, self._trainer.policy, config, self._group)
+            source = self._inline(identity, self._stack.enter_context(closing(make_guard())))
         if config.cluster.rank_data == "own" or self._group.size == 1:
             return source
         return Relay(source, config, bool(self._trainer.policy.state_size), self._group)
+
+    def _inline(self, identity: ActorIdentity, guard: InlineGuard) -> Source:
+        def beat() -> None:
+            guard.beat()
+            self._group.beat()
+
+        config, policy = self._plan.config, self._trainer.policy
+        with guard.watching(max(config.actor.actor_timeout, START_SECONDS)):
+            collector = self._stack.enter_context(closing(collector_for(policy, config, identity, beat)))
+        return Inline(collector, policy, config, self._group, guard)
 
     def _actors(
         self, listener: sockets.Listener, profile: Path | None, on_change: Callable[[list[int]], None]

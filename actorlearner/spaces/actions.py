@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from actorlearner.errors import EnvFault, UsageError
+from actorlearner.spaces.conversion import as_array
 from actorlearner.spaces.description import Path, spell, walk
 
 
@@ -83,9 +84,9 @@ class Actions:
                 raise EnvFault(f"the action mask has the keys {list(mask)}, which {self.space} has not.")
             mask = tuple(self._pieces(mask, batch))
         if isinstance(mask, tuple) or (isinstance(mask, list) and not batch and mask and np.ndim(mask[0])):
-            flat = np.concatenate([np.reshape(part, (*batch, -1)) for part in mask if part is not None], axis=-1)
+            flat = np.concatenate([as_array(part).reshape(*batch, -1) for part in mask if part is not None], axis=-1)
         else:
-            flat = np.reshape(mask, (*batch, -1))
+            flat = as_array(mask).reshape(*batch, -1)
         if flat.shape[-1] != self.logits:
             raise EnvFault(f"the action mask has {flat.shape[-1]} entries, but {self.space} needs {self.logits}.")
         return flat.astype(bool)

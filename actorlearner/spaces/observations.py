@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from actorlearner.errors import EnvFault, UsageError
+from actorlearner.spaces.conversion import as_array
 from actorlearner.spaces.description import Path, spell, walk
 
 MASK = "action_mask"
@@ -55,7 +56,7 @@ class Leaf:
     def check(self, value: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
         """Returns `value` as an array of this leaf's shape, or raises an EnvFault. Nothing is broadcast."""
         try:
-            array = np.asarray(value)
+            array = as_array(value)
         except ValueError:
             raise EnvFault(f"{self.name} is ragged, but its space says {self.shape}.") from None
         if array.shape != batch + self.shape:

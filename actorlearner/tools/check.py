@@ -2,18 +2,18 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import numpy as np
 from gymnasium.spaces import Box
 
 from actorlearner.config.schema import EnvConfig
 from actorlearner.envs.adapters.plain import PlainAdapter
-from actorlearner.envs.backends import close_in_time, open_batch
+from actorlearner.envs.backends import maker_for, open_batch, sharing_problem
 from actorlearner.envs.batch import EnvBatch, Observations
+from actorlearner.envs.stalls import exit_as_failure
 from actorlearner.spaces import Spaces
 from actorlearner.spaces.description import walk
-from actorlearner.spaces.observations import MASK
 
 _SECONDS, _REPEATED_STEPS = 2.0, 20
 
@@ -30,7 +30,7 @@ def check(config: EnvConfig, size: int, say: Callable[[str], None]) -> int:
         notes: dict[str, None] = {}
         start = time.monotonic()
         while time.monotonic() - start < _SECONDS or len(trace) < 2:
-            actions, before = _random_actions(spaces, obs, size, rng), time.perf_counter()
+            actions, before = envs.random_actions(obs, rng), time.perf_counter()
             envs.send(actions)
             step = envs.recv()
             spent, steps, obs = spent + time.perf_counter() - before, steps + int(step.valid.sum()), step.obs
@@ -48,6 +48,7 @@ def check(config: EnvConfig, size: int, say: Callable[[str], None]) -> int:
         ] = None
     if not _repeats(config, size, trace):
         notes["the same seed and actions gave other observations, so runs will not be reproducible."] = None
+    problems += filter(None, [sharing_problem(config, size, always_try=True)])
     for name in spaces.left_out:
         notes[f"{name} is text, and is left out of what the policy sees."] = None
     for line in [*(f"note: {note}" for note in notes), *(f"problem: {problem}" for problem in problems)]:
@@ -57,11 +58,8 @@ def check(config: EnvConfig, size: int, say: Callable[[str], None]) -> int:
 
 @contextmanager
 def _opened(config: EnvConfig, size: int) -> Iterator[EnvBatch]:
-    envs = open_batch(config, size, 0, workers=config.env_workers)
-    try:
+    with exit_as_failure(maker_for(config).name), closing(open_batch(config, size, 0, {}, config.env_workers)) as envs:
         yield envs
-    finally:
-        close_in_time(envs.close)
 
 
 def _repeats(config: EnvConfig, size: int, trace: list[Observations]) -> bool:
@@ -70,16 +68,9 @@ def _repeats(config: EnvConfig, size: int, trace: list[Observations]) -> bool:
         for earlier in trace:
             if not all(np.array_equal(obs[key], earlier[key]) for key in obs):
                 return False
-            envs.send(_random_actions(envs.spaces, obs, size, rng))
+            envs.send(envs.random_actions(obs, rng))
             obs = envs.recv().obs
     return True
-
-
-def _random_actions(spaces: Spaces, obs: Observations, size: int, rng: np.random.Generator) -> object:
-    actions = spaces.actions
-    scores = rng.random((size, actions.logits)) + obs.get(MASK, 0)
-    discrete = np.array([scores[:, choice].argmax(1) for choice in actions.choices]).T
-    return actions.for_env({"discrete": discrete, "continuous": rng.uniform(-1, 1, (size, actions.continuous))})
 
 
 def _out_of_bounds(spaces: Spaces, obs: Observations) -> Iterator[str]:

@@ -6,13 +6,14 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from actorlearner import hardware
+from actorlearner import hardware, imports
 from actorlearner.config import loading
 from actorlearner.config.schema import Config
+from actorlearner.envs.stalls import exit_as_failure
 from actorlearner.errors import UsageError
 from actorlearner.evaluation import screens
 from actorlearner.evaluation.score import Score
-from actorlearner.evaluation.scoring import evaluate
+from actorlearner.evaluation.scoring import capped_if_endless, evaluate
 from actorlearner.evaluation.watching import watch
 from actorlearner.launch.policies import saved_policy
 from actorlearner.runs import checkpoints
@@ -40,7 +41,10 @@ def score_checkpoint(
     """Plays a checkpoint's policy, with `options` in place of the run's. `window` is the title of one to play in."""
     config = Config.of({**loading.restore(checkpoint["options"]), **options})
     with hardware.computing(1), ExitStack() as stack:
+        stack.enter_context(exit_as_failure(imports.name_of(config.env.env)))
         policy = saved_policy(checkpoint)
+        if not checkpoint["run"]["episodes"]["count"] and "eval_max_episode_steps" not in options:
+            config = capped_if_endless(policy, config)
         shown = [stack.enter_context(screens.video(video.expanduser()))] if video else []
         shown += [stack.enter_context(screens.window(window))] if window else []
         score = watch(policy, config, shown, live=not video) if shown else evaluate(policy, config)

@@ -9,6 +9,8 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
+from tests import toys
+
 
 class Clock(gym.Env):
     """Observes (episode, step) in one array and one info, both reused. Action 1 terminates; step 3 truncates."""
@@ -120,3 +122,35 @@ class Troubled(Clock):
         time.sleep(self.close_seconds)
         if self.folder:
             Path(self.folder, f"{os.getpid()}-{id(self)}").touch()
+
+
+class Old:
+    """Its first episode runs into a time limit, and its second ends by itself. The reward is its seed."""
+
+    observation_space, action_space = toys.box(1), spaces.Discrete(2)
+    episodes, seeded = 0, -1
+
+    def seed(self, seed):
+        self.seeded = seed
+
+    def reset(self):
+        self.t, self.episodes = 0, self.episodes + 1
+        return np.float32([0])
+
+    def step(self, action):
+        self.t += 1
+        info = {"TimeLimit.truncated": self.episodes == 1} if self.t == 2 else {}
+        return np.float32([self.t]), self.seeded, self.t == 2, info
+
+
+class Numbered(toys.Toy):
+    """Holds a file named after its number while it lives, and leaves a note if another copy held it already."""
+
+    def __init__(self, folder, env_index):
+        super().__init__()
+        self.path, self.env_index = folder / f"held-{env_index}", env_index
+        (folder / f"{'clash' if self.path.exists() else 'seen'}-{env_index}").touch()
+        self.path.touch()
+
+    def close(self):
+        self.path.unlink(missing_ok=True)

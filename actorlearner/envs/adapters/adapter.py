@@ -56,7 +56,6 @@ class Adapter(ABC):
         self.description = description
         self.for_training = for_training
         self.first_env = 0  # the number that messages give to row 0
-        self.overlaps = False  # whether the envs work between `send` and `recv`
         self.on_progress: Callable[[], None] = lambda: None
 
     def allocate(self, leaves: list[Leaf]) -> None:
@@ -117,7 +116,7 @@ class LocalAdapter(Adapter):
             if self.has_attr([row], "action_masks")[0]:
                 kept[MASK] = self.action_masks([row], Actions(self.description.action_space))[0]
             elif MASK in info:
-                kept[MASK] = deepcopy(info[MASK])
+                kept[MASK] = Actions(self.description.action_space).flat_mask(info[MASK])
         return kept
 
     def _finals_to_keep(self) -> np.ndarray:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from actorlearner.envs.adapters.step_arrays import object_array
+from actorlearner.spaces.conversion import as_array
 
 Info = dict[Any, Any]
 Infos = Info | list[Info]
@@ -69,7 +70,7 @@ def joined(batches: list[Info], count: int) -> Info:
 def entry(infos: Infos, key: str, count: int) -> Any:
     """Returns the batch of values under `key`, or else a list of them with None for each env that lacks it."""
     if not isinstance(infos, list):
-        if key in infos and (f"_{key}" not in infos or infos[f"_{key}"].all()):
+        if key in infos and (f"_{key}" not in infos or as_array(infos[f"_{key}"]).all()):
             return infos[key]
         infos = per_env({name: infos[name] for name in (key, f"_{key}") if name in infos}, count)
     return [info.get(key) for info in infos]
@@ -93,9 +94,9 @@ def numbers_in(info: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:
     found: dict[str, float] = {}
     for key, value in info.items():
         if isinstance(value, int | float) or (
-            getattr(value, "shape", None) == () and np.asarray(value).dtype.kind in "biuf"
+            getattr(value, "shape", None) == () and as_array(value).dtype.kind in "biuf"
         ):
-            found[f"{prefix}{key}"] = float(value)
+            found[f"{prefix}{key}"] = float(value if isinstance(value, int | float) else as_array(value))
         elif isinstance(value, Mapping):
             found |= numbers_in(value, f"{prefix}{key}/")
     return found
@@ -113,8 +114,8 @@ def number_columns(infos: Infos, rows: np.ndarray, count: int, prefix: str = "")
             continue
         if isinstance(values, dict):
             found |= number_columns(values, rows, count, f"{prefix}{key}/")
-        elif isinstance(values, np.ndarray) and values.shape == (count,) and values.dtype.kind in "biuf":
-            present = infos[f"_{key}"][rows] if f"_{key}" in infos else True
+        elif getattr(values, "shape", None) == (count,) and (values := as_array(values)).dtype.kind in "biuf":
+            present = as_array(infos[f"_{key}"])[rows] if f"_{key}" in infos else True
             found[f"{prefix}{key}"] = np.where(present, values[rows].astype(float), np.nan)
     return found
 
@@ -129,8 +130,8 @@ def _entries(batch: Info, count: int) -> Iterator[tuple[Any, Any, np.ndarray]]:
             value = _stacked(list(value))
         elif not isinstance(value, dict) and getattr(value, "shape", ())[:1] != (count,):
             value = _stacked([value] * count)
-        mask = np.asarray(batch[f"_{key}"], bool) if f"_{key}" in batch else np.ones(count, bool)
-        yield key, value if isinstance(value, dict) else np.asarray(value), mask
+        mask = as_array(batch[f"_{key}"]).astype(bool) if f"_{key}" in batch else np.ones(count, bool)
+        yield key, value if isinstance(value, dict) else as_array(value), mask
 
 
 def _stacked(values: list[Any]) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Makes envs in this process, and chooses the adapter for what has been made."""
 
+import errno
 from collections.abc import Callable
 from copy import deepcopy
 
@@ -28,11 +29,18 @@ def open_plain(
 ) -> PlainAdapter:
     """Makes `size` single envs."""
     envs = []
-    for _ in range(size):
-        envs.append(maker.one())
+    for row in range(size):
+        try:
+            envs.append(maker.starting_at(row).one())
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE and not maker.takes("env_index", False):
+                error.add_note("If each copy of the env needs its own port, give it a parameter `env_index`.")
+            raise
         closers.append(envs[-1].close)
         on_progress()
-    return PlainAdapter(envs, mode, for_training)
+    adapter = PlainAdapter(envs, mode, for_training)
+    adapter.on_progress = on_progress
+    return adapter
 
 
 def open_vector(maker: EnvMaker, size: int, closers: Closers, for_training: bool) -> Adapter:

@@ -1,6 +1,5 @@
 """Adapts plain Gymnasium envs, which are stepped one after another in any autoreset mode."""
 
-from collections.abc import Mapping
 from copy import deepcopy
 from functools import cached_property
 from typing import Any
@@ -9,10 +8,14 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from actorlearner.envs import old_api
 from actorlearner.envs.adapters.adapter import EnvDescription, LocalAdapter, NoSuchAttribute, Options, Seeds, layers
 from actorlearner.envs.adapters.infos import Info
 from actorlearner.envs.adapters.step_arrays import split_rows
 from actorlearner.errors import EnvFault, UsageError
+from actorlearner.spaces.conversion import as_array
+
+_SCALARS = (int, float, np.bool_, np.number)
 
 
 class PlainAdapter(LocalAdapter):
@@ -48,12 +51,14 @@ class PlainAdapter(LocalAdapter):
                 result = self._filler_step(row) if ended and row in ended else env.step(action)
                 try:
                     observation, reward, terminated, truncated, info = result
-                    rewards.append(reward if type(reward) is float else np.asarray(reward, float).item())
                 except (ValueError, TypeError):
-                    raise EnvFault("step must return (observation, one reward, terminated, truncated, info).") from None
-                if terminated or truncated:
-                    arrays.terminated[row], arrays.truncated[row] = bool(terminated), bool(truncated)
-                    observation, info = self._end_episode(row, observation, terminated, info)
+                    observation, reward, terminated, truncated, info = old_api.step_result(result)
+                rewards.append(reward if type(reward) is float else _number(reward, "reward"))
+                if terminated is not False or truncated is not False:
+                    terminated, truncated = _number(terminated, "terminated"), _number(truncated, "truncated")
+                    if terminated or truncated:
+                        arrays.terminated[row], arrays.truncated[row] = terminated, truncated
+                        observation, info = self._end_episode(row, observation, terminated, info)
                 if type(observation) is np.ndarray and observation.dtype is dtype and observation.shape == shape:
                     column[row] = observation
                 else:
@@ -75,9 +80,9 @@ class PlainAdapter(LocalAdapter):
     def _reset_one(self, row: int, **arguments: Any) -> tuple[Any, Info]:
         self._ended.discard(row)
         result = self.envs[row].reset(**arguments)
-        if not (isinstance(result, (tuple, list)) and len(result) == 2 and isinstance(result[1], (dict, Mapping))):
-            raise EnvFault("reset must return (observation, info).")
-        return result
+        if type(result) is tuple and len(result) == 2 and type(result[1]) is dict and not result[1]:
+            return result
+        return old_api.reset_result(result, self.description.observation_space)
 
     def _end_episode(self, row: int, observation: Any, terminated: bool, info: Info) -> tuple[Any, Info]:
         if self.description.autoreset_mode is not AutoresetMode.SAME_STEP:
@@ -104,6 +109,11 @@ class PlainAdapter(LocalAdapter):
         """Returns the error, made to say which env it came from."""
         if isinstance(error, EnvFault):
             error.args = (f"env {self.first_env + row}: {error}",)
+        elif isinstance(error, ValueError) and "unpack (expected 5, got 4)" in str(error):
+            return UsageError(
+                f"env {self.first_env + row}: its step returns four values, as in the old Gym API, which the wrapper "
+                "around it cannot take. Return (observation, reward, terminated, truncated, info)."
+            )
         else:
             error.add_note(f"(in the {method} of env {self.first_env + row})")
         return error
@@ -120,3 +130,15 @@ class PlainAdapter(LocalAdapter):
 
     def is_wrapped(self, rows: list[int], wrapper: type) -> list[bool]:
         return [any(isinstance(layer, wrapper) for layer in layers(self.envs[row])) for row in rows]
+
+
+def _number(value: Any, name: str) -> Any:
+    """Returns a reward or a flag as a scalar. An array's own truth would say nothing of the value that it holds."""
+    if isinstance(value, _SCALARS):
+        return value
+    try:
+        return float(as_array(value).item())
+    except (ValueError, TypeError):
+        if value is None and name != "reward":
+            return False
+        raise EnvFault(f"step must return one number as its {name}, not {value!r}.") from None

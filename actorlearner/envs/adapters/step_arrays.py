@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from actorlearner.errors import EnvFault
+from actorlearner.spaces.conversion import as_array
 from actorlearner.spaces.description import walk
 from actorlearner.spaces.observations import Leaf
 
@@ -75,7 +76,7 @@ class StepArrays:
     def write_outcomes(self, rewards: Any, terminated: Any, truncated: Any) -> None:
         """Stores a whole batch's rewards and flags, and forgets the last step's final observations."""
         for array, values in ((self.rewards, rewards), (self.terminated, terminated), (self.truncated, truncated)):
-            given = np.asarray(values)
+            given = values if type(values) is np.ndarray else as_array(values)
             if given.shape != array.shape:
                 raise EnvFault(f"a vector env's rewards, terminated and truncated must each have shape {array.shape}.")
             array[:] = given

@@ -11,6 +11,7 @@ from actorlearner.envs.adapters.infos import Info, Infos, per_env
 from actorlearner.envs.adapters.step_arrays import lists_rows
 from actorlearner.errors import UsageError
 from actorlearner.spaces.actions import Actions
+from actorlearner.spaces.conversion import as_array
 from actorlearner.spaces.observations import Leaf
 
 _STEP_HALVES = (("step_async", "step_wait"), ("send", "recv"))
@@ -33,7 +34,6 @@ class VectorAdapter(LocalAdapter):
         # The halves are looked up on the class, since a wrapper that passes unknown names on would be skipped.
         halves = [pair for pair in _STEP_HALVES if for_training and all(hasattr(type(env), name) for name in pair)]
         self._halves = [getattr(env, name) for name in halves[0]] if halves else []
-        self.overlaps = bool(halves)
 
     def reset_as_they_end(self) -> None:
         """Turns the batch into a SAME_STEP one. It must honour `reset_mask`."""
@@ -67,11 +67,16 @@ class VectorAdapter(LocalAdapter):
 
     def send(self, actions: Any) -> None:
         self._actions = actions
-        if self.overlaps:
+        if self._halves:
             self._halves[0](actions)
 
     def recv(self) -> Infos:
-        result = self._halves[1]() if self.overlaps else self.env.step(self._actions)
+        result = self._halves[1]() if self._halves else self.env.step(self._actions)
+        if len(result) != 5:
+            raise UsageError(
+                f"the vector env's step returns {len(result)} values, as in the old Gym API. Make it return "
+                "(observations, rewards, terminated, truncated, info), or give a factory of single envs."
+            )
         observations, rewards, terminated, truncated, info = result
         self.arrays.observations.write(observations)
         self.arrays.write_outcomes(rewards, terminated, truncated)
@@ -84,7 +89,7 @@ class VectorAdapter(LocalAdapter):
         return info
 
     def _write_finals(self, finals: Any, given: Any) -> None:
-        rows = (self._finals_to_keep() & given).nonzero()[0]
+        rows = (self._finals_to_keep() & as_array(given).astype(bool)).nonzero()[0]
         self.arrays.has_final[rows] = True
         if lists_rows(finals):
             for row in rows.tolist():

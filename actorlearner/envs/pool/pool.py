@@ -55,7 +55,6 @@ class WorkerPool(Adapter):
             for rows, other in zip(self._slices, descriptions, strict=True):
                 descriptions[0].require_same_spaces(other, rows.start)
             super().__init__(size, descriptions[0], client == "training")
-            self.overlaps = True
             if not self.for_training:
                 self.allocate(all_leaves(self.description.observation_space))
         except BaseException:

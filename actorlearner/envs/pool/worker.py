@@ -70,7 +70,7 @@ class Worker:
     def make(self, recipe: Recipe, rows: range) -> EnvDescription:
         self._rows = rows
         self._client = recipe.client
-        maker, for_training = recipe.maker, recipe.client == "training"
+        maker, for_training = recipe.maker.starting_at(rows.start), recipe.client == "training"
         if not maker.is_vectorised():
             self.adapter = opening.open_plain(maker, len(rows), self.closers, recipe.autoreset_mode, for_training)
             for number, env in zip(rows[1:], self.adapter.envs[1:], strict=True):

@@ -8,6 +8,7 @@ from multiprocessing.connection import Connection
 
 from actorlearner import processes
 from actorlearner.actor import Actor
+from actorlearner.envs.stalls import CLOSING_THREAD
 from actorlearner.launch.local import PRELOAD
 from actorlearner.runs.console import print_messages
 
@@ -29,5 +30,5 @@ def _main(connection: Connection, work: Callable[[Connection], None]) -> None:
 def _exit(number: int, frame: object) -> None:
     signal.signal(number, lambda *_: None)
     # Envs that are closing already are not interrupted.
-    if not any(thread.name == "closing envs" for thread in threading.enumerate()):
+    if not any(thread.name == CLOSING_THREAD for thread in threading.enumerate()):
         sys.exit(128 + number)

@@ -19,6 +19,7 @@ from actorlearner.launch.local.children import start_child
 from actorlearner.launch.plan import Plan
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.policy import Policy
+from actorlearner.runs.episodes import Episodes
 from actorlearner.runs.saver import copied
 from actorlearner.runs.writer import RunWriter
 
@@ -31,11 +32,14 @@ _LAST_WAIT = 10.0  # for an evaluation that is under way when training ends
 class Evaluator:
     """Runs one evaluation at a time. A thread starts and watches its child, so the learner only copies its weights."""
 
-    def __init__(self, plan: Plan, policy: Policy, writer: RunWriter, signal: Callable[[], int]) -> None:
+    def __init__(
+        self, plan: Plan, policy: Policy, writer: RunWriter, signal: Callable[[], int], episodes: Episodes
+    ) -> None:
         self._plan = replace(plan, checkpoint=None)
         self._policy = policy
         self._writer = writer
         self._signal = signal
+        self._episodes = episodes
         self._settings = plan.config.evaluation
         self._step = 0
         self._seen = plan.checkpoint["run"]["env_steps"] if plan.checkpoint else 0
@@ -97,14 +101,16 @@ class Evaluator:
         (score, film), self._result = self._result, None
         if film:
             self._writer.film(f"{kind}/video", film, self._step)
-        if score.capped:
+        if score.capped:  # the cap may have been lowered for an env that never ends, and then stays so
+            self._settings = replace(self._settings, eval_max_episode_steps=max(score.lengths))
             self._warn(f"episodes are capped at {self._settings.eval_max_episode_steps:,} (--eval-max-episode-steps)")
         return score
 
     def _start(self, name: str, step: int, episodes: int, seeds: int) -> None:
         config = replace(self._plan.config, evaluation=replace(self._settings, eval_episodes=episodes))
         weights = copied(self._policy.state_dict())
-        work = partial(_score, replace(self._plan, config=config), self._policy.blueprint, weights, seeds)
+        ended = self._episodes.count > 0
+        work = partial(_score, replace(self._plan, config=config), self._policy.blueprint, weights, seeds, ended)
         self._step = step
         self._thread = threading.Thread(target=self._supervise, args=(name, work), name=name)
         self._cancelled.clear()
@@ -142,7 +148,10 @@ class Evaluator:
             log.warning(text)
 
 
-def _score(plan: Plan, blueprint: Blueprint, weights: dict[str, Any], seeds: int, pipe: Connection) -> None:
+def _score(
+    plan: Plan, blueprint: Blueprint, weights: dict[str, Any], seeds: int, ended: bool, pipe: Connection
+) -> None:
+    """Sends the score and then the video. `ended` says whether any episode has ended in training."""
     config = plan.config
     beaten = 0.0
 
@@ -156,6 +165,7 @@ def _score(plan: Plan, blueprint: Blueprint, weights: dict[str, Any], seeds: int
     with hardware.computing(config.actor.actor_threads):
         policy = Policy(blueprint).to(hardware.device(config.actor.actor_device, "--actor-device"))
         policy.load_state_dict(weights)
+        config = config if ended else scoring.capped_if_endless(policy, config, beat)
         pipe.send(scoring.evaluate(policy, config, seeds, beat))
         if config.evaluation.eval_video:
             from actorlearner.evaluation import screens, watching

@@ -18,6 +18,7 @@ class Signals:
         """Turn `second_exits` off under a launcher that passes signals on, where one may arrive twice."""
         self.received = 0
         self._second_exits = second_exits
+        self._pid = os.getpid()
         self._first_at: float | None = None
         self._before: dict[int, Any] = {}
 
@@ -33,6 +34,11 @@ class Signals:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _handle(self, number: int, frame: object) -> None:
+        if os.getpid() != self._pid:  # an inline env has forked this process, and ends it with SIGTERM
+            if number == signal.SIGTERM:
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
+            return
         if number in (signal.SIGINT, signal.SIGTERM) and self._second_exits:
             if self._first_at is not None and time.monotonic() - self._first_at > _ECHO_SECONDS:
                 os._exit(128 + number)

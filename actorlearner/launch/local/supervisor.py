@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from actorlearner import processes
 from actorlearner.config.schema import Config
-from actorlearner.envs.backends import CLOSE_SECONDS, check_hint
+from actorlearner.envs.backends import check_hint
+from actorlearner.envs.stalls import CLOSE_SECONDS
 from actorlearner.errors import RunFailed, UsageError
 from actorlearner.processes import Child, Ending
 from actorlearner.transport.members import START_SECONDS, Members
