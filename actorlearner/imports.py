@@ -95,9 +95,18 @@ def name_of(thing: Any) -> str:
     return UNIMPORTABLE + name
 
 
+def signature(function: Callable[..., Any]) -> inspect.Signature:
+    """Returns a callable's signature even if its annotations name what is imported for type checkers alone."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
+
+
 def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     """Returns the parameters of a callable, or none if it has no signature."""
     try:
-        return inspect.signature(function).parameters
+        return signature(function).parameters
     except (TypeError, ValueError):
         return {}

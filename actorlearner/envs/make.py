@@ -1,6 +1,5 @@
 """Turns what `--env` names into Gymnasium envs."""
 
-import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -116,7 +115,7 @@ class EnvMaker:
         named = imports.parameters(factory)
         arguments = {**{key: value for key, value in self.offered.items() if key in named}, **self.kwargs, **ours}
         try:
-            inspect.signature(factory).bind(**arguments)
+            imports.signature(factory).bind(**arguments)
         except TypeError as error:
             raise UsageError(f"cannot call env {self.name}: {error}. See --env-kwargs.") from None
         except ValueError:
@@ -153,7 +152,7 @@ def _wrap(wrapper: Any, env: Any, kwargs: dict[str, Any]) -> Any:
         raise UsageError(f"the wrapper {name} is for single envs, and this is a vector env. Use a VectorWrapper.")
     try:
         if named:
-            inspect.signature(wrapper).bind(env, **kwargs)
+            imports.signature(wrapper).bind(env, **kwargs)
     except TypeError as error:
         raise UsageError(f"cannot call the wrapper {name}: {error}. Write {{ wrapper = ..., KEY = VALUE }}.") from None
     for key, value in kwargs.items():  # TOML has no tuples

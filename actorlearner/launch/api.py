@@ -15,6 +15,7 @@ from actorlearner.launch.cluster import slurm
 from actorlearner.launch.local import PRELOAD
 from actorlearner.launch.options import gather
 from actorlearner.launch.request import Callback, Outcome, Request
+from actorlearner.runs.console import print_messages
 
 if TYPE_CHECKING:
     from actorlearner.policy.policy import Policy
@@ -77,17 +78,19 @@ def start(
 ) -> Outcome:
     """Runs a job here, or hands it to a cluster. `pristine` says that this process has run no code of the user's."""
     known = _saved_options(resume) | options
+    print_messages(known.get("quiet", False))
+    processes.reserve_files(known.get("actors") or 0)
+    # torch reads this when it is imported. Its warnings about a lost rank are pages of C++ frames.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     options = options | {"launcher": known.get("launcher", "local")}
     if options["launcher"] != "local" and slurm.IN_JOB not in os.environ:
         from actorlearner.launch.cluster.submit import send
-        from actorlearner.runs.console import print_messages
 
         if callbacks:
             raise UsageError(
                 f"callbacks run in this process, and launcher={options['launcher']!r} trains in another. "
                 "Drop them and read the run's metrics.jsonl, or use the local launcher."
             )
-        print_messages(known.get("quiet", False))
         return send(Request(options, mode, resume), known)
     scored = known.get("eval_every") or known.get("test_episodes")
     if scored or (mode == "train" and (known.get("actors") != 0 or known.get("learners", 1) > 1)):

@@ -1,6 +1,5 @@
 """Users' own modules, and what they are shown: floats, with images as contiguous [N, C, H, W]."""
 
-import inspect
 from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
@@ -50,7 +49,7 @@ def build(reference: Any, option: str, *args: Any, **kwargs: Any) -> nn.Module:
     if isinstance(found, nn.Module):
         return deepcopy(found)
     try:
-        inspect.signature(found).bind(*args, **kwargs)
+        imports.signature(found).bind(*args, **kwargs)
     except TypeError as error:
         names = ("action_space" if option == "distribution" else "observation_space", "num_outputs")
         given = ", ".join([*names[: len(args)], *(f"{key}=..." for key in kwargs)])

@@ -18,12 +18,14 @@ from multiprocessing.reduction import ForkingPickler, send_handle
 from typing import Any
 
 import cloudpickle
+import psutil
 
-from actorlearner.errors import RunFailed
+from actorlearner.errors import RunFailed, UsageError
 from actorlearner.processes.child import MARK, Ending
 from actorlearner.processes.server import SERVER_MARK, Server, kill_group
 
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"
+_AMPLE_FILES = 8192
 _SERVE = "import sys; sys.path[:] = sys.argv[5:]; from actorlearner.processes.server import main; main(*sys.argv[1:5])"
 
 _lock = threading.RLock()
@@ -90,9 +92,9 @@ class Process(Child):
 
     def wait(self, seconds: float | None = 0) -> Ending | None:
         while self._exitcode is None:
-            if not self._status.poll(seconds):
-                return None
             try:
+                if not self._status.poll(seconds):
+                    return None
                 message = self._status.recv()
             except (EOFError, OSError):  # the server was killed, and has taken its children with it
                 kill_group(self.pid)
@@ -140,6 +142,25 @@ def end(children: Sequence[Child], seconds: float = 0) -> bool:
             child.kill()
         for child in children:
             child.wait(5)
+
+
+def reserve_files(children: int) -> None:
+    """Raises the limit on open files as far as it may, and refuses one that is too low for so many children."""
+    if sys.platform == "win32":
+        return
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = psutil.Process().num_fds() + 24 + 4 * children
+    with suppress(ValueError, OSError):
+        # Servers keep the limit that they start with, so this leaves room for later children too.
+        wanted = max(needed, _AMPLE_FILES) if hard == resource.RLIM_INFINITY else min(max(needed, _AMPLE_FILES), hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    if (limit := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) < needed:
+        raise UsageError(
+            f"this needs about {needed} open files, but `ulimit -n` allows {limit}. "
+            f"Raise the limit, as with `ulimit -n {max(1024, 2 * needed)}`, or use fewer actors or env workers."
+        )
 
 
 def preload(module: str, pristine: bool = False) -> Connection:

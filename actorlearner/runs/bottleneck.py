@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from actorlearner.config.schema import Config
 
-PARTS = ("env", "inference", "network", "learner")
+PARTS = ("env", "inference", "network", "learner", "restarts")
 # Work that is over sooner than this is mostly the cost of its calls, which a larger batch spreads.
 _QUICK_STEP, _QUICK_UPDATE = 5e-4, 0.01
 _SMALL = 50_000  # parameters, below which neither a GPU nor more threads help
@@ -15,7 +15,8 @@ _SMALL = 50_000  # parameters, below which neither a GPU nor more threads help
 def shares(spent: Mapping[str, float], busy: float) -> dict[str, float]:
     """Returns the parts' shares of the blame, which add up to 1. The learner worked the share `busy` of the time.
 
-    `spent` has the actors' seconds: in the env, in inference, `away` from the learner in all, and `held` by it.
+    `spent` has the actors' seconds: in the env, in inference, `away` from the learner in all, `held` by it, and
+    lost to `restarts`.
     """
     acting = {"env": spent.get("env", 0.0), "inference": spent.get("inference", 0.0)}
     if not (worked := sum(acting.values())):
@@ -24,7 +25,8 @@ def shares(spent: Mapping[str, float], busy: float) -> dict[str, float]:
     # Actors are also held while others finish a batch, which is not the learner's doing.
     blocking = busy if held is None else min(busy, held / (held + away))
     learner = blocking / max(blocking + 1 - busy, 1e-9)
-    waits = {part: (1 - learner) * time / away for part, time in (acting | {"network": away - worked}).items()}
+    waits = acting | {"network": away - worked, "restarts": spent.get("restarts", 0.0)}
+    waits = {part: (1 - learner) * time / (away + waits["restarts"]) for part, time in waits.items()}
     return {f"bottleneck/{part}": share for part, share in (waits | {"learner": learner}).items()}
 
 
@@ -57,7 +59,7 @@ class Bottleneck:
             self._figures = {**self._figures, **figures}
             for part in PARTS:
                 self._seconds[part] *= self._memory**seconds  # type: ignore[assignment]
-                self._seconds[part] += seconds * figures[f"bottleneck/{part}"]  # type: ignore[assignment]
+                self._seconds[part] += seconds * figures.get(f"bottleneck/{part}", 0)  # type: ignore[assignment]
 
     @property
     def part(self) -> str | None:
@@ -77,6 +79,8 @@ class Bottleneck:
         actor = self._config.actor
         if self.part == "learner":
             return self._for_learner()
+        if self.part == "restarts":
+            return "mend what ends the actors; the warnings name it"
         if self.part == "network":
             if actor.lag != "free":
                 return "try --lag 1" if actor.lag == 0 else "try --lag free"

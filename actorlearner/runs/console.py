@@ -1,6 +1,7 @@
 """Prints messages and progress. Notes go to standard output, and warnings to standard error."""
 
 import logging
+import os
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -20,12 +21,28 @@ class _Printer(logging.Handler):
         stream = sys.stderr if warning else sys.stdout
         text = "warning: " * warning + self.prefix + record.getMessage()
         encoding = stream.encoding or "utf-8"
-        with suppress(OSError, ValueError):  # a closed pipe is no reason to lose a run
+        try:
             print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+        except BrokenPipeError:  # Python's last flush would fail too, and change the exit status
+            with open(os.devnull, "w") as nowhere, suppress(OSError):
+                os.dup2(nowhere.fileno(), stream.fileno())
+        except (OSError, ValueError):
+            pass  # a full disk is no reason to lose a run
+
+
+def _reopen_closed_streams() -> None:
+    """Opens the null device in place of a closed standard stream, whose number one of our sockets would else take."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None or getattr(getattr(sys, name), "closed", False):
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
 
 
 def print_messages(quiet: bool = False, rank: int = 0) -> None:
     """Sends the package's log to the console, unless the user has given the logger handlers of their own."""
+    _reopen_closed_streams()
     _Printer.prefix = f"rank {rank}: " if rank else ""
     log.setLevel(logging.WARNING if quiet else logging.INFO)
     if not log.handlers:

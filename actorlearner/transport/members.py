@@ -161,10 +161,15 @@ class Members:
         member.sequence = sequence
         member.credits -= 1
         member.rejected = 0
+        seconds = {"env": rollout.env_seconds, "inference": rollout.inference_seconds, "away": _elapsed(member)}
+        if member.id < self._terms.local_actors and self.delivered.get(member.id, member.joined) < member.joined:
+            # This is a replacement's first rollout. Its place has given nothing since the last actor's last one.
+            seconds["away"] = rollout.env_seconds + rollout.inference_seconds
+            seconds["restarts"] = max(0, member.heard - self.delivered[member.id] - seconds["away"])
         self.delivered[member.id] = member.heard
         with self._ledger.lock:
             self._ledger.receive(member.id, int(rollout.valid.sum()))
-            self._ledger.spend(env=rollout.env_seconds, inference=rollout.inference_seconds, away=_elapsed(member))
+            self._ledger.spend(**seconds)
             self.pacing.add(member, rollout)
 
     def _drop_stale(self, member: Member, lag: int, limit: int) -> None:

@@ -26,6 +26,7 @@ class Workers:
             raise UsageError(
                 "env worker processes need Linux or macOS. Use --env-backend sync, or Gymnasium's AsyncVectorEnv."
             )
+        processes.reserve_files(count)
         self.processes: list[processes.Process] = []
         self._owing: set[int] = set()
         self._replies: dict[int, Any] = {}
