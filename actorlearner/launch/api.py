@@ -101,7 +101,7 @@ def start(
         options = options | {"resume_if_exists": True}
     outcome = launch(Request(options, mode, resume, callbacks, known.get("learners")))
     if outcome.rank == 0 and (resume or options.get("run_dir")):  # or else it would start anew
-        slurm.requeue_if_warned(outcome.summary.get("signal"))
+        slurm.requeue_if_due(outcome.summary.get("signal"))
     return outcome
 
 

@@ -60,7 +60,7 @@ class SourceFactory:
         if cluster.launcher == "ray":
             from actorlearner.launch.cluster import ray_workers
 
-            return ray_workers.listen(self._plan.config.actor)
+            return ray_workers.listen(self._plan.config)
         private = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="actorlearner-"))
         local = f"ipc://{private}/s"
         if os.name != "posix" or len(local.encode()) > 100:

@@ -4,12 +4,12 @@ import shlex
 import shutil
 import signal
 import socket
-import subprocess
+import sys
 
 import pytest
 
 from actorlearner.cli import main
-from tests.commands import metrics, summary, until
+from tests.commands import checkpoint, metrics, summary, until
 
 SLOW = "--env tests.toys:Slow --env-kwargs seconds=0.002 --envs-per-actor 4 --rollout-length 8 --report-seconds 0.01"
 CONFIG = """ClusterName=test
@@ -28,7 +28,11 @@ SchedulerParameters=sched_interval=1,batch_sched_delay=0
 SlurmdParameters=config_overrides
 ReturnToService=2
 NodeName={host} NodeAddr={address} CPUs=8
-PartitionName=all Nodes=ALL Default=YES State=UP
+KillOnBadExit=1
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+PartitionName=all Nodes=ALL Default=YES State=UP GraceTime=60
+PartitionName=urgent Nodes=ALL State=UP PriorityTier=2
 """
 
 
@@ -43,6 +47,7 @@ def stand_in(folder, name, body):
 )
 def test_all_ranks_stop_and_the_job_is_requeued_once_on_a_warning_alone(commands, tmp_path, number, calls):
     (tmp_path / "calls").touch()
+    stand_in(tmp_path, "squeue", "echo COMPLETING N/A")
     job = {"PATH": stand_in(tmp_path, "scontrol", 'echo "$@" >>calls'), "SLURM_JOB_ID": "42"}
     line = f"train {SLOW} --learners 2 --actors 1 --env-backend process --env-workers 1 --steps 3200 --run-dir run"
     command = commands.start(line, **job)
@@ -51,7 +56,7 @@ def test_all_ranks_stop_and_the_job_is_requeued_once_on_a_warning_alone(commands
         process.send_signal(number)
     command.ends(128 + number)
     assert (tmp_path / "calls").read_text().splitlines() == calls
-    assert number == signal.SIGTERM or summary(tmp_path / "run")["actor_restarts"] == 0
+    assert summary(tmp_path / "run")["actor_restarts"] == 0 and "warning" not in command.output
     assert "resuming from" in commands.run(line, **job, SLURM_RESTART_COUNT="1")
     assert summary(tmp_path / "run")["env_steps"] == 3200
 
@@ -80,36 +85,61 @@ def test_a_bad_job_is_not_written(tmp_path, monkeypatch, capsys, words):
     assert "SBATCH" not in capsys.readouterr().out
 
 
-@pytest.mark.slow
-def test_a_real_slurm_runs_requeues_and_finishes_a_job(commands, machines, tmp_path, tmp_path_factory):
+@pytest.fixture
+def slurm(commands, machines, tmp_path_factory):
+    """Returns a function that runs a command on the one node of a real SLURM, and gives its output."""
     if not all(map(shutil.which, ("slurmctld", "slurmd", "sbatch", "munged"))):
         pytest.skip("needs slurmctld, slurmd, slurm-client and munge")
-    (node, _), home, run = machines, tmp_path_factory.mktemp("s"), tmp_path / "my run"
+    node, home = machines[0], tmp_path_factory.mktemp("s")
     names = {"host": socket.gethostname().partition(".")[0], "user": getpass.getuser()}
     (home / "slurm.conf").write_text(CONFIG.format(home=home, address=node.address, **names))
     (home / "key").write_bytes(os.urandom(128))
-    variables = {"SLURM_CONF": str(home / "slurm.conf"), "GLOO_SOCKET_IFNAME": "wire"}
+    variables = {"SLURM_CONF": str(home / "slurm.conf")}
 
     def ask(*words):
-        return subprocess.run([*node.prefix, *words], env=os.environ | variables, capture_output=True, text=True).stdout
+        command = commands.program(*node.prefix, *words, **variables)
+        command.wait()
+        return command.output
 
     files = [f"--{name}-file={home}/{name}" for name in ("key", "pid", "seed", "log")]
     commands.program(*node.prefix, "munged", "--foreground", "--force", f"--socket={home}/munge", *files)
     until((home / "munge").exists)
     daemons = [commands.program(*node.prefix, name, "-D", **variables) for name in ("slurmctld", "slurmd")]
     until(lambda: "idle" in ask("sinfo"), lambda: [daemon.output for daemon in daemons], 40)
-    line = f"train {SLOW} --learners 2 --actors 1 --steps 16000 --launcher slurm --run-dir"
-    assert "submitted job 1" in commands.start(line, run, prefix=node.prefix, **variables).ends()
-    try:
-        until(lambda: metrics(run), lambda: (run / "slurm.log").read_text())
-        ask("scancel", "--signal=USR1", "1")
-        until(
-            lambda: "JobState=COMPLETED" in ask("scontrol", "show", "job", "1"), lambda: (run / "slurm.log").read_text()
-        )
-    finally:
-        ask("scancel", "1")
-    assert "Restarts=1" in ask("scontrol", "show", "job", "1")
-    assert (run / "slurm.log").read_text().count("resuming from") == 1
-    assert (summary(run)["stop_reason"], summary(run)["env_steps"]) == ("steps", 16000)
+    yield ask
+    ask("scancel", "--user", names["user"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("event", ["time warning", "preemption", "scancel"])
+def test_a_real_slurm_lets_a_slow_save_finish_and_requeues_unless_cancelled(slurm, tmp_path, event):
+    run = tmp_path / "my run"
+
+    def log():
+        return (run / "slurm.log").read_text()
+
+    line = f"train {SLOW} --env tests.cluster.slow_disk:Slow --learners 2 --actors 1 --steps 16000 --launcher slurm"
+    assert "submitted job 1" in slurm(sys.executable, "-m", "actorlearner", *line.split(), "--run-dir", run)
+    until(lambda: metrics(run), log)
+    if event == "preemption":
+        slurm("sbatch", "--partition=urgent", "--exclusive", "--wrap=true")
+    else:
+        slurm("scancel", *["--signal=USR1"] * (event == "time warning"), "1")
+    until(lambda: "stopped (signal)" in log(), log, 60)
+    assert checkpoint(run)["run"]["env_steps"] > 0
+    if event != "scancel":
+        until(lambda: "JobState=COMPLETED" in slurm("scontrol", "show", "job", "1"), log)
+        assert "Restarts=1" in slurm("scontrol", "show", "job", "1")
+        assert log().count("resuming from") == 1
+        assert (summary(run)["stop_reason"], summary(run)["env_steps"]) == ("steps", 16000)
     steps = [row["env_steps"] for row in metrics(run)]
     assert steps == sorted(set(steps))
+    assert "warning" not in log()
+
+
+@pytest.mark.slow
+def test_a_real_srun_that_kills_on_a_bad_exit_lets_rank_0_save_after_rank_1_has_failed(slurm, tmp_path):
+    line = "train --env tests.cluster.slow_disk:Faulty --learners 2 --actors 0 --run-dir run --env-kwargs at=200"
+    said = slurm("srun", "--ntasks=2", sys.executable, "-m", "actorlearner", *line.split(), "victim=rank 1")
+    assert "rank 1 failed" in said
+    assert checkpoint(tmp_path / "run")["run"]["env_steps"] == summary(tmp_path / "run")["env_steps"] > 0

@@ -91,7 +91,7 @@ def test_a_slow_link_is_named(commands, tmp_path):
     ],
 )
 def test_shares_follow_who_waits_for_whom(spent, busy, expected):
-    assert [shares(spent, busy)[f"bottleneck/{part}"] for part in PARTS] == pytest.approx(expected)
+    assert [shares(spent, busy)[f"bottleneck/{part}"] for part in PARTS] == pytest.approx([*expected, 0])
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from actorlearner.config.schema import Config
 from actorlearner.errors import RunFailed, UsageError
+from actorlearner.launch.cluster import gpus
 from actorlearner.launch.cluster.ranks import launch
-from actorlearner.launch.cluster.ray_workers import is_ready, start_worker
+from actorlearner.launch.cluster.ray_workers import cluster_gpus, is_ready, start_worker
 from actorlearner.launch.local.signals import Signals
 from actorlearner.launch.request import Outcome, Request
 from actorlearner.runs import checkpoints
@@ -60,13 +61,13 @@ def _connect() -> None:
 
 
 def _attempt(request: Request, config: Config, home: Path, signals: Signals) -> Outcome:
-    size, device = config.cluster.learners, config.compute.device
-    gpus = int(device.startswith("cuda") or (device == "auto" and ray.cluster_resources().get("GPU", 0) >= size))
+    size = config.cluster.learners
+    share = gpus.for_rank(config, cluster_gpus())
     # Rank 0 writes the run folder, so it stays on the user's node if that has what it needs.
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
     with ExitStack() as stack:
         started = [
-            start_worker(num_cpus=1, num_gpus=gpus, max_concurrency=2, scheduling_strategy="SPREAD" if rank else here)
+            start_worker(num_cpus=1, num_gpus=share, max_concurrency=2, scheduling_strategy="SPREAD" if rank else here)
             for rank in range(size)
         ]
         workers = [worker for worker, _ in started]
@@ -74,7 +75,8 @@ def _attempt(request: Request, config: Config, home: Path, signals: Signals) -> 
             stack.callback(ray.kill, worker)
         try:
             for rank, (_, placed) in enumerate(started):
-                _await_place(placed, f"rank {rank} is waiting for a CPU{' and a GPU' * gpus} in the cluster", signals)
+                needs = "a CPU and a GPU" if share else "a CPU"
+                _await_place(placed, f"rank {rank} is waiting for {needs} in the cluster", signals)
             host, port = ray.get([started[0][1], workers[0].call.remote(_free_port)])
         except RayActorError:
             raise _WorkerLost("a rank was lost as it started.") from None

@@ -12,12 +12,11 @@ import ray
 from ray.exceptions import RayError
 
 from actorlearner.actor import Actor
-from actorlearner.config.schema import ActorConfig
+from actorlearner.config.schema import Config
+from actorlearner.launch.cluster import gpus
 from actorlearner.processes import Child, Ending, error_of
 from actorlearner.runs.console import print_messages
 from actorlearner.transport import keys, sockets
-
-_ACTORS_ON_A_GPU = 4
 
 
 class Worker:
@@ -43,11 +42,15 @@ def address() -> str:
     return ray.util.get_node_ip_address()
 
 
+def cluster_gpus() -> float:
+    return ray.cluster_resources().get("GPU", 0)
+
+
 def is_ready(future: Any, seconds: float | None = 0) -> bool:
     return bool(ray.wait([future], timeout=seconds)[0])
 
 
-def listen(config: ActorConfig) -> tuple[sockets.Listener, Callable[[Actor], Child]]:
+def listen(config: Config) -> tuple[sockets.Listener, Callable[[Actor], Child]]:
     """Returns a socket for actors on any node, with keys made for it alone, and the way to start such an actor."""
     made = keys.generate()
     return sockets.Listener(f"tcp://{address()}:*", made["learner"]), partial(RayChild, config, made["actor"])
@@ -56,10 +59,12 @@ def listen(config: ActorConfig) -> tuple[sockets.Listener, Callable[[Actor], Chi
 class RayChild(Child):
     """Runs an actor in a Ray worker of its own."""
 
-    def __init__(self, config: ActorConfig, key: keys.Key, actor: Actor) -> None:
-        gpus = 1 / _ACTORS_ON_A_GPU if config.actor_device.startswith("cuda") else 0
-        resources = {"num_cpus": config.actor_threads, "num_gpus": gpus, "scheduling_strategy": "SPREAD"}
-        self._worker, self._placed = start_worker(**resources)
+    def __init__(self, config: Config, key: keys.Key, actor: Actor) -> None:
+        self._worker, self._placed = start_worker(
+            num_cpus=config.actor.actor_threads,
+            num_gpus=gpus.for_actor(config, cluster_gpus()),
+            scheduling_strategy="SPREAD",
+        )
         self._error = self._worker.call.remote(error_of, _act, replace(actor, key=key))
 
     def is_pending(self) -> bool:

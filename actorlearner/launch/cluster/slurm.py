@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -45,12 +46,14 @@ def submit(request: Request, config: Config, home: Path) -> Outcome:
 
 
 def script(request: Request, config: Config, home: Path) -> str:
-    actor, compute = config.actor, config.compute
+    actor = config.actor
+    compute = config.compute
+    devices = compute.device, actor.actor_device
     settings: dict[str, Any] = {
         "job-name": "actorlearner",
         "ntasks": config.cluster.learners,
         "cpus-per-task": (request.mode == "train") * actor.actors * actor.actor_threads + compute.threads,
-        **({"gpus-per-task": 1, "gpu-bind": "none"} if compute.device.startswith("cuda") else {}),
+        **({"gpus-per-task": 1, "gpu-bind": "none"} if any(device.startswith("cuda") for device in devices) else {}),
         "signal": "USR1@90",
         "requeue": True,
         "output": "/dev/null",  # the script redirects it, since sbatch reads % and \ in a path as patterns
@@ -70,21 +73,30 @@ def script(request: Request, config: Config, home: Path) -> str:
         *([f"exec >>{shlex.quote(str(home / 'slurm.log'))} 2>&1"] if settings["output"] == "/dev/null" else []),
         f"cd {shlex.quote(os.getcwd())} || exit",
         f"export {IN_JOB}=1 SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK",
+        "export SLURM_KILL_BAD_EXIT=0 SLURM_WAIT=0",  # or srun may kill rank 0 in mid-save, once another rank has ended
         f"exec srun {shlex.join([sys.executable, '-m', 'actorlearner', *words])}",
     ]
     return "\n".join(lines) + "\n"
 
 
-def requeue_if_warned(number: int | None) -> None:
-    """Requeues the job after a time warning. SIGTERM is none: it comes from `scancel`, or from a preemption."""
+def requeue_if_due(number: int | None) -> None:
+    """Requeues a job that the signal `number` has stopped, if that was a time warning or a preemption."""
     job = os.environ.get("SLURM_JOB_ID")
-    if not job or number not in _WARNINGS:
+    if not job or not (number in _WARNINGS or (number == signal.SIGTERM and _is_in_grace_time(job))):
         return
     log.info(f"requeueing job {job}")
     try:
         subprocess.run(["scontrol", "requeue", job], check=True, timeout=60)
     except (OSError, subprocess.SubprocessError) as error:
         log.warning(f"could not requeue job {job} ({error}). The run is saved: submit it again.")
+
+
+def _is_in_grace_time(job: str) -> bool:
+    """Returns whether the job has been preempted and still runs. SLURM does not requeue one that ends in that time."""
+    with suppress(OSError, subprocess.SubprocessError):
+        question = ["squeue", "--noheader", f"--jobs={job}", "--Format=State,PreemptTime"]
+        return bool(re.match(rb"RUNNING\s+\d", subprocess.run(question, capture_output=True, timeout=30).stdout))
+    return False
 
 
 def _directive(name: str, value: Any) -> str:
