@@ -1,4 +1,4 @@
-"""Trains while actors are killed and paused, and the learner is killed and resumed, also in the middle of a save.
+"""Trains one run through many faults of its actors, envs, learners and folder, resuming it whenever it ends.
 
 It signals only the processes of the run that it started. Exits 1 if a check fails.
 """
@@ -6,7 +6,9 @@ It signals only the processes of the run that it started. Exits 1 if a check fai
 import argparse
 import json
 import math
+import os
 import random
+import shutil
 import signal
 import statistics
 import subprocess
@@ -14,7 +16,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,115 +26,229 @@ from measure import ACTORLEARNER, HERE, megabytes, reports
 from actorlearner.runs import checkpoints
 from actorlearner.runs.files import UNFINISHED
 
-PERIOD, TIMEOUT, REPORT = 5.0, 3.0, 0.25
-FAULTS = {
-    "kill an actor": 4,
-    "pause an actor": 2,
-    "freeze an actor": 2,
-    "kill the learner": 1,
-    "kill it in mid-save": 1,
-}
+PERIOD = 5.0
+TIMEOUT = 3.0
+REPORT = 0.2
 FLAGS = (
-    "--env-kwargs seconds=0.004 --actors 2 --envs-per-actor 32 --steps 1G --lr 5e-4 --episode-window 1000 --quiet "
-    f"--checkpoint-seconds {PERIOD} --actor-timeout {TIMEOUT} --report-seconds {REPORT} --resume-if-exists"
+    "--envs-per-actor 32 --rollout-length 8 --batch-rollouts 2 --steps 1G --lr 5e-4 --episode-window 1000 "
+    f"--checkpoint-seconds {PERIOD} --actor-timeout {TIMEOUT} --report-seconds {REPORT} --max-restarts 100 "
+    "--resume-if-exists"
 )
+# The faults that a run lives through, with their weights.
+MINOR = {
+    "kill an actor": 30,
+    "terminate an actor": 8,
+    "pause an actor": 8,
+    "freeze an actor": 3,
+    "env: segfault": 20,
+    "env: raise": 10,
+    "env: exit": 10,
+    "env: hang": 3,
+    "kill the process server": 0.5,
+    "move the folder": 4,
+    "delete the folder": 0.5,
+}
+# The faults that end it, each with its learners, its actors for each, and the exit status that it must give.
+FATAL = {
+    "kill the learner": (1, 2, -9),
+    "kill it in mid-save": (1, 2, -9),
+    "terminate every process": (1, 2, 143),
+    "kill rank 0": (2, 1, -9),
+    "kill rank 1": (2, 1, 1),
+    "inline env: exit": (1, 0, 1),
+    "inline env: hang": (1, 0, 1),
+    "inline env: chdir": (1, 0, 143),
+}
+SURROUNDINGS = ["", "exec >&-", "ulimit -Sn 24", 'export TMPDIR="$LONG"']
 
 
 class Soak:
-    def __init__(self, run: Path, rng: random.Random) -> None:
-        self.run, self.rng, self.log = run, rng, (run / "output.log").open("a")
-        self.lost: list[float] = []  # seconds of training, at each death of the learner
-        self.strays, self.unbalanced, self.cut_saves = 0, 0, 0
-        self.start()
+    def __init__(self, home: Path, rng: random.Random) -> None:
+        self.home = home
+        self.rng = rng
+        self.run = home / "run"
+        self.log = (home / "output.log").open("a")
+        self.lost: list[float] = []  # seconds of training, at each end of the learner
+        self.counts: Counter[str] = Counter()  # of what went wrong, and of saves that were cut short
+        self.decoys: list[Path] = []
+        (home / "orders").mkdir()
+        (home / ("long" * 40)).mkdir()
 
-    def start(self) -> None:
-        words = ["train", "--env", f"{HERE / 'sleepy.py'}:Sleepy", *FLAGS.split(), "--run-dir", str(self.run)]
-        self.learner = subprocess.Popen([*ACTORLEARNER, *words], stdout=self.log, stderr=self.log)
-        self.wait(lambda: (self.run / "processes.json").exists() and self.actors())
+    def start(self, learners: int, actors: int) -> None:
+        self.learners = learners
+        self.actor_count = learners * actors
+        words = ["train", "--env", f"{HERE / 'troubled.py'}:Troubled", *FLAGS.split(), "--run-dir", self.run.name]
+        words += [f"--learners={learners}", f"--actors={actors}", "--env-kwargs", "seconds=0.01"]
+        shell = ["sh", "-c", f'{self.rng.choice(SURROUNDINGS)}\nexec "$@"', "sh"]
+        self.learner = subprocess.Popen(
+            [*shell, *ACTORLEARNER, *words, f"orders={self.home / 'orders'}"],
+            cwd=self.home,
+            env=os.environ | {"LONG": str(self.home / ("long" * 40))},
+            stdout=self.log,
+            stderr=self.log,
+        )
+        self.wait(lambda: self.listed().get("learner") == self.learner.pid)
+        self.await_health()
+        self.wait(lambda: checkpoints.listed(self.run))
+
+    def listed(self) -> dict:
+        path = self.run / "processes.json"
+        return json.loads(path.read_text()) if path.exists() else {}
 
     def actors(self) -> list[psutil.Process]:
-        listed = json.loads((self.run / "processes.json").read_text())["actors"]
+        """Returns the live actors. Those of a process server that was killed are no longer among them."""
+        listed = self.listed().get("actors", [])
         return [child for child in psutil.Process(self.learner.pid).children(recursive=True) if child.pid in listed]
 
     def wait(self, condition: Callable[[], object], pause: float = 0.1) -> None:
-        deadline = time.monotonic() + 120
+        deadline = time.monotonic() + 300
         while not condition():
             if self.learner.poll() is not None or time.monotonic() > deadline:
-                self.learner.kill()
-                sys.exit(f"the run ended or stalled:\n{(self.run / 'output.log').read_text()[-3000:]}")
+                self.fail("the run ended or stalled")
             time.sleep(pause)
 
+    def fail(self, reason: str) -> None:
+        sys.exit(f"{reason}:\n{(self.home / 'output.log').read_text()[-3000:]}")
+
     def await_health(self) -> None:
-        size = (self.run / "metrics.jsonl").stat().st_size
+        """Waits for two more reports in which every actor has delivered."""
+        path = self.run / "metrics.jsonl"
+        self.wait(lambda: path.exists() and len(self.actors()) == self.actor_count)
+        size = path.stat().st_size
 
-        def both_deliver() -> bool:
-            with (self.run / "metrics.jsonl").open() as file:
+        def all_deliver() -> bool:
+            with path.open() as file:
                 file.seek(size)
-                return sum(line.count("actor_steps_per_second/") == 2 for line in file) >= 2
+                return sum(line.count("actor_steps_per_second/") == self.actor_count for line in file) >= 2
 
-        self.wait(both_deliver)
+        self.wait(all_deliver)
 
-    def inflict(self, fault: str) -> None:
-        if fault.endswith("actor"):
-            with suppress(psutil.NoSuchProcess):
-                actor = self.rng.choice(self.actors())
-                actor.send_signal(signal.SIGKILL if fault.startswith("kill") else signal.SIGSTOP)
-                time.sleep(TIMEOUT + 1 if fault.startswith("freeze") else self.rng.uniform(0.2, TIMEOUT / 2))
-                if fault.startswith("pause"):
-                    actor.resume()
-            return
-        family = psutil.Process(self.learner.pid).children(recursive=True)
-        if fault.endswith("mid-save"):
-            self.wait(self.is_saving, 0.0005)
-        self.learner.kill()
-        self.learner.wait()
-        self.cut_saves += self.is_saving()
+    def order(self, pid: int, fault: str) -> None:
+        (self.home / "order").write_text(fault.rpartition(" ")[2])
+        (self.home / "order").rename(self.home / "orders" / str(pid))
+
+    def harm_actor(self, fault: str) -> None:
+        actor = self.rng.choice(self.actors())
+        family = [actor, *actor.children(recursive=True)]
+        if fault == "pause an actor":
+            actor.suspend()
+            time.sleep(self.rng.uniform(0.1, TIMEOUT / 4))
+            return actor.resume()
+        if fault == "kill the process server":
+            server = actor.parent()
+            family = server.children(recursive=True)
+            server.kill()
+        elif fault.startswith("env"):
+            self.order(actor.pid, fault)
+        else:
+            actor.send_signal(
+                {"kill": signal.SIGKILL, "terminate": signal.SIGTERM}.get(fault.split()[0], signal.SIGSTOP)
+            )
+        self.wait(lambda: actor.pid not in self.listed()["actors"])
+        self.count_strays(family)
+
+    def harm_folder(self, fault: str) -> None:
+        """Takes the folder away, and puts an empty one under its name, which the run must leave alone."""
+        before = self.run
+        moved = before.rename(self.home / f"run-{len(self.decoys)}")
+        self.run = moved
+        if fault.startswith("delete"):
+            self.await_health()
+            before = moved
+            self.run = moved.with_name(f"{moved.name}-continued")
+            (moved / "run.json").unlink()
+            shutil.rmtree(moved, ignore_errors=True)
+            self.wait(lambda: checkpoints.listed(self.run))
+            shutil.rmtree(moved, ignore_errors=True)
+        before.mkdir()
+        self.decoys.append(before)
+
+    def end(self, fault: str) -> None:
+        learner = psutil.Process(self.learner.pid)
+        family = learner.children(recursive=True)
+        if fault.startswith("inline"):
+            self.order(learner.pid, fault)
+            if fault.endswith("chdir"):
+                self.wait(lambda: learner.cwd() == "/")
+                self.await_health()
+                learner.terminate()
+        elif fault == "terminate every process":
+            for process in [*family, learner]:
+                with suppress(psutil.NoSuchProcess):
+                    process.terminate()
+        elif fault == "kill rank 1":
+            os.kill(self.listed()["ranks"][1], signal.SIGKILL)
+        else:
+            if fault.endswith("mid-save"):
+                self.wait(self.is_saving, 0.001)
+            learner.kill()
+        if (status := self.learner.wait(300)) != FATAL[fault][2]:
+            self.fail(f"after {fault!r} the exit status was {status}")
+        self.counts["cut saves"] += self.is_saving()
         saved = checkpoints.newest(self.run)[1]["run"]
         self.lost.append(reports(self.run)[-1]["seconds"] - saved["seconds"])
-        self.audit(saved["counts"])
-        self.strays += sum(each.status() != psutil.STATUS_ZOMBIE for each in psutil.wait_procs(family, 6)[1])
-        self.start()
+        rollouts = self.rollouts = saved["counts"]
+        accounted = sum(rollouts.get(name, 0) for name in ("trained", "dropped", "queued"))
+        self.counts["unbalanced"] += rollouts["received"] != accounted
+        self.count_strays(family)
 
     def is_saving(self) -> bool:
         return any((self.run / "checkpoints").glob(UNFINISHED + "*"))
 
-    def audit(self, counts: dict[str, int]) -> None:
-        self.unbalanced += counts["received"] != sum(counts.get(name, 0) for name in ("trained", "dropped", "queued"))
+    def count_strays(self, family: Sequence[psutil.Process]) -> None:
+        for process in psutil.wait_procs(family, 10)[1]:
+            with suppress(psutil.NoSuchProcess):
+                if process.status() != psutil.STATUS_ZOMBIE:
+                    print(f"stray: {process.cmdline()}", flush=True)
+                    self.counts["strays"] += 1
+                    process.kill()
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--faults", type=int, default=1000)
+    parser.add_argument("--between", type=int, default=50, help="Faults between two ends of a run with actors.")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
+    rng = random.Random(arguments.seed)
+    done: Counter[str] = Counter()
+    memory = []
     with tempfile.TemporaryDirectory() as folder:
-        run, rng, done, memory = Path(folder), random.Random(arguments.seed), Counter[str](), []
-        soak, end = Soak(run, rng), time.monotonic() + 60 * arguments.minutes
+        soak = Soak(Path(folder), rng)
         try:
-            soak.wait(lambda: checkpoints.listed(run))
-            while time.monotonic() < end:
-                time.sleep(rng.uniform(0, 3))
-                memory += [size] if math.isfinite(size := megabytes(soak.learner.pid)) else []
-                soak.inflict(fault := rng.choices(list(FAULTS), list(FAULTS.values()))[0])
-                done[fault] += 1
-                soak.await_health()
+            while done.total() < arguments.faults:
+                for fatal in rng.sample(list(FATAL), len(FATAL)):
+                    soak.start(*FATAL[fatal][:2])
+                    for fault in rng.choices(
+                        list(MINOR), list(MINOR.values()), k=arguments.between * bool(soak.actor_count)
+                    ):
+                        (soak.harm_folder if fault.endswith("folder") else soak.harm_actor)(fault)
+                        soak.await_health()
+                        done[fault] += 1
+                    if FATAL[fatal][:2] == (1, 2) and math.isfinite(size := megabytes(soak.learner.pid)):
+                        memory.append(size)
+                    soak.end(fatal)
+                    done[fatal] += 1
+                    print(f"{done.total()} faults, the last of them: {fatal}", flush=True)
         finally:
-            soak.learner.terminate()
-            soak.learner.wait()
-        summary, rows = json.loads((run / "summary.json").read_text()), reports(run)
-    soak.audit(summary["rollouts"])
-    quarter, steps = max(1, len(memory) // 4), [row["env_steps"] for row in rows]
-    early, late = statistics.median(memory[:quarter]), statistics.median(memory[-quarter:])
+            soak.learner.kill()
+        rows = reports(soak.run)
+        touched = sum(any(decoy.iterdir()) for decoy in soak.decoys)
+    half = len(memory) // 2
+    early = statistics.median(memory[:half])
+    late = statistics.median(memory[half:])
+    steps = [row["env_steps"] for row in rows]
     last = next(row for row in reversed(rows) if "episode/return" in row)
-    share, lost = last["episode/return"] / last["episode/length"], max(soak.lost, default=0)
+    share = last["episode/return"] / last["episode/length"]
+    lost = max(soak.lost)
+    print(f"{done.total()} faults: {dict(done)}; {soak.counts['cut saves']} saves were cut short")
     checks = {
-        f"{done.total()} faults: {dict(done)}; {soak.cut_saves} saves were cut short": done.total()
-        >= 5 * arguments.minutes,
         f"it takes the best action in {share:.1%} of steps (random play: 25%) after {steps[-1]:,}": share > 0.9,
-        f"every rollout is accounted for: {summary['rollouts']}": not soak.unbalanced,
+        f"every rollout is accounted for: {soak.rollouts}": not soak.counts["unbalanced"],
         f"at most {lost:.1f} s was lost at a time, with a checkpoint every {PERIOD:g} s": lost <= PERIOD + 2 * REPORT,
         f"memory went from {early:.0f} to {late:.0f} MB": late < 1.1 * early,
-        f"{soak.strays} processes outlived their learner": not soak.strays,
+        f"{soak.counts['strays']} processes outlived their actor or learner": not soak.counts["strays"],
+        f"the run wrote into {touched} of the {len(soak.decoys)} folders that took its name": not touched,
         "the metrics have no overlap": steps == sorted(set(steps)),
     }
     for text, passed in checks.items():
