@@ -73,7 +73,8 @@ class Actor:
         if self.allowed is not None:
             _check_imports([welcome["options"], welcome["blueprint"]], self.allowed)
         config = Config.of(loading.restore(welcome["options"]) | dict(self.own))
-        device = hardware.device(config.actor.actor_device, "--actor-device")
+        turn = welcome["rank"] * config.actor.actors + welcome["id"]
+        device = hardware.device(config.actor.actor_device, "--actor-device", turn)
         identity = ActorIdentity(
             welcome["id"], welcome["rank"], str(device), welcome["start_version"], welcome["incarnation"]
         )

@@ -1,5 +1,7 @@
 """The learner ranks. Every rank makes the same calls in the same order. A group of one does nothing."""
 
+import os
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,7 +16,7 @@ from torch import Tensor
 from torch import distributed as dist
 
 from actorlearner.errors import RunFailed
-from actorlearner.transport import wire
+from actorlearner.transport import routes, wire
 
 _BUCKET_BYTES = 2**24
 _BEAT_SECONDS = 0.5
@@ -41,6 +43,9 @@ class Group:
 
     def broadcast_in_place(self, tensors: Iterable[Tensor]) -> None:
         """Gives each tensor the value that it has on rank 0."""
+
+    def use_device(self, device: torch.device) -> None:
+        """Says where this rank learns, before any tensor there is summed."""
 
     def beat(self) -> None:
         """Tells the other ranks of progress. Cheap enough to call after every env step."""
@@ -71,9 +76,12 @@ class RankLost(RunFailed):
 
 
 class Ranks(Group):
-    """Tensors on a GPU are summed by NCCL, and all else by gloo. The store tells who is to blame for a failure."""
+    """Sums by NCCL if each rank has a card of its own, and else by gloo. The store tells who has failed."""
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float, waiting: Callable[[str], None]) -> None:
+    def __init__(
+        self, store: dist.Store, host: str, rank: int, size: int, timeout: float, waiting: Callable[[str], None]
+    ) -> None:
+        """Waits for all ranks and connects to them. `host` is rank 0's, as this rank knows it."""
         self.rank = rank
         self.size = size
         self._store = store
@@ -82,10 +90,22 @@ class Ranks(Group):
         self._last_asked = 0.0
         self._round = 0
         self._long_tasks = 0
+        self._by_nccl = False
+        self._summing = False  # stays set if a sum is given up
+        store.set(f"host/{rank}", routes.resolve(host))
         self._await_all(waiting)
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
-        # A slow rank is waited for as long as it makes progress, so gloo's own limit is out of the way.
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(days=1))
+        # By default an error of NCCL's ends the process, before rank 0 can save.
+        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
+        with routes.gloo_interface([store.get(f"host/{each}").decode() for each in range(size)]):
+            # A slow rank is waited for as long as it makes progress, so the back ends' own limit is out of the way.
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(days=1))
+
+    def use_device(self, device: torch.device) -> None:
+        # NCCL refuses two ranks on one card, and gloo takes no tensor that is on MPS.
+        usable = device.type == "cuda" and dist.is_nccl_available()
+        cards = self.gather(usable and f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}")
+        self._by_nccl = all(cards) and len(set(cards)) == self.size
 
     def gather(self, value: Any) -> list[Any]:
         data = msgpack.packb(wire.encode(value))
@@ -108,10 +128,10 @@ class Ranks(Group):
         return value if self.rank == 0 else wire.decode(msgpack.unpackb(block.numpy().data))
 
     def all_reduce_sum(self, local: Summable) -> Summable:
-        summed = torch.as_tensor(local).detach().clone(memory_format=torch.contiguous_format)
+        summed = self._staged(torch.as_tensor(local).detach()).clone(memory_format=torch.contiguous_format)
         with self._blaming():
             self._wait(dist.all_reduce(summed, async_op=True), summed)
-        return summed.numpy() if isinstance(local, np.ndarray) else summed
+        return summed.numpy() if isinstance(local, np.ndarray) else summed.to(local.device)
 
     @torch.no_grad()
     def broadcast_in_place(self, tensors: Iterable[Tensor]) -> None:
@@ -119,7 +139,7 @@ class Ranks(Group):
         if len(set(self.gather(str([(each.shape, each.dtype) for each in tensors])))) > 1:
             raise RunFailed("the ranks have built different networks. Use the same code on every rank.")
         for tensor in tensors:
-            data = tensor.detach().flatten().clone().view(torch.uint8)
+            data = self._staged(tensor.detach()).flatten().clone().view(torch.uint8)
             with self._blaming():
                 self._wait(dist.broadcast(data, 0, async_op=True), data)
             tensor.copy_(data.view(tensor.dtype).view(tensor.shape))
@@ -130,7 +150,7 @@ class Ranks(Group):
             if sum(each.nbytes for each in buckets[-1]) >= _BUCKET_BYTES:
                 buckets.append([])
             buckets[-1].append(tensor)
-        flats = [torch.cat([tensor.flatten() for tensor in bucket]) for bucket in buckets]
+        flats = [self._staged(torch.cat([tensor.flatten() for tensor in bucket])) for bucket in buckets]
         with self._blaming():
             works = [dist.all_reduce(flat, async_op=True) for flat in flats]
             for bucket, flat, work in zip(buckets, flats, works, strict=True):
@@ -185,8 +205,21 @@ class Ranks(Group):
         with suppress(RuntimeError, OSError):
             self._store.set(f"failed/{self.rank}", reason)
 
+    def await_rank_0(self, patience: float) -> None:
+        """Waits until rank 0 has left, or has been silent for `patience` seconds."""
+        heard = (0, time.monotonic())
+        with suppress(RuntimeError), self.without_timeout():
+            while not self._store.check(["left/0"]) and time.monotonic() - heard[1] < patience:
+                if (beats := self._count("beats/0")) != heard[0]:
+                    heard = (beats, time.monotonic())
+                time.sleep(0.05)
+
     def close(self) -> None:
+        with suppress(RuntimeError, OSError):
+            self._store.set(f"left/{self.rank}", "")
         if dist.is_initialized():
+            if self._by_nccl and self._summing and dist.group.WORLD:
+                dist.group.WORLD.abort()  # or its kernel would go on waiting, and hold the card
             # It waits for pending sums, which never end while another rank is stuck.
             closing = threading.Thread(target=dist.destroy_process_group, name="leaving the ranks", daemon=True)
             closing.start()
@@ -194,7 +227,8 @@ class Ranks(Group):
 
     def _await_all(self, waiting: Callable[[str], None]) -> None:
         self.beat()
-        start, told = time.monotonic(), False
+        start = time.monotonic()
+        told = False
         while missing := [rank for rank, beats in self._beats().items() if not beats]:
             self._pass_on_failures()
             if time.monotonic() - start > self._timeout:
@@ -214,22 +248,21 @@ class Ranks(Group):
             self._wait(dist.all_gather(everyone, mine, async_op=True), mine)
         return [each.numpy().tobytes() for each in everyone]
 
+    def _staged(self, tensor: Tensor) -> Tensor:
+        """Returns a tensor on the device where it can be summed."""
+        return tensor if self._by_nccl else tensor.cpu()
+
     def _wait(self, work: Any, tensor: Tensor) -> None:
-        if not tensor.is_cpu:
-            work.wait()  # only the GPU's stream waits
-            return
         seen: dict[int, tuple[int, float]] = {}
+        self._summing = True
         while True:
             if time.monotonic() - self._last_beat > 4 * _BEAT_SECONDS:  # the whole job was paused
                 seen.clear()
             self.beat()
-            try:
-                work.wait(timedelta(seconds=_BEAT_SECONDS))
+            if _completes(work, tensor):
+                work.wait()  # which raises its error, if it has one
+                self._summing = False
                 return
-            except RuntimeError:
-                if work.is_completed():
-                    work.wait()
-                    return
             self._pass_on_failures()
             for rank, beats in self._beats().items():
                 if rank not in seen or seen[rank][0] != beats:
@@ -244,7 +277,8 @@ class Ranks(Group):
         except RankLost:
             raise
         except RuntimeError as error:  # a connection broke: those who still beat are not the cause
-            before, until = self._beats(), time.monotonic() + 4 * _BEAT_SECONDS
+            before = self._beats()
+            until = time.monotonic() + 4 * _BEAT_SECONDS
             while time.monotonic() < until:
                 self._pass_on_failures()
                 self.beat()
@@ -259,6 +293,19 @@ class Ranks(Group):
         for rank in self._beats():
             if self._store.check([f"failed/{rank}"]):
                 raise RankLost(self._store.get(f"failed/{rank}").decode())
+
+
+def _completes(work: Any, tensor: Tensor) -> bool:
+    """Waits a moment for a collective, and returns whether it is over."""
+    if tensor.is_cpu:
+        with suppress(RuntimeError):
+            work.wait(timedelta(seconds=_BEAT_SECONDS))
+        return work.is_completed()
+    # Under NCCL a `wait` that times out aborts the group, and one without a limit holds the card's stream for good.
+    deadline = time.monotonic() + _BEAT_SECONDS
+    while not work.is_completed() and time.monotonic() < deadline:
+        time.sleep(5e-5)
+    return work.is_completed()
 
 
 def _named(ranks: Sequence[int]) -> str:

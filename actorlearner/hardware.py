@@ -39,12 +39,13 @@ def memory() -> int:
     return min(limits)
 
 
-def device(name: str, option: str = "--device", local_rank: int = 0) -> torch.device:
-    """Finds and tries a device. A bare `cuda` is the card of this rank."""
+def device(name: str, option: str = "--device", turn: int = 0) -> torch.device:
+    """Finds and tries a device. With a bare `cuda`, ranks and actors take the cards in turn."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     try:
-        found = torch.device(f"cuda:{local_rank}" if name.lower() == "cuda" else name.lower())
+        card = f":{turn % max(1, torch.cuda.device_count())}" if name.lower() == "cuda" else ""
+        found = torch.device(name.lower() + card)
         torch.zeros(1, device=found).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = str(error).strip().splitlines()[0][:200]

@@ -29,7 +29,8 @@ def run(arguments: Namespace) -> int:
         raise UsageError(f"--give-up must be above 0, not {arguments.give_up}.")
     own = {"env": arguments.env} if arguments.env else {}
     if arguments.device:
-        own["actor_device"] = str(hardware.device(arguments.device))
+        hardware.device(arguments.device)  # refuses a wrong one now; the card is chosen once the actor has its id
+        own["actor_device"] = arguments.device
     key = keys.read(arguments.key, "actor") if arguments.key else None
     allowed = tuple(arguments.allow) if arguments.env else None
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))

@@ -95,13 +95,13 @@ def start(
     scored = known.get("eval_every") or known.get("test_episodes")
     if scored or (mode == "train" and (known.get("actors") != 0 or known.get("learners", 1) > 1)):
         processes.preload(PRELOAD, pristine=pristine)  # before this process imports torch
-    from actorlearner.launch.cluster.ranks import launch
+    from actorlearner.launch.cluster.ranks import launched
 
     if not resume and _restarted(options.get("run_dir")):
         options = options | {"resume_if_exists": True}
-    outcome = launch(Request(options, mode, resume, callbacks, known.get("learners")))
-    if outcome.rank == 0 and (resume or options.get("run_dir")):  # or else it would start anew
-        slurm.requeue_if_due(outcome.summary.get("signal"))
+    with launched(Request(options, mode, resume, callbacks, known.get("learners"))) as outcome:
+        if outcome.rank == 0 and (resume or options.get("run_dir")):  # or else it would start anew
+            slurm.requeue_if_due(outcome.summary.get("signal"))
     return outcome
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -13,7 +14,7 @@ from actorlearner import hardware, imports
 from actorlearner.algorithms.optimiser import Diverged
 from actorlearner.envs.stalls import InlineGuard
 from actorlearner.errors import RunFailed
-from actorlearner.group import Group
+from actorlearner.group import Group, RankLost
 from actorlearner.launch.local.evaluator import Evaluator
 from actorlearner.launch.local.signals import Signals
 from actorlearner.launch.plan import Plan
@@ -26,6 +27,7 @@ from actorlearner.runs.bottleneck import Setup
 from actorlearner.runs.checkpointing import Checkpointer
 from actorlearner.runs.folder import Folder
 from actorlearner.runs.hooks import Hooks, Profiling, WaitingNotice
+from actorlearner.runs.process_list import ProcessList
 from actorlearner.runs.progress import Progress
 from actorlearner.runs.reporting import Callbacks, Evaluation, Reporter
 from actorlearner.runs.writer import RunWriter
@@ -40,7 +42,8 @@ def run_rank(
 ) -> tuple[Path, dict[str, Any]]:
     """Returns the run's folder and its summary. `held` is that folder, if it exists already and this is rank 0."""
     config = plan.config
-    device = hardware.device(config.compute.device, local_rank=local_rank)
+    device = hardware.device(config.compute.device, turn=local_rank)
+    group.use_device(device)
     with ExitStack() as outer, ExitStack() as actors:
         outer.enter_context(hardware.computing(config.compute.threads))
         outer.enter_context(hardware.kernels(config.compute, device))
@@ -48,18 +51,12 @@ def run_rank(
             trainer = Trainer(config, first_policy(plan), device, group)
             if plan.checkpoint:
                 trainer.load_state_dict(plan.checkpoint)
-        factory = SourceFactory(plan, trainer, actors)
+        factory = SourceFactory(plan, trainer, actors, lambda: signals.received)
         pids = group.gather(os.getpid())  # every rank has passed its checks
         writer = _open_writer(plan, trainer, held, outer) if group.rank == 0 else None
         path = Path(group.broadcast(writer and os.path.abspath(writer.folder.path)))
         profile_folder = path / "profile" if config.run.profiled else None
-
-        def announce(actor_pids: list[int]) -> None:
-            if writer:
-                ranks = {"ranks": pids} if group.size > 1 else {}
-                writer.note("processes.json", {"learner": os.getpid(), "actors": actor_pids, **ranks})
-
-        announce([])
+        process_list = ProcessList(group, pids, writer)
         progress = Progress(config.run, plan.checkpoint and plan.checkpoint["run"], lambda: signals.received)
         evaluator = None
         if writer and config.evaluation.wanted:
@@ -68,7 +65,9 @@ def run_rank(
         plan.forget_checkpoint()
         name = f"rank-{group.rank}-learner" if group.rank else "learner"
         profile = profiles.Profile(profile_folder, name, config.run, progress.version, trace=True)
-        source, checkpointer, failure = Source(), None, None
+        source = Source()
+        checkpointer = None
+        failure: BaseException | None = None
 
         def abandon(stuck: RunFailed) -> None:
             """Saves from another thread, for an inline env that will never let this one go on."""
@@ -81,11 +80,12 @@ def run_rank(
         on_main_thread = threading.current_thread() is threading.main_thread()
         guard = partial(InlineGuard, imports.name_of(config.env.env), lambda: signals.received, abandon)
         try:
-            source = factory.start(profile_folder, announce, progress.version, guard)
+            source = factory.start(profile_folder, process_list.set_actors, progress.version, guard)
             reporter = Reporter(progress, trainer, source, writer)
             checkpointer = Checkpointer(progress, trainer, reporter, writer)
             hooks = [
                 *([Evaluation(evaluator, reporter, progress, group)] if evaluator else []),
+                process_list,
                 reporter,
                 checkpointer,
                 Callbacks(callbacks, reporter, progress, group),
@@ -94,6 +94,9 @@ def run_rank(
             ]
             with closing(profile):
                 learn(source, trainer, group, progress, Hooks(hooks))
+        except RankLost as error:
+            hint = f"Go on with `actorlearner resume {shlex.quote(str(writer.folder.path if writer else path))}`."
+            failure = error if "actorlearner resume" in str(error) else RankLost(f"{error} {hint}")
         except BaseException as error:
             failure = error
         progress.rollouts.by_rank[group.rank] = source.counts(progress.version - progress.rollouts.first_version)

@@ -38,7 +38,9 @@ log = logging.getLogger(__name__)
 class SourceFactory:
     """Checks the memory and binds the socket; `start` starts the rest. `stack` closes all that it opens."""
 
-    def __init__(self, plan: Plan, trainer: Trainer, stack: ExitStack) -> None:
+    def __init__(self, plan: Plan, trainer: Trainer, stack: ExitStack, signal: Callable[[], int]) -> None:
+        """`signal` returns the signal that is stopping the run, or 0."""
+        self._signal = signal
         self._plan = plan
         self._trainer = trainer
         self._stack = stack
@@ -49,6 +51,7 @@ class SourceFactory:
         self._local = config.actor.actors if plan.mode == "train" else 0
         self._spec = trainer.policy.rollout_spec(config.actor.rollout_length, config.actor.envs_per_actor)
         self._check_memory()
+        processes.reserve_files(self._local)
         self._listener: sockets.Listener | None = None
         if self._has_own and config.actor.actors:
             self._listener, self._start_actor = self._listen()
@@ -136,7 +139,9 @@ class SourceFactory:
         address = listener.local or listener.address or ""
         actor = Actor(address, profile=profile, own=config.options(), registration=self._plan.registration)
         start = self._start_actor
-        supervisor = Supervisor(lambda number: start(replace(actor, id=number)), config, queuer.members, on_change)
+        supervisor = Supervisor(
+            lambda number: start(replace(actor, id=number)), config, queuer.members, on_change, self._signal
+        )
         stack.callback(supervisor.close)
         stack.callback(lambda: queuer.close(self.finished))
         stack.callback(supervisor.stand_down)

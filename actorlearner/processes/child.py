@@ -33,6 +33,7 @@ class Ending:
 
     how: str
     error: UsageError | RunFailed | None = None
+    exitcode: int | None = None
 
     def describe(self, who: str) -> str:
         """Returns a sentence that starts with `who`."""

@@ -9,8 +9,10 @@ import sys
 import threading
 import time
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
 from multiprocessing.connection import Connection
@@ -28,9 +30,17 @@ START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 _AMPLE_FILES = 8192
 _SERVE = "import sys; sys.path[:] = sys.argv[5:]; from actorlearner.processes.server import main; main(*sys.argv[1:5])"
 
-_lock = threading.RLock()
-_servers: dict[tuple[int, str], Connection] = {}  # by this process's id, which a fork changes, and preloaded module
-_leftovers: list[str] = []
+
+@dataclass
+class _Servers:
+    """Holds this process's servers. A forked copy of the process starts with none."""
+
+    lock: AbstractContextManager = field(default_factory=threading.RLock)
+    by_module: dict[str, Connection] = field(default_factory=dict)
+    leftovers: list[str] = field(default_factory=list)
+
+
+_servers: defaultdict[int, _Servers] = defaultdict(_Servers)  # by process id
 _interpreters: list[subprocess.Popen[Any]] = []  # kept, since Popen warns if it is dropped while it runs
 
 
@@ -78,7 +88,7 @@ class Process(Child):
         self.connection, their_connection = multiprocessing.Pipe()
         self.sentinel = self._status.fileno()  # readable once the child has failed or ended
         try:
-            with _lock, their_status, their_connection:
+            with _servers[os.getpid()].lock, their_status, their_connection:
                 server = preload(module)
                 server.send(name)
                 for theirs in (their_status, their_connection):
@@ -104,10 +114,12 @@ class Process(Child):
             else:
                 self._error = message
         if self._exitcode >= 0:
-            return Ending(f"exited with status {self._exitcode}.", self._error)
+            return Ending(f"exited with status {self._exitcode}.", self._error, self._exitcode)
         name = next((known.name for known in signal.Signals if known == -self._exitcode), "a signal")
         frames = [line for line in self._dump.splitlines() if line.startswith("  File ")][:3]
-        return Ending("\n".join([f"was killed by {name}{', in:' if frames else '.'}", *frames]), self._error)
+        return Ending(
+            "\n".join([f"was killed by {name}{', in:' if frames else '.'}", *frames]), self._error, self._exitcode
+        )
 
     def terminate(self) -> None:
         self._signal(signal.SIGTERM)
@@ -169,33 +181,32 @@ def preload(module: str, pristine: bool = False) -> Connection:
     A `pristine` process has run no code of the user's. It imports the module itself and the server is a copy of it, so
     that torch is in memory only once.
     """
-    with _lock:
-        key = os.getpid(), module
-        if key not in _servers or _servers[key].poll():  # a server sends nothing, so this one has died
+    servers = _servers[os.getpid()]
+    with servers.lock:
+        if module not in servers.by_module or servers.by_module[module].poll():  # it sends nothing, so it has died
             copy = pristine and START_METHOD == "fork" and "torch" not in sys.modules and threading.active_count() == 1
-            _servers[key] = _fork_server(module) if copy else _spawn_server(module)
-            _servers[key].send(_leftovers)
-        return _servers[key]
+            servers.by_module[module] = _fork_server(module) if copy else _spawn_server(module)
+            servers.by_module[module].send(servers.leftovers)
+        return servers.by_module[module]
 
 
 @contextmanager
 def removed_if_killed(*paths: str) -> Iterator[None]:
     """Has a server remove these files and folders if this process dies within the block."""
+    servers = _servers[os.getpid()]
 
-    def announce() -> None:
-        for module in [module for pid, module in _servers if pid == os.getpid()] or [__name__]:
-            preload(module).send(_leftovers)
+    def announce(change: Callable[[str], None]) -> None:
+        with servers.lock:
+            for path in paths:
+                change(path)
+            for module in list(servers.by_module) or [__name__]:
+                preload(module).send(servers.leftovers)
 
-    with _lock:
-        _leftovers.extend(paths)
-        announce()
+    announce(servers.leftovers.append)
     try:
         yield
     finally:
-        with _lock:
-            for path in paths:
-                _leftovers.remove(path)
-            announce()
+        announce(servers.leftovers.remove)
 
 
 def _fork_server(module: str) -> Connection:

@@ -103,7 +103,7 @@ def test_slurm_variables_alone_start_no_ranks_and_a_missing_rank_is_named(comman
 
 @pytest.mark.slow
 def test_a_stuck_rank_ends_a_job_whose_ranks_were_started_apart(commands, machines, tmp_path):
-    job = {"WORLD_SIZE": "2", "MASTER_ADDR": machines[0].address, "MASTER_PORT": "29500", "GLOO_SOCKET_IFNAME": "wire"}
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": machines[0].address, "MASTER_PORT": "29500"}
     line = f"train {ENDLESS} --rank-timeout 8 --run-dir run"
     first, second = (commands.start(line, prefix=each.prefix, RANK=str(n), **job) for n, each in enumerate(machines))
     until(lambda: metrics(tmp_path / "run"), lambda: first.output)
@@ -114,7 +114,7 @@ def test_a_stuck_rank_ends_a_job_whose_ranks_were_started_apart(commands, machin
 def test_torchrun_restarts_a_job_from_its_checkpoint(commands, machines, tmp_path):
     torchrun = f"-m torch.distributed.run --nproc-per-node 2 --max-restarts 1 --master-port {free_port()}"
     line = f"{torchrun} -m actorlearner train {ENDLESS} --checkpoint-seconds 0.2 --report-seconds 0.2 --run-dir run"
-    command = commands.program(*machines[0].prefix, sys.executable, *line.split(), GLOO_SOCKET_IFNAME="lo")
+    command = commands.program(*machines[0].prefix, sys.executable, *line.split())
     until(lambda: list(tmp_path.glob("run/checkpoints/step-*")), lambda: command.output)
     os.kill(int((tmp_path / "rank-1.pid").read_text()), signal.SIGKILL)
     command.says("resuming from")

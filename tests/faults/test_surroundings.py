@@ -70,6 +70,6 @@ def test_an_env_that_segfaults_is_blamed_with_its_line(train, messages):
 
 @pytest.mark.parametrize("backend", ["sync", "process"])
 def test_an_env_may_start_a_process_whose_target_is_in_its_own_file(train, tmp_path, backend):
-    (tmp_path / "simulated.py").write_text(OWN_PROCESS)
-    result = train(env=f"{tmp_path}/simulated.py:Simulated", env_backend=backend, actors=1, envs_per_actor=1, steps=64)
+    (file := tmp_path / f"simulated_{backend}.py").write_text(OWN_PROCESS)
+    result = train(env=f"{file}:Simulated", env_backend=backend, actors=1, envs_per_actor=1, steps=64)
     assert (result.stop_reason, result.actor_restarts) == ("steps", 0)

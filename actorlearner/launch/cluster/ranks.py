@@ -13,11 +13,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
-import torch
 from rich.console import Console
 from torch import distributed as dist
 
-from actorlearner import hardware, imports, processes
+from actorlearner import imports, processes
 from actorlearner.config import loading
 from actorlearner.config.schema import ClusterConfig, Config, plain
 from actorlearner.errors import RunFailed, UsageError
@@ -35,6 +34,7 @@ from actorlearner.runs.console import print_messages
 from actorlearner.spaces import Spaces
 
 log = logging.getLogger(__name__)
+_SUSPECT_SECONDS = 5.0  # that a silent rank 0 is waited for, when it may be the rank that was lost
 
 
 class RankInfo(NamedTuple):
@@ -48,17 +48,25 @@ class RankInfo(NamedTuple):
 
 def launch(request: Request, signals: Signals | None = None) -> Outcome:
     """Runs this process's rank of a job. A caller may pass `signals` to stop the run by means of its own."""
+    with launched(request, signals) as outcome:
+        return outcome
+
+
+@contextmanager
+def launched(request: Request, signals: Signals | None = None) -> Iterator[Outcome]:
+    """Does what `launch` does, and then runs the block, before the ranks part."""
     print_messages(request.options.get("quiet", False))
     with ExitStack() as stack:
         if info := _rank_info(request):
-            return _join(request, info, stack, signals)
+            yield _join(request, info, stack, signals)
+            return
         plan, held = make_plan(request, stack)
         print_messages(plan.config.run.quiet)
         # Exiting at once would cost a notebook its kernel, and every variable in it.
         second_exits = "SLURM_STEP_ID" not in os.environ and not Console().is_jupyter
         signals = signals or stack.enter_context(Signals(second_exits))
         group = stack.enter_context(_local_ranks(plan)) if plan.config.cluster.learners > 1 else Group()
-        return Outcome(*run_rank(plan, group, held, signals, 0, request.callbacks))
+        yield Outcome(*run_rank(plan, group, held, signals, 0, request.callbacks))
 
 
 def _rank_info(request: Request) -> RankInfo | None:
@@ -84,8 +92,8 @@ def _join(request: Request, info: RankInfo, stack: ExitStack, signals: Signals |
     options = {**request.options, "learners": info.size}
     timeout = options.get("rank_timeout", ClusterConfig.rank_timeout)
     home = folder.home_of(Path(options.get("run_dir") or request.resume or "runs").expanduser(), checked=False)
-    store = stores.from_environment(info.rank, home, timeout)
-    group = stack.enter_context(_joined_group(store, info.rank, info.size, timeout))
+    store, host = stores.from_environment(info.rank, home, timeout)
+    group = stack.enter_context(_joined_group(store, host, info.rank, info.size, timeout))
     stores.forget_address(home)
     print_messages(options.get("quiet", False), info.rank)
     with group.without_timeout():
@@ -103,33 +111,38 @@ def _join(request: Request, info: RankInfo, stack: ExitStack, signals: Signals |
         plan = Plan(
             Config.of(complete(loading.restore(told[0]) | objects)), Spaces.rebuild(told[1]), told[2], path, saved
         )
-    card = info.local_rank if torch.cuda.device_count() > 1 else 0  # a scheduler may show each task only its own
-    return Outcome(*run_rank(plan, group, held, signals, card, request.callbacks), info.rank)
+    return Outcome(*run_rank(plan, group, held, signals, info.local_rank, request.callbacks), info.rank)
 
 
 @contextmanager
-def _joined_group(store: dist.Store, rank: int, size: int, timeout: float) -> Iterator[Group]:
-    with closing(Ranks(store, rank, size, timeout, log.info)) as group, watched(group):
+def _joined_group(store: dist.Store, host: str, rank: int, size: int, timeout: float) -> Iterator[Group]:
+    """Tells the other ranks of a failure. Rank 0 leaves first, since a launcher may kill all ranks when one exits."""
+    patience = timeout
+    with closing(Ranks(store, host, rank, size, timeout, log.info)) as group, watched(group):
         try:
             yield group
+        except RankLost as error:
+            group.fail(str(error))
+            patience = _SUSPECT_SECONDS
+            raise
         except BaseException as error:
             text = str(error) if isinstance(error, RunFailed | UsageError) else traceback.format_exc()
-            group.fail(text if isinstance(error, RankLost) else f"rank {rank} failed: {text}")
+            group.fail(f"rank {rank} failed: {text}")
             raise
+        finally:
+            if rank:
+                group.await_rank_0(patience)
 
 
 @contextmanager
 def _local_ranks(plan: Plan) -> Iterator[Group]:
     """Starts the other ranks as children of this process, which is rank 0. They talk over loopback."""
     cluster = plan.config.cluster
-    hardware.device(plan.config.compute.device, f"rank {cluster.learners - 1}'s --device", cluster.learners - 1)
-    if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
     store = stores.serve("127.0.0.1", cluster.rank_timeout)
     start = partial(processes.Process, _local_rank, replace(plan, checkpoint=None), store.port, module=PRELOAD)
     children = [start(rank, name=f"rank-{rank}", foreground=True) for rank in range(1, cluster.learners)]
     try:
-        with _joined_group(store, 0, cluster.learners, cluster.rank_timeout) as group:
+        with _joined_group(store, "127.0.0.1", 0, cluster.learners, cluster.rank_timeout) as group:
             yield group
     finally:
         for child in children:
@@ -140,11 +153,16 @@ def _local_ranks(plan: Plan) -> Iterator[Group]:
 
 
 def _local_rank(connection: Connection, plan: Plan, port: int, rank: int) -> None:
-    """Runs a rank other than 0. Its errors reach the user through rank 0."""
+    """Runs a rank other than 0. Its errors reach the user through rank 0, unless that is what has died."""
     print_messages(plan.config.run.quiet or plan.mode == "train", rank)
     cluster = plan.config.cluster
     with Signals(second_exits=False) as signals:
         plan = replace(plan, checkpoint=checkpoints.read(plan.checkpoint_path) if plan.checkpoint_path else None)
         store = stores.reach("127.0.0.1", port, cluster.rank_timeout)
-        with _joined_group(store, rank, cluster.learners, cluster.rank_timeout) as group:
-            run_rank(plan, group, None, signals, rank)
+        try:
+            with _joined_group(store, "127.0.0.1", rank, cluster.learners, cluster.rank_timeout) as group:
+                run_rank(plan, group, None, signals, rank)
+        except RankLost as error:
+            if rank == 1 and connection.poll():  # rank 0 sends nothing, so its end has closed
+                print(f"error: {error}", file=sys.stderr)
+            raise

@@ -14,6 +14,7 @@ from torch import distributed as dist
 from actorlearner.errors import UsageError
 from actorlearner.group import RankLost
 from actorlearner.runs import files
+from actorlearner.transport import routes
 
 log = logging.getLogger(__name__)
 
@@ -37,29 +38,29 @@ def reach(host: str, port: int, timeout: float, serves: bool = False) -> dist.TC
         raise RankLost(f"{cause} ({str(error).splitlines()[0][:200]})") from None
 
 
-def from_environment(rank: int, home: Path, timeout: float) -> dist.Store:
-    """Finds the store at MASTER_ADDR. Under a bare srun, rank 0 leaves its address in the folder `home`."""
+def from_environment(rank: int, home: Path, timeout: float) -> tuple[dist.Store, str]:
+    """Returns the store and its host, which is MASTER_ADDR. Under a bare srun, rank 0 leaves its address in `home`."""
     variables = os.environ
     if "MASTER_ADDR" in variables and "MASTER_PORT" in variables:
         host, port = variables["MASTER_ADDR"], int(variables["MASTER_PORT"])
         if rank:
             log.info(f"rank {rank} is looking for rank 0 at {host}:{port}")
         store = reach(host, port, timeout, rank == 0 and variables.get("TORCHELASTIC_USE_AGENT_STORE") != "True")
-        return dist.PrefixStore(f"actorlearner/{variables.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        return dist.PrefixStore(f"actorlearner/{variables.get('TORCHELASTIC_RESTART_COUNT', 0)}", store), host
     note = _address_file(home)
     if rank == 0:
         address = _own_address()
         store = serve(address if address == "127.0.0.1" else "", timeout)
         home.mkdir(parents=True, exist_ok=True)
         files.write_text(note, f"{address} {store.port}")
-        return store
+        return store, "127.0.0.1"
     log.info(f"rank {rank} is looking for rank 0's address in {note}")
     deadline = time.monotonic() + timeout
     while time.monotonic() < deadline:
         with suppress(FileNotFoundError):
             if note.name in os.listdir(home):  # listing it refreshes what NFS has cached
                 host, number = note.read_text().split()
-                return reach(host, int(number), timeout)
+                return reach(host, int(number), timeout), host
         time.sleep(0.2)
     raise RankLost(f"rank 0 is missing after {timeout:g} s, or {home} is not on a file system that all nodes share.")
 
@@ -76,11 +77,10 @@ def _address_file(home: Path) -> Path:
 
 
 def _own_address() -> str:
-    """Returns this node's address on the way to the node where srun runs. Connecting a UDP socket sends nothing."""
+    """Returns this node's address on the way to the node where srun runs."""
     if os.environ.get("SLURM_NNODES", "1") == "1":
         return "127.0.0.1"
-    with suppress(KeyError, OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
-        probe.connect((os.environ["SLURM_LAUNCH_NODE_IPADDR"], 9))
-        if not (address := probe.getsockname()[0]).startswith("127."):
+    with suppress(KeyError, OSError):
+        if not routes.is_loopback(address := routes.address_towards(os.environ["SLURM_LAUNCH_NODE_IPADDR"])):
             return address
     return socket.gethostname()

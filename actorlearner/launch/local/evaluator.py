@@ -138,7 +138,7 @@ class Evaluator:
             self._result = answers[0], b"".join(answers[1:])
         if stuck:
             self._warn(f"the {name} was ended after {timeout:g} s without a step")
-        elif (ending := child.wait()) and (ending.error or not (answers or self._cancelled.is_set())):
+        elif (ending := child.wait()) and (ending.error or not (answers or self._cancelled.is_set() or self._signal())):
             what = f"the {name}'s video" if answers else f"the {name}"
             self._warn(f"{what} failed: {ending.error or ending.describe('its process')}")
 

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from signal import SIGTERM
 
 from actorlearner import processes
 from actorlearner.config.schema import Config
@@ -28,7 +29,12 @@ class SupervisedActor:
 
 class Supervisor:
     def __init__(
-        self, start: Callable[[int], Child], config: Config, members: Members, on_change: Callable[[list[int]], None]
+        self,
+        start: Callable[[int], Child],
+        config: Config,
+        members: Members,
+        on_change: Callable[[list[int]], None],
+        signal: Callable[[], int],
     ) -> None:
         """Starts each actor by calling `start` with its id. `on_change` is told the local ones' process ids."""
         self.restarts = 0
@@ -37,6 +43,7 @@ class Supervisor:
         self._config = config
         self._members = members
         self._on_change = on_change
+        self._signal = signal
         self._closing = threading.Event()
         self._actors = [self._launch(number, 0) for number in range(config.actor.actors)]
         self._announce()
@@ -94,6 +101,12 @@ class Supervisor:
 
     def _replace(self, number: int, actor: SupervisedActor, ending: Ending) -> None:
         processes.end([actor.child])
+        if (
+            ending.exitcode == 128 + SIGTERM
+        ):  # a scheduler signals every process, and may not have come to the learner yet
+            self._closing.wait(0.3)
+        if self._signal():
+            return self._closing.set()
         delivered = self._members.delivered.get(number, 0) > actor.started
         quick = not delivered or (ending.error and time.monotonic() - actor.started < _SETTLED_SECONDS)
         failures = actor.failures + 1 if quick else 0
