@@ -1,0 +1,93 @@
+// One step of acting: normalise, run the network, draw actions, and score them.
+
+#define LARGEST_OUTPUT 1e15f
+
+// Returns 64 random bits (SplitMix64; Steele et al. 2014).
+INLINE uint64_t random_bits(uint64_t *state) {
+    uint64_t z = *state += 0x9e3779b97f4a7c15u;
+    z = (z ^ (z >> 30)) * 0xbf58476d1ce4e5b9u;
+    z = (z ^ (z >> 27)) * 0x94d049bb133111ebu;
+    return z ^ (z >> 31);
+}
+
+// Draws numbers that lie strictly between 0 and 1.
+static void draw_uniform(Line out, uint64_t *state, const Rows *rows) {
+    for (Size r = 0; r < rows->width; r += 2) {
+        uint64_t bits = random_bits(state);
+        out[r] = ((float)(int32_t)(bits >> 41) + 0.5f) * 0x1p-23f;
+        out[r + 1] = ((float)(int32_t)(bits & 0x7fffff) + 0.5f) * 0x1p-23f;
+    }
+}
+
+// Draws standard normal numbers (Box and Muller 1958).
+static void draw_normal(Line out, uint64_t *state, const Rows *rows) {
+    draw_uniform(out, state, rows);
+    for (Size r = 0; r < rows->width; r += 2) {
+        float radius = sqrtf(-2 * logarithm(out[r])), angle = 6.28318531f * out[r + 1];
+        out[r] = radius * cosf(angle);
+        out[r + 1] = radius * sinf(angle);
+    }
+}
+
+// With Gumbel noise added, the largest logit is a draw from their softmax. A row that explores keeps only the noise.
+static void draw_choices(const Act *call, const Line *outputs, Line *noisy, const Rows *rows) {
+    const Head *head = &call->head;
+    Line of_logit, of_noise, uniform, best;
+    EACH_ROW(r, rows) of_logit[r] = of_noise[r] = 1;
+    if (call->epsilon) {
+        gather(of_noise, call->epsilon, 1, rows);
+        draw_uniform(uniform, call->random, rows);
+        EACH_ROW(r, rows) of_noise[r] = uniform[r] < of_noise[r] ? 1.0f : 0.0f, of_logit[r] = 1 - of_noise[r];
+    }
+    for (Size j = 0; j < head->logits; j++) {
+        draw_uniform(uniform, call->random, rows);
+        EACH_ROW(r, rows) noisy[j][r] = of_logit[r] * outputs[j][r] - of_noise[r] * logarithm(-logarithm(uniform[r]));
+    }
+    fill_illegal(head, noisy, call->mask, ILLEGAL, rows);
+    for (Size c = 0, first = 0; c < head->choices; first += head->sizes[c++]) {
+        argmax(best, noisy + first, head->sizes[c], rows);
+        for (Size r = 0; r < rows->count; r++) call->discrete[rows->index[r] * head->choices + c] = (int64_t)best[r];
+    }
+}
+
+static void draw_means(const Act *call, const Line *means, const Rows *rows) {
+    for (Size m = 0; m < call->head.means; m++) {
+        Line action;
+        float std = call->epsilon ? 0 : exponential(log_std_of(&call->head, m));
+        draw_normal(action, call->random, rows);
+        EACH_ROW(r, rows) action[r] = means[m][r] + std * action[r];
+        scatter(call->continuous + m, call->head.means, action, rows);
+    }
+}
+
+static void act_on_block(const Act *call, const Pass *pass, Score *score, const Rows *rows) {
+    const Head *head = &call->head;
+    Line *y = pass->outputs;
+    network_forward(&call->network, POLICY, call->obs, pass, rows);
+    // A policy that has diverged must still act inside the space.
+    for (Size j = 0; j < head_outputs(head); j++)
+        EACH_ROW(r, rows) y[j][r] = y[j][r] == y[j][r] ? clamp(y[j][r], -LARGEST_OUTPUT, LARGEST_OUTPUT) : 0.0f;
+    draw_choices(call, y, score->log_probs, rows);
+    draw_means(call, y + head->logits, rows);
+    if (call->epsilon) memset(score->log_prob, 0, sizeof(Line));
+    else head_score(head, y, &(Actions){call->discrete, call->continuous, call->mask}, score, rows);
+    scatter(call->log_prob, 1, score->log_prob, rows);
+}
+
+int act(const Act *call) {
+    if (!head_fits(&call->head) || !network_fits(&call->network, &call->head, 0)) return BAD_SHAPE;
+    Arena arena = {0};
+    Pass pass;
+    Score score;
+    Rows rows;
+    pass_allocate(&pass, &arena, &call->network, &call->head);
+    score_allocate(&score, &arena, &call->head);
+    uint64_t mode = flush_denormals();
+    for (Size block = 0; !arena.failed && block * BLOCK < call->slots; block++) {
+        select_rows(&rows, NULL, 0, call->slots, block);
+        act_on_block(call, &pass, &score, &rows);
+    }
+    set_float_mode(mode);
+    release(&arena);
+    return arena.failed ? NO_MEMORY : OK;
+}

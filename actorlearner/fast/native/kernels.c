@@ -1,0 +1,33 @@
+// The whole library is this one unit, compiled once for each instruction set. Each file uses only those above it.
+//
+// Work is done on blocks of BLOCK rows, stored as [features, BLOCK]. A block stays in the cache from the first layer
+// to the last gradient, vectors run along its rows whatever the widths are, and weights are read where torch has them.
+
+#include "kernels.h"
+
+#include <math.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+// clang-format off
+#include "cpu.c"
+#include "maths.c"
+#include "arena.c"
+#include "team.c"
+#include "block.c"
+#include "matmul.c"
+#include "product.c"
+#include "activations.c"
+#include "mlp.c"
+#include "network.c"
+#include "head.c"
+#include "act.c"
+#include "optimiser.c"
+#include "trainer.c"
+#include "returns.c"
+#include "objective.c"
+#include "actor_critic.c"
+#include "q_learning.c"

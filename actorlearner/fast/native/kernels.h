@@ -1,0 +1,221 @@
+// Everything that Python passes to the kernels.
+//
+// binding.py reads this file, so keep to one field a line. The shape after a pointer is checked against the array
+// that Python gives, and may name the struct's other fields. Only a pointer marked "or NULL" may be left out.
+
+#include <stdbool.h>
+#include <stdint.h>
+
+typedef int64_t Size;
+
+enum Status { OK, NO_MEMORY, BAD_SHAPE, BAD_ACTION, BAD_INDEX, INTERRUPTED };
+enum Activation { TANH, RELU, ELU, GELU, SILU, LEAKY_RELU };
+enum Encoding { SCALED, ONE_HOT };
+enum Rule { ADAM, ADAMW, RMSPROP };
+enum Surrogate { POLICY_GRADIENT, CLIPPED };
+enum Estimator { GAE, VTRACE };
+
+// Replaces `count` floats or doubles by their sums over all ranks. Returns false if that failed.
+typedef bool (*AllReduce)(void *values, Size count, bool doubles);
+
+// How the columns of an observation become the network's inputs.
+typedef struct {
+    Size columns;
+    Size features;
+    const int64_t *source;    // [features] the column that each feature is made from
+    const int64_t *encoding;  // [features]
+    const float *offset;      // [features] SCALED subtracts it, and ONE_HOT compares with it
+    const float *scale;       // [features]
+    const float *limit;       // [features] of a SCALED feature's size
+} Inputs;
+
+typedef struct {
+    Size inputs;
+    Size outputs;
+    float *weight;   // [outputs, inputs]
+    float *bias;     // [outputs]
+    Size weight_at;  // where its gradient lies in the optimiser's
+    Size bias_at;
+} Layer;
+
+// Every layer but the last is followed by the activation.
+typedef struct {
+    Size depth;
+    const Layer *layers;  // [depth]
+    int activation;
+} Mlp;
+
+// The towers' outputs, one after the other, are the logits, the means and the value.
+typedef struct {
+    Inputs inputs;
+    Size tower_count;
+    const Mlp *towers;  // [tower_count]
+} Network;
+
+// Independent categorical choices, and a diagonal Gaussian.
+typedef struct {
+    Size choices;
+    Size logits;
+    Size means;
+    const int64_t *sizes;  // [choices]
+    const float *log_std;  // [means]
+    Size log_std_at;
+    float log_std_min;
+    float log_std_max;
+} Head;
+
+typedef struct {
+    Size size;
+    float *values;  // [size]
+    float *first;   // [size] or NULL, Adam's first moment
+    float *second;  // [size]
+    float *step;    // [1]
+} Parameter;
+
+// The gradient is one flat array, in the order of the parameters.
+typedef struct {
+    Size count;
+    Size size;
+    const Parameter *parameters;  // [count]
+    int rule;
+    double lr;
+    double beta1;
+    double beta2;  // RMSprop's alpha too
+    double eps;
+    double weight_decay;
+    double max_norm;       // infinite for no clipping
+    AllReduce all_reduce;  // NULL with one rank
+} Optimiser;
+
+typedef struct {
+    Network network;
+    Head head;
+    Size slots;
+    const float *obs;      // [slots, network.inputs.columns]
+    const bool *mask;      // [slots, head.logits] or NULL
+    const float *epsilon;  // [slots] or NULL, the chance of a random action in place of the best; NULL samples
+    uint64_t *random;      // [1] the generator's state
+    int64_t *discrete;     // [slots, head.choices]
+    float *continuous;     // [slots, head.means]
+    float *log_prob;       // [slots]
+} Act;
+
+// The loss of an actor-critic, and the steps that it is computed on.
+typedef struct {
+    Head head;
+    Size steps;
+    const int64_t *discrete;  // [steps, head.choices]
+    const float *continuous;  // [steps, head.means]
+    const bool *mask;         // [steps, head.logits] or NULL
+    const float *behaviour;   // [steps] log-probabilities
+    const bool *counted;      // [steps]
+    float *old_values;        // [steps] as the update began
+    float *targets;           // [steps]
+    float *advantages;        // [steps]
+    int surrogate;
+    float clip;
+    float value_clip;  // infinite for none
+    float value_coef;
+    float entropy_coef;
+    bool normalise_advantages;
+    float advantage_floor;
+} Objective;
+
+// What is reported of each gradient step, and of each update.
+enum Figure { POLICY_LOSS, VALUE_LOSS, ENTROPY, APPROXIMATE_KL, CLIP_FRACTION, GRADIENT_NORM, FIGURES };
+enum Summary { STEPS_TAKEN, EXPLAINED_VARIANCE, BEHAVIOUR_KL, SUMMARIES };
+
+typedef struct {
+    Network network;
+    Optimiser optimiser;
+    Objective objective;
+    Size threads;
+    Size length;
+    Size slots;
+    Size finals;
+    const float *obs;            // [length + 1, slots, network.inputs.columns]
+    const float *final_obs;      // [finals, network.inputs.columns]
+    const int64_t *final_index;  // [finals, 2]
+    const float *reward;         // [length, slots]
+    const bool *terminated;      // [length, slots]
+    const bool *truncated;       // [length, slots]
+    const bool *valid;           // [length, slots]
+    int estimator;
+    float gamma;
+    float lam;
+    float rho_max;
+    float c_max;
+    Size epochs;
+    Size minibatches;
+    Size shuffled;
+    const int64_t *order;  // [epochs, shuffled] or NULL, for one gradient step on all steps
+    float kl_limit;        // infinite for none
+    double *figures;       // [epochs * minibatches, FIGURES]
+    double *summary;       // [SUMMARIES]
+} ActorCriticUpdate;
+
+// One minibatch, for a network that runs in torch.
+typedef struct {
+    Objective objective;
+    Size count;
+    const int64_t *index;     // [count] of the objective's steps
+    const float *outputs;     // [objective.head.logits + objective.head.means, count]
+    const float *values;      // [count]
+    float *gradient;          // [objective.head.logits + objective.head.means + 1, count] of the outputs and values
+    float *log_std_gradient;  // [objective.head.means]
+    AllReduce all_reduce;
+    double *figures;  // [FIGURES]
+} ActorCriticLoss;
+
+enum QFigure { Q_LOSS, MEAN_Q, Q_GRADIENT_NORM, Q_FIGURES };
+
+// One gradient step on each of several sampled batches.
+typedef struct {
+    Network network;
+    Network target;
+    Head head;
+    Optimiser optimiser;
+    Size threads;
+    Size batches;
+    Size size;
+    const float *obs;        // [batches * size, network.inputs.columns]
+    const float *next_obs;   // [batches * size, network.inputs.columns]
+    const bool *next_mask;   // [batches * size, head.logits] or NULL
+    const int64_t *actions;  // [batches * size, head.choices]
+    const float *returns;    // [batches * size] the discounted rewards up to the bootstrap
+    const float *discounts;  // [batches * size] of the bootstrap, and 0 after a termination
+    const float *weights;    // [batches * size]
+    bool double_q;
+    bool duelling;
+    Size updates;  // taken before this call
+    Size target_period;
+    float *errors;    // [batches * size]
+    double *figures;  // [batches, Q_FIGURES]
+} QUpdate;
+
+// Clips a gradient that torch has computed, and applies it.
+typedef struct {
+    Optimiser optimiser;
+    float *gradient;  // [optimiser.size]
+    double *norm;     // [1]
+} OptimiserStep;
+
+// out = left @ right, where either factor may be stored transposed.
+typedef struct {
+    Size rows;
+    Size inner;
+    Size columns;
+    bool left_transposed;
+    bool right_transposed;
+    const float *left;   // [rows * inner]
+    const float *right;  // [inner * columns]
+    float *out;          // [rows, columns]
+} Product;
+
+// Each returns a Status.
+int act(const Act *call);
+int actor_critic_update(const ActorCriticUpdate *call);
+int actor_critic_loss(const ActorCriticLoss *call);
+int q_update(const QUpdate *call);
+int optimiser_step(const OptimiserStep *call);
+int product(const Product *call);

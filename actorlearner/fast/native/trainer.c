@@ -1,0 +1,91 @@
+// What every whole update shares: threads, the gradient, and the step that applies it.
+//
+// A batch's blocks are cut into shards, each with a gradient of its own. Those are summed in a fixed order, so that a
+// run gives the same bits every time.
+
+// Threads pay only above these many multiply-adds of a forward pass: for each part of a step, and in the whole call.
+#define LEAST_PART_WORK 200000
+#define LEAST_CALL_WORK 8000000
+
+typedef struct {
+    Team team;
+    Arena arena;
+    const Optimiser *optimiser;
+    Size shards;
+    float *gradients[MOST_THREADS];  // [optimiser.size] for each shard, and zero between steps
+    double squares[MOST_THREADS];    // of each part of the summed gradient
+    float factor;                    // of the step that is being applied; 0 drops it
+    uint64_t float_mode;
+} Trainer;
+
+// Returns how many threads pay for `steps` gradient steps on `rows` rows, whose blocks are each `splits` jobs.
+static Size threads_for(Size offered, Size weights, Size rows, Size steps, Size splits) {
+    if (weights * rows * steps < LEAST_CALL_WORK) return 1;
+    Size useful = least(divide_up(rows, BLOCK) * splits, weights * rows / LEAST_PART_WORK);
+    return most(1, least(least(offered, MOST_THREADS), useful));
+}
+
+static void trainer_start(Trainer *trainer, const Optimiser *optimiser, Size threads, Size shards) {
+    trainer->arena = (Arena){0};
+    trainer->optimiser = optimiser;
+    trainer->shards = shards;
+    for (Size shard = 0; shard < shards; shard++) {
+        trainer->gradients[shard] = allocate_floats(&trainer->arena, optimiser->size);
+        if (trainer->gradients[shard]) memset(trainer->gradients[shard], 0, optimiser->size * sizeof(float));
+    }
+    trainer->float_mode = flush_denormals();
+    team_start(&trainer->team, threads);
+}
+
+static void trainer_stop(Trainer *trainer) {
+    team_stop(&trainer->team);
+    set_float_mode(trainer->float_mode);
+    release(&trainer->arena);
+}
+
+// Returns the first of `count` things that belongs to `part` of `parts`.
+static Size share_start(Size count, Size part, Size parts) { return count * part / parts; }
+
+// Loops over the blocks of `count` rows that belong to one shard.
+#define EACH_BLOCK(block, count, shard, shards)                            \
+    for (Size block = share_start(divide_up(count, BLOCK), shard, shards); \
+         block < share_start(divide_up(count, BLOCK), (shard) + 1, shards); block++)
+
+static Size gradient_start(const Trainer *trainer, Size part) {
+    return share_start(trainer->optimiser->size, part, trainer->team.size);
+}
+
+static void sum_shards(void *context, Size part) {
+    Trainer *trainer = context;
+    Size start = gradient_start(trainer, part), stop = gradient_start(trainer, part + 1);
+    float *total = trainer->gradients[0];
+    for (Size shard = 1; shard < trainer->shards; shard++) {
+        float *own = trainer->gradients[shard];
+        SIMD for (Size n = start; n < stop; n++) total[n] += own[n], own[n] = 0;
+    }
+    trainer->squares[part] = sum_of_squares(total + start, stop - start);
+}
+
+static void apply_part(void *context, Size part) {
+    Trainer *trainer = context;
+    Size start = gradient_start(trainer, part), stop = gradient_start(trainer, part + 1);
+    if (trainer->factor) apply_gradient(trainer->optimiser, trainer->gradients[0], trainer->factor, start, stop);
+    memset(trainer->gradients[0] + start, 0, (stop - start) * sizeof(float));
+}
+
+// Sums the gradient over shards and ranks, clips it, applies it unless its `norm` is not finite, and clears it.
+static int trainer_step(Trainer *trainer, double *norm) {
+    const Optimiser *optimiser = trainer->optimiser;
+    double squares = 0;
+    team_run(&trainer->team, sum_shards, trainer);
+    for (Size part = 0; part < trainer->team.size; part++) squares += trainer->squares[part];
+    if (optimiser->all_reduce) {
+        if (!optimiser->all_reduce(trainer->gradients[0], optimiser->size, false)) return INTERRUPTED;
+        squares = sum_of_squares(trainer->gradients[0], optimiser->size);
+    }
+    *norm = sqrt(squares);
+    trainer->factor = isfinite(*norm) ? clip_factor(optimiser, *norm) : 0;
+    if (trainer->factor) count_step(optimiser);
+    team_run(&trainer->team, apply_part, trainer);
+    return OK;
+}
