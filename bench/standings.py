@@ -8,16 +8,27 @@ from typing import Any, NamedTuple
 
 from measure import spread
 
-US, STAGES, TORCH = "actorlearner", "stages", "import torch"
-NAMES = {"sb3": "Stable-Baselines3", "sample-factory": "Sample Factory", "rllib": "RLlib", "pufferlib": "PufferLib"}
-ENVS = {"python": "Python envs", "envpool": "EnvPool", "vector": "vector env", "c": "its C env"}
+US, BASELINE, STAGES, TORCH = "actorlearner", "baseline", "stages", "import torch"
+TORCH_PEERS = {
+    "pufferlib": "PufferLib",
+    "sb3": "Stable-Baselines3",
+    "sample-factory": "Sample Factory",
+    "rllib": "RLlib",
+}
+NAMES = TORCH_PEERS | {"rejax": "Rejax", "rltools": "RLtools"}
+ENVS = {"python": "Python envs", "envpool": "EnvPool", "vector": "vector env", "c": "its C env", "jax": "its JAX env"}
 # The title, workload and figure of each table and panel, its decimals, and whether more is better.
 PANELS = [
-    ("CartPole, steps/s", "cartpole", "speed", 0, True),
+    ("CartPole, one step on a big batch, steps/s", "cartpole", "speed", 0, True),
+    ("Pendulum, PPO with minibatches of 64, steps/s", "pendulum", "speed", 0, True),
     ("Pong, steps/s", "pong", "speed", 0, True),
     ("Launch to CartPole solved, seconds", "solve", "seconds", 1, False),
     ("Peak memory on Pong, MB", "pong", "memory", 0, False),
+    ("PPO with the user's own encoder, steps/s", "encoder", "speed", 0, True),
+    ("The hopper preset, steps/s", "hopper", "speed", 0, True),
+    ("DQN on CartPole, steps/s", "dqn", "speed", 0, True),
 ]
+CHARTED = 4  # the first panels
 
 
 class Target(NamedTuple):
@@ -53,19 +64,33 @@ class Standings:
         ]
         return (max if figure in ("speed", "ceiling") else min)(medians, default=math.nan)
 
+    def lead(self, workload: str, envs: str, others: Iterable[str], their_envs: str | None = None) -> float:
+        """Returns our speed on these envs over the best of the others'."""
+        return self.best(workload, "speed", [US], envs) / self.best(workload, "speed", others, their_envs)
+
+    def share_of_ceiling(self, workload: str, envs: str) -> float:
+        return self.best(workload, "speed", [US], envs) / self.best(workload, "ceiling", [STAGES], envs)
+
     def targets(self) -> list[Target]:
-        best = self.best
-        cartpole, pong = best("cartpole", "speed", [US], "vector"), best("pong", "speed", [US])
-        plain, plain_peer = (best("cartpole", "speed", systems, "python") for systems in ([US], NAMES))
+        best, lead = self.best, self.lead
         solve, solve_peer = best("solve", "seconds", [US]), best("solve", "seconds", NAMES)
         memory = best("pong", "memory", [US]) / best("pong", "memory", ["sample-factory"])
         return [
-            Target("CartPole steps/s / SB3's on EnvPool", cartpole / best("cartpole", "speed", ["sb3"], "envpool"), 9),
-            Target("CartPole steps/s / the best peer's", cartpole / best("cartpole", "speed", NAMES), 3.5),
-            Target("CartPole steps/s on Python envs / the best peer's", plain / plain_peer, 2),
-            Target("Pong steps/s / the best peer's", pong / best("pong", "speed", NAMES), 3),
-            Target("CartPole steps/s / the stage ceiling", cartpole / best("cartpole", "ceiling", [STAGES]), 0.85),
-            Target("Pong steps/s / the stage ceiling", pong / best("pong", "ceiling", [STAGES]), 0.85),
+            Target("CartPole steps/s / SB3's on EnvPool", lead("cartpole", "vector", ["sb3"], "envpool"), 9),
+            Target("CartPole steps/s / the best torch peer's", lead("cartpole", "vector", TORCH_PEERS), 3.5),
+            Target("CartPole steps/s / Rejax's", lead("cartpole", "vector", ["rejax"]), 2),
+            Target(
+                "CartPole steps/s on Python envs / the best peer's", lead("cartpole", "python", NAMES, "python"), 2.5
+            ),
+            Target("Pendulum steps/s / Rejax's", lead("pendulum", "envpool", ["rejax"]), 1.3),
+            Target("Pendulum steps/s on Python envs / RLtools'", lead("pendulum", "python", ["rltools"]), 1.3),
+            Target("Own encoder's steps/s / SB3's", lead("encoder", "python", ["sb3"]), 1.5),
+            # These two hold for 2db44688bce2, the last version without the native kernels.
+            Target("Hopper steps/s / the baseline's", lead("hopper", "python", [BASELINE]), 3),
+            Target("DQN steps/s / the baseline's", lead("dqn", "vector", [BASELINE]), 3),
+            Target("Pong steps/s / the best peer's", lead("pong", "vector", NAMES), 3),
+            Target("CartPole steps/s / the stage ceiling", self.share_of_ceiling("cartpole", "vector"), 0.85),
+            Target("Pong steps/s / the stage ceiling", self.share_of_ceiling("pong", "vector"), 0.85),
             # Of a peer that did not solve it, we know only that it needs longer than the cap.
             Target("Time to solve / the best peer's", solve / min(solve_peer, self.cap), 1 / 3, True),
             Target("Time to solve / importing torch", solve / best("solve", "seconds", [TORCH]), 3.5, True),
@@ -75,7 +100,7 @@ class Standings:
     def rows(self, workload: str, figure: str, more_is_better: bool) -> list[tuple[str, list[float]]]:
         """Labels and values, best first."""
         rows = [
-            (NAMES.get(system, system) + (f", {ENVS[envs]}" if workload == "cartpole" else ""), values)
+            (NAMES.get(system, system) + (f", {ENVS[envs]}" if workload in ("cartpole", "pendulum") else ""), values)
             for (system, envs), values in self.values(workload, figure).items()
         ]
         return sorted(rows, key=lambda row: statistics.median(row[1]), reverse=more_is_better)
@@ -94,11 +119,16 @@ class Standings:
             parts.append(_table(["System", title, "Runs"], rows))
         stages = {"env": 2, "inference": 2, "wire": 2, "update": 2, "ceiling": 0}
         rows = [
-            (workload, *(spread(self.values(workload, stage)[STAGES, ""], digits) for stage, digits in stages.items()))
-            for workload in ("cartpole", "pong")
-            if self.values(workload, "ceiling")
+            (
+                f"{workload}, {ENVS[envs]}",
+                *(spread(self.values(workload, stage)[STAGES, envs], digits) for stage, digits in stages.items()),
+                f"{self.share_of_ceiling(workload, envs):.2f}".replace("nan", ""),
+            )
+            for workload in dict.fromkeys(trial["workload"] for trial in self.trials)
+            for _, envs in self.values(workload, "ceiling")
         ]
-        parts.append(_table(["Alone, µs a step", "Env", "Inference", "Wire", "Update", "Ceiling, steps/s"], rows))
+        head = ["Alone, µs a step", "Env", "Inference", "Wire", "Update", "Ceiling, steps/s", "Share reached"]
+        parts.append(_table(head, rows))
         rows = [
             (
                 t.name,
@@ -122,8 +152,8 @@ class Standings:
 
         panels = [
             (title, digits, more, rows)
-            for title, workload, figure, digits, more in PANELS[:3]
-            if (rows := [row for row in self.rows(workload, figure, more) if row[0] != TORCH])
+            for title, workload, figure, digits, more in PANELS[:CHARTED]
+            if (rows := [row for row in self.rows(workload, figure, more) if not row[0].startswith((TORCH, BASELINE))])
         ]
         if not panels:
             return

@@ -1,4 +1,4 @@
-"""Speed, memory and time to solve beside other trainers, with equal layers and one pass over the data.
+"""Speed, memory and time to solve beside other trainers, with equal layers and equal passes over the data.
 
 Each peer is installed into its own venv. The systems take turns, so that a busy spell of the machine falls on all.
 Exits 1 if a target is missed.
@@ -19,44 +19,69 @@ from typing import Any
 
 import peers
 import trials
-from measure import ACTORLEARNER
-from standings import STAGES, TORCH, US, Standings
+from measure import ACTORLEARNER, HERE
+from standings import BASELINE, STAGES, TORCH, TORCH_PEERS, US, Standings
 
-_CARTPOLE = "--env CartPole-v1 --actors 1 --envs-per-actor 256 --rollout-length 16 --batch-rollouts 1"
+_CARTPOLE = "--env CartPole-v1 --envs-per-actor 256 --rollout-length 16 --batch-rollouts 1 --precision fp32"
+_PPO = "--env Pendulum-v1 --algo ppo --rollout-length 64 --epochs 10 --minibatch-size 64 --precision fp32"
+_ON_PYTHON_ENVS = "--actors 2 --envs-per-actor 32 --env-backend sync"
 OUR_FLAGS = {
-    ("cartpole", "vector"): _CARTPOLE,
-    ("cartpole", "python"): _CARTPOLE.replace("--actors 1", "--actors 2 --env-backend sync"),
+    ("cartpole", "vector"): f"{_CARTPOLE} --actors 1",
+    ("cartpole", "python"): f"{_CARTPOLE} --actors 2 --env-backend sync",
+    ("pendulum", "envpool"): f"{_PPO} --activation relu --actors 1 --envs-per-actor 64 --env-backend envpool",
+    ("pendulum", "python"): f"{_PPO} --activation relu {_ON_PYTHON_ENVS}",
+    ("encoder", "python"): f"{_PPO} --encoder encoder:encoder --no-separate-critic {_ON_PYTHON_ENVS}",
+    ("hopper", "python"): "hopper",
+    ("dqn", "vector"): "--env CartPole-v1 --algo dqn",
     ("pong", "vector"): "--env ALE/Pong-v5 --actors 2 --envs-per-actor 16 --rollout-length 16 --batch-rollouts 1",
     ("solve", "vector"): "cartpole --stop-at-return 475",
 }
 # The seconds of warm-up and of measuring.
-WINDOWS = {"cartpole": (1.5, 5), "pong": (3, 12)}
-PEERS = {peer.name: peer for peer in (peers.SB3, peers.SAMPLE_FACTORY, peers.RLLIB, peers.PUFFERLIB)}
+WINDOW = 1, 4
+PONG_WINDOW = 3, 10
+PEERS = {
+    peer.name: peer
+    for peer in (peers.SB3, peers.SAMPLE_FACTORY, peers.RLLIB, peers.PUFFERLIB, peers.REJAX, peers.RLTOOLS)
+}
+
+
+def _on(envs: str, *systems: str) -> list[tuple[str, str]]:
+    return [(system, envs) for system in systems]
+
+
 # Each round's systems, and the envs that they step.
 TURNS = {
     "cartpole": [
-        (US, "vector"),
-        (STAGES, ""),
+        *_on("vector", US, BASELINE, STAGES),
+        ("rejax", "jax"),
         ("sb3", "envpool"),
         ("pufferlib", "c"),
         ("sample-factory", "vector"),
-        *((system, "python") for system in (US, "pufferlib", "sb3", "sample-factory", "rllib")),
+        *_on("python", US, STAGES, *TORCH_PEERS),
     ],
+    "pendulum": [
+        *_on("envpool", US, BASELINE, STAGES),
+        ("rejax", "jax"),
+        *_on("python", US, STAGES, "rltools", "sb3"),
+    ],
+    "encoder": _on("python", US, BASELINE, STAGES, "sb3"),
+    "hopper": _on("python", US, BASELINE, STAGES),
+    "dqn": _on("vector", US, BASELINE, STAGES),
     "pong": [
-        (US, "vector"),
-        (STAGES, ""),
+        *_on("vector", US, BASELINE, STAGES),
         ("sb3", "envpool"),
-        *((system, "python") for system in ("pufferlib", "sample-factory", "rllib")),
+        *_on("python", "pufferlib", "sample-factory", "rllib"),
     ],
-    "solve": [(US, "vector"), (TORCH, ""), *((system, "python") for system in PEERS)],
+    "solve": [*_on("vector", US, BASELINE), (TORCH, ""), *_on("python", *TORCH_PEERS)],
 }
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    add, systems = parser.add_argument, [US, *PEERS]
+    add, systems = parser.add_argument, [US, STAGES, BASELINE, *PEERS]
     add("--workloads", nargs="+", choices=TURNS, default=list(TURNS))
     add("--systems", nargs="+", choices=systems, default=systems)
+    add("--baseline", type=Path, help="A checkout of an earlier version, which takes its turns too.")
     add("--rounds", type=int, default=3, help="Of each speed measurement.")
     add("--seeds", type=int, default=5, help="Of the time to solve.")
     add("--solve-cap", type=float, default=60, help="Seconds after which a run counts as not solved.")
@@ -68,6 +93,7 @@ def parse() -> argparse.Namespace:
     arguments = parser.parse_args()
     if arguments.redraw and not (arguments.out and arguments.out.exists()):
         parser.error("--redraw needs --out to name saved results")
+    arguments.systems = [name for name in arguments.systems if name != BASELINE or arguments.baseline]
     arguments.out = arguments.out or Path(time.strftime("runs/throughput-%Y%m%d-%H%M%S.json"))
     return arguments
 
@@ -77,7 +103,7 @@ def turns(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
         for workload in arguments.workloads:
             if seed < (arguments.seeds if workload == "solve" else arguments.rounds):
                 for system, envs in TURNS[workload]:
-                    if (system if system in PEERS else US) in arguments.systems:
+                    if (US if system == TORCH else system) in arguments.systems:
                         yield {"workload": workload, "system": system, "envs": envs, "seed": seed}
 
 
@@ -86,18 +112,19 @@ def measure(arguments: argparse.Namespace, workload: str, system: str, envs: str
     if system == TORCH:
         return trials.import_torch()
     if system == STAGES:
-        return trials.stages(OUR_FLAGS[workload, "vector"], device)
-    if system == US:
+        return trials.stages(OUR_FLAGS[workload, envs], device)
+    if system in (US, BASELINE):
         endless = "" if workload == "solve" else "--steps 1G --report-seconds 0.5"
         words = f"train {OUR_FLAGS[workload, envs]} {endless} --device {device} --seed {seed} --quiet --run-dir run"
-        command, environment = [*ACTORLEARNER, *words.split()], {}
+        command = [*ACTORLEARNER, *words.split()]
+        environment = trials.importing(HERE.parent if system == US else arguments.baseline.resolve())
     else:
         command = PEERS[system].command(venvs)
         environment = peers.environment(WORKLOAD=workload, ENVS=envs, DEVICE=device, SEED=seed)
     with trials.launch(command, environment) as process:
         if workload == "solve":
             return trials.time_to_solve(process, arguments.solve_cap)
-        return trials.speed(process, *WINDOWS[workload], weigh=workload == "pong")
+        return trials.speed(process, *(PONG_WINDOW if workload == "pong" else WINDOW), weigh=workload == "pong")
 
 
 def run(arguments: argparse.Namespace, results: dict[str, Any]) -> None:
@@ -115,11 +142,12 @@ def run(arguments: argparse.Namespace, results: dict[str, Any]) -> None:
         hopeless = sum(trial.get("seconds") == math.inf for trial in same) > arguments.seeds / 2  # the median is known
         if hopeless or any(trial["seed"] == turn["seed"] for trial in same):
             continue
+        began = time.monotonic()
         try:
             figures = unusable.get(turn["system"]) or measure(arguments, **turn)
         except peers.Failed as error:
             figures = {"error": str(error)}
-        done.append(turn | figures)
+        done.append(turn | figures | {"took": round(time.monotonic() - began, 1)})
         print(json.dumps(done[-1]), file=sys.stderr)
         (draft := arguments.out.with_suffix(".tmp")).write_text(json.dumps(results, indent=1))
         draft.replace(arguments.out)

@@ -21,7 +21,11 @@ PATIENCE = 120  # seconds for a system to start
 CLEANERS = ("resource_tracker", "torch_shm_manager", "janitor")
 # Otherwise every launch would compile its sources again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-os.environ["PYTHONPATH"] = str(HERE.parent)  # measure this checkout, whichever is installed
+
+
+def importing(checkout: Path) -> dict[str, str]:
+    """Returns the variables that measure this checkout, whichever is installed, and find the shared encoder."""
+    return {"PYTHONPATH": os.pathsep.join([str(checkout), str(HERE / "peers")])}
 
 
 @dataclass
@@ -114,7 +118,7 @@ def import_torch() -> dict[str, float]:
 
 def stages(flags: str, device: str) -> dict[str, float]:
     command = [sys.executable, HERE / "stages.py", "--device", device, *flags.split()]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | importing(HERE.parent))
     if done.returncode:
         raise Failed(done.stderr.strip().rpartition("\n")[2])
     return json.loads(done.stdout.splitlines()[-1])

@@ -23,17 +23,21 @@ class Peer:
     packages: str
     builder: str | None = None
     offline: bool = False
+    with_torch: bool = True
+    overrides: str = ""  # packages that replace what the others ask for
 
     def install(self, venvs: Path) -> None:
         venv, log = venvs / self.name, venvs / f"{self.name}.log"
-        torch = f"torch=={version('torch').partition('+')[0]}"
-        wanted, stamp = f"{torch} {self.packages}", venv / "installed.txt"
+        torch = f"torch=={version('torch').partition('+')[0]}" if self.with_torch else ""
+        wanted, stamp = f"{torch} {self.packages} {self.overrides}".strip(), venv / "installed.txt"
         if stamp.exists() and stamp.read_text() == wanted:
             return
         print(f"installing {self.name}, see {log}", file=sys.stderr)
         venvs.mkdir(parents=True, exist_ok=True)
         python = venv / "bin/python"
-        steps = [[sys.executable, "-m", "venv", venv], [python, "-m", "pip", "install", *wanted.split()]]
+        install = [python, "-m", "pip", "install"]
+        steps = [[sys.executable, "-m", "venv", venv], [*install, *torch.split(), *self.packages.split()]]
+        steps += [[*install, "--no-deps", *self.overrides.split()]] if self.overrides else []
         steps += [[python, HERE / self.builder]] if self.builder else []
         with log.open("w") as output:
             if any(subprocess.run(step, stdout=output, stderr=output).returncode for step in steps):
@@ -79,3 +83,6 @@ PUFFERLIB = Peer(
     f"{_OLD} gym==0.23.0 pettingzoo==1.24.1 psutil pynvml rich rich-argparse pyro-ppl setuptools wheel",
     builder="build_pufferlib.py",
 )
+# Gymnax 1.x breaks Rejax, and RLtools' MKL clashes with torch's.
+REJAX = Peer("rejax", "with_rejax.py", "rejax==0.1.3 jax==0.10.2", with_torch=False, overrides="gymnax==0.0.9")
+RLTOOLS = Peer("rltools", "with_rltools.py", "rltools==2.2.1 mkl mkl-include gymnasium", with_torch=False)

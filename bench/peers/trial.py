@@ -73,5 +73,5 @@ class _Pong(gym.Env):
 def make_env() -> gym.Env:
     if WORKLOAD == "pong":
         return _Pong()
-    env = gym.make("CartPole-v1", disable_env_checker=True)
+    env = gym.make("Pendulum-v1" if WORKLOAD in ("pendulum", "encoder") else "CartPole-v1", disable_env_checker=True)
     return _Scored(env) if WORKLOAD == "solve" else env

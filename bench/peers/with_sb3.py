@@ -3,11 +3,13 @@
 import os
 from typing import Any
 
+import encoder
 import numpy as np
 import torch
 import trial
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 STEPS = 10**9
@@ -18,6 +20,16 @@ def left(progress_remaining: float) -> float:
     return max(0.0, 1 - (1 - progress_remaining) * STEPS / 1e5)
 
 
+class Extractor(BaseFeaturesExtractor):
+    def __init__(self, observation_space: Any) -> None:
+        super().__init__(observation_space, encoder.FEATURES)
+        self.layers = encoder.encoder(observation_space)
+
+    def forward(self, observations: torch.Tensor) -> torch.Tensor:
+        return self.layers(observations)
+
+
+OWN_ENCODER = {"features_extractor_class": Extractor, "net_arch": []}
 ZOO = {
     "n_epochs": 20,
     "gamma": 0.98,
@@ -29,6 +41,8 @@ ZOO = {
 SETTINGS = {
     ("cartpole", "python"): (64, 32, 2048, 1, {"n_epochs": 1}),
     ("cartpole", "envpool"): (256, 16, 4096, 1, {"n_epochs": 1}),
+    ("pendulum", "python"): (64, 64, 64, 1, {"policy_kwargs": {"activation_fn": torch.nn.ReLU}}),
+    ("encoder", "python"): (64, 64, 64, 1, {"policy_kwargs": OWN_ENCODER}),
     ("pong", "envpool"): (16, 32, 256, min(16, os.cpu_count()), {"n_epochs": 1}),
     ("solve", "python"): (8, 32, 256, 1, ZOO),
 }
