@@ -1,4 +1,4 @@
-"""Rejax's PPO, which compiles Gymnax's envs into its loop. It always has a separate critic, and never evaluates here."""
+"""Rejax's PPO, which compiles Gymnax's envs into its loop and always has a separate critic. It never evaluates."""
 
 import time
 

@@ -30,64 +30,83 @@ static void draw_normal(Line out, uint64_t *state, const Rows *rows) {
 }
 
 // With Gumbel noise added, the largest logit is a draw from their softmax. A row that explores keeps only the noise.
-static void draw_choices(const Act *call, const Line *outputs, Line *noisy, const Rows *rows) {
-    const Head *head = &call->head;
+static void draw_choices(const Sampler *sampler, const Line *outputs, Line *noisy, const Rows *rows) {
+    const Head *head = &sampler->head;
     Line of_logit, of_noise, uniform, best;
     EACH_ROW(r, rows) of_logit[r] = of_noise[r] = 1;
-    if (call->epsilon) {
-        gather(of_noise, call->epsilon, 1, rows);
-        draw_uniform(uniform, call->random, rows);
+    if (sampler->epsilon) {
+        gather(of_noise, sampler->epsilon, 1, rows);
+        draw_uniform(uniform, sampler->random, rows);
         EACH_ROW(r, rows) of_noise[r] = uniform[r] < of_noise[r] ? 1.0f : 0.0f, of_logit[r] = 1 - of_noise[r];
     }
     for (Size j = 0; j < head->logits; j++) {
-        draw_uniform(uniform, call->random, rows);
+        draw_uniform(uniform, sampler->random, rows);
         EACH_ROW(r, rows) noisy[j][r] = of_logit[r] * outputs[j][r] - of_noise[r] * logarithm(-logarithm(uniform[r]));
     }
-    fill_illegal(head, noisy, call->mask, ILLEGAL, rows);
+    fill_illegal(head, noisy, sampler->mask, ILLEGAL, rows);
     for (Size c = 0, first = 0; c < head->choices; first += head->sizes[c++]) {
         argmax(best, noisy + first, head->sizes[c], rows);
-        for (Size r = 0; r < rows->count; r++) call->discrete[rows->index[r] * head->choices + c] = (int64_t)best[r];
+        for (Size r = 0; r < rows->count; r++) sampler->discrete[rows->index[r] * head->choices + c] = (int64_t)best[r];
     }
 }
 
-static void draw_means(const Act *call, const Line *means, const Rows *rows) {
-    for (Size m = 0; m < call->head.means; m++) {
+static void draw_means(const Sampler *sampler, const Line *means, const Rows *rows) {
+    for (Size m = 0; m < sampler->head.means; m++) {
         Line action;
-        float std = call->epsilon ? 0 : exponential(log_std_of(&call->head, m));
-        draw_normal(action, call->random, rows);
+        float std = sampler->epsilon ? 0 : exponential(log_std_of(&sampler->head, m));
+        draw_normal(action, sampler->random, rows);
         EACH_ROW(r, rows) action[r] = means[m][r] + std * action[r];
-        scatter(call->continuous + m, call->head.means, action, rows);
+        scatter(sampler->continuous + m, sampler->head.means, action, rows);
     }
 }
 
-static void act_on_block(const Act *call, const Pass *pass, Score *score, const Rows *rows) {
-    const Head *head = &call->head;
-    Line *y = pass->outputs;
-    network_forward(&call->network, POLICY, call->obs, pass, rows);
+// Draws and scores the actions for the outputs `y` [logits + means], which it may change.
+static void draw_block(const Sampler *sampler, Line *y, Score *score, const Rows *rows) {
+    const Head *head = &sampler->head;
     // A policy that has diverged must still act inside the space.
     for (Size j = 0; j < head_outputs(head); j++)
         EACH_ROW(r, rows) y[j][r] = y[j][r] == y[j][r] ? clamp(y[j][r], -LARGEST_OUTPUT, LARGEST_OUTPUT) : 0.0f;
-    draw_choices(call, y, score->log_probs, rows);
-    draw_means(call, y + head->logits, rows);
-    if (call->epsilon) memset(score->log_prob, 0, sizeof(Line));
-    else head_score(head, y, &(Actions){call->discrete, call->continuous, call->mask}, score, rows);
-    scatter(call->log_prob, 1, score->log_prob, rows);
+    draw_choices(sampler, y, score->log_probs, rows);
+    draw_means(sampler, y + head->logits, rows);
+    if (sampler->epsilon) memset(score->log_prob, 0, sizeof(Line));
+    else head_score(head, y, &(Actions){sampler->discrete, sampler->continuous, sampler->mask}, score, rows);
+    scatter(sampler->log_prob, 1, score->log_prob, rows);
 }
 
 int act(const Act *call) {
-    if (!head_fits(&call->head) || !network_fits(&call->network, &call->head, 0)) return BAD_SHAPE;
+    const Sampler *sampler = &call->sampler;
+    if (!head_fits(&sampler->head) || !network_fits(&call->network, &sampler->head, 0)) return BAD_SHAPE;
     Arena arena = {0};
     Pass pass;
     Score score;
     Rows rows;
-    pass_allocate(&pass, &arena, &call->network, &call->head);
-    score_allocate(&score, &arena, &call->head);
+    pass_allocate(&pass, &arena, &call->network, &sampler->head);
+    score_allocate(&score, &arena, &sampler->head);
     uint64_t mode = flush_denormals();
-    for (Size block = 0; !arena.failed && block * BLOCK < call->slots; block++) {
-        select_rows(&rows, NULL, 0, call->slots, block);
-        act_on_block(call, &pass, &score, &rows);
+    for (Size block = 0; !arena.failed && block * BLOCK < sampler->slots; block++) {
+        select_rows(&rows, NULL, 0, sampler->slots, block);
+        network_forward(&call->network, POLICY, call->obs, &pass, &rows);
+        draw_block(sampler, pass.outputs, &score, &rows);
     }
     set_float_mode(mode);
+    release(&arena);
+    return arena.failed ? NO_MEMORY : OK;
+}
+
+int draw(const Draw *call) {
+    const Sampler *sampler = &call->sampler;
+    if (!head_fits(&sampler->head)) return BAD_SHAPE;
+    Arena arena = {0};
+    Score score;
+    Rows rows;
+    Size outputs = head_outputs(&sampler->head);
+    Line *y = allocate_lines(&arena, outputs);
+    score_allocate(&score, &arena, &sampler->head);
+    for (Size block = 0; !arena.failed && block * BLOCK < sampler->slots; block++) {
+        select_rows(&rows, NULL, 0, sampler->slots, block);
+        for (Size j = 0; j < outputs; j++) gather(y[j], call->outputs + j * sampler->slots, 1, &rows);
+        draw_block(sampler, y, &score, &rows);
+    }
     release(&arena);
     return arena.failed ? NO_MEMORY : OK;
 }

@@ -87,18 +87,29 @@ typedef struct {
     AllReduce all_reduce;  // NULL with one rank
 } Optimiser;
 
+// How actions are drawn, and where they go.
 typedef struct {
-    Network network;
     Head head;
     Size slots;
-    const float *obs;      // [slots, network.inputs.columns]
     const bool *mask;      // [slots, head.logits] or NULL
     const float *epsilon;  // [slots] or NULL, the chance of a random action in place of the best; NULL samples
     uint64_t *random;      // [1] the generator's state
     int64_t *discrete;     // [slots, head.choices]
     float *continuous;     // [slots, head.means]
     float *log_prob;       // [slots]
+} Sampler;
+
+typedef struct {
+    Network network;
+    Sampler sampler;
+    const float *obs;  // [sampler.slots, network.inputs.columns]
 } Act;
+
+// Acts on the outputs of a network that runs in torch.
+typedef struct {
+    Sampler sampler;
+    const float *outputs;  // [sampler.head.logits + sampler.head.means, sampler.slots]
+} Draw;
 
 // The loss of an actor-critic, and the steps that it is computed on.
 typedef struct {
@@ -165,7 +176,7 @@ typedef struct {
     float *log_std_gradient;  // [objective.head.means]
     AllReduce all_reduce;
     double *figures;  // [FIGURES]
-} ActorCriticLoss;
+} MinibatchLoss;
 
 enum QFigure { Q_LOSS, MEAN_Q, Q_GRADIENT_NORM, Q_FIGURES };
 
@@ -214,8 +225,9 @@ typedef struct {
 
 // Each returns a Status.
 int act(const Act *call);
+int draw(const Draw *call);
 int actor_critic_update(const ActorCriticUpdate *call);
-int actor_critic_loss(const ActorCriticLoss *call);
+int minibatch_loss(const MinibatchLoss *call);
 int q_update(const QUpdate *call);
 int optimiser_step(const OptimiserStep *call);
 int product(const Product *call);

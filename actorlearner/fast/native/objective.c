@@ -97,7 +97,7 @@ static bool agree_on_drift(double *figures, AllReduce all_reduce) {
     return !all_reduce || all_reduce(figures + APPROXIMATE_KL, 2, true);
 }
 
-static void loss_of_outputs(const ActorCriticLoss *call, const Scaling *scaling, Score *score, Line *y, Line *dy) {
+static void loss_of_outputs(const MinibatchLoss *call, const Scaling *scaling, Score *score, Line *y, Line *dy) {
     const Objective *o = &call->objective;
     Size value = head_outputs(&o->head);
     for (Size block = 0; block * BLOCK < call->count; block++) {
@@ -112,7 +112,7 @@ static void loss_of_outputs(const ActorCriticLoss *call, const Scaling *scaling,
     }
 }
 
-int actor_critic_loss(const ActorCriticLoss *call) {
+int minibatch_loss(const MinibatchLoss *call) {
     const Objective *o = &call->objective;
     if (!objective_fits(o)) return BAD_SHAPE;
     if (!all_below(call->index, call->count, 1, o->steps)) return BAD_INDEX;
