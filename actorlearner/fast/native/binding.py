@@ -97,6 +97,12 @@ STRUCTS = _read_structs(_HEADER)
 _FUNCTIONS = {struct: name for name, struct in re.findall(r"^int (\w+)\(const (\w+) \*call\);", _HEADER, re.MULTILINE)}
 
 
+def array_at(address: int, count: int, doubles: bool) -> np.ndarray:
+    """Returns a view of the numbers that an `AllReduce` is given."""
+    kind: Any = ctypes.c_double if doubles else ctypes.c_float
+    return np.ctypeslib.as_array((kind * count).from_address(address))
+
+
 class Kernels:
     """One build of the library."""
 

@@ -189,13 +189,17 @@ typedef struct {
     Size threads;
     Size batches;
     Size size;
+    Size steps;              // of the longest window
     const float *obs;        // [batches * size, network.inputs.columns]
     const float *next_obs;   // [batches * size, network.inputs.columns]
     const bool *next_mask;   // [batches * size, head.logits] or NULL
     const int64_t *actions;  // [batches * size, head.choices]
-    const float *returns;    // [batches * size] the discounted rewards up to the bootstrap
-    const float *discounts;  // [batches * size] of the bootstrap, and 0 after a termination
+    const float *rewards;    // [steps, batches * size]
+    const bool *last;        // [steps, batches * size] true at a window's last step
+    const bool *terminated;  // [batches * size] at that step
     const float *weights;    // [batches * size]
+    Size ranks;              // the loss is a mean over them
+    float gamma;
     bool double_q;
     bool duelling;
     Size updates;  // taken before this call

@@ -32,9 +32,19 @@ static void action_values(
     }
 }
 
+static float n_step_target(const QUpdate *call, Size n, float bootstrap) {
+    float target = 0, discount = 1;
+    for (Size step = 0, total = call->batches * call->size; step < call->steps; step++) {
+        target += discount * call->rewards[step * total + n];
+        discount *= call->gamma;
+        if (call->last[step * total + n]) break;
+    }
+    return call->terminated[n] ? target : target + discount * bootstrap;
+}
+
 static void q_targets(const QUpdate *call, QWorker *worker, Line targets, const Rows *rows) {
     const Head *head = &call->head;
-    Line best, bootstrap = {0}, discounts;
+    Line best, bootstrap = {0};
     action_values(call, &call->target, call->next_obs, &worker->pass, worker->judged, rows);
     if (call->double_q) action_values(call, &call->network, call->next_obs, &worker->pass, worker->worth, rows);
     else memcpy(worker->worth, worker->judged, head->logits * sizeof(Line));
@@ -43,9 +53,7 @@ static void q_targets(const QUpdate *call, QWorker *worker, Line targets, const 
         argmax(best, worker->worth + first, head->sizes[c], rows);
         for (Size r = 0; r < rows->width; r++) bootstrap[r] += worker->judged[first + (Size)best[r]][r];
     }
-    gather(targets, call->returns, 1, rows);
-    gather(discounts, call->discounts, 1, rows);
-    EACH_ROW(r, rows) targets[r] += discounts[r] ? discounts[r] * bootstrap[r] : 0.0f;
+    for (Size r = 0; r < rows->count; r++) targets[r] = n_step_target(call, rows->index[r], bootstrap[r]);
 }
 
 // Writes the errors and the gradient of the outputs, for a Huber loss on the worth of the actions that were taken.
@@ -57,7 +65,7 @@ static void q_loss(const QUpdate *call, QWorker *worker, const Line targets, con
         float value = 0;
         for (Size c = 0, first = 0; c < head->choices; first += head->sizes[c++])
             value += worker->worth[first + call->actions[n * head->choices + c]][r];
-        float error = value - targets[r], size = fabsf(error), share = call->weights[n] / call->size;
+        float error = value - targets[r], size = fabsf(error), share = call->weights[n] / (call->size * call->ranks);
         slope[r] = share * clamp(error, -1, 1);
         call->errors[n] = size;
         worker->figures[Q_LOSS] += share * (size < 1 ? 0.5f * size * size : size - 0.5f);
