@@ -47,7 +47,7 @@ class Trainer:
         self.algorithm.generator.manual_seed(seed)
         parts = Parts(self.algorithm)
         parts.adopt()
-        fast.accelerate(self.algorithm, config.compute)
+        self.path = fast.accelerate(self.algorithm, config.compute)
         self.optimisers = [each for each in parts.optimisers.values() if each.parameters and each.rule]
         spec = policy.rollout_spec(
             config.actor.rollout_length, config.actor.envs_per_actor * config.actor.batch_rollouts

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from actorlearner import returns
 from actorlearner.algorithms.base import Algorithm, Metrics, Task, annealed
+from actorlearner.algorithms.declarations import ActorCriticLoss
 from actorlearner.config.schema import option
 from actorlearner.policy.outputs import ScoredOutputs
 from actorlearner.rollout import Rollout
@@ -45,6 +46,21 @@ class ActorCritic(Algorithm):
     @abstractmethod
     def policy_loss(self, log_prob: Tensor, behaviour_log_prob: Tensor, advantages: Tensor, progress: float) -> Tensor:
         """Returns the policy's loss at each step."""
+
+    def shared_loss(self, progress: float) -> ActorCriticLoss:
+        """Returns the part of `declared_loss` that this class computes, as fast/native/objective.c does too."""
+        config = self.config
+        return ActorCriticLoss(
+            gamma=config.gamma,
+            lam=config.lam,
+            vtrace=config.advantages == "vtrace",
+            rho_max=config.rho_max,
+            c_max=config.c_max,
+            normalise_advantages=config.normalise_advantages,
+            advantage_floor=config.advantage_floor,
+            value_coef=config.value_coef,
+            entropy_coef=annealed(config.entropy_coef, config.entropy_floor, progress),
+        )
 
     def update(self, batch: Rollout, progress: float) -> Metrics:
         outputs = self.policy.unroll(batch)

@@ -18,6 +18,7 @@ from actorlearner.rollout import Rollout
 
 # Tensors stay on their device until a report reads them.
 Metrics = dict[str, Tensor | float]
+_SETTINGS = ("Options", "defaults", "default_options", "check_options", "speed_advice")
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ class Algorithm(ABC):
     def __init_subclass__(cls, **settings: Any) -> None:
         super().__init_subclass__(**settings)
         shorthand.expand(cls)
+        if "declared_loss" not in vars(cls) and any(map(_may_change_the_maths, cls.__mro__)):
+            cls.declared_loss = Algorithm.declared_loss  # type: ignore[method-assign]
 
     @classmethod
     def default_options(cls, task: Task) -> dict[str, Any]:
@@ -97,6 +100,13 @@ class Algorithm(ABC):
     @abstractmethod
     def update(self, batch: Any, progress: float) -> Metrics:
         """Learns from what its feed gives, and returns figures to log. `progress` goes from 0 to 1 over the run."""
+
+    def declared_loss(self, progress: float) -> Any:
+        """Returns what `update` computes as plain data, so that the native kernels can run in its place, or None.
+
+        A subclass inherits it only if it changes nothing but options and defaults.
+        """
+        return None
 
     def rewards(self, batch: Rollout) -> Tensor:
         """Returns the rewards to learn from, [T, B], given the env's own. They are then clipped and scaled as usual."""
@@ -155,6 +165,12 @@ class Algorithm(ABC):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:  # noqa: B027
         """Takes back what `state_dict` gave."""
+
+
+def _may_change_the_maths(kind: type) -> bool:
+    if kind in (ABC, object) or kind.__module__.startswith(f"{__package__}."):
+        return False
+    return any(name not in _SETTINGS and (callable(x) or not name.startswith("_")) for name, x in vars(kind).items())
 
 
 def move(part: nn.Module | nn.Parameter, device: torch.device) -> None:

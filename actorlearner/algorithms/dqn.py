@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from actorlearner import returns
 from actorlearner.algorithms.base import Algorithm, Metrics, Task, annealed, shared_defaults
+from actorlearner.algorithms.declarations import QLoss
 from actorlearner.algorithms.optimiser import Optimiser
 from actorlearner.config.schema import option
 from actorlearner.feeds.replay import ReplayFeed, Transitions
@@ -53,16 +54,26 @@ class DQN(Algorithm):
         if config.exploration == "spread":
             policy.epsilon_range.copy_(torch.tensor(_APE_X_EPSILONS))
 
+    def declared_loss(self, progress: float) -> QLoss:
+        """Has the native kernels run in place of `take_steps`. To change the maths, subclass it or use --no-fast."""
+        config = self.config
+        return QLoss(config.gamma, config.double_q, config.duelling, config.target_period)
+
     def update(self, batch: Iterable[Transitions], progress: float) -> Metrics:
-        config, metrics = self.config, {}
-        for transitions in batch:
-            metrics = self._learn(transitions)
-            if self.optimiser.updates % config.target_period == 0:
-                self.target.load_state_dict(self.policy.network.state_dict())
+        config, metrics = self.config, self.take_steps(batch, progress)
         if config.exploration == "schedule":
             epsilon = annealed(config.epsilon_start, config.epsilon_end, min(1, progress / config.epsilon_fraction))
             self.policy.epsilon.fill_(epsilon)
             metrics["schedule/epsilon"] = epsilon
+        return metrics
+
+    def take_steps(self, batch: Iterable[Transitions], progress: float) -> Metrics:
+        """Takes a gradient step on each sample, and returns the last one's figures."""
+        metrics = {}
+        for transitions in batch:
+            metrics = self._learn(transitions)
+            if self.optimiser.updates % self.config.target_period == 0:
+                self.target.load_state_dict(self.policy.network.state_dict())
         return metrics
 
     def _learn(self, batch: Transitions) -> Metrics:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from actorlearner.algorithms.actor_critic import ActorCritic
 from actorlearner.algorithms.base import Task
+from actorlearner.algorithms.declarations import ActorCriticLoss
 
 
 class IMPALA(ActorCritic):
@@ -22,6 +23,10 @@ class IMPALA(ActorCritic):
             )
         if options.rank_data == "shared":
             yield "--rank-data shared has each rank sample minibatches: use --algo ppo or appo, or --rank-data split."
+
+    def declared_loss(self, progress: float) -> ActorCriticLoss:
+        """Has the native kernels run in place of `update`. To change the maths, subclass it or use --no-fast."""
+        return self.shared_loss(progress)
 
     def policy_loss(self, log_prob: Tensor, behaviour_log_prob: Tensor, advantages: Tensor, progress: float) -> Tensor:
         return -log_prob * advantages

@@ -113,33 +113,41 @@ class Optimiser:
         """Steps on `loss`, this rank's term of a sum over ranks. Returns the gradient's norm before clipping."""
         for parameter in self.parameters:
             parameter.grad = None
-        scale = self._counters[4]
-        (loss * scale if self.scales_loss else loss).backward()
+        (loss * self._counters[4] if self.scales_loss else loss).backward()
         with torch.no_grad():
             if self.group.size > 1:
                 self._all_reduce_gradients()
             reached = [parameter for parameter in self.parameters if parameter.grad is not None]
-            gradients: list[Any] = [parameter.grad for parameter in reached]
             if not reached:
                 raise UsageError("a loss depends on none of the parameters that its optimiser trains.")
-            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))) / scale
-            limit = self.config.max_grad_norm
-            divisor = scale * (norm / limit).clamp(min=1) if limit else scale.clone()
-            if self._device.type in ("cpu", "mps"):
-                finite = math.isfinite(norm.item())
-                if finite:
-                    self.rule.apply(reached, self.lr, divisor, None)
-                if self.scales_loss or self._last_was_bad or not finite:
-                    self._count(~norm.isfinite())
-                self._last_was_bad = not finite
-            else:
-                bad = ~norm.isfinite()
-                self.rule.apply(reached, self.lr, divisor, bad)
-                self._count(bad)
+            norm = self.apply(reached)
         self.updates += 1
-        if self._last_was_bad:
-            self.check()
         return norm
+
+    def apply(self, reached: list[Tensor]) -> Tensor:
+        """Clips these parameters' gradients and applies them if they are finite. Returns their norm."""
+        scale, limit = self._counters[4], self.config.max_grad_norm
+        gradients: list[Any] = [parameter.grad for parameter in reached]
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))) / scale
+        divisor = scale * (norm / limit).clamp(min=1) if limit else scale.clone()
+        if self._device.type in ("cpu", "mps"):
+            if math.isfinite(size := norm.item()):
+                self.rule.apply(reached, self.lr, divisor, None)
+            self.count_steps([size])
+        else:
+            bad = ~norm.isfinite()
+            self.rule.apply(reached, self.lr, divisor, bad)
+            self._count(bad)
+        return norm
+
+    def count_steps(self, norms: Iterable[float]) -> None:
+        """Counts the steps that were skipped, given each one's gradient norm. Raises if the run has diverged."""
+        for finite in map(math.isfinite, norms):
+            if self.scales_loss or self._last_was_bad or not finite:
+                self._count(torch.tensor(not finite, device=self._device))
+            self._last_was_bad = not finite
+            if not finite:
+                self.check()
 
     def _all_reduce_gradients(self) -> None:
         """Sums the gradients. A parameter that no rank's loss reached keeps none, so that it is not decayed."""

@@ -9,10 +9,13 @@ from torch import Tensor
 
 from actorlearner.algorithms.actor_critic import ActorCritic, approximate_kl
 from actorlearner.algorithms.base import Algorithm, Metrics, Task, annealed, shared_defaults
+from actorlearner.algorithms.declarations import ActorCriticLoss
 from actorlearner.config.schema import option
 from actorlearner.policy.outputs import Output, ScoredOutputs
 from actorlearner.rollout import Axes, Rollout
 from actorlearner.spaces.observations import MASK
+
+_KL_MARGIN = 1.5
 
 
 def clipped_surrogate(log_ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
@@ -65,6 +68,18 @@ class PPO(ActorCritic):
     def speed_advice(self) -> str | None:
         return "lower --epochs" if self.config.epochs > 1 else None
 
+    def declared_loss(self, progress: float) -> ActorCriticLoss:
+        """Has the native kernels run in place of `update`. To change the maths, subclass it or use --no-fast."""
+        config = self.config
+        return replace(
+            self.shared_loss(progress),
+            clip=self._clip(progress),
+            value_clip=config.value_clip,
+            kl_limit=config.target_kl and _KL_MARGIN * config.target_kl,
+            epochs=config.epochs,
+            shifts_images=bool(config.random_shift),
+        )
+
     def policy_loss(self, log_prob: Tensor, behaviour_log_prob: Tensor, advantages: Tensor, progress: float) -> Tensor:
         return clipped_surrogate(log_prob - behaviour_log_prob, advantages, self._clip(progress))
 
@@ -75,18 +90,20 @@ class PPO(ActorCritic):
             # The clipped ratio is to the behaviour policy, so the advantages must not be weighted as well.
             targets, advantages = self.estimate(batch, before, weighted=False)
         steps = torch.stack([batch.log_prob, before.values, targets, advantages, batch.counted]).flatten(1)
-        count = self._minibatch_count(batch)
+        count = self.minibatch_count(batch)
         # Only extra losses see a minibatch as a rollout, which takes time to gather.
         whole = None if type(self).extra_losses is Algorithm.extra_losses else self._as_columns(batch)
         taken: list[Metrics] = []
-        for index, columns in self._minibatches(batch, count):
-            output, log_prob, entropy = self._evaluate(batch, index, columns)
+        for index, columns in self.minibatches(batch, count):
+            output, mask = self.run_minibatch(batch, index, columns)
+            actions = {name: array.flatten(0, 1).index_select(0, index) for name, array in batch.actions.items()}
+            log_prob, entropy = self.policy.head.score(output.outputs, actions, mask)
             behaviour, old_values, target, advantage, counted = steps[:, index]
             shares, log_ratio = self.shares(counted), log_prob.detach() - behaviour
             drift = torch.stack([approximate_kl(log_ratio), (log_ratio.exp() - 1).abs() > clip])
             kl, clipped = self.optimiser.all_reduce_sum((drift * shares).sum(1))
             # The first step is always taken: with a lag, the policies differ before it.
-            if config.target_kl is not None and taken and kl > 1.5 * config.target_kl:
+            if config.target_kl is not None and taken and kl > _KL_MARGIN * config.target_kl:
                 break
             policy_loss = self.policy_loss(log_prob, behaviour, self.standardised(advantage, target, shares), progress)
             losses = policy_loss, value_loss(output.values, old_values, target, config.value_clip), entropy
@@ -116,7 +133,7 @@ class PPO(ActorCritic):
         t, column = batch.final_index.T
         return replace(steps, obs=obs, final_index=torch.stack([0 * t, t * width + column], 1))
 
-    def _minibatch_count(self, batch: Rollout) -> int:
+    def minibatch_count(self, batch: Rollout) -> int:
         """Returns the same count on every rank. Minibatches are made equal, so that none is a stray step or two."""
         size, steps = self.config.minibatch_size, batch.valid.numel()
         if "share" in batch.extras:
@@ -124,7 +141,7 @@ class PPO(ActorCritic):
         count = -(-steps // size) if size else 1
         return self.optimiser.all_reduce_max(max(1, min(count, len(batch.state)) if self.policy.state_size else count))
 
-    def _minibatches(self, batch: Rollout, count: int) -> Iterator[tuple[Tensor, Tensor | None]]:
+    def minibatches(self, batch: Rollout, count: int) -> Iterator[tuple[Tensor, Tensor | None]]:
         """Yields indices into the flat steps and, for a recurrent policy, the whole columns that they make up."""
         (length, width), device, recurrent = batch.valid.shape, batch.valid.device, self.policy.state_size
         units = torch.arange(width if recurrent else length * width, device=device)
@@ -140,7 +157,8 @@ class PPO(ActorCritic):
                 else:
                     yield part, None
 
-    def _evaluate(self, batch: Rollout, index: Tensor, columns: Tensor | None) -> tuple[Output, Tensor, Tensor]:
+    def run_minibatch(self, batch: Rollout, index: Tensor, columns: Tensor | None) -> tuple[Output, Tensor | None]:
+        """Runs the policy on a minibatch, and returns its action mask too."""
         obs = {key: array.flatten(0, 1).index_select(0, index) for key, array in batch.obs.items()}
         if most := self.config.random_shift:
             # One shift for a whole sequence, or the core would see the camera shake.
@@ -149,9 +167,7 @@ class PPO(ActorCritic):
             shifts = shifts.repeat(len(index) // count, 1)
             obs |= {leaf.key: random_shift(obs[leaf.key], shifts) for leaf in self.policy.leaves if leaf.axes}
         state, resets = (batch.state[:1], None) if columns is None else (batch.state[columns], batch.resets[:, columns])
-        output = self.policy(obs, state, resets)
-        actions = {name: array.flatten(0, 1).index_select(0, index) for name, array in batch.actions.items()}
-        return output, *self.policy.head.score(output.outputs, actions, obs.get(MASK))
+        return self.policy(obs, state, resets), obs.get(MASK)
 
     def _on_device(self, drawn: Tensor) -> Tensor:
         device = self.policy.device

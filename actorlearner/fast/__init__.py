@@ -1,40 +1,73 @@
 """Every fast path. They are applied from outside to plain modules, and --no-fast leaves them all out."""
 
+from typing import Any
+
 import numpy as np
 
 from actorlearner.acting import Acting
 from actorlearner.algorithms.base import Algorithm
+from actorlearner.algorithms.declarations import ActorCriticLoss, QLoss
 from actorlearner.algorithms.parts import Parts
 from actorlearner.config.schema import ComputeConfig
 from actorlearner.errors import UsageError
-from actorlearner.fast import modules
-from actorlearner.fast.acting import NumpyActing, NumpySampling
+from actorlearner.fast import modules, structs
+from actorlearner.fast.acting import NativeActing, NativeSampling
+from actorlearner.fast.actor_critic import NativeActorCritic, NativeMinibatchLoss
 from actorlearner.fast.graphs import Graphed
+from actorlearner.fast.native import binding
+from actorlearner.fast.native_optimiser import NativeStep
 from actorlearner.fast.optimiser import FunctionalRule
+from actorlearner.fast.q_learning import NativeQLearning
+from actorlearner.fast.updates import NativeUpdate
 from actorlearner.policy.acting import TorchActing
-from actorlearner.policy.heads import HEADS
 from actorlearner.policy.policy import Policy
 
+# The native update for each kind of loss that an algorithm may declare.
+NATIVE_UPDATES: dict[type, type[NativeUpdate]] = {ActorCriticLoss: NativeActorCritic, QLoss: NativeQLearning}
 
-def accelerate(algorithm: Algorithm, config: ComputeConfig) -> None:
-    """Speeds up a learner's optimisers and networks.
 
-    The networks of a user's algorithm stay plain, since fast ones cannot be hooked or differentiated twice.
-    """
+def accelerate(algorithm: Algorithm, config: ComputeConfig) -> str:
+    """Speeds up a learner, and returns a sentence that says which path its updates take. All ranks call it together."""
     if not config.fast:
-        return
-    policy, parts = algorithm.policy, Parts(algorithm)
-    for optimiser in filter(FunctionalRule.suits, parts.optimisers.values()):
+        return "updates run in plain torch, because of --no-fast"
+    for optimiser in filter(FunctionalRule.suits, Parts(algorithm).optimisers.values()):
         optimiser.rule = FunctionalRule(optimiser.parameters, optimiser.config)
+    _accelerate_networks(algorithm, config)
+    kernels: Any = binding.load()
+    # The paths sum different things over the ranks, so all ranks must take the same one.
+    for missing in filter(None, algorithm.optimiser.group.gather(kernels if isinstance(kernels, str) else "")):
+        return f"updates run in plain torch, which is slower: {missing}. Install gcc or clang, and install again"
+    return _use_kernels(kernels, algorithm, config)
+
+
+def _accelerate_networks(algorithm: Algorithm, config: ComputeConfig) -> None:
+    """Leaves the networks of a user's algorithm plain, since fast ones cannot be differentiated twice."""
+    policy = algorithm.policy
     graphs = config.cuda_graphs and policy.device.type == "cuda"
     if config.compile:
         policy.network.compile()
     elif algorithm.is_built_in():
         modules.accelerate_policy(policy, Graphed(policy.network) if graphs else None)
-        for module in parts.modules.values():
+        for module in Parts(algorithm).modules.values():
             modules.accelerate_layers(module, policy)
     elif graphs:
         raise UsageError(f"--cuda-graphs needs a built-in algorithm, and {type(algorithm).__name__} is yours. Drop it.")
+
+
+def _use_kernels(kernels: binding.Kernels, algorithm: Any, config: ComputeConfig) -> str:
+    optimiser: Any
+    for optimiser in filter(NativeStep.suits, Parts(algorithm).optimisers.values()):
+        optimiser.apply = NativeStep(kernels, optimiser)
+    if not (kind := NATIVE_UPDATES.get(type(algorithm.declared_loss(0.0)))):
+        return f"updates run in torch, since the kernels lack the loss of {type(algorithm).__name__}"
+    obstacle = "--compile is set" if config.compile else kind.obstacle(algorithm)
+    if not obstacle:
+        setattr(algorithm, kind.replaces, kind(kernels, algorithm, config.threads))
+        return f"updates run in the native kernels ({kernels.instruction_set})"
+    if NativeMinibatchLoss.suits(algorithm):
+        algorithm.update = NativeMinibatchLoss(kernels, algorithm)
+        return f"the loss runs in the native kernels ({kernels.instruction_set}), and the network in torch, since {obstacle}"
+    return f"updates run in torch, since {obstacle}"
 
 
 def accelerate_actor(policy: Policy, config: ComputeConfig) -> None:
@@ -45,7 +78,7 @@ def accelerate_actor(policy: Policy, config: ComputeConfig) -> None:
 
 def acting_for(policy: Policy, config: ComputeConfig, positions: np.ndarray, seed: int, deterministic: bool) -> Acting:
     """Returns the fastest way to act that suits the policy."""
-    kind = TorchActing
-    if config.fast and type(policy.head) in HEADS.values():
-        kind = NumpyActing if policy.device.type == "cpu" and modules.is_plain_mlp(policy) else NumpySampling
-    return kind(policy, positions, seed, deterministic)
+    if not config.fast or structs.head_obstacle(policy) or isinstance(kernels := binding.load(), str):
+        return TorchActing(policy, positions, seed, deterministic)
+    kind = NativeSampling if structs.network_obstacle(policy) else NativeActing
+    return kind(kernels, policy, positions, seed, deterministic)

@@ -1,99 +1,98 @@
-"""Acts in NumPy, which has far less overhead than torch at an actor's sizes."""
+"""Acts through the native kernels, which have far less overhead than torch at an actor's sizes."""
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from actorlearner.fast.modules import mlp_parameters
-from actorlearner.fast.numpy_mlp import NumpyMLP
-from actorlearner.fast.sampling import Sampler, bounded
+from actorlearner.fast import structs
+from actorlearner.fast.native.binding import STRUCTS, Kernels
 from actorlearner.policy.acting import TorchActing
 from actorlearner.policy.heads import EpsilonGreedy
-from actorlearner.policy.inputs import CLIP, Input, Normalised, OneHot
 from actorlearner.policy.policy import Policy
 from actorlearner.rollout import Rollout
 from actorlearner.spaces.observations import MASK
 
 
-class NumpySampling(TorchActing):
-    """Runs the network in torch, and draws actions in NumPy."""
+class NativeSampling(TorchActing):
+    """Runs the network in torch, and draws and scores the actions natively."""
 
-    def __init__(self, policy: Policy, positions: np.ndarray, seed: int, deterministic: bool = False) -> None:
+    def __init__(self, kernels: Kernels, policy: Policy, positions: np.ndarray, seed: int, deterministic: bool) -> None:
         super().__init__(policy, positions, seed, deterministic)
-        self._sampler = Sampler(policy.head, np.random.default_rng([seed, 1]))
+        slots, actions = len(positions), policy.spaces.actions
+        self._kernels = kernels
+        self._explores = isinstance(policy.head, EpsilonGreedy) and not deterministic
+        self._epsilons = np.zeros(slots, np.float32)
+        self._log_std = np.zeros(actions.continuous, np.float32)
+        self._mask = np.ones((slots, actions.logits), bool) if policy.spaces.mask else None
+        self._log_prob = np.zeros(slots, np.float32)
+        drawn = {
+            "discrete": np.zeros((slots, len(actions.sizes)), np.int64),
+            "continuous": np.zeros((slots, actions.continuous), np.float32),
+        }
+        self._drawn = {name: drawn[name] for name in actions.layout()}
+        self._sampler = STRUCTS["Sampler"](
+            head=structs.head_struct(policy.head, self._log_std),
+            slots=slots,
+            mask=self._mask,
+            epsilon=self._epsilons if deterministic or self._explores else None,
+            random=np.random.SeedSequence([seed, 1]).generate_state(1, np.uint64),
+            log_prob=self._log_prob,
+            **drawn,
+        )
 
     def begin(self) -> None:
-        head = self.policy.head
-        self._greedy: np.ndarray | None = np.zeros(()) if self._deterministic else None
-        if isinstance(head, EpsilonGreedy) and not self._deterministic:
-            self._greedy = self.policy.epsilons(self._positions)
-        self._log_std = None if head.log_std is None else head.log_std.detach().cpu().numpy().copy()
+        if self._explores:
+            self._epsilons[:] = self.policy.epsilons(self._positions)
+        if (log_std := self.policy.head.log_std) is not None:
+            self._log_std[:] = log_std.detach().cpu().numpy()
         self._memory: dict[Any, Any] = {}  # the features of the last screens, which hold for these weights only
-        self._outputs: list[np.ndarray] = []
+        self._scores: list[np.ndarray] = []
 
     def submit(self, observations: Mapping[str, np.ndarray]) -> None:
-        outputs = bounded(self.forward(observations))
-        if self._greedy is None:
-            self._outputs.append(outputs)
-        self._actions = self._sampler.draw(outputs, observations.get(MASK), self._log_std, self._greedy)
+        if self._mask is not None:
+            self._mask[:] = observations[MASK]
+        self._draw(observations)
+        self._actions = {name: array.copy() for name, array in self._drawn.items()}
+        self._scores.append(self._log_prob.copy())
 
     def finish(self, rollout: Rollout) -> None:
-        if not self._outputs:
-            rollout.log_prob[:] = 0
-            return
-        rows = rollout.log_prob.size
-        actions = {name: array.reshape(rows, -1) for name, array in rollout.actions.items()}
-        mask = rollout.obs[MASK][:-1].reshape(rows, -1) if MASK in rollout.obs else None
-        rollout.log_prob.flat = self._sampler.log_prob(np.concatenate(self._outputs, 1), mask, self._log_std, actions)
+        rollout.log_prob[:] = self._scores
 
     @torch.no_grad()
-    def forward(self, observations: Mapping[str, np.ndarray]) -> np.ndarray:
+    def _draw(self, observations: Mapping[str, np.ndarray]) -> None:
         policy: Any = self.policy
         policy.memory = self._memory
         try:
             outputs, _, self._state = policy(self._tensors(observations), self._state)
         finally:
             policy.memory = None
-        return outputs.cpu().numpy()
+        self._kernels.run(STRUCTS["Draw"](sampler=self._sampler, outputs=outputs.cpu().contiguous().numpy()))
 
 
-class NumpyActing(NumpySampling):
-    """Runs a plain MLP in NumPy too, always in fp32."""
+class NativeActing(NativeSampling):
+    """Runs an MLP natively too, always in fp32, so that a step is one call."""
+
+    def __init__(self, kernels: Kernels, policy: Policy, positions: np.ndarray, seed: int, deterministic: bool) -> None:
+        super().__init__(kernels, policy, positions, seed, deterministic)
+        self._inputs = structs.NativeInputs(policy)
+        self._obs = np.zeros((len(positions), self._inputs.columns), np.float32)
+        self._watch = structs.Watch(policy)
+        self._call: Any = None
 
     def begin(self) -> None:
         super().begin()
-        parameters = mlp_parameters(self.policy.network, 0, slice(-1))
-        self._mlp = NumpyMLP(parameters, self.policy.blueprint.config.activation, len(self._positions))
-        ends = np.cumsum([math.prod(each.shape) for each in self.policy.input_of.values()])
-        inputs = zip(self.policy.input_of.items(), np.split(self._mlp.inputs, ends[:-1]), strict=True)
-        self._writers = [(key, _writer(normalise, rows)) for (key, normalise), rows in inputs]
+        self._inputs.refresh()
+        if self._watch.changed():
+            self._call = None
+            if not structs.network_obstacle(self.policy):
+                network = structs.network_struct(self.policy.network, self._inputs)
+                self._call = STRUCTS["Act"](network=network, sampler=self._sampler, obs=self._obs)
 
-    def forward(self, observations: Mapping[str, np.ndarray]) -> np.ndarray:
-        for key, write in self._writers:
-            write(observations[key].reshape(len(observations[key]), -1).T)
-        return self._mlp.forward()
-
-
-def _writer(normalise: Input, out: np.ndarray) -> Callable[[np.ndarray], object]:
-    """Returns `normalise` in NumPy, flat and transposed: from [entries, N] into `out` [features, N]."""
-    if isinstance(normalise, OneHot):
-        offsets = normalise.offsets.numpy()[:, None]
-
-        def write(x: np.ndarray) -> None:
-            out[:] = 0
-            out[x.astype(np.int64) + offsets, np.arange(x.shape[1])] = 1
-
-    elif isinstance(normalise, Normalised):
-        mean, scale = (each.numpy().reshape(-1, 1) for each in (normalise.mean, normalise.scale))
-
-        def write(x: np.ndarray) -> None:
-            np.multiply(np.subtract(x, mean, out=out, dtype=np.float32), scale, out=out)
-            if not normalise.is_screen:
-                out.clip(-CLIP, CLIP, out=out)
-
-    else:
-        return lambda x: np.multiply(x, np.float32(normalise.factor), out=out)
-    return write
+    def _draw(self, observations: Mapping[str, np.ndarray]) -> None:
+        if self._call is None:
+            super()._draw(observations)
+        else:
+            self._obs[:] = self._inputs.rows(observations, self._obs.shape[:1])
+            self._kernels.run(self._call)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from actorlearner import hardware
-from actorlearner.fast import numpy_mlp
+from actorlearner.fast.linear import linear
 
 MOST_CHANGED = 0.7  # the share of a layer's places above which the plain convolution is faster
 
@@ -143,7 +143,7 @@ class ChangedPatchConv:
     def _layer(self, depth: int, patches: Tensor) -> Tensor:
         layer: Any = self._stack[2 * depth]
         weight = layer.weight.permute(0, 2, 3, 1).flatten(1)
-        return self._stack[2 * depth + 1](numpy_mlp.linear(patches, weight, layer.bias))
+        return self._stack[2 * depth + 1](linear(patches, weight, layer.bias))
 
 
 def _padded(places: np.ndarray) -> np.ndarray:

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from actorlearner.fast import numpy_mlp
 from actorlearner.fast.changed_patches import ChangedPatchConv, Screens
-from actorlearner.fast.fused import dense_tanh
 from actorlearner.fast.graphs import Graphed
+from actorlearner.fast.linear import NativeLinear
 from actorlearner.policy.encoders import CNN, MLP
-from actorlearner.policy.network import Branch, Network, NetworkOutput
+from actorlearner.policy.network import Branch
 from actorlearner.policy.outputs import Output, ScoredOutputs
 from actorlearner.policy.policy import Policy
 from actorlearner.rollout import Rollout
@@ -30,68 +29,18 @@ def accelerate_policy(policy: Any, graphs: Graphed | None = None) -> None:
 def accelerate_layers(network: nn.Module, policy: Policy) -> set[str]:
     """Changes a network of the policy's kind in place. Returns the keys whose encoders take `Screens`."""
     screens = {leaf.key: leaf for leaf in policy.leaves if policy.input_of[leaf.key].is_screen}
+    built_in = {layer for each in network.modules() if type(each) is MLP for layer in each}
     patched = set()
     for module in network.modules():
         part: Any = module
-        if type(module) is MLP:
-            part.__class__ = FastMLP
-        elif type(module) is Network and is_plain_mlp(policy):
-            part.__class__ = NumpyNetwork
-            part.activation = policy.blueprint.config.activation
-        elif type(module) is Branch and type(module.encoder) is CNN and (leaf := screens.get(part.keys[0])):
-            encoder: Any = module.encoder
-            encoder.changed_patches = ChangedPatchConv(leaf.shape, encoder.convolutions)
-            if encoder.changed_patches:
-                encoder.__class__ = PatchCNN
+        if type(module) is nn.Linear and module in built_in and NativeLinear.suits(module):
+            part.__class__ = NativeLinear
+        elif type(module) is Branch and type(part.encoder) is CNN and (leaf := screens.get(part.keys[0])):
+            part.encoder.changed_patches = ChangedPatchConv(leaf.shape, part.encoder.convolutions)
+            if part.encoder.changed_patches:
+                part.encoder.__class__ = PatchCNN
                 patched.add(leaf.key)
     return patched
-
-
-def is_plain_mlp(policy: Policy) -> bool:
-    """Says whether the network is one MLP, or one each for the actor and the critic, that NumPy can run."""
-    network: Any = policy.network
-    return (
-        isinstance(network, Network)
-        and [branch.kind for branch in network.get_submodule("towers.0.branches").children()] == ["mlp"]
-        and not policy.state_size
-        and policy.blueprint.config.activation in numpy_mlp.ACTIVATIONS
-    )
-
-
-def mlp_parameters(network: Any, tower: int, rows: slice | None = None) -> list[Tensor]:
-    """Returns the weights and biases of a plain MLP, from its inputs to these rows of its output layer."""
-    hidden = [
-        each for layer in list(network.towers[tower].branches[0].encoder)[::2] for each in (layer.weight, layer.bias)
-    ]
-    return hidden + [each if rows is None else each[rows] for each in (network.output.weight, network.output.bias)]
-
-
-class FastMLP(MLP):
-    def forward(self, x: Tensor) -> Tensor:
-        layers: list[Any] = list(self)
-        for layer, activation in zip(layers[::2], layers[1::2], strict=True):
-            if isinstance(activation, nn.Tanh):
-                x = dense_tanh(layer, x)
-            else:
-                x = activation(numpy_mlp.linear(x, layer.weight, layer.bias))
-        return x
-
-
-class NumpyNetwork(Network):
-    activation: str
-
-    def forward(self, inputs: Mapping[str, Tensor], state: Tensor, resets: Tensor | None) -> NetworkOutput:
-        if not numpy_mlp.suits(self.output.weight):
-            return super().forward(inputs, state, resets)
-        flat = [each.flatten(1) for each in inputs.values()]
-        x = flat[0] if len(flat) == 1 else torch.cat(flat, 1)
-        if len(self.towers) == 1:
-            both = numpy_mlp.mlp(x, mlp_parameters(self, 0), self.activation)
-            outputs, values = both.split(len(both) - 1)
-        else:
-            outputs = numpy_mlp.mlp(x, mlp_parameters(self, 0, slice(-1)), self.activation)
-            values = numpy_mlp.mlp(x, mlp_parameters(self, 1, slice(-1, None)), self.activation)
-        return outputs, values.squeeze(0), state, None
 
 
 class PatchCNN(CNN):

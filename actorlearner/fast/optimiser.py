@@ -19,6 +19,7 @@ class FunctionalRule:
     def __init__(self, parameters: list[Tensor], config: OptimiserConfig) -> None:
         self.config = config
         self.name = str(config.optimiser)
+        self.betas = (0.0, 0.99) if self.name == "rmsprop" else (0.9, 0.999)
         self.weight_decay = 0.01 * (self.name == "adamw") if config.weight_decay is None else config.weight_decay
         self.state = {
             p: {"step": p.new_zeros((), dtype=torch.float32)}
@@ -44,10 +45,10 @@ class FunctionalRule:
             settings |= {"grad_scale": divisor, "found_inf": None if bad is None else bad.float()}
         if self.name == "rmsprop":
             rmsprop(
-                parameters, gradients, moments[0], [], [], steps, alpha=0.99, momentum=0, centered=False, **settings
+                parameters, gradients, moments[0], [], [], steps, alpha=self.betas[1], momentum=0, centered=False, **settings
             )
         else:
-            settings |= {"beta1": 0.9, "beta2": 0.999, "decoupled_weight_decay": self.name == "adamw"}
+            settings |= {"beta1": self.betas[0], "beta2": self.betas[1], "decoupled_weight_decay": self.name == "adamw"}
             settings |= {"fused": True, "amsgrad": False, "maximize": False}
             adam(parameters, gradients, moments[0], moments[1], [], steps, **settings)
 

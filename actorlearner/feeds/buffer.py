@@ -120,10 +120,14 @@ class Buffer:
         self.written += len(serials)
         self._weigh(places, np.pad(rollout.valid.ravel() * priority, (0, width + finals)))
 
-    def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Draws places by priority."""
+    def sample(self, shape: tuple[int, int], rng: np.random.Generator, by_priority: bool) -> np.ndarray:
+        """Draws the places of [minibatches, N] transitions."""
         while True:
-            places = self.tree.find((np.arange(count) + rng.random(count)) / count)
+            if by_priority:
+                shares = (np.arange(shape[1]) + rng.random(shape)) / shape[1]
+                places = self.tree.find(shares.ravel()).reshape(shape)
+            else:
+                places = self._uniform(shape[0] * shape[1], rng).reshape(shape)
             if not np.any([np.any(column.lost(places)) for column in self.columns.values()]):
                 return places
             everywhere = np.arange(self.capacity)
@@ -131,6 +135,14 @@ class Buffer:
                 self._weigh(
                     everywhere[np.flatnonzero(column.lost(everywhere) & (self.tree.weights[everywhere] > 0))], 0.0
                 )
+
+    def _uniform(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Draws rows and keeps those that are transitions, which is many times faster than the sum tree."""
+        filled, places = min(self.written, self.capacity), np.zeros(0, np.int64)
+        while len(places) < count:
+            drawn = rng.integers(filled, size=min(count * filled // self.transitions + 64, 16 * count))
+            places = np.concatenate([places, drawn[self.tree.weights[drawn] > 0]])
+        return places[:count]
 
     def window(self, places: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns the places of up to `steps` transitions in a row, [steps, N], and how many each window has, [N].

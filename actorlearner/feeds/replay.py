@@ -1,8 +1,9 @@
 """The feed of off-policy algorithms: rollouts go into replay, and each earns a set number of sampled batches."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from actorlearner.feeds.rewards import RewardScaler
 from actorlearner.rollout import Rollout, RolloutSpec
 
 _LEAST_ERROR = 1e-6
+_DRAWN_AT_ONCE = 64  # minibatches
 
 
 class _Transitions(NamedTuple):
@@ -47,6 +49,22 @@ class Transitions(_Transitions):
         steps = {"rewards": self.rewards, "bootstrap_values": next_values.expand_as(self.rewards)}
         ends = {"terminated": self.last & self.terminated, "truncated": self.last}
         return returns.n_step_targets(**steps, **ends, gamma=gamma, n=len(self.rewards))[0]
+
+
+class Samples(Iterator[Transitions]):
+    """Yields the minibatches that a batch of rollouts has earned, each of `size` transitions."""
+
+    def __init__(self, draw: Callable[[int], Iterator[Transitions]], size: int) -> None:
+        self.size = size
+        self._draw = draw
+        self._one_by_one = draw(1)
+
+    def __next__(self) -> Transitions:
+        return next(self._one_by_one)
+
+    def joined(self, most: int) -> Iterator[Transitions]:
+        """Yields the same minibatches instead, but up to `most` of them end to end, which takes less time."""
+        return self._draw(most)
 
 
 def replay_bytes(spec: RolloutSpec, transitions: int) -> int:
@@ -107,7 +125,7 @@ class ReplayFeed(QueueFeed):
         if config.run.steps <= config.replay.replay_start:
             yield f"nothing will be learned: --steps ends before --replay-start ({config.replay.replay_start:,})"
 
-    def batch(self, rollout: Rollout, progress: float) -> Iterator[Transitions]:
+    def batch(self, rollout: Rollout, progress: float) -> Samples:
         """Returns the samples that a batch has earned. Actors wait meanwhile, so the ratio holds for any number."""
         self.rewards.observe(rollout)
         config, steps = self._config, int(rollout.valid.sum())
@@ -117,15 +135,16 @@ class ReplayFeed(QueueFeed):
         self._beta = config.priority_beta + (1 - config.priority_beta) * progress
         due = int(self._owed + 1e-9) if self.buffer.transitions else 0
         self._owed -= due
-        return self._samples(due)
+        return Samples(partial(self._samples, due), self._size)
 
-    def _samples(self, count: int) -> Iterator[Transitions]:
+    def _samples(self, count: int, together: int) -> Iterator[Transitions]:
         errors: list[Tensor] = []
         serials = []
-        for _ in range(count):
-            places = self.buffer.sample(self._size, self._rng)
-            serials.append(self.buffer.serials[places])
-            yield self._gather(places, errors)
+        for first in range(0, count, _DRAWN_AT_ONCE):
+            drawn = self.buffer.sample((min(_DRAWN_AT_ONCE, count - first), self._size), self._rng, self._config.prioritised)
+            serials.append(self.buffer.serials[drawn.ravel()])
+            for start in range(0, len(drawn), together):
+                yield self._gather(drawn[start : start + together], errors)
         if self._config.prioritised and errors:  # all at once, since reading them makes a GPU catch up
             sizes = torch.cat(errors).cpu().numpy().astype(float)
             good = np.isfinite(sizes)
@@ -133,11 +152,14 @@ class ReplayFeed(QueueFeed):
             self.buffer.prioritise(np.concatenate(serials)[: len(good)][good], priorities)
             self._top_priority = float(priorities.max(initial=self._top_priority))
 
-    def _gather(self, places: np.ndarray, errors: list[Tensor]) -> Transitions:
-        buffer = self.buffer
+    def _gather(self, drawn: np.ndarray, errors: list[Tensor]) -> Transitions:
+        """Returns the minibatches at the places `drawn` [minibatches, N], end to end."""
+        buffer, places = self.buffer, drawn.ravel()
         rows, lengths = buffer.window(places, self._config.n_step)
-        priorities = buffer.tree.weights[places]
-        weights = (priorities.min() / priorities) ** self._beta
+        weights = np.ones(len(places), np.float32)
+        if self._config.prioritised:
+            priorities = buffer.tree.weights[drawn]
+            weights[:] = (priorities.min(1, keepdims=True) / priorities).ravel() ** self._beta
         with self.mover.moving() as move:
             obs, next_obs = (
                 {key: move(array) for key, array in buffer.observations(each).items()}
@@ -153,7 +175,7 @@ class ReplayFeed(QueueFeed):
                 last=move(last),
                 terminated=move(buffer.steps["terminated"][rows[-1]]),
                 next_obs=next_obs,
-                weights=move(weights.astype(np.float32)),
+                weights=move(weights),
                 errors=errors,
             )
         transitions.fields = first

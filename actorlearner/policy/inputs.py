@@ -39,6 +39,7 @@ class OneHot(Input):
 
     def __init__(self, leaf: Leaf) -> None:
         super().__init__(leaf)
+        self.sizes = leaf.sizes
         self.shape = (sum(leaf.sizes),)
         offsets = np.cumsum((0, *leaf.sizes[:-1])) - np.array(leaf.starts)
         self.register_buffer("offsets", torch.tensor(offsets), persistent=False)

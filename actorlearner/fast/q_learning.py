@@ -1,0 +1,64 @@
+"""Takes DQN's gradient steps natively, many sampled batches in one call."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from actorlearner.algorithms.base import Metrics
+from actorlearner.algorithms.declarations import QLoss
+from actorlearner.fast import structs
+from actorlearner.fast.native.binding import CONSTANTS, STRUCTS
+from actorlearner.fast.updates import NativeUpdate
+from actorlearner.feeds.replay import Samples, Transitions
+from actorlearner.spaces.observations import MASK
+
+_MOST_VALUES = 2**20  # of observations that are sampled at once
+
+
+class NativeQLearning(NativeUpdate):
+    replaces = "take_steps"
+
+    def modules(self) -> list[nn.Module]:
+        return [self.algorithm.policy, self.algorithm.target]
+
+    def describe(self) -> None:
+        super().describe()
+        self.target = structs.network_struct(self.algorithm.target, self.inputs)
+
+    def run(self, batch: Samples, loss: QLoss) -> Metrics:
+        metrics: Metrics = {}
+        for transitions in batch.joined(max(1, _MOST_VALUES // (batch.size * self.inputs.columns))):
+            metrics = self._learn(transitions, batch.size, loss)
+        return metrics
+
+    def _learn(self, joined: Transitions, size: int, loss: QLoss) -> Metrics:
+        steps, rows = joined.rewards.shape
+        errors = np.empty(rows, np.float32)
+        figures = np.zeros((rows // size, CONSTANTS["Q_FIGURES"]))
+        call = STRUCTS["QUpdate"](
+            network=self.network,
+            target=self.target,
+            head=self.head,
+            optimiser=self.optimiser.struct(self.sums.function),
+            threads=self.threads,
+            batches=len(figures),
+            size=size,
+            steps=steps,
+            obs=self.inputs.rows(joined.obs, (rows,)),
+            next_obs=self.inputs.rows(joined.next_obs, (rows,)),
+            next_mask=joined.next_obs[MASK].numpy() if MASK in joined.next_obs else None,
+            **{name: getattr(joined, name).numpy() for name in ("actions", "rewards", "last", "terminated", "weights")},
+            ranks=self.algorithm.optimiser.group.size,
+            gamma=loss.gamma,
+            double_q=loss.double_q,
+            duelling=loss.duelling,
+            updates=self.algorithm.optimiser.updates,
+            target_period=loss.target_period,
+            errors=errors,
+            figures=figures,
+        )
+        self.kernels.run(call)
+        joined.errors.append(torch.from_numpy(errors))
+        self.count(figures[:, CONSTANTS["Q_GRADIENT_NORM"]])
+        total, mean_q, norm = figures[-1].tolist()
+        return {"loss/q": total, "loss/total": total, "learner/mean_q": mean_q, "learner/gradient_norm": norm}

@@ -1,0 +1,79 @@
+"""What the native updates share: when they apply, and the policy and optimiser as the kernels see them."""
+
+import logging
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from actorlearner.algorithms.base import Algorithm, Metrics
+from actorlearner.fast import structs
+from actorlearner.fast.native.binding import Kernels
+from actorlearner.fast.native_optimiser import NativeOptimiser, RankSums, optimiser_obstacle
+
+log = logging.getLogger(__name__)
+
+
+class NativeUpdate(ABC):
+    """Stands in for one method of an algorithm, and takes all of its gradient steps in the kernels."""
+
+    replaces: ClassVar[str] = "update"
+
+    def __init__(self, kernels: Kernels, algorithm: Any, threads: int) -> None:
+        self.kernels = kernels
+        self.algorithm = algorithm
+        self.threads = threads
+        self.inputs = structs.NativeInputs(algorithm.policy)
+        self.sums = RankSums(algorithm.optimiser.group)
+        self._plain = getattr(algorithm, self.replaces)
+        self._watch = structs.Watch(*self.modules())
+        self._obstacle: str | None = None
+
+    @classmethod
+    def obstacle(cls, algorithm: Algorithm) -> str | None:
+        """Returns why the kernels cannot take the algorithm's updates, if they cannot."""
+        policy, optimiser = algorithm.policy, algorithm.optimiser
+        if found := structs.network_obstacle(policy):
+            return found
+        if policy.precision != torch.float32:
+            return "the precision is not fp32"
+        trained = [*policy.network.parameters(), *policy.head.parameters()]
+        if set(trained) != set(optimiser.parameters) or not all(p.requires_grad for p in trained):
+            return "a parameter is frozen"
+        return optimiser_obstacle(optimiser)
+
+    def modules(self) -> list[nn.Module]:
+        """Returns the modules whose tensors the kernels use."""
+        return [self.algorithm.policy]
+
+    def describe(self) -> None:
+        """Makes the structs that hold until a tensor moves."""
+        policy = self.algorithm.policy
+        self.optimiser = NativeOptimiser(self.algorithm.optimiser)
+        self.network = structs.network_struct(policy.network, self.inputs, self.optimiser.offsets)
+        self.head = structs.head_struct(policy.head, offsets=self.optimiser.offsets)
+
+    @abstractmethod
+    def run(self, batch: Any, loss: Any) -> Metrics:
+        """Does what the plain method does, for the `loss` that the algorithm declares."""
+
+    def __call__(self, batch: Any, progress: float) -> Metrics:
+        if self._watch.changed():
+            self._obstacle = self.obstacle(self.algorithm)
+            if self._obstacle:
+                log.info(f"updates go on in torch, since {self._obstacle}")
+            else:
+                self.describe()
+        if self._obstacle:
+            return self._plain(batch, progress)
+        self.inputs.refresh()
+        with self.sums.raising():
+            return self.run(batch, self.algorithm.declared_loss(progress))
+
+    def count(self, norms: np.ndarray) -> None:
+        """Tells the optimiser of the steps that the kernels have taken. It raises if the run has diverged."""
+        optimiser = self.algorithm.optimiser
+        optimiser.updates += len(norms)
+        optimiser.count_steps(norms.tolist())
