@@ -27,7 +27,9 @@ class NativeActorCritic(NativeUpdate):
 
     @classmethod
     def obstacle(cls, algorithm: Any) -> str | None:
-        return "--random-shift runs in torch" if algorithm.declared_loss(0).shifts_images else super().obstacle(algorithm)
+        return (
+            "--random-shift runs in torch" if algorithm.declared_loss(0).shifts_images else super().obstacle(algorithm)
+        )
 
     def run(self, batch: Rollout, loss: ActorCriticLoss) -> Metrics:
         length, slots = batch.valid.shape
@@ -45,7 +47,10 @@ class NativeActorCritic(NativeUpdate):
             finals=batch.final_index.shape[0],
             obs=self.inputs.rows(batch.obs, (length + 1, slots)),
             final_obs=self.inputs.rows(batch.final_obs, batch.final_index.shape[:1]),
-            **{name: _array(getattr(batch, name)) for name in ("final_index", "reward", "terminated", "truncated", "valid")},
+            **{
+                name: _array(getattr(batch, name))
+                for name in ("final_index", "reward", "terminated", "truncated", "valid")
+            },
             estimator=CONSTANTS["VTRACE" if loss.vtrace else "GAE"],
             gamma=loss.gamma,
             lam=loss.lam,

@@ -45,7 +45,16 @@ class FunctionalRule:
             settings |= {"grad_scale": divisor, "found_inf": None if bad is None else bad.float()}
         if self.name == "rmsprop":
             rmsprop(
-                parameters, gradients, moments[0], [], [], steps, alpha=self.betas[1], momentum=0, centered=False, **settings
+                parameters,
+                gradients,
+                moments[0],
+                [],
+                [],
+                steps,
+                alpha=self.betas[1],
+                momentum=0,
+                centered=False,
+                **settings,
             )
         else:
             settings |= {"beta1": self.betas[0], "beta2": self.betas[1], "decoupled_weight_decay": self.name == "adamw"}

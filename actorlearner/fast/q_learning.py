@@ -1,5 +1,7 @@
 """Takes DQN's gradient steps natively, many sampled batches in one call."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import nn
@@ -17,6 +19,12 @@ _MOST_VALUES = 2**20  # of observations that are sampled at once
 
 class NativeQLearning(NativeUpdate):
     replaces = "take_steps"
+
+    @classmethod
+    def obstacle(cls, algorithm: Any) -> str | None:
+        if algorithm.policy.blueprint.config.separate_critic and not algorithm.declared_loss(0.0).duelling:
+            return "the separate critic is unused"  # and torch leaves unused weights alone, even with weight decay
+        return super().obstacle(algorithm)
 
     def modules(self) -> list[nn.Module]:
         return [self.algorithm.policy, self.algorithm.target]

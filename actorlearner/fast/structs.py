@@ -82,7 +82,11 @@ def _encoders(network: nn.Module) -> list[list[Any]]:
 
 def _is_plain_mlp(layers: list[Any]) -> bool:
     activations = {type(layer) for layer in layers[1::2]}
-    return all(type(layer) in (nn.Linear, NativeLinear) for layer in layers[::2]) and len(activations) <= 1 and activations <= {*_ACTIVATIONS}
+    return (
+        all(type(layer) in (nn.Linear, NativeLinear) for layer in layers[::2])
+        and len(activations) <= 1
+        and activations <= {*_ACTIVATIONS}
+    )
 
 
 def view(tensor: Tensor) -> np.ndarray:

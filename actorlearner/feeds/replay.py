@@ -141,7 +141,9 @@ class ReplayFeed(QueueFeed):
         errors: list[Tensor] = []
         serials = []
         for first in range(0, count, _DRAWN_AT_ONCE):
-            drawn = self.buffer.sample((min(_DRAWN_AT_ONCE, count - first), self._size), self._rng, self._config.prioritised)
+            drawn = self.buffer.sample(
+                (min(_DRAWN_AT_ONCE, count - first), self._size), self._rng, self._config.prioritised
+            )
             serials.append(self.buffer.serials[drawn.ravel()])
             for start in range(0, len(drawn), together):
                 yield self._gather(drawn[start : start + together], errors)

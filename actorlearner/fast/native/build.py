@@ -17,7 +17,10 @@ _X86_FLAGS = {
     "avx512": ["-mavx512f", "-mavx512vl", "-mavx512dq", "-mavx512bw", "-mfma", "-mprefer-vector-width=512"],
 }
 # The compiler's flags for each instruction set of this architecture, slowest first.
-INSTRUCTION_SETS = {"portable": list[str](), **(_X86_FLAGS if platform.machine().lower() in ("x86_64", "amd64") else {})}
+INSTRUCTION_SETS = {
+    "portable": list[str](),
+    **(_X86_FLAGS if platform.machine().lower() in ("x86_64", "amd64") else {}),
+}
 
 
 class BuildError(Exception):

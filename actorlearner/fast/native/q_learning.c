@@ -21,7 +21,7 @@ static void action_values(
     const QUpdate *call, const Network *network, const float *obs, const Pass *pass, Line *worth, const Rows *rows
 ) {
     const Head *head = &call->head;
-    network_forward(network, call->duelling ? BOTH : POLICY, obs, pass, rows);
+    network_forward(network, BOTH, obs, pass, rows);
     memcpy(worth, pass->outputs, head->logits * sizeof(Line));
     for (Size c = 0, first = 0; call->duelling && c < head->choices; first += head->sizes[c++]) {
         Line shift;
@@ -86,7 +86,6 @@ static void add_q_gradient(void *context, Size part) {
     QWorker *worker = &self->workers[part];
     const QUpdate *call = self->call;
     float *gradient = self->trainer.gradients[part];
-    int role = call->duelling ? BOTH : POLICY;
     Line targets;
     Rows rows;
     memset(worker->figures, 0, sizeof worker->figures);
@@ -95,7 +94,7 @@ static void add_q_gradient(void *context, Size part) {
         q_targets(call, worker, targets, &rows);
         action_values(call, &call->network, call->obs, &worker->pass, worker->worth, &rows);
         q_loss(call, worker, targets, &rows);
-        network_backward(&call->network, role, &worker->pass, worker->dy, gradient, &worker->backward, &rows);
+        network_backward(&call->network, BOTH, &worker->pass, worker->dy, gradient, &worker->backward, &rows);
     }
 }
 
