@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from actorlearner import hardware
-from actorlearner.fast.linear import linear
 
 MOST_CHANGED = 0.7  # the share of a layer's places above which the plain convolution is faster
 
@@ -72,10 +71,7 @@ class ChangedPatchConv:
         """Returns features [N, H, W, C], and how many of the stack's modules have made them."""
         pixels = screens.pixels.contiguous().numpy()
         words = pixels.reshape(len(pixels), -1).view(self._word)
-        if screens.memory is None:
-            features, depth = self._along_time(screens, pixels, words)
-        else:
-            features, depth = self._since_last_step(screens, pixels, words, screens.memory.setdefault(self, {}))
+        features, depth = self._along_time(screens, pixels, words)
         if not depth:
             return screens.normalise(screens.pixels), 0
         return features.view(len(pixels), *self._windows[depth - 1].sides, -1), 2 * depth
@@ -104,34 +100,6 @@ class ChangedPatchConv:
             depth += 1
         return depth and _Rows.apply(table, rows), depth
 
-    def _since_last_step(
-        self, screens: Screens, pixels: np.ndarray, words: np.ndarray, memory: dict[Any, Any]
-    ) -> tuple[Any, int]:
-        """Mends the features of the last call in place."""
-        before, memory["words"] = memory.get("words"), words.copy()
-        changed = np.ones(words.shape, bool) if before is None else words != before
-        for depth, windows in enumerate(self._windows):
-            changed = windows.reach(changed)
-            if depth == 0 and before is not None and changed.mean() > MOST_CHANGED:
-                memory["stale"] = True
-                return None, 0
-            if memory.get("stale"):
-                changed[:] = True
-            which, where = np.divmod(_padded(new := np.flatnonzero(changed)), changed.shape[1])
-            if depth:
-                below = memory[depth - 1]
-                read = windows.places[where] + len(below) // len(pixels) * which[:, None]
-                patches = _take(below, read)
-            else:
-                patches = self._first_patches(screens, pixels, which, where)
-            features = self._layer(depth, patches)[: len(new)]
-            if len(new) == changed.size:
-                memory[depth] = features
-            else:
-                _bytes(memory[depth])[new] = _bytes(features)
-        memory["stale"] = False
-        return memory[depth], depth + 1
-
     def _first_patches(self, screens: Screens, pixels: np.ndarray, which: np.ndarray, where: np.ndarray) -> Tensor:
         layer, (rows, columns) = self._stack[0], np.divmod(where, self._windows[0].sides[1])
         offset, dtype = getattr(screens.normalise, "mean", None), hardware.autocast_dtype("cpu")
@@ -143,7 +111,7 @@ class ChangedPatchConv:
     def _layer(self, depth: int, patches: Tensor) -> Tensor:
         layer: Any = self._stack[2 * depth]
         weight = layer.weight.permute(0, 2, 3, 1).flatten(1)
-        return self._stack[2 * depth + 1](linear(patches, weight, layer.bias))
+        return self._stack[2 * depth + 1](functional.linear(patches, weight, layer.bias))
 
 
 def _padded(places: np.ndarray) -> np.ndarray:

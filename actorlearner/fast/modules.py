@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from actorlearner.fast.changed_patches import ChangedPatchConv, Screens
 from actorlearner.fast.graphs import Graphed
-from actorlearner.fast.linear import NativeLinear
-from actorlearner.policy.encoders import CNN, MLP
+from actorlearner.fast.native import binding
+from actorlearner.fast.native_cnn import NativeCNN
+from actorlearner.fast.structs import has_hooks
+from actorlearner.policy.encoders import CNN
 from actorlearner.policy.network import Branch
 from actorlearner.policy.outputs import Output, ScoredOutputs
 from actorlearner.policy.policy import Policy
@@ -29,22 +31,36 @@ def accelerate_policy(policy: Any, graphs: Graphed | None = None) -> None:
 def accelerate_layers(network: nn.Module, policy: Policy) -> set[str]:
     """Changes a network of the policy's kind in place. Returns the keys whose encoders take `Screens`."""
     screens = {leaf.key: leaf for leaf in policy.leaves if policy.input_of[leaf.key].is_screen}
-    built_in = {layer for each in network.modules() if type(each) is MLP for layer in each}
+    kernels = binding.load()
     patched = set()
     for module in network.modules():
         part: Any = module
-        if type(module) is nn.Linear and module in built_in and NativeLinear.suits(module):
-            part.__class__ = NativeLinear
-        elif type(module) is Branch and type(part.encoder) is CNN and (leaf := screens.get(part.keys[0])):
-            part.encoder.changed_patches = ChangedPatchConv(leaf.shape, part.encoder.convolutions)
-            if part.encoder.changed_patches:
-                part.encoder.__class__ = PatchCNN
+        if type(module) is Branch and type(module.encoder) is CNN and (leaf := screens.get(part.keys[0])):
+            encoder: Any = module.encoder
+            if changed_patches := ChangedPatchConv(leaf.shape, encoder.convolutions):
+                encoder.__class__ = PatchCNN
+                encoder.changed_patches = changed_patches
+                encoder.is_native = not isinstance(kernels, str) and NativeCNN.suits(encoder)
                 patched.add(leaf.key)
     return patched
 
 
 class PatchCNN(CNN):
+    """Skips what stands still: natively in an actor and in a learner with one fp32 core, and otherwise in torch."""
+
     changed_patches: ChangedPatchConv
+    is_native: bool
+
+    def forward(self, images: Any) -> Tensor:
+        if isinstance(images, Screens):
+            acting, hooked = images.memory is not None, any(map(has_hooks, self.modules()))
+            one_fp32_core = torch.get_num_threads() == 1 and not torch.is_autocast_enabled("cpu")
+            native = self.is_native and not hooked and (acting or one_fp32_core)
+            if native and (features := NativeCNN(binding.load(), self)(images)) is not None:
+                return features
+            if native or hooked:
+                images = images.normalise(images.pixels)
+        return super().forward(images)
 
     def _convolve(self, images: Tensor | Screens) -> Tensor:
         x, done = self.changed_patches(images) if isinstance(images, Screens) else (images, 0)

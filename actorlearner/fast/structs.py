@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from actorlearner.fast.linear import NativeLinear
 from actorlearner.fast.native.binding import CONSTANTS, STRUCTS, Struct
 from actorlearner.policy.heads import HEADS, LOG_STD_RANGE, Head
 from actorlearner.policy.inputs import CLIP, Input, Normalised, OneHot
@@ -18,7 +17,7 @@ from actorlearner.policy.policy import Policy
 # Where each parameter's gradient starts in an optimiser's flat one.
 Offsets = Mapping[Tensor, int]
 
-_ACTIVATIONS = {
+ACTIVATIONS = {
     nn.Tanh: "TANH",
     nn.ReLU: "RELU",
     nn.ELU: "ELU",
@@ -83,9 +82,9 @@ def _encoders(network: nn.Module) -> list[list[Any]]:
 def _is_plain_mlp(layers: list[Any]) -> bool:
     activations = {type(layer) for layer in layers[1::2]}
     return (
-        all(type(layer) in (nn.Linear, NativeLinear) for layer in layers[::2])
+        all(type(layer) is nn.Linear for layer in layers[::2])
         and len(activations) <= 1
-        and activations <= {*_ACTIVATIONS}
+        and activations <= {*ACTIVATIONS}
     )
 
 
@@ -175,7 +174,7 @@ def layer_struct(layer: nn.Linear, offsets: Offsets | None, rows: slice = slice(
 def mlp_struct(hidden: list[Any], last: Struct, offsets: Offsets | None) -> Struct:
     """Describes linear layers and activations in turn, followed by the layer `last`."""
     layers = [*(layer_struct(layer, offsets) for layer in hidden[::2]), last]
-    activation = _ACTIVATIONS[type(hidden[1])] if hidden else "RELU"
+    activation = ACTIVATIONS[type(hidden[1])] if hidden else "RELU"
     return STRUCTS["Mlp"](depth=len(layers), layers=layers, activation=CONSTANTS[activation])
 
 

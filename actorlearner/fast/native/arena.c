@@ -21,6 +21,11 @@ static void *allocate(Arena *arena, Size count, Size size) {
 
 static float *allocate_floats(Arena *arena, Size count) { return allocate(arena, count, sizeof(float)); }
 
+static float *allocate_zeros(Arena *arena, Size count) {
+    float *memory = allocate_floats(arena, count);
+    return memory ? memset(memory, 0, count * sizeof(float)) : NULL;
+}
+
 static void release(Arena *arena) {
     while (arena->newest) {
         void *before = *(void **)arena->newest;

@@ -49,6 +49,7 @@ class Struct(ctypes.Structure):
         if fields.keys() != self.names:
             raise TypeError(f"{type(self).__name__} and its arguments differ in {sorted(fields.keys() ^ self.names)}.")
         self.given = fields
+        self._arrays: list[Any] = []
         super().__init__(**fields | {name: self._address(name, pointer) for name, pointer in self.pointers.items()})
 
     def _address(self, name: str, pointer: Pointer) -> int | None:
@@ -58,7 +59,7 @@ class Struct(ctypes.Structure):
         shape = eval(pointer.shape, CONSTANTS, self.given)
         if isinstance(value, list) and (len(value),) == shape:
             array = (pointer.element * len(value))(*value)
-            self.given[name] = array, value
+            self._arrays.append(array)
             return ctypes.addressof(array)
         if isinstance(value, np.ndarray) and value.dtype == pointer.element and value.shape == shape:
             flags = value.flags
@@ -75,7 +76,8 @@ def _read_constants(header: str) -> dict[str, Any]:
 
 def _read_structs(header: str) -> dict[str, Any]:
     types: dict[str, Any] = {name: getattr(ctypes, f"c_{name}") for name in ("bool", "int", "float", "double")}
-    types |= {"Size": ctypes.c_int64, "int64_t": ctypes.c_int64, "uint64_t": ctypes.c_uint64, "AllReduce": AllReduce}
+    types |= {f"{name}_t": getattr(ctypes, f"c_{name}") for name in ("uint8", "int32", "int64", "uint64")}
+    types |= {"Size": ctypes.c_int64, "AllReduce": AllReduce}
     for body, struct in re.findall(r"typedef struct {\n(.+?)\n} (\w+);", header, re.DOTALL):
         fields, pointers = {}, {}
         for line in body.splitlines():

@@ -215,17 +215,60 @@ typedef struct {
     double *norm;     // [1]
 } OptimiserStep;
 
-// out = left @ right, where either factor may be stored transposed.
+// An unpadded convolution on channels-last images, and its features at the places that have changed.
 typedef struct {
-    Size rows;
-    Size inner;
-    Size columns;
-    bool left_transposed;
-    bool right_transposed;
-    const float *left;   // [rows * inner]
-    const float *right;  // [inner * columns]
-    float *out;          // [rows, columns]
-} Product;
+    Size height;
+    Size width;
+    Size channels;
+    Size kernel_height;
+    Size kernel_width;
+    Size stride_down;
+    Size stride_across;
+    Size out_height;
+    Size out_width;
+    Size outputs;
+    Size screens;
+    Size capacity;
+    const float *weight;  // [outputs, kernel_height, kernel_width, channels]
+    const float *bias;    // [outputs]
+    float *d_weight;      // [outputs, kernel_height, kernel_width, channels]
+    float *d_bias;        // [outputs]
+    float *packed;        // [kernel_height * kernel_width * channels, 64]
+    int32_t *rows;        // [screens, out_height, out_width] the table's row for each place
+    int32_t *origins;     // [capacity] the entry of `rows` that each row was made for
+    int32_t *replaces;    // [capacity] the row that the screen's parent has at that place, or -1
+    float *table;         // [capacity, outputs]
+    int64_t *used;        // [1] of the table's rows
+} Convolution;
+
+// Convolutions and activations in turn, and a dense layer without its bias.
+typedef struct {
+    Size screens;
+    Size envs;  // how many screens back the same env's last one is
+    Size height;
+    Size width;
+    Size channels;
+    const uint8_t *pixels;  // [screens, height, width, channels]
+    const uint8_t *before;  // [screens, height, width, channels] or NULL, to go on from the call that had these pixels
+    const float *offset;    // [height, width, channels]
+    float factor;
+    Size depth;
+    const Convolution *layers;  // [depth]
+    int activation;
+    Size features;
+    Size flat;
+    const float *weight;  // [features, flat]
+    float *packed;        // [features * flat]
+    double most_changed;  // above which nothing is computed
+    double *changed;      // [1] the share of the convolutions' work that has to be done
+    float *sums;          // [screens, features]
+} Encode;
+
+typedef struct {
+    Encode forward;
+    float *d_sums;    // [forward.screens, forward.features] which it overwrites
+    float *d_weight;  // [forward.features, forward.flat]
+} EncodeBackward;
 
 // Each returns a Status.
 int act(const Act *call);
@@ -234,4 +277,5 @@ int actor_critic_update(const ActorCriticUpdate *call);
 int minibatch_loss(const MinibatchLoss *call);
 int q_update(const QUpdate *call);
 int optimiser_step(const OptimiserStep *call);
-int product(const Product *call);
+int encode_screens(const Encode *call);
+int encode_screens_backward(const EncodeBackward *call);

@@ -107,6 +107,10 @@ static void add_dots(float *out, Size stride, const Line one, const Line *many, 
     }
 }
 
+INLINE void add_scaled(float *to, float factor, const float *from, Size count) {
+    SIMD for (Size n = 0; n < count; n++) to[n] += factor * from[n];
+}
+
 static double sum_of_squares(const float *x, Size count) {
     Vector sums[4] = {0};
     Size n = 0;

@@ -29,10 +29,7 @@ static void trainer_start(Trainer *trainer, const Optimiser *optimiser, Size thr
     trainer->arena = (Arena){0};
     trainer->optimiser = optimiser;
     trainer->shards = shards;
-    for (Size shard = 0; shard < shards; shard++) {
-        trainer->gradients[shard] = allocate_floats(&trainer->arena, optimiser->size);
-        if (trainer->gradients[shard]) memset(trainer->gradients[shard], 0, optimiser->size * sizeof(float));
-    }
+    for (Size shard = 0; shard < shards; shard++) trainer->gradients[shard] = allocate_zeros(&trainer->arena, optimiser->size);
     trainer->float_mode = flush_denormals();
     team_start(&trainer->team, threads);
 }
