@@ -1,5 +1,6 @@
 """Every fast path. They are applied from outside to plain modules, and --no-fast leaves them all out."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,13 @@ from actorlearner.policy.policy import Policy
 
 # The native update for each kind of loss that an algorithm may declare.
 NATIVE_UPDATES: dict[type, type[NativeUpdate]] = {ActorCriticLoss: NativeActorCritic, QLoss: NativeQLearning}
+
+
+def is_for_the_kernels(algorithm: type[Algorithm], options: Mapping[str, Any]) -> bool:
+    """Says whether a run on flat observations and a CPU should expect native updates, before it has a policy."""
+    own_network = options["encoder"] not in ("auto", "mlp") or options["encoders"] or options["policy"]
+    plain = not options["fast"] or options["compile"] or algorithm.declared_loss is Algorithm.declared_loss
+    return not (own_network or plain or options["core"] != "none" or isinstance(binding.load(), str))
 
 
 def accelerate(algorithm: Algorithm, config: ComputeConfig) -> str:
@@ -66,7 +74,7 @@ def _use_kernels(kernels: binding.Kernels, algorithm: Any, config: ComputeConfig
         return f"updates run in the native kernels ({kernels.instruction_set})"
     if NativeMinibatchLoss.suits(algorithm):
         algorithm.update = NativeMinibatchLoss(kernels, algorithm)
-        return f"the loss runs in the native kernels ({kernels.instruction_set}), and the network in torch, since {obstacle}"
+        return f"the loss runs in the native kernels, and the network in torch, since {obstacle}"
     return f"updates run in torch, since {obstacle}"
 
 

@@ -27,7 +27,7 @@ class NativeSampling(TorchActing):
         self._log_std = np.zeros(actions.continuous, np.float32)
         self._mask = np.ones((slots, actions.logits), bool) if policy.spaces.mask else None
         self._log_prob = np.zeros(slots, np.float32)
-        drawn = {
+        drawn: dict[str, np.ndarray] = {
             "discrete": np.zeros((slots, len(actions.sizes)), np.int64),
             "continuous": np.zeros((slots, actions.continuous), np.float32),
         }

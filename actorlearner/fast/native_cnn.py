@@ -60,7 +60,9 @@ class NativeCNN:
     def _since_last_step(self, screens: Screens, pixels: np.ndarray) -> Tensor:
         memory: Any = screens.memory
         last = memory.get(self._cnn)
-        if last and all(layer.given["used"] + layer.given["rows"].size <= layer.capacity for layer in last.given["layers"]):
+        if last and all(
+            layer.given["used"] + layer.given["rows"].size <= layer.capacity for layer in last.given["layers"]
+        ):
             call = STRUCTS["Encode"](**last.given | {"pixels": pixels, "before": last.given["pixels"]})
         else:
             call = self._describe(screens, pixels, _STEPS_KEPT, math.inf)
@@ -145,5 +147,8 @@ class _Sums(torch.autograd.Function):
         context.kernels.run(STRUCTS["EncodeBackward"](forward=call, d_sums=d_sums, d_weight=dense.numpy()))
         gradients = [dense]
         for layer in call.given["layers"]:
-            gradients += [torch.tensor(layer.given["d_weight"]).permute(0, 3, 1, 2), torch.tensor(layer.given["d_bias"])]
+            gradients += [
+                torch.tensor(layer.given["d_weight"]).permute(0, 3, 1, 2),
+                torch.tensor(layer.given["d_bias"]),
+            ]
         return None, None, *gradients

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from actorlearner import hardware
+from actorlearner import fast, hardware
 from actorlearner.algorithms import Task, registry
 from actorlearner.config import combinations, loading
 from actorlearner.config.schema import POLICY_REFERENCES, Config, EnvConfig, section
@@ -46,12 +46,14 @@ def resolve(given: Mapping[str, Any], mode: str, local_ranks: int | None = None)
     options = defaults | given
     cpus = max(1, hardware.cpus() // (local_ranks or options["learners"]))
     chosen = {name: options[name] for name in (*algorithm.default_options(task), *given)}
-    options |= {name: value for name, value in _layout(options, chosen, cpus, costly).items() if name not in chosen}
+    native = not costly and device.type == "cpu" and fast.is_for_the_kernels(algorithm, options)
+    layout = _layout(options, chosen, cpus, costly, native)
+    options |= {name: value for name, value in layout.items() if name not in chosen}
     if options["precision"] == "auto":
         # Small batches gain nothing, and a Gaussian with a narrow spread needs the digits.
         steps = options["rollout_length"] * options["envs_per_actor"] * options["batch_rollouts"]
         gains = screens or (options["minibatch_size"] or steps) >= (256 if images else 2048)
-        suits = gains and options["fast"] and not continuous and hardware.has_bf16(device)
+        suits = gains and options["fast"] and not native and not continuous and hardware.has_bf16(device)
         options["precision"] = "bf16" if suits else "fp32"
     if mode == "learner":
         if not options["actors"]:
@@ -89,15 +91,17 @@ def _anchor(value: Any) -> Any:
     return value
 
 
-def _layout(options: Mapping[str, Any], given: Mapping[str, Any], cpus: int, costly: bool) -> dict[str, Any]:
-    """Chooses actors, batch and threads for `cpus` cores. `costly` says that the network is a CNN."""
+def _layout(
+    options: Mapping[str, Any], given: Mapping[str, Any], cpus: int, costly: bool, native: bool
+) -> dict[str, Any]:
+    """Chooses actors, batch and threads for `cpus` cores. `costly` is for a CNN, and `native` for an MLP in C."""
     fixed = options["lag"] != "free"
     # More actors than these would change how the defaults learn: by the batch with a fixed lag, or else by the lag.
     actors = given.get("actors", min(4 if fixed else 8, cpus if costly and cpus <= 2 else max(1, cpus - 1)))
     idle = cpus if options["lag"] == 0 else cpus - actors * options["actor_threads"]
-    # A small network is slower on several threads.
+    # In torch, a small network is slower on several threads.
     return {
         "actors": actors,
         "batch_rollouts": max(1, actors) if fixed else 1,
-        "threads": max(1, min(idle, 16)) if costly else 1,
+        "threads": max(1, min(idle, 16)) if costly or native else 1,
     }

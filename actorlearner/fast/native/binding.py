@@ -20,7 +20,7 @@ from actorlearner.fast.native import build
 AllReduce = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_int64, ctypes.c_bool)
 
 _FIELD = re.compile(r" *(const )?(\w+) (\*?)(\w+); *(?:// (?:\[(.+?)\]( or NULL)?)?.*)?")
-_ERRORS = {
+_ERRORS: dict[str, Callable[[], Exception]] = {
     "NO_MEMORY": MemoryError,
     "BAD_SHAPE": lambda: ValueError("the shapes that the native kernels were given do not fit each other."),
     "BAD_ACTION": lambda: ValueError("an action lies outside the action space."),
