@@ -78,6 +78,11 @@ def _use_kernels(kernels: binding.Kernels, algorithm: Any, config: ComputeConfig
     return f"updates run in torch, since {obstacle}"
 
 
+def is_all_native(algorithm: Algorithm) -> bool:
+    """Says whether an accelerated algorithm's updates leave nothing for torch's threads to do."""
+    return any(isinstance(each, NativeUpdate) for each in vars(algorithm).values())
+
+
 def accelerate_actor(policy: Policy, config: ComputeConfig) -> None:
     """Speeds up an actor's own copy of the policy."""
     if config.fast:

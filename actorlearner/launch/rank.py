@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from actorlearner import hardware, imports
+from actorlearner import fast, hardware, imports
 from actorlearner.algorithms.optimiser import Diverged
 from actorlearner.envs.stalls import InlineGuard
 from actorlearner.errors import RunFailed
@@ -51,6 +51,8 @@ def run_rank(
             trainer = Trainer(config, first_policy(plan), device, group)
             if plan.checkpoint:
                 trainer.load_state_dict(plan.checkpoint)
+        if fast.is_all_native(trainer.algorithm):  # idle threads of torch and BLAS spin, on the kernels' cores
+            outer.enter_context(hardware.computing(1))
         factory = SourceFactory(plan, trainer, actors, lambda: signals.received)
         pids = group.gather(os.getpid())  # every rank has passed its checks
         writer = _open_writer(plan, trainer, held, outer) if group.rank == 0 else None

@@ -88,4 +88,4 @@ def test_compiling_changes_no_result(monkeypatch, backend):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     plans = [plan_for(env="CartPole-v1", compile=wanted) for wanted in (False, True)]
     plain, compiled = (update(trainer_for(plan), rollouts_of(plan)[0]) for plan in plans)
-    torch.testing.assert_close(compiled, plain, atol=1e-5, rtol=1e-4)
+    assert {name: float(value) for name, value in compiled.items()} == pytest.approx(plain, abs=1e-5, rel=1e-4)
