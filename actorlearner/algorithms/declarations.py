@@ -1,6 +1,8 @@
 """Describes the built-in losses as plain data, so that something other than torch can compute them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,10 @@ class ActorCriticLoss:
     advantage_floor: float
     value_coef: float
     entropy_coef: float
+    # The gradient steps so far and the running variance of their advantages, as float64. The update changes it.
+    variance: np.ndarray = field(default_factory=lambda: np.zeros(2))
+    advantage_memory: float = 0  # in batches
+    floor_scales_entropy: bool = False
     clip: float | None = None
     value_clip: float | None = None
     kl_limit: float | None = None
@@ -31,3 +37,4 @@ class QLoss:
     double_q: bool
     duelling: bool
     target_period: int
+    huber_delta: float | None = 1.0

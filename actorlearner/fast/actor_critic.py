@@ -14,6 +14,7 @@ from actorlearner.fast import structs
 from actorlearner.fast.native.binding import CONSTANTS, STRUCTS, Kernels, Struct
 from actorlearner.fast.native_optimiser import RankSums
 from actorlearner.fast.updates import NativeUpdate
+from actorlearner.policy.outputs import Output
 from actorlearner.rollout import Rollout
 from actorlearner.spaces.observations import MASK
 
@@ -40,7 +41,7 @@ class NativeActorCritic(NativeUpdate):
         call = STRUCTS["ActorCriticUpdate"](
             network=self.network,
             optimiser=self.optimiser.struct(self.sums.function),
-            objective=_objective(self.head, batch, loss, np.empty((3, length * slots), np.float32)),
+            objective=_objective(self.head, batch, loss, count, np.empty((3, length * slots), np.float32)),
             threads=self.threads,
             length=length,
             slots=slots,
@@ -101,22 +102,23 @@ class NativeMinibatchLoss:
             before = algorithm.policy.unroll(batch)
             targets, advantages = algorithm.estimate(batch, before, weighted=False)
         estimates = torch.stack([before.values, targets, advantages]).flatten(1).numpy()
-        objective = _objective(structs.head_struct(algorithm.policy.head), batch, loss, estimates)
         count = algorithm.minibatch_count(batch)
+        objective = _objective(structs.head_struct(algorithm.policy.head), batch, loss, count, estimates)
         taken: list[np.ndarray] = []
         for index, columns in algorithm.minibatches(batch, count):
             output = algorithm.run_minibatch(batch, index, columns)[0]
-            total, figures = self._loss(objective, index, output.outputs, output.values)
-            if taken and figures[_KL] > _or_infinity(loss.kl_limit):
+            kl_limit = _or_infinity(loss.kl_limit if taken else None)  # the first step is always taken
+            total, figures = self._loss(objective, index, output, kl_limit)
+            if figures[_KL] > kl_limit:
                 break
             figures[_NORM] = algorithm.optimiser.step(total).item()
             taken.append(figures)
         diagnostics = algorithm.diagnose(before, batch, targets, algorithm.shares(batch.counted))
         return _metrics(np.stack(taken), loss, count) | diagnostics
 
-    def _loss(self, objective: Struct, index: Tensor, outputs: Tensor, values: Tensor) -> tuple[Tensor, np.ndarray]:
+    def _loss(self, objective: Struct, index: Tensor, output: Output, kl_limit: float) -> tuple[Tensor, np.ndarray]:
         """Returns a tensor that has the loss's gradient, and the minibatch's figures."""
-        head = self._algorithm.policy.head
+        head, (outputs, values, _) = self._algorithm.policy.head, output
         gradient = np.empty((outputs.shape[0] + 1, index.shape[0]), np.float32)
         log_std_gradient = np.empty(head.actions.continuous, np.float32)
         figures = np.empty(_FIGURES)
@@ -128,6 +130,7 @@ class NativeMinibatchLoss:
             values=_array(values.detach()),
             gradient=gradient,
             log_std_gradient=log_std_gradient,
+            kl_limit=kl_limit,
             all_reduce=self._sums.function,
             figures=figures,
         )
@@ -152,7 +155,7 @@ class _WithGradients(torch.autograd.Function):
         return None, *(None if each is None else torch.from_numpy(each * factor) for each in context.gradients)
 
 
-def _objective(head: Any, batch: Rollout, loss: ActorCriticLoss, estimates: np.ndarray) -> Struct:
+def _objective(head: Any, batch: Rollout, loss: ActorCriticLoss, minibatches: int, estimates: np.ndarray) -> Struct:
     """Describes the loss on a batch. `estimates` [3, steps] holds or takes its values, targets and advantages."""
     steps = estimates.shape[1]
     actions = {"discrete": np.empty((steps, 0), np.int64), "continuous": np.empty((steps, 0), np.float32)}
@@ -174,14 +177,17 @@ def _objective(head: Any, batch: Rollout, loss: ActorCriticLoss, estimates: np.n
         entropy_coef=loss.entropy_coef,
         normalise_advantages=loss.normalise_advantages,
         advantage_floor=loss.advantage_floor,
+        variance=loss.variance,
+        variance_memory=max(1, loss.advantage_memory * loss.epochs * minibatches),
+        floor_scales_entropy=loss.floor_scales_entropy,
     )
 
 
 def _metrics(figures: np.ndarray, loss: ActorCriticLoss, minibatches: int) -> Metrics:
     """Returns the means over the gradient steps, under the names that the plain update gives them."""
-    policy, value, entropy, kl, clipped, norm = (figures.sum(0) / len(figures)).tolist()
+    policy, value, entropy, kl, clipped, bonus, norm = (figures.sum(0) / len(figures)).tolist()
     metrics: Metrics = {
-        "loss/total": policy + loss.value_coef * value - loss.entropy_coef * entropy,
+        "loss/total": policy + loss.value_coef * value - bonus,
         "loss/policy": policy,
         "loss/value": value,
         "loss/entropy": entropy,

@@ -1,5 +1,6 @@
 """Takes DQN's gradient steps natively, many sampled batches in one call."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,7 @@ class NativeQLearning(NativeUpdate):
             **{name: getattr(joined, name).numpy() for name in ("actions", "rewards", "last", "terminated", "weights")},
             ranks=self.algorithm.optimiser.group.size,
             gamma=loss.gamma,
+            huber_delta=math.inf if loss.huber_delta is None else loss.huber_delta,
             double_q=loss.double_q,
             duelling=loss.duelling,
             updates=self.algorithm.optimiser.updates,

@@ -135,6 +135,7 @@ static int take_steps(ActorCritic *self) {
         if (call->objective.surrogate == CLIPPED && !agree_on_drift(figures, all_reduce)) return INTERRUPTED;
         // The first step is always taken: with a lag, the policies differ before it.
         if (step && figures[APPROXIMATE_KL] > call->kl_limit) break;
+        keep_variance(&call->objective, &self->scaling);
         if (trainer_step(&self->trainer, &figures[GRADIENT_NORM])) return INTERRUPTED;
         call->summary[STEPS_TAKEN] = step + 1;
     }

@@ -130,10 +130,13 @@ typedef struct {
     float entropy_coef;
     bool normalise_advantages;
     float advantage_floor;
+    double *variance;           // [2] the gradient steps so far, and the running variance of their advantages
+    double variance_memory;     // in gradient steps; at 1 each step takes its own variance
+    bool floor_scales_entropy;  // whether the entropy bonus shrinks as much as the floor shrinks the advantages
 } Objective;
 
 // What is reported of each gradient step, and of each update.
-enum Figure { POLICY_LOSS, VALUE_LOSS, ENTROPY, APPROXIMATE_KL, CLIP_FRACTION, GRADIENT_NORM, FIGURES };
+enum Figure { POLICY_LOSS, VALUE_LOSS, ENTROPY, APPROXIMATE_KL, CLIP_FRACTION, ENTROPY_BONUS, GRADIENT_NORM, FIGURES };
 enum Summary { STEPS_TAKEN, EXPLAINED_VARIANCE, BEHAVIOUR_KL, SUMMARIES };
 
 typedef struct {
@@ -174,6 +177,7 @@ typedef struct {
     const float *values;      // [count]
     float *gradient;          // [objective.head.logits + objective.head.means + 1, count] of the outputs and values
     float *log_std_gradient;  // [objective.head.means]
+    float kl_limit;           // above which the step will not be taken
     AllReduce all_reduce;
     double *figures;  // [FIGURES]
 } MinibatchLoss;
@@ -200,6 +204,7 @@ typedef struct {
     const float *weights;    // [batches * size]
     Size ranks;              // the loss is a mean over them
     float gamma;
+    float huber_delta;  // infinite for half the squared error
     bool double_q;
     bool duelling;
     Size updates;  // taken before this call

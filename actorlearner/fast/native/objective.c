@@ -4,8 +4,10 @@
 
 // What the rows of one gradient step, on all ranks, have in common.
 typedef struct {
-    float share;  // of each counted row in the mean
+    float share;           // of each counted row in the mean
     float centre, factor;  // that standardise the advantages
+    float entropy_coef;
+    double variance[2];  // the objective's, once this step has been taken
 } Scaling;
 
 static bool objective_fits(const Objective *objective) { return head_fits(&objective->head) && objective->steps > 0; }
@@ -28,12 +30,22 @@ static bool measure_scaling(Scaling *scaling, const Objective *o, const int64_t 
     double share = 1 / fmax(sums[0], 1), mean = sums[1] * share;
     double variance = (sums[2] * share - mean * mean) / fmax(1 - share, 0.5);
     double floor = (double)o->advantage_floor * o->advantage_floor * sums[3] * share;
-    *scaling = (Scaling){.share = share, .centre = 0, .factor = 1};
-    if (o->normalise_advantages) {
-        scaling->centre = mean;
-        scaling->factor = 1 / (sqrt(fmax(variance, floor)) + 1e-8);
+    *scaling = (Scaling){share, 0, 1, o->entropy_coef, {o->variance[0], o->variance[1]}};
+    if (!o->normalise_advantages) return true;
+    double *running = scaling->variance;
+    if (isfinite(variance)) {
+        running[0] += 1;
+        running[1] += (fmax(variance, 0) - running[1]) / fmin(running[0], o->variance_memory);
     }
+    double spread = sqrt(running[1]) + 1e-8, divisor = sqrt(fmax(running[1], floor)) + 1e-8;
+    scaling->centre = mean;
+    scaling->factor = 1 / divisor;
+    if (o->floor_scales_entropy) scaling->entropy_coef *= spread / divisor;
     return true;
+}
+
+static void keep_variance(const Objective *o, const Scaling *scaling) {
+    memcpy(o->variance, scaling->variance, sizeof scaling->variance);
 }
 
 static void gather_shares(Line shares, const Objective *o, const Scaling *scaling, const Rows *rows) {
@@ -52,7 +64,7 @@ static void policy_loss(
     gather_shares(shares, o, scaling, rows);
     gather(behaviour, o->behaviour, 1, rows);
     gather(advantages, o->advantages, 1, rows);
-    float clipping = o->surrogate == CLIPPED, clip = o->clip, entropy_coef = o->entropy_coef;
+    float clipping = o->surrogate == CLIPPED, clip = o->clip, entropy_coef = scaling->entropy_coef;
     float centre = scaling->centre, factor = scaling->factor, loss = 0, entropy = 0, kl = 0, clipped = 0;
     SIMD_SUM(loss, entropy, kl, clipped) for (Size r = 0; r < rows->width; r++) {
         float advantage = (advantages[r] - centre) * factor;
@@ -70,6 +82,7 @@ static void policy_loss(
     head_backward(&o->head, score, o->mask, d_log_prob, d_entropy, dy, d_log_std, rows);
     figures[POLICY_LOSS] += loss;
     figures[ENTROPY] += entropy;
+    figures[ENTROPY_BONUS] += entropy_coef * entropy;
     figures[APPROXIMATE_KL] += kl;
     figures[CLIP_FRACTION] += clipped;
 }
@@ -130,5 +143,8 @@ int minibatch_loss(const MinibatchLoss *call) {
     if (!arena.failed) loss_of_outputs(call, &scaling, &score, y, dy);
     set_float_mode(mode);
     release(&arena);
-    return arena.failed ? NO_MEMORY : agree_on_drift(call->figures, call->all_reduce) ? OK : INTERRUPTED;
+    if (arena.failed) return NO_MEMORY;
+    if (!agree_on_drift(call->figures, call->all_reduce)) return INTERRUPTED;
+    if (!(call->figures[APPROXIMATE_KL] > call->kl_limit)) keep_variance(o, &scaling);
+    return OK;
 }

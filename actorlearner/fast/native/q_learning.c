@@ -59,6 +59,7 @@ static void q_targets(const QUpdate *call, QWorker *worker, Line targets, const 
 // Writes the errors and the gradient of the outputs, for a Huber loss on the worth of the actions that were taken.
 static void q_loss(const QUpdate *call, QWorker *worker, const Line targets, const Rows *rows) {
     const Head *head = &call->head;
+    float delta = call->huber_delta;
     Line slope = {0};
     for (Size r = 0; r < rows->count; r++) {
         Size n = rows->index[r];
@@ -66,9 +67,9 @@ static void q_loss(const QUpdate *call, QWorker *worker, const Line targets, con
         for (Size c = 0, first = 0; c < head->choices; first += head->sizes[c++])
             value += worker->worth[first + call->actions[n * head->choices + c]][r];
         float error = value - targets[r], size = fabsf(error), share = call->weights[n] / (call->size * call->ranks);
-        slope[r] = share * clamp(error, -1, 1);
+        slope[r] = share * clamp(error, -delta, delta);
         call->errors[n] = size;
-        worker->figures[Q_LOSS] += share * (size < 1 ? 0.5f * size * size : size - 0.5f);
+        worker->figures[Q_LOSS] += share * (size > delta ? delta * (size - 0.5f * delta) : 0.5f * size * size);
         worker->figures[MEAN_Q] += value / call->size;
     }
     float duelling = call->duelling;
