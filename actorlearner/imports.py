@@ -18,6 +18,7 @@ from actorlearner.errors import UsageError, suggestion
 
 # Stands in saved configs for an object that cannot be imported, such as a class in a notebook.
 UNIMPORTABLE = "<object> "
+_files: dict[str, Path] = {}  # by module name, those that were imported by their path
 
 
 def load(reference: Any, option: str) -> Any:
@@ -71,6 +72,7 @@ def _import_file(path: Path, option: str) -> ModuleType:
             del sys.modules[name]
             raise
         cloudpickle.register_pickle_by_value(module)  # a child process may not be able to import it
+        _files[name] = path
     return sys.modules[name]
 
 
@@ -91,7 +93,7 @@ def name_of(thing: Any) -> str:
     module = getattr(thing, "__module__", None)
     name = getattr(thing, "__qualname__", type(thing).__qualname__)
     if module and module != "__main__" and getattr(sys.modules.get(module), name, None) is thing:
-        return f"{module}:{name}"
+        return f"{_files.get(module, module)}:{name}"
     return UNIMPORTABLE + name
 
 

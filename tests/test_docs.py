@@ -22,7 +22,15 @@ from tests.commands import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The other pages are run by `pytest -m slow`.
-QUICK = {"README.md", "python.md", "own-environment.md", "migrating.md", "algorithms.md", "scaling.md"}
+QUICK = {
+    "README.md",
+    "python.md",
+    "own-environment.md",
+    "migrating.md",
+    "algorithms.md",
+    "own-algorithm.md",
+    "scaling.md",
+}
 # Only Python blocks and `actorlearner` commands are run: never pip, torchrun, a server or a script, and examples have
 # tests of their own. Nor are those that need another host, a cluster, a GPU or a screen, or that choose an address.
 NEVER_RUN = re.compile(r"^(learner|actor) |(--|\b(?=\w+ ?=))(bind|launcher|render)\b|\bcuda\b|tcp://")

@@ -9,6 +9,9 @@ import pytest
 
 from actorlearner import RunFailed
 from actorlearner.config.schema import ActorConfig
+from actorlearner.rollout import stack
+from actorlearner.runs.period import Period
+from actorlearner.trainer import Update
 from actorlearner.transport import keys, queuer, sockets, wire
 from actorlearner.transport.link import Link
 from actorlearner.transport.members import Terms
@@ -170,3 +173,10 @@ def test_an_actor_that_has_gone_is_forgotten(bench):
     link._run = None
     until(lambda: bench.queuer.actors == 0)
     assert bench.cycle(bench.join()).slots[0] == 0
+
+
+def test_a_batchs_mean_lag_counts_each_rollout(bench):
+    rollout, period = bench().rollout, Period()
+    period.add(Update(stack([replace(rollout, version=version) for version in (2, 5, 5)]), {}, 0.0), 6)
+    figures = period.take(1.0, {})
+    assert (figures["policy_lag/mean"], figures["policy_lag/max"]) == (2, 4)

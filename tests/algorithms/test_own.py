@@ -1,0 +1,302 @@
+"""Algorithms, optimisers and distributions of the user's own, written with public names only."""
+
+import runpy
+from copy import deepcopy
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from actorlearner import UsageError, load_policy
+from actorlearner.algorithms import DQN, IMPALA, PPO, ActorCritic, Algorithm, option
+from actorlearner.cli import main
+from tests import toys
+from tests.commands import ROOT, checkpoint, metrics, weights
+from tests.envs.test_spaces import BRIEF, REPLAY
+from tests.parts import plan_for, rollouts_of, trainer_for, update
+from tests.test_docs import steps
+
+EXAMPLES = ROOT / "examples"
+
+
+class Predicts:
+    """Predicts the step's number from the features, and records how well the minibatches line up."""
+
+    def __init__(self, policy, optimiser, config):
+        super().__init__(policy, optimiser, config)
+        self.heads = {"clock": nn.Linear(policy.num_features, 1)}
+        self.offset = nn.Parameter(torch.zeros(()))
+        self.unused = nn.Linear(2, 2)
+
+    def extra_losses(self, batch, outputs):
+        self.seen = batch, outputs
+        return {"clock": (self.heads["clock"](outputs.features)[..., 0] + self.offset - batch.reward).square().mean()}
+
+
+@pytest.mark.parametrize(
+    ("parent", "options"),
+    [(IMPALA, {}), (PPO, {"minibatch_size": 8}), (PPO, {"minibatch_size": 16, "core": "gru"}), (DQN, REPLAY)],
+)
+def test_modules_are_trained_by_extra_losses_and_only_by_them(parent, options):
+    kind = type("Mine", (Predicts, parent), {})
+    plan = plan_for(env=partial(toys.Counting, 3, True), algo=kind, optimiser="adamw", **options)
+    trainer = trainer_for(plan)
+    mine, before = trainer.algorithm, deepcopy([trainer.algorithm.heads["clock"], trainer.algorithm.unused])
+    found = [update(trainer, rollout) for rollout in rollouts_of(plan, count=4)][-1]
+    assert found["loss/clock"] > 0
+    assert mine.offset != 0
+    assert not torch.equal(mine.heads["clock"].weight, before[0].weight)
+    assert torch.equal(mine.unused.weight, before[1].weight)
+    if parent is not DQN:
+        batch, outputs = mine.seen
+        assert outputs.features.shape[:2] == outputs.log_prob.shape == batch.reward.shape
+        moved = batch.next_obs["observation"] - batch.obs["observation"][:-1]
+        assert moved.flatten(0, 1).unique(dim=0).tolist() == [[0, 1]]
+        assert torch.equal(batch.truncated, batch.next_obs["observation"][..., 1] == 3)
+
+
+def test_modules_move_to_the_learners_device():
+    class Moved(IMPALA):
+        def __init__(self, policy, optimiser, config):
+            super().__init__(policy, optimiser, config)
+            self.encoders = [policy.new_encoder()]
+
+        def extra_losses(self, batch, outputs):
+            return {"size": self.encoders[0](batch.next_obs).square().mean()}
+
+    plan = plan_for(env=toys.Toy, algo=Moved)
+    assert update(trainer_for(plan, "meta"), rollouts_of(plan)[0])["loss/size"].is_meta
+
+
+class Several(IMPALA):
+    def __init__(self, policy, optimiser, config):
+        super().__init__(policy, optimiser, config)
+        self.shared, self.apart, self.plain = (nn.Linear(1, 1) for _ in range(3))
+        self.second = self.add_optimiser(self.apart, lr=0.1)
+        self.third = torch.optim.Adam(self.plain.parameters(), 0.1)
+
+    def extra_losses(self, batch, outputs):
+        return {"all": sum(each(outputs.values[..., None]).square().mean() for each in (self.shared, self.apart))}
+
+    def update(self, batch, progress):
+        x = batch.obs["observation"][..., :1]
+        self.third.zero_grad()
+        self.plain(x).square().mean().backward()
+        self.third.step()
+        own = self.gradient_step({"apart": self.apart(x).square().mean()}, optimiser=self.second)
+        return super().update(batch, progress) | own
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_modules_and_optimisers_resume_exactly_on_either_path(fast):
+    plan = plan_for(env=toys.Counting, algo=Several, normalise_rewards=False)
+    original, rollouts = trainer_for(plan), rollouts_of(plan, count=3)
+    assert not {*original.algorithm.apart.parameters(), *original.algorithm.plain.parameters()} & {
+        *original.optimiser.parameters
+    }
+    for rollout in rollouts[:2]:
+        original.update(rollout, 0)
+    copy = trainer_for(plan_for(env=toys.Counting, algo=Several, normalise_rewards=False, seed=1, fast=fast))
+    copy.load_state_dict(deepcopy(original.state_dict()))
+    for trainer in (original, copy):
+        trainer.update(rollouts[2], 0)
+    for name in ("shared", "apart", "plain", "policy"):
+        torch.testing.assert_close(*([*getattr(each.algorithm, name).parameters()] for each in (original, copy)))
+
+
+def unseeded(space):
+    layer = nn.Linear(space.shape[0], 4)
+    layer.weight.data = torch.tensor(np.random.default_rng().normal(size=layer.weight.shape), dtype=torch.float32)
+    return layer
+
+
+class Compared(Several):
+    def __init__(self, policy, optimiser, config):
+        super().__init__(policy, optimiser, config)
+        self.fixed = unseeded(toys.box(2)).requires_grad_(False)
+
+    def update(self, batch, progress):
+        found = super().update(batch, progress)
+        modules = self.policy, self.shared, self.apart, self.plain, self.fixed
+        mine = torch.cat([each.flatten() for module in modules for each in module.parameters()])
+        return found | {"gap": (self.optimiser.all_reduce_sum(mine) - 2 * mine).abs().max()}
+
+
+def test_ranks_start_from_the_same_weights_and_keep_them(train):
+    result = train(env="CartPole-v1", algo=Compared, encoder=unseeded, learners=2, **BRIEF)
+    assert metrics(result.run_dir)[-1]["gap"] == 0
+    assert {"shared", "apart", "second", "third", "fixed"} <= checkpoint(result.run_dir)["parts"].keys()
+
+
+def test_a_module_that_is_made_too_late_gets_a_warning(train, messages):
+    class Late(IMPALA):
+        def update(self, batch, progress):
+            self.extra = nn.Linear(1, 1)
+            return super().update(batch, progress)
+
+    train(env=toys.Toy, algo=Late, **BRIEF)
+    assert "self.extra was made after __init__, so it is not trained. Make it there." in messages
+
+
+@pytest.mark.parametrize(("parent", "options"), [(IMPALA, {}), (DQN, REPLAY | {"updates_per_step": 0.25})])
+def test_own_rewards_are_learned_and_the_envs_are_reported(train, parent, options):
+    kind = type("Contrary", (parent,), {"rewards": lambda self, batch: -batch.reward})
+    env = partial(toys.Sampled, score=lambda action: action, length=1)
+    result = train(env=env, algo=kind, envs_per_actor=8, rollout_length=8, steps=1500, lr=0.02, **options)
+    assert 0 <= result.mean_return_100 < 0.15
+
+
+@pytest.mark.parametrize(
+    ("body", "problem"),
+    [
+        ({"rewards": lambda self, batch: batch.reward[0]}, r"shape \[T, B\]"),
+        ({"extra_losses": lambda self, batch, outputs: {"x": outputs.values}}, "mean"),
+        ({"extra_losses": lambda self, batch, outputs: {"value": outputs.values.mean()}}, "Rename"),
+        ({"defaults": {"lrr": 1}}, "Mine's defaults: unknown option lrr. Did you mean lr"),
+    ],
+)
+def test_mistakes_are_named(train, body, problem):
+    with pytest.raises(UsageError, match=problem):
+        train(env=toys.Toy, algo=type("Mine", (IMPALA,), body), **BRIEF)
+
+
+class Optional(PPO):
+    defaults = {"clip": 0.3}
+
+    class Options(PPO.Options):
+        sizes: tuple[int, ...] = option((1,), "Sizes.", least=1)
+        loud: bool = option(True, "Loud.", fixed=True)
+
+
+def test_own_options_are_flags_that_are_checked_saved_and_resumed(tmp_path, capsys):
+    line = f"train --no-loud cartpole --algo {__name__}:Optional --actors 0 --steps 64 --run-dir {tmp_path}".split()
+    assert main([*line, "--sizes", "0"]) == 2
+    assert "--sizes must be at least 1" in capsys.readouterr().err
+    assert main([*line, "--sizes", "2", "3", "--envs-per-actor", "2"]) == 0
+    assert main(["resume", str(tmp_path), "--loud"]) == 2
+    assert main(["resume", str(tmp_path), "--steps", "200", "--epochs=2"]) == 0
+    saved = checkpoint(tmp_path)["options"]
+    assert [saved[name] for name in ("sizes", "loud", "clip", "epochs", "lag")] == [[2, 3], False, 0.3, 2, 0]
+    with pytest.raises(SystemExit):
+        main([*line, "--help"])
+    assert "--sizes" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("optimiser", ["SGD", "torch.optim.SGD", "torch.optim:SGD", torch.optim.SGD])
+def test_any_torch_optimiser_is_used_with_its_keywords(optimiser):
+    plan = plan_for(env=toys.Toy, optimiser=optimiser, optimiser_kwargs={"momentum": 0.5}, weight_decay=0.25)
+    made = trainer_for(plan).optimiser.rule.optimiser
+    assert (type(made), made.defaults["momentum"], made.defaults["weight_decay"]) == (torch.optim.SGD, 0.5, 0.25)
+
+
+@pytest.mark.parametrize(
+    ("options", "problem"),
+    [
+        ({"optimiser": "adamm"}, "Did you mean adam"),
+        ({"optimiser": "lbfgs"}, "Choose another"),
+        ({"optimiser_kwargs": {"momentum": 1}}, "momentum.*--optimiser-kwargs"),
+    ],
+)
+def test_a_bad_optimiser_is_refused_before_the_run(train, tmp_path, options, problem):
+    with pytest.raises(UsageError, match=problem):
+        train(env=toys.Toy, **options)
+    assert not list(tmp_path.iterdir())
+
+
+class Beta(nn.Module):
+    def __init__(self, space):
+        super().__init__()
+        self.num_outputs = 2 * space.shape[0]
+
+    def forward(self, outputs):
+        beta = torch.distributions.Beta(*(nn.functional.softplus(outputs) + 1).chunk(2, -1))
+        return torch.distributions.TransformedDistribution(beta, torch.distributions.AffineTransform(-1.001, 2.002))
+
+    def mode(self, outputs):
+        a, b = (nn.functional.softplus(outputs) + 1).chunk(2, -1)
+        return 2 * a / (a + b) - 1
+
+
+def test_an_own_distribution_learns_in_an_actor_and_exports(train, tmp_path):
+    env = partial(toys.Sampled, None, toys.box(2, low=0, high=10), lambda action: -abs(action - [2, 7]).sum(), 1)
+    options = {"envs_per_actor": 16, "rollout_length": 8, "steps": 8000, "lr": 0.01, "algo": "a2c", "actors": 1}
+    run = train(env=env, distribution=Beta, normalise_observations=False, report_seconds=1e-6, **options).run_dir
+    assert max(row["learner/behaviour_kl"] for row in metrics(run)) < 1e-6
+    assert load_policy(run).predict([0.0])[0] == pytest.approx([2, 7], abs=1.2)
+    assert main(["export", str(run), "--out", str(tmp_path / "policy.pt2")]) == 0
+
+
+class ReleasedOnPolicy(ActorCritic):
+    """Uses the names of the first release, and some attribute names that the base class has gained."""
+
+    defaults = "ppo"
+
+    def __init__(self, policy, optimiser, config):
+        super().__init__(policy, optimiser, config)
+        self.rewards, self.head, self.feed = [], None, None
+
+    def policy_loss(self, log_prob, behaviour_log_prob, advantages, progress):
+        return -log_prob * advantages.clamp(-self.config.clip, self.config.epsilon_start)
+
+    def descend(self, policy_loss, value_loss, entropy, shares, progress):
+        steps = self.optimiser.total(shares.count_nonzero()) * self.optimiser.most(1)
+        return super().descend(policy_loss, value_loss, entropy, shares, progress) | {"steps": steps}
+
+
+class ReleasedOffPolicy(Algorithm):
+    defaults, replays = "dqn", True
+
+    def update(self, batch, progress):
+        for obs, actions, rewards, _, _, _, importance, errors in batch:
+            outputs, _, _ = self.policy(obs, torch.zeros(1, 0))
+            errors.append((outputs.T.gather(1, actions)[:, 0] - rewards[0]).abs())
+            self.optimiser.step((errors[-1] * importance).mean())
+            errors[-1] = errors[-1].detach()
+        return {}
+
+
+def test_subclasses_of_the_first_release_keep_working(train):
+    run = train(env=toys.Toy, algo=ReleasedOnPolicy, **BRIEF).run_dir
+    assert metrics(run)[-1]["steps"] == BRIEF["envs_per_actor"] * BRIEF["rollout_length"]
+    assert checkpoint(run)["options"]["advantages"] == "gae"
+    result = train(env=toys.Toy, algo=ReleasedOffPolicy, prioritised=True, **BRIEF, **REPLAY)
+    assert result.updates == result.gradient_steps > 0
+    assert checkpoint(result.run_dir)["options"]["distribution"] == "epsilon_greedy"
+
+
+def test_the_auxiliary_loss_falls(train):
+    algo = f"{EXAMPLES}/auxiliary_loss.py:PredictsRewards"
+    rows = metrics(
+        train(
+            env=toys.Toy, algo=algo, **BRIEF | {"steps": 640}, lr=0.01, normalise_rewards=False, report_seconds=1e-6
+        ).run_dir
+    )
+    assert rows[-1]["loss/reward"] < rows[0]["loss/reward"] / 3
+
+
+@pytest.mark.parametrize(
+    ("algo", "reason"), [(f"{EXAMPLES}/curiosity.py:RND", "return"), ("ppo", "steps")], ids=["rnd", "ppo"]
+)
+def test_curiosity_solves_what_plain_ppo_does_not(train, algo, reason):
+    result = train(env=f"{EXAMPLES}/curiosity.py:Tunnel", algo=algo, steps=100_000, stop_at_return=0.9)
+    assert result.stop_reason == reason
+    assert reason == "return" or result.mean_return_100 == 0
+
+
+def test_pqn_learns_cartpole_and_loads(train):
+    result = train(env="CartPole-v1", algo=f"{EXAMPLES}/pqn.py:PQN", stop_at_return=200)
+    assert result.stop_reason == "return"
+    assert checkpoint(result.run_dir)["options"]["encoder"] == f"{EXAMPLES}/pqn.py:encoder"
+    assert load_policy(result).state_dict().keys() >= weights(result.run_dir).keys()
+
+
+def test_the_manuals_ddpg_learns(train, tmp_path):
+    code = "\n".join(step for language, step in steps(ROOT / "docs" / "own-algorithm.md") if language == "python")
+    (tmp_path / "manual.py").write_text(code.replace("actorlearner.train(", "str.format('', "))
+    env = partial(toys.Sampled, None, toys.box(1, low=0, high=10), lambda action: -abs(action[0] - 7), 1)
+    kind = runpy.run_path(tmp_path / "manual.py")["DDPG"]
+    assert (
+        train(env=env, algo=kind, steps=2000, replay_start=200, minibatch_size=32, lr=1e-4).mean_return_100 > -1.8
+    )  # from -2.9
