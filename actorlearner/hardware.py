@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 from threadpoolctl import threadpool_limits
@@ -60,6 +61,27 @@ def has_bf16(where: torch.device) -> bool:
     if where.type == "cuda":
         return torch.cuda.get_device_capability(where)[0] >= 8
     return where.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
+
+
+def precision(name: str, where: torch.device) -> str:
+    """Decides `auto`, which a resolved config has only where bf16 would gain, for the device of this process."""
+    return name if name != "auto" else "bf16" if has_bf16(where) else "fp32"
+
+
+def tensor(array: np.ndarray, where: torch.device) -> torch.Tensor:
+    """Puts an array on a device. Only the CPU gets float64: networks take float32, and MPS has nothing wider."""
+    narrowed = array.astype(np.float32) if array.dtype == np.float64 and where.type != "cpu" else array
+    return torch.from_numpy(narrowed).to(where)
+
+
+@contextmanager
+def without_autotuning() -> Iterator[None]:
+    """Marks passes whose number of rows varies, since cuDNN would time its kernels again for each new shape."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
 
 
 def autocast_dtype(device: str) -> torch.dtype:

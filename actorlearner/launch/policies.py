@@ -46,7 +46,7 @@ def first_policy(plan: Plan) -> Policy:
         if not (size := re.search(r"tried to allocate (\d+) bytes", str(error))):
             raise
         raise UsageError(f"one layer of the network needs {int(size[1]) / 1e9:,.0f} GB. Make it smaller.") from None
-    _warn_of_modes(policy)
+    _tell_of_dropout(policy)
     if earlier:
         assert policy.frontend.frozen
         policy.frontend.frozen.load_state_dict(earlier[1])
@@ -56,13 +56,9 @@ def first_policy(plan: Plan) -> Policy:
     return policy
 
 
-def _warn_of_modes(policy: Policy) -> None:
-    names = {type(part).__name__ for part in policy.network.modules() if part.training and getattr(part, "p", True)}
-    if found := sorted(name for name in names if "Dropout" in name or "BatchNorm" in name):
-        log.warning(
-            f"the network has {', '.join(found)}, which works differently in actors (eval mode) and in the learner "
-            "(train mode), so importance ratios will be off. Prefer LayerNorm, and no dropout."
-        )
+def _tell_of_dropout(policy: Policy) -> None:
+    if any("Dropout" in type(part).__name__ and getattr(part, "p", 1) for part in policy.network.modules()):
+        log.info("the network's dropout stays off, so that the learner's probabilities are the actors'")
 
 
 def _earlier_encoder(config: PolicyConfig) -> tuple[dict[str, Any], dict[str, Any]] | None:

@@ -5,14 +5,16 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from actorlearner import hardware
 from actorlearner.errors import EnvFault, UsageError
 from actorlearner.moments import AllReduce
+from actorlearner.policy import modes
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.distribution import head_for
 from actorlearner.policy.frontend import Frontend
@@ -26,6 +28,7 @@ from actorlearner.spaces.actions import one_of
 from actorlearner.spaces.observations import MASK, Leaf
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_STATISTICS_ROWS = 256  # of each batch, about, that move the statistics of batch norm
 
 
 class Policy(nn.Module):
@@ -53,10 +56,18 @@ class Policy(nn.Module):
         self.state_size: int = self.network.state_size
         self.num_features: int = self.network.features
         self.precision = torch.float32  # of the hidden layers
+        self._running_statistics = modes.layers_with_statistics(self)
 
     @property
     def device(self) -> torch.device:
         return self.epsilon.device
+
+    def train(self, mode: bool = True) -> Self:
+        """Keeps the user's modules in eval mode, so that dropout and batch norm work as they do in the actors."""
+        super().train(mode)
+        for module in modes.custom_modules(self):
+            modes.as_in_actors(module)
+        return self
 
     def rollout_spec(self, length: int, width: int) -> RolloutSpec:
         return RolloutSpec(length, width, self.leaves + self.spaces.mask_leaves, self.spaces.actions, self.state_size)
@@ -110,7 +121,8 @@ class Policy(nn.Module):
         width, values = len(batch.state), outputs.bootstrap_values
         if values is None:
             obs = {key: torch.cat([array[-1], batch.final_obs[key]]) for key, array in batch.obs.items()}
-            values = self(obs, torch.cat([outputs.state, batch.final_state])).values
+            with hardware.without_autotuning():
+                values = self(obs, torch.cat([outputs.state, batch.final_state])).values
         successors = torch.cat([outputs.values[1:], values[None, :width]])
         return successors.index_put_(tuple(batch.final_index.T), values[width:])
 
@@ -132,6 +144,12 @@ class Policy(nn.Module):
         """Moves the normalisers towards a rollout of NumPy arrays."""
         for key, normalise in self.input_of.items():
             normalise.observe(rollout.obs[key], rollout.counted, all_reduce)
+        if self._running_statistics:
+            steps = tuple(index[:: len(index) // _STATISTICS_ROWS | 1] for index in rollout.counted.nonzero())
+            obs = {key: hardware.tensor(array[steps], self.device) for key, array in rollout.obs.items()}
+            with modes.moving_statistics(self._running_statistics, all_reduce), hardware.without_autotuning():
+                if len(steps[0]) > 1:
+                    self(obs, self.epsilon.new_zeros(len(steps[0]), self.state_size))
 
     @torch.no_grad()
     def predict(
@@ -153,9 +171,7 @@ class Policy(nn.Module):
         fresh = np.zeros(count, bool) | np.asarray(False if episode_start is None else episode_start, bool).ravel()
         prepared, history = self.frontend.prepare(raw, tuple(state[1:]) if state else (), fresh)
         core = np.where(fresh[:, None], 0, state[0]) if state else np.zeros((count, self.state_size))
-        tensors = {
-            key: torch.tensor(np.ascontiguousarray(array), device=self.device) for key, array in prepared.items()
-        }
+        tensors = {key: hardware.tensor(np.array(array, order="C"), self.device) for key, array in prepared.items()}
         outputs, _, after = self(tensors, torch.tensor(core, dtype=torch.float32, device=self.device))
         outputs, mask = bounded(outputs), tensors.get(MASK)
         drawn = self.head.mode(outputs, mask) if deterministic else self.head.sample(outputs, mask, self.epsilon)
