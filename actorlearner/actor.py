@@ -86,8 +86,10 @@ class Actor:
             objects["orthogonal_init"] = False  # slow, and the learner's weights replace the result
             policy = Policy(Blueprint.rebuild(welcome["blueprint"], objects)).to(device).eval().requires_grad_(False)
             fixed_weights(policy).load(np.asarray(welcome["fixed"]))
-            policy.precision = PRECISIONS[config.compute.precision]
-            weights = synced_weights(policy, cast=True)
+            sent = welcome["precision"]
+            own = hardware.precision(config.compute.precision, device) if sent == "bf16" else sent
+            policy.precision = PRECISIONS[own]
+            weights = synced_weights(policy, PRECISIONS[sent], cast=own == sent)
             fast.accelerate_actor(policy, config.compute)
             if threading.current_thread() is threading.main_thread():  # or they are not this actor's alone
                 processes.seed_globals(identity.first_seed(config))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from actorlearner import fast, imports
+from actorlearner import fast, hardware, imports
 from actorlearner.algorithms import registry
 from actorlearner.algorithms.base import Algorithm, Metrics
 from actorlearner.algorithms.optimiser import Optimiser
@@ -38,7 +38,8 @@ class Trainer:
         """Starts every rank from rank 0's weights, so all ranks make their trainers together."""
         self.policy = policy.to(device).train()
         self.group = group
-        policy.precision = PRECISIONS[config.compute.precision]
+        self.precision = hardware.precision(config.compute.precision, device)
+        policy.precision = PRECISIONS[self.precision]
         policy.epsilon.zero_()  # a warm start may have brought another algorithm's
         group.broadcast_in_place([*policy.parameters(), *policy.buffers()])
         self.optimiser = Optimiser(policy.parameters(), config.optimiser, group, config.compute.precision == "fp16")
@@ -56,6 +57,8 @@ class Trainer:
         self.feed = type(self.algorithm).feed(config, spec, DeviceMover(device), rewards, seed)
         self.weights = synced_weights(policy)
         self._checked_parts = False
+        if group.rank:  # the weights were drawn from the same seed on every rank, and nothing else should be
+            torch.manual_seed(seed)
 
     def update(self, rollout: Rollout, progress: float) -> Update:
         start = time.monotonic()
@@ -110,6 +113,7 @@ class Trainer:
             torch.cuda.set_rng_state(random["cuda"], self.policy.device)
         if self.group.rank:  # the saved state is rank 0's
             generator.manual_seed(generator.initial_seed() + self.gradient_steps * self.group.size + self.group.rank)
+            torch.manual_seed(int(torch.randint(2**62, (), generator=generator)))
 
     def _stateful(self) -> dict[str, Any]:
         parts = Parts(self.algorithm)

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from actorlearner import hardware
 
 
 class DeviceMover:
@@ -19,20 +22,15 @@ class DeviceMover:
     def moving(self) -> Iterator[Callable[[np.ndarray], Tensor]]:
         """Gives the function that moves one array. Its results may be used once the block has ended."""
         if self._stream is None:
-            yield torch.from_numpy if self.device.type == "cpu" else lambda array: _tensor(array).to(self.device)
+            yield torch.from_numpy if self.device.type == "cpu" else partial(hardware.tensor, where=self.device)
             return
         main = torch.cuda.current_stream(self.device)
 
         def move(array: np.ndarray) -> Tensor:
-            moved = _tensor(array).pin_memory().to(self.device, non_blocking=True)
+            moved = torch.from_numpy(np.ascontiguousarray(array)).pin_memory().to(self.device, non_blocking=True)
             moved.record_stream(main)  # or its memory could be reused while the update reads it
             return moved
 
         with torch.cuda.stream(self._stream):
             yield move
         main.wait_stream(self._stream)
-
-
-def _tensor(array: np.ndarray) -> Tensor:
-    # Networks take float32, and MPS has no float64.
-    return torch.from_numpy(np.ascontiguousarray(array, np.float32 if array.dtype == np.float64 else None))

@@ -77,6 +77,7 @@ def _changed(checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> dict[st
     # An option that the algorithm has since dropped is left out.
     saved = {name: value for name, value in saved.items() if name in own or not isinstance(value, loading.Unparsed)}
     saved = loading.parse_rest(saved, own)
+    saved = {name: value for name, value in saved.items() if not name.startswith("profile")}  # of one start only
     before = plain(registry.defaults(kind, Task()) | saved)
     changes = {name: value for name, value in plain(given).items() if name not in _UNSAVED and value != before[name]}
     fixed = _FIXED | ({"replay_size", "rollout_length"} if "buffer" in checkpoint["feed"] else set())
@@ -90,9 +91,6 @@ def _changed(checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> dict[st
         ]
     )
     options = saved | dict(given)
-    if changes.get("precision") == "auto":
-        options["precision"] = before["precision"]
-        del changes["precision"]
     if options["lag"] != "free" and changes.keys() & {"actors", "lag"} and "batch_rollouts" not in given:
         each = max(1, before["batch_rollouts"] // max(1, before["actors"]))
         if (rollouts := each * max(1, options["actors"])) != before["batch_rollouts"]:

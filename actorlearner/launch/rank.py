@@ -135,7 +135,7 @@ def _open_writer(plan: Plan, trainer: Trainer, held: Folder | None, stack: ExitS
     acting = f"{actor.envs_per_actor} envs {'an actor' if actor.actors else 'inline'}"
     acting = f"{actor.actors} x {actor.envs_per_actor} envs" if actor.actors and plan.mode == "train" else acting
     ranks = f" on each of {trainer.group.size} ranks" if trainer.group.size > 1 else ""
-    log.info(f"{algo} on {env}: {acting}{ranks}, {count:,} parameters on {device} in {config.compute.precision}")
+    log.info(f"{algo} on {env}: {acting}{ranks}, {count:,} parameters on {device} in {trainer.precision}")
     log.info(trainer.path)
     log.info(f"run folder: {held.path}")
     advice = trainer.feed.speed_advice or trainer.algorithm.speed_advice()

@@ -53,8 +53,10 @@ def resolve(given: Mapping[str, Any], mode: str, local_ranks: int | None = None)
         # Small batches gain nothing, and a Gaussian with a narrow spread needs the digits.
         steps = options["rollout_length"] * options["envs_per_actor"] * options["batch_rollouts"]
         gains = screens or (options["minibatch_size"] or steps) >= (256 if images else 2048)
-        suits = gains and options["fast"] and not native and not continuous and hardware.has_bf16(device)
-        options["precision"] = "bf16" if suits else "fp32"
+        if native or continuous or not (gains and options["fast"]):  # or else each machine decides by its hardware
+            options["precision"] = "fp32"
+    if options["cutoff_share"] < 1 and "cudnn_autotune" not in given:  # rollouts that are cut short vary in shape
+        options["cudnn_autotune"] = False
     if mode == "learner":
         if not options["actors"]:
             raise UsageError("with --actors 0 the learner steps the envs itself: use `train`, or give --actors.")

@@ -117,6 +117,7 @@ class SourceFactory:
             "options": plain(config.options()),
             "blueprint": trainer.policy.blueprint.describe(),
             "fixed": fixed_weights(trainer.policy).snapshot()(),
+            "precision": trainer.precision,
             "rank": rank,
             "prefix": prefix,
             "start_version": self._version,

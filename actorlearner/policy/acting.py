@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from actorlearner import hardware
 from actorlearner.acting import Arrays
 from actorlearner.policy.frontend import History
 from actorlearner.policy.heads import bounded
@@ -26,7 +27,7 @@ class TorchActing:
         self._history: History = ()
 
     def begin(self) -> None:
-        self._epsilon = self.policy.epsilons(self._positions)
+        self._epsilon = hardware.tensor(self.policy.epsilons(self._positions), self.policy.device)
         self._log_probs: list[Tensor] = []
 
     def prepare(self, raw: Mapping[str, np.ndarray], first: np.ndarray) -> Arrays:
@@ -37,7 +38,8 @@ class TorchActing:
 
     def prepare_final(self, raw: Mapping[str, np.ndarray], slots: np.ndarray) -> Arrays:
         history = tuple(array[slots] for array in self._history)
-        return self.policy.frontend.prepare(raw, history, np.zeros(len(slots), bool))[0]
+        with hardware.without_autotuning():  # of a frozen encoder
+            return self.policy.frontend.prepare(raw, history, np.zeros(len(slots), bool))[0]
 
     @torch.no_grad()
     def submit(self, observations: Mapping[str, np.ndarray]) -> None:
@@ -47,7 +49,7 @@ class TorchActing:
         if self._deterministic:
             actions = head.mode(outputs, mask)
         else:
-            actions = head.sample(outputs, mask, torch.from_numpy(self._epsilon).to(outputs), self._generator)
+            actions = head.sample(outputs, mask, self._epsilon, self._generator)
             self._log_probs.append(head.score(outputs, actions, mask)[0])
         self._actions = {name: tensor.cpu().numpy() for name, tensor in actions.items()}
 
@@ -61,4 +63,4 @@ class TorchActing:
         rollout.log_prob[:] = bounded(torch.stack(self._log_probs)).cpu().numpy() if self._log_probs else 0
 
     def _tensors(self, observations: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
-        return {key: torch.from_numpy(array).to(self._state.device) for key, array in observations.items()}
+        return {key: hardware.tensor(array, self._state.device) for key, array in observations.items()}

@@ -1,7 +1,9 @@
 """A module's weights and buffers as one block of bytes, for the way from a learner to its actors."""
 
 import hashlib
+import weakref
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,6 +33,7 @@ class Weights:
             self.size += -(-tensor.numel() * dtype.itemsize // 16) * 16
         self.fingerprint = hashlib.sha256(repr(self._layout).encode()).hexdigest()[:16]
         self._staged: tuple[Tensor, list[Tensor]] | None = None
+        self._pinned: list[tuple[weakref.ref, Any]] = []
 
     @torch.no_grad()
     def snapshot(self) -> Callable[[], np.ndarray]:
@@ -41,11 +44,14 @@ class Weights:
             return block.to("cpu", copy=True).numpy
         host = torch.empty(self.size, dtype=torch.uint8, pin_memory=True).copy_(block, non_blocking=True)
         copied = torch.cuda.current_stream(block.device).record_event()
+        array = host.numpy()
+        # These are freed here, since freeing calls CUDA, which from the queuer's thread would disturb a graph capture.
+        self._pinned = [each for each in self._pinned if each[0]() is not None] + [(weakref.ref(array), (host, copied))]
 
         def wait() -> np.ndarray:
             with hardware.CAPTURE_LOCK:
                 copied.synchronize()
-            return host.numpy()
+            return array
 
         return wait
 
@@ -76,10 +82,13 @@ class Weights:
         ]
 
 
-def synced_weights(policy: Policy, cast: bool = False) -> Weights:
-    """Returns what learning changes. CNNs travel in the policy's precision, and `cast` also stores them in it."""
+def synced_weights(policy: Policy, precision: torch.dtype | None = None, cast: bool = False) -> Weights:
+    """Returns what learning changes. CNNs travel in the learner's `precision`, and `cast` also stores them in it."""
     dtypes: dict[Tensor, torch.dtype] = {
-        p: policy.precision for part in policy.network.modules() if isinstance(part, CNN) for p in part.parameters()
+        p: precision or policy.precision
+        for part in policy.network.modules()
+        if isinstance(part, CNN)
+        for p in part.parameters()
     }
     if cast:
         for parameter, dtype in dtypes.items():

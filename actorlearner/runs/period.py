@@ -6,6 +6,8 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from actorlearner.runs import bottleneck
 from actorlearner.trainer import Update
 
@@ -31,6 +33,7 @@ class Period:
         lag = version - (rollout.version if rollout.mean_version is None else rollout.mean_version)
         self._sums.update({"batches": 1, "lag": lag, "steps": int(rollout.counted.sum()), "rows": rollout.valid.size})
         self._sums.update({"env": rollout.env_seconds, "inference": rollout.inference_seconds, "busy": update.seconds})
+        self._sums.update({"reward": float(np.vdot(rollout.reward, rollout.counted))})
         self._max_lag = max(self._max_lag, version - rollout.version)
         for fault in rollout.faults:
             self._faults += 1
@@ -49,6 +52,8 @@ class Period:
         for name, each in values.items():
             if finite := [value for value in each if math.isfinite(value)]:
                 figures[name] = finite[-1] if name.startswith("schedule/") else sum(finite) / len(finite)
+        if sums["steps"]:
+            figures["reward/mean"] = sums["reward"] / sums["steps"]
         if sums["batches"]:
             figures |= {"policy_lag/mean": sums["lag"] / sums["batches"], "policy_lag/max": self._max_lag}
             figures |= {f"actor/{part}_microseconds": 1e6 * sums[part] / sums["rows"] for part in ("env", "inference")}

@@ -8,7 +8,7 @@ import lz4.block
 import msgpack
 import numpy as np
 
-PROTOCOL = 1
+PROTOCOL = 2
 MAX_BYTES = 2**31 - 2**25  # of a frame, and of a message's arrays once decompressed; LZ4's own limit
 MAX_FRAMES = 4096
 MAX_ITEMS = 2**20  # of a list or a map

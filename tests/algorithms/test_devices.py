@@ -1,18 +1,23 @@
 """Device placement. A tensor on `meta` has no values, so any wait for the device or any stray CPU tensor raises."""
 
 import sys
+import threading
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from actorlearner import load_policy
+from actorlearner import hardware, load_policy
 from actorlearner.algorithms.registry import BUILT_IN
 from actorlearner.fast.graphs import Graphed
 from actorlearner.fast.modules import accelerate_policy
+from actorlearner.group import Group
+from actorlearner.policy.weights import Weights
 from tests import toys
 from tests.envs.test_spaces import ACTIONS, BRIEF, NESTED, REPLAY
+from tests.integration.test_inproc import with_threads
 from tests.parts import plan_for, rollouts_of, trainer_for, update
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -118,3 +123,53 @@ def test_cuda_graphs_learn_what_plain_calls_do(algo):
 def test_a_cuda_run_loads_on_the_cpu(train, acting, precision):
     result = train(**options_for("appo"), **BRIEF, **acting, device="cuda", precision=precision)
     assert load_policy(result).device.type == "cpu"
+
+
+def test_no_float64_leaves_the_cpu():
+    plan = plan_for(env=partial(toys.Sampled, toys.box(3, dtype=np.float64)))
+    trainer, (rollout,) = trainer_for(plan, "meta"), rollouts_of(plan)
+    assert rollout.obs["observation"].dtype == np.float64
+    assert trainer.feed.batch(rollout, 0).obs["observation"].dtype == torch.float32
+    assert hardware.tensor(np.zeros(2), torch.device("meta")).dtype == torch.float32
+
+
+def test_cudnn_does_not_tune_passes_whose_size_varies(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    plan, seen = plan_for(env=partial(toys.Sampled, toys.image(8, 8, 3)), fast=False), []
+    trainer = trainer_for(plan)
+    trainer.policy.register_forward_hook(lambda *_: seen.append(torch.backends.cudnn.benchmark))
+    update(trainer, rollouts_of(plan)[0])
+    assert seen == [True, False]
+    assert not plan_for(env=toys.Toy, cutoff_share=0.5).config.compute.cudnn_autotune
+
+
+def test_each_start_and_each_actor_decides_an_automatic_precision(train, monkeypatch, messages, tmp_path):
+    options = {"env": partial(toys.Sampled, toys.image(8, 8, 3)), "envs_per_actor": 16, "rollout_length": 16}
+    monkeypatch.setattr(hardware, "has_bf16", lambda device: True)
+    run = train(**options, steps=1).run_dir
+    monkeypatch.setattr(hardware, "has_bf16", lambda device: False)
+    train(**options, steps=512, run_dir=run, resume_if_exists=True)
+    assert [line[-4:] for line in messages if "parameters on" in line] == ["bf16", "fp32"]
+    # Here only the learner's thread has bf16, and an actor's weights are read as they arrive.
+    monkeypatch.setattr(hardware, "has_bf16", lambda device: threading.current_thread() is threading.main_thread())
+    used, load = set(), Weights.load
+    monkeypatch.setattr(
+        Weights, "load", lambda self, block: used.update(x.dtype for x in self._tensors()) or load(self, block)
+    )
+    with_threads(tmp_path / "remote", 1, env="tests.algorithms.test_devices:Board", envs_per_actor=16, steps=512)
+    assert torch.float32 in used
+    assert torch.bfloat16 not in used
+    assert [line for line in messages if "parameters on" in line][-1].endswith("bf16")
+
+
+Board = partial(toys.Sampled, toys.image(8, 8, 3))
+
+
+def test_ranks_draw_their_own_random_numbers_after_a_resume():
+    plan, drawn = plan_for(env=toys.Toy), set()
+    saved = trainer_for(plan).state_dict()
+    for rank in range(3):
+        trainer = trainer_for(plan, group=type("Rank", (Group,), {"rank": rank})())
+        trainer.load_state_dict(saved)
+        drawn.add(torch.rand(()).item())
+    assert len(drawn) == 3
