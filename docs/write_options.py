@@ -15,9 +15,11 @@ One name serves as a flag (`--envs-per-actor`), a TOML key and Python keyword (`
 variable (`ACTORLEARNER_ENVS_PER_ACTOR`). A flag beats the environment, which beats the preset or file, which beats the
 defaults. Switches have a `--no-` form, and `none` clears an option that may be empty.
 
-Counts take `1000000`, `1_000_000`, `1e6` or `1M`. A file has top-level keys only. It may be UTF-8 or UTF-16, with any
-line ends, dashes for underscores, any letter case and quoted numbers. What could be read in two ways, such as `"0,5"`,
-is refused with its line.
+Counts take `1000000`, `1_000_000`, `1e6` or `1M`. Options in seconds take `90`, `90s`, `5m`, `2h` or `1d`. There `1k`
+is a thousand seconds, and `1M`, with a capital, is a million and gets a warning.
+
+A file has top-level keys only. It may be UTF-8 or UTF-16, with any line ends, dashes for underscores, any letter case
+and quoted numbers. What could be read in two ways, such as `"0,5"`, is refused with its line.
 
 The defaults below are IMPALA's on flat observations. [Other algorithms and tasks](algorithms.md) change some, and a
 run's `config.toml` has those that applied.

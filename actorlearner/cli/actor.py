@@ -5,7 +5,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from actorlearner.errors import UsageError
+from actorlearner.cli.flags import seconds
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -16,7 +16,7 @@ def configure(parser: ArgumentParser) -> None:
     add("--env", help="Step this env, whatever the learner names, and import nothing else that it names.")
     add("--allow", nargs="+", default=[], metavar="MODULE", help="With --env: modules or files that may be named too.")
     add("--profile", metavar="DIR", type=Path, help="Write a profile there.")
-    add("--give-up", metavar="SECONDS", type=float, default=300, help="How long to wait for a learner. [300]")
+    add("--give-up", metavar="TIME", type=seconds, default=300, help="How long to wait for a learner. [300]")
 
 
 def run(arguments: Namespace) -> int:
@@ -25,8 +25,6 @@ def run(arguments: Namespace) -> int:
     from actorlearner.runs import profiles
     from actorlearner.transport import keys
 
-    if not arguments.give_up > 0:
-        raise UsageError(f"--give-up must be above 0, not {arguments.give_up}.")
     own = {"env": arguments.env} if arguments.env else {}
     if arguments.device:
         hardware.device(arguments.device)  # refuses a wrong one now; the card is chosen once the actor has its id

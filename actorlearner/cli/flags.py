@@ -117,6 +117,16 @@ def positive(text: str) -> int:
     raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
 
 
+def seconds(text: str) -> float:
+    """Reads a flag's length of time, which is above 0. `inf` sets no limit."""
+    try:
+        if (number := float(text) if text == "inf" else values.seconds(text)) > 0:
+            return number
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
+    raise argparse.ArgumentTypeError(f"must be above 0, not {text}")
+
+
 def tidy(words: Sequence[str]) -> list[str]:
     """Takes `--envs_per_actor` for `--envs-per-actor`, and `--profile false` for `--no-profile`."""
     tidied: list[str] = []

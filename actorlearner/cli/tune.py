@@ -18,7 +18,7 @@ from actorlearner.runs.console import log, print_messages
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, metavar="FILE", help="A new TOML file. [tuned.toml]")
-    parser.add_argument("--seconds", type=flags.positive, default=50, metavar="N", help="The time to take. [50]")
+    parser.add_argument("--seconds", type=flags.seconds, default=50, metavar="TIME", help="The time to take. [50]")
     train.configure(parser)
     parser.epilog = "It tries --actors, --envs-per-actor, --threads and --precision, less those that you give as flags."
 
@@ -53,7 +53,7 @@ def run(arguments: Namespace) -> int:
         files.write_text(out, f"# Tuned for one machine: {verdict}.\n{toml.dumps(given | best._asdict())}")
         print(f"\n{toml.dumps(best._asdict())}\n{verdict}. Train with: actorlearner train {shlex.quote(str(out))}")
     elif not tuner.interrupted:
-        raise RunFailed(f"{arguments.seconds} s were too few to time one layout. Raise --seconds.")
+        raise RunFailed(f"{arguments.seconds:g} s were too few to time one layout. Raise --seconds.")
     return 128 + tuner.interrupted if tuner.interrupted else 0
 
 

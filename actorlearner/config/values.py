@@ -2,12 +2,14 @@
 
 import datetime
 import json
+import logging
 import math
 import numbers
 import os
 import re
 import tomllib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import Field
 from decimal import Decimal
 from itertools import product
@@ -18,6 +20,8 @@ from actorlearner.config import keywords
 from actorlearner.config.schema import Reference
 from actorlearner.errors import suggestion
 
+log = logging.getLogger(__name__)
+_UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "b": 10**9}
 _NUMBER = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)\s*([kmgb]?)")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -34,7 +38,7 @@ def parse(entry: Field, value: Any) -> Any:
     kind = bare_type(entry)
     if kind is not entry.type and (value is None or (isinstance(value, str) and value.lower() in ("none", "null"))):
         return None
-    parsed = _convert(kind, value)
+    parsed = seconds(value) if entry.name.endswith(("_seconds", "_timeout")) else _convert(kind, value)
     for number, (limit, (holds, words)) in product(parsed if isinstance(parsed, tuple) else [parsed], _LIMITS.items()):
         if limit in entry.metadata and not holds(number, entry.metadata[limit]):
             raise ValueError(f"must be {words} {entry.metadata[limit]}, not {number}.")
@@ -48,6 +52,19 @@ def count(value: Any) -> int:
     if number != int(number):
         raise ValueError(f"must be a whole number, not {value!r}.")
     return int(number)
+
+
+def seconds(value: Any) -> float:
+    """Reads a length of time, such as 90, 90s, 5m or 2h. A count such as 1k or 1M is that many seconds."""
+    text = str(value).strip()
+    if re.fullmatch(r"[\d._]+\s*M", text):
+        log.warning(f"{text} is taken for {_number(text):,.0f} seconds. For minutes, write {text.lower()}.")
+    elif found := re.fullmatch(rf"(.*[\d.])\s*({'|'.join(_UNITS)})", text.lower()):
+        with suppress(ValueError):
+            return float(_number(found[1]) * _UNITS[found[2]])
+    if "," in text or _NUMBER.fullmatch(text.lower().replace("_", "")):
+        return float(_number(value))
+    raise ValueError(f"must be a time with one unit, such as 90, 90s, 1.5m or 2h, not {value!r}.")
 
 
 def _convert(kind: Any, value: Any) -> Any:

@@ -117,7 +117,7 @@ class Tuner:
                 rows.append(row)
             return len(rows) <= _LEAST_UPDATES or rows[-1]["seconds"] - rows[0]["seconds"] < _WINDOW_SECONDS
 
-        alarm = threading.Timer(self._deadline - _ENDING - began, self._time_out)
+        alarm = threading.Timer(min(self._deadline - _ENDING - began, threading.TIMEOUT_MAX), self._time_out)
         alarm.start()
         try:
             with tempfile.TemporaryDirectory() as folder, processes.removed_if_killed(folder):
