@@ -10,6 +10,7 @@ from typing import Any
 from actorlearner.cli.flags import add_options, options_in, positive
 from actorlearner.config import loading
 from actorlearner.config.schema import EvalConfig, flag
+from actorlearner.runs.console import number
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -59,8 +60,8 @@ def run(arguments: Namespace) -> int:
 def _table(rows: list[dict[str, Any]], best: dict[str, Any]) -> str:
     lines = [f"{'step':>13}  {'mean return':>11}  {'95% interval':>22}  episodes  capped"]
     for row in rows:
-        mean = "-" if row["mean_return"] is None else f"{row['mean_return']:.2f}"
-        interval = "{:.2f} to {:.2f}".format(*row["interval"]) if row["interval"] else "-"
+        mean = "-" if row["mean_return"] is None else number(row["mean_return"])
+        interval = " to ".join(map(number, row["interval"])) if row["interval"] else "-"
         line = f"{row['env_steps']:>13,}  {mean:>11}  {interval:>22}  {row['episodes']:>8}  {row['capped']:>6}"
         lines.append(line + f"  best: {row['checkpoint']}" * (row is best))
     return "\n".join(lines)

@@ -5,6 +5,8 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Any
 
+from actorlearner.runs.console import number
+
 
 @dataclass
 class Score:
@@ -29,13 +31,13 @@ class Score:
         return head | {"capped": self.capped, "returns": self.returns, "lengths": self.lengths}
 
     def __str__(self) -> str:
-        if not self.returns:
+        if self.mean is None:
             return "no episode with a finite return"
-        text = f"mean return {self.mean:.2f} over {len(self.returns)} episode{'s' * (len(self.returns) > 1)}"
+        text = f"mean return {number(self.mean)} over {len(self.returns)} episode{'s' * (len(self.returns) > 1)}"
         text += f", {self.capped} of them capped" if self.capped else ""
         if interval := self.interval:
-            spread = f"deviation {statistics.pstdev(self.returns):.2f}, from {min(self.returns):g}"
-            text += f" (95% interval {interval[0]:.2f} to {interval[1]:.2f}; {spread} to {max(self.returns):g})"
+            spread = f"deviation {number(statistics.pstdev(self.returns))}, from {min(self.returns):g}"
+            text += f" (95% interval {' to '.join(map(number, interval))}; {spread} to {max(self.returns):g})"
         return text
 
 

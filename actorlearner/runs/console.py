@@ -77,7 +77,7 @@ class Display:
         done = figures["env_steps"]
         rate = figures["steps_per_second"]
         if "episode/return" in figures:
-            self._return = f"{figures['episode/return']:.{1 if abs(figures['episode/return']) >= 10 else 2}f}"
+            self._return = number(figures["episode/return"], 1 if abs(figures["episode/return"]) >= 10 else 2)
         left = [max(0, self._steps - done) / rate] if rate else []
         left += [max(0, self._max_seconds - figures["seconds"])] if self._max_seconds else []
         eta = timedelta(seconds=round(min(*left, 1e9))) if left else "-"
@@ -96,8 +96,13 @@ class Display:
             self._live.stop()
 
 
-def short(number: float) -> str:
+def number(value: float, decimals: int = 2) -> str:
+    """Formats a return or a reward with so many decimals, or with three digits where it is too small for that."""
+    return f"{value:.3g}" if 0 < abs(value) < 0.1 else f"{value:.{decimals}f}"
+
+
+def short(count: float) -> str:
     for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
-        if number >= size * 0.9995:
-            return f"{number / size:.3g}{suffix}"
-    return f"{number:.0f}"
+        if count >= size * 0.9995:
+            return f"{count / size:.3g}{suffix}"
+    return f"{count:.0f}"

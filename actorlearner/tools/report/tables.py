@@ -77,7 +77,7 @@ def _duration(seconds: float) -> str:
 
 
 def _scores(*values: float) -> list[str]:
-    """Formats all the values to the precision that suits the largest."""
+    """Formats all the values to the precision that suits the largest, except those that would then read as zero."""
     size = max(map(abs, values))
     form = ",.0f" if 1000 <= size < 1e9 else ".1f" if 10 <= size < 1000 else ".2f" if 0.1 <= size < 10 else ".2g"
-    return [format(value, form) for value in values]
+    return [format(value, ".2g" if 0 < abs(value) < 0.1 else form) for value in values]
