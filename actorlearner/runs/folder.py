@@ -5,6 +5,8 @@ import json
 import logging
 import os
 import re
+import secrets
+import threading
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,6 +14,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import psutil
 from filelock import FileLock, Timeout
 
 from actorlearner.errors import UsageError, explain_os_error
@@ -26,8 +29,15 @@ def is_run(path: Path) -> bool:
     return (path / "run.json").is_file()
 
 
+def marks_of(path: Path) -> dict[str, Any]:
+    """Returns what the run.json in `path` holds, which is nothing if there is none."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return files.json_object((path / "run.json").read_bytes())
+    return {}
+
+
 def was_begun_by_this_launch(path: Path) -> bool:
-    return is_run(path) and files.json_object((path / "run.json").read_bytes()).get("launch") == _launch()
+    return marks_of(path).get("launch") == _launch()
 
 
 def _launch() -> str:
@@ -69,29 +79,44 @@ def new_path(env: str, algo: str) -> Path:
     label = "-".join(name.rpartition(":")[2] for name in (env, algo))
     stem = re.sub(r"[^\w.-]+", "-", label).strip("-.").lower()[-60:] + time.strftime("-%Y%m%d-%H%M%S")
     with explain_os_error("make a folder under runs/", "Choose a --run-dir."):
-        Path("runs").mkdir(exist_ok=True)
-        for number in count(1):
-            with suppress(FileExistsError):
-                (path := Path("runs", stem if number == 1 else f"{stem}-{number}")).mkdir()
-                break
+        return _make_new(Path("runs"), stem)
+
+
+def _make_new(parent: Path, stem: str) -> Path:
+    parent.mkdir(parents=True, exist_ok=True)
+    for number in count(1):
+        with suppress(FileExistsError):
+            (path := parent / (stem if number == 1 else f"{stem}-{number}")).mkdir()
+            break
     return path
 
 
-class Folder:
+class Folder(os.PathLike[str]):
+    """Holds a run's folder. Its `path` may change while the run goes on, so it is to be read at each use."""
+
     def __init__(self, path: Path) -> None:
         """Makes the folder and locks it."""
-        self.path = path
-        self._lock = FileLock(path / ".lock", thread_local=False)
+        self._id: str | None = None  # stands in run.json from `begin` on, and tells this folder from any other
+        self._texts: dict[str, str] = {}  # of the files that make a folder a run's
+        self._moving = threading.Lock()
         with explain_os_error(f"write to {path}", "Choose another --run-dir."):
             path.mkdir(parents=True, exist_ok=True)
-            try:
-                self._lock.acquire(timeout=0.5)
-            except Timeout:
-                raise UsageError(f"another learner is using {path}. Stop it, or choose another --run-dir.") from None
+            self._hold(path)
+
+    @property
+    def path(self) -> Path:
+        """Returns where the run's files go: it follows a folder that was moved, and replaces one that is gone."""
+        with self._moving:
+            if self._id and not self._owns(self._path):
+                self._relocate()
+            return self._path
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
     def mode(self) -> str:
         """Returns the command that started the run."""
-        marks = files.json_object((self.path / "run.json").read_bytes()) if is_run(self.path) else {}
+        marks = marks_of(self.path)
         if not isinstance(version := marks.get("format"), int) or "mode" not in marks:
             raise UsageError(f"{self.path} is not a run folder, or its run.json is damaged.")
         if version > FORMAT:
@@ -100,14 +125,16 @@ class Folder:
             )
         return marks["mode"]
 
-    def begin(self, mode: str, config: str, step: int) -> None:
+    def begin(self, mode: str, config: str, step: int, fingerprints: Mapping[str, str] | None = None) -> None:
         """Readies the folder for a run that goes on from `step`. Later checkpoints are set aside, not deleted."""
         from actorlearner.runs import checkpoints  # late, since a launch reads this module before it imports torch
 
+        marks = {"format": FORMAT, "mode": mode, "launch": _launch(), "id": (own := secrets.token_hex(8))}
+        marks |= {"fingerprints": fingerprints} if fingerprints else {}
+        self._texts = {"run.json": json.dumps(marks, indent=2) + "\n", "config.toml": config}
         with explain_os_error(f"write to {self.path}"):
-            self.write("run.json", {"format": FORMAT, "mode": mode, "launch": _launch()})
-            files.write_text(self.path / "config.toml", config)
-            (self.path / "checkpoints").mkdir(exist_ok=True)
+            self._furnish()
+            self._id = own
             (self.path / "summary.json").unlink(missing_ok=True)
             for draft in (self.path / "checkpoints").glob(files.UNFINISHED + "*"):
                 draft.unlink()
@@ -121,4 +148,41 @@ class Folder:
         files.write_text(self.path / name, json.dumps(data, indent=2) + "\n", sync=name != "processes.json")
 
     def close(self) -> None:
+        self._id = None
         self._lock.release()
+
+    def _hold(self, path: Path) -> None:
+        self._lock = FileLock(path.absolute() / ".lock", thread_local=False)
+        try:
+            self._lock.acquire(timeout=0.5)
+        except Timeout:
+            raise UsageError(f"another learner is using {path}. Stop it, or choose another --run-dir.") from None
+        self._path = path
+        self._absolute = path.resolve()
+
+    def _furnish(self) -> None:
+        (self._path / "checkpoints").mkdir(exist_ok=True)
+        for name, text in self._texts.items():
+            files.write_text(self._path / name, text)
+
+    def _owns(self, path: Path) -> bool:
+        with suppress(OSError):  # a folder that cannot be read just now is not lost
+            return marks_of(path).get("id") == self._id
+        return path == self._path
+
+    def _relocate(self) -> None:
+        before = self._absolute
+        if self._owns(before):  # an env has changed the working directory
+            self._path = before
+            return
+        # The system knows where the open lock file has gone.
+        locks = [Path(file.path) for file in psutil.Process().open_files() if file.path.endswith(".lock")]
+        if moved := next((lock.parent for lock in locks if self._owns(lock.parent)), None):
+            self._path = moved
+            self._absolute = moved
+            log.warning(f"the run's folder {before} was moved. The run goes on in {moved}")
+        else:
+            self._lock.release()
+            self._hold(_make_new(before.parent, f"{before.name}-continued"))
+            self._furnish()
+            log.warning(f"the run's folder {before} is gone, with its checkpoints. The run goes on in {self._path}")

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import re
 import struct
 import time
@@ -29,14 +30,14 @@ _SHOWN = ("env", "algo", "seed", "lr", "steps")
 class MetricFiles:
     """Appends to both files at once. SummaryWriter is not used, since its thread dies of a briefly full disk."""
 
-    def __init__(self, folder: Path, step: int) -> None:
+    def __init__(self, folder: os.PathLike[str], step: int) -> None:
         """Drops the points after `step`, which belong to a part of the run that was lost."""
-        self._path = folder / "metrics.jsonl"
-        lines = self._path.read_bytes().splitlines() if self._path.exists() else []
-        with files.replacing(self._path, sync=False) as file:
+        self._folder = folder
+        self._events = f"events.out.tfevents.{time.time():.6f}"
+        path = Path(folder, "metrics.jsonl")
+        lines = path.read_bytes().splitlines() if path.exists() else []
+        with files.replacing(path, sync=False) as file:
             file.writelines(line + b"\n" for line in lines if 0 < files.json_object(line).get("env_steps", 0) <= step)
-        self._events = folder / "tensorboard" / f"events.out.tfevents.{time.time():.6f}"
-        self._events.parent.mkdir(exist_ok=True)
         self._event(file_version="brain.Event:2")
         self._event(step=step and step + 1, session_log=SessionLog(status=SessionLog.START))  # hides the lost points
 
@@ -57,7 +58,7 @@ class MetricFiles:
         self._event(summary.hparams(cells, {})[1], step)
 
     def write(self, row: Mapping[str, float]) -> None:
-        files.append(self._path, f"{json.dumps(row)}\n".encode())
+        files.append(Path(self._folder, "metrics.jsonl"), f"{json.dumps(row)}\n".encode())
         scores = {name: value for name, value in row.items() if name.startswith("eval/")}
         self.chart({name: value for name, value in row.items() if name not in scores}, int(row["env_steps"]))
         if scores:
@@ -87,7 +88,8 @@ class MetricFiles:
     def _event(self, summary: Summary | None = None, step: int = 0, **fields: Any) -> None:
         event = Event(wall_time=time.time(), summary=summary, step=step, **fields)
         RecordWriter(record := io.BytesIO()).write(event.SerializeToString())
-        files.append(self._events, record.getvalue())
+        (board := Path(self._folder, "tensorboard")).mkdir(exist_ok=True)
+        files.append(board / self._events, record.getvalue())
 
 
 def _as_text(value: Any) -> str:

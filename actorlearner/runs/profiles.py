@@ -1,5 +1,6 @@
 """Profiles a window of updates, and writes a pyinstrument page and the busiest functions of each thread or process."""
 
+import logging
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -8,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from actorlearner.config.schema import RunConfig
+from actorlearner.runs.folder import marks_of
 
+log = logging.getLogger(__name__)
 _LINES = 5
 _TRACED_UPDATES = 20  # a trace keeps every operation in memory
 
@@ -18,7 +21,8 @@ class Profile:
 
     def __init__(self, folder: Path | None, name: str, config: RunConfig, version: int, trace: bool = False) -> None:
         """Sets the window, which counts from `version`: the run's version at its present start."""
-        self._folder = folder
+        self._folder = folder and folder.absolute()
+        self._run = folder and marks_of(folder.parent).get("id")
         self._name = name
         self._trace = trace and config.profile_torch
         self._first = version + config.profile_start
@@ -26,46 +30,52 @@ class Profile:
         self._running = ExitStack()
         self.begun = False
         if folder and self._trace:
-            with _traced(None):  # its first start takes seconds, which would fill the others' windows
+            with self._traced():  # its first start takes seconds, which would fill the others' windows
                 pass
 
     def at(self, version: int) -> None:
         """Starts or stops before a piece of work. An actor may skip versions, and still has one piece profiled."""
         if self._folder and not self.begun and version >= self._first:
             self.begun = True
-            self._folder.mkdir(parents=True, exist_ok=True)
             if self._trace:
-                self._running.enter_context(_traced(self._folder / f"{self._name}.trace.json"))
-            self._running.enter_context(_sampled(self._folder, self._name))
+                self._running.enter_context(self._traced())
+            self._running.enter_context(self._sampled())
         elif version >= self._last:
             self.close()
 
     def close(self) -> None:
         self._running.close()
 
+    @contextmanager
+    def _traced(self) -> Iterator[None]:
+        import torch
 
-@contextmanager
-def _traced(path: Path | None) -> Iterator[None]:
-    import torch
+        with torch.profiler.profile(acc_events=True) as profiler:
+            yield
+        if self.begun and (folder := self._writable()):
+            profiler.export_chrome_trace(str(folder / f"{self._name}.trace.json"))
 
-    with torch.profiler.profile(acc_events=True) as profiler:
-        yield
-    if path:
-        profiler.export_chrome_trace(str(path))
+    @contextmanager
+    def _sampled(self) -> Iterator[None]:
+        from pyinstrument import Profiler
 
+        profiler = Profiler(interval=0.002, async_mode="disabled")
+        profiler.start()
+        try:
+            yield
+        finally:
+            session = profiler.stop()
+            if folder := self._writable():
+                profiler.write_html(folder / f"{self._name}.html")
+                (folder / f"{self._name}.txt").write_text(_busiest(self._name, session), "utf-8")
 
-@contextmanager
-def _sampled(folder: Path, name: str) -> Iterator[None]:
-    from pyinstrument import Profiler
-
-    profiler = Profiler(interval=0.002, async_mode="disabled")
-    profiler.start()
-    try:
-        yield
-    finally:
-        session = profiler.stop()
-        profiler.write_html(folder / f"{name}.html")
-        (folder / f"{name}.txt").write_text(_busiest(name, session), "utf-8")
+    def _writable(self) -> Path | None:
+        """Makes and returns the folder, unless it lay in a run's folder that has since been moved or deleted."""
+        if self._folder is None or (self._run and marks_of(self._folder.parent).get("id") != self._run):
+            log.warning(f"the profile of the {self._name} is not written, since its run's folder has gone")
+            return None
+        self._folder.mkdir(parents=True, exist_ok=True)
+        return self._folder
 
 
 def summary(folder: Path, most: int = 4) -> str:

@@ -1,6 +1,7 @@
 """Saves checkpoints in a background thread, and deletes those that are no longer wanted."""
 
 import logging
+import os
 import threading
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 class Saver:
-    def __init__(self, folder: Path, config: RunConfig, kept: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, folder: os.PathLike[str], config: RunConfig, kept: Mapping[str, Any] | None = None) -> None:
         self._folder = folder
         self._config = config
         # The best as (mean return, step), and the steps that stand for an epoch.
@@ -29,7 +30,7 @@ class Saver:
 
     @property
     def best(self) -> Path | None:
-        return checkpoints.listed(self._folder).get(self._kept["best"][1]) if self._kept["best"] else None
+        return checkpoints.listed(Path(self._folder)).get(self._kept["best"][1]) if self._kept["best"] else None
 
     def save_later(self, state: Mapping[str, Any], score: float | None, epoch: bool) -> None:
         def save(copy: Mapping[str, Any]) -> None:
@@ -53,19 +54,21 @@ class Saver:
     def _save(self, state: Mapping[str, Any], score: float | None, epoch: bool) -> None:
         step = state["run"]["env_steps"]
         kept = {**self._kept, "epochs": self._kept["epochs"] + [step] * epoch}
-        path = self._folder / "checkpoints" / f"step-{step}.pt"
-        if score is not None and (kept["best"] is None or score >= kept["best"][0]):
+        path = Path("checkpoints", f"step-{step}.pt")
+        if score is not None and (self.best is None or score >= kept["best"][0]):
             kept["best"] = [score, step]
         parameters = [value for policy in state["policies"].values() for value in policy["weights"].values()]
         if any(isinstance(value, torch.Tensor) and value.isnan().any() for value in parameters):
             raise RunFailed(f"{path.name} was not saved: the weights hold a NaN. Earlier checkpoints are whole.")
         try:
+            path = Path(self._folder, path)
+            path.parent.mkdir(exist_ok=True)
             checkpoints.write(path, {**state, "kept": kept})
         except OSError as error:
             raise RunFailed(f"cannot save {path}: {error.strerror or error}. Earlier checkpoints are whole.") from None
         self._kept = kept
         wanted = {*kept["epochs"], kept["best"] and kept["best"][1]}
-        for older, file in list(checkpoints.listed(self._folder).items())[: -self._config.keep_checkpoints]:
+        for older, file in list(checkpoints.listed(Path(self._folder)).items())[: -self._config.keep_checkpoints]:
             if older not in wanted:
                 file.unlink(missing_ok=True)
 

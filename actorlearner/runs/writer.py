@@ -31,8 +31,8 @@ class RunWriter:
         self._options = plain(config.options()) | {"resume_if_exists": False}
         del self._options["run_dir"]
         folder.begin(mode, toml.dumps(self._options), step)
-        self.saver = Saver(folder.path, run, checkpoint and checkpoint.get("kept"))
-        self._metrics = MetricFiles(folder.path, step)
+        self.saver = Saver(folder, run, checkpoint and checkpoint.get("kept"))
+        self._metrics = MetricFiles(folder, step)
         self._metrics.table(self._options, step)
         self._histograms_at = 0.0
         self._last_step = step
