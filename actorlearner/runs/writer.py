@@ -13,6 +13,7 @@ from actorlearner.config import toml
 from actorlearner.config.schema import Config, plain
 from actorlearner.runs.bottleneck import Bottleneck, Setup
 from actorlearner.runs.console import Display
+from actorlearner.runs.fingerprints import fingerprints
 from actorlearner.runs.folder import Folder
 from actorlearner.runs.metrics import MetricFiles
 from actorlearner.runs.saver import Saver
@@ -30,7 +31,7 @@ class RunWriter:
         self._warned = False
         self._options = plain(config.options()) | {"resume_if_exists": False}
         del self._options["run_dir"]
-        folder.begin(mode, toml.dumps(self._options), step)
+        folder.begin(mode, toml.dumps(self._options), step, fingerprints(config.options()))
         self.saver = Saver(folder, run, checkpoint and checkpoint.get("kept"))
         self._metrics = MetricFiles(folder, step)
         self._metrics.table(self._options, step)

@@ -16,6 +16,7 @@ import numpy as np
 from actorlearner.algorithms import registry
 from actorlearner.config.schema import OPTIONS, plain
 from actorlearner.errors import UsageError, explain_os_error
+from actorlearner.imports import UNIMPORTABLE
 from actorlearner.runs.files import json_object
 
 POINTS = 250  # of a curve, at most
@@ -66,6 +67,7 @@ def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
 def read(folder: Path, name: str) -> Record:
     try:
         options = tomllib.loads((folder / "config.toml").read_bytes().decode())
+        fingerprints = json_object((folder / "run.json").read_bytes()).get("fingerprints", {})
         summary = json_object((folder / "summary.json").read_bytes()) if (folder / "summary.json").exists() else {}
         curves, last = _curves(folder / "metrics.jsonl") if (folder / "metrics.jsonl").exists() else ({}, {})
     except OSError as error:
@@ -76,7 +78,13 @@ def read(folder: Path, name: str) -> Record:
     for option, field in (OPTIONS | registry.all_options()).items():
         if field.default is not MISSING:
             options.setdefault(option, "none" if field.default is None else plain(field.default))
-    return Record(legible(name), dict(_flat(options)), summary, curves, last)
+    settings = dict(_flat(options))
+    for key, text in settings.items():
+        if UNIMPORTABLE in text and (fingerprint := fingerprints.get(key.partition(".")[0])):
+            settings[key] = f"{text} #{fingerprint}"
+        elif re.search(rf"{UNIMPORTABLE}(\S*<lambda>|partial\b)", text):  # nothing shows that another run had the same
+            settings[key] = f"{text} of {legible(name)}"
+    return Record(legible(name), settings, summary, curves, last)
 
 
 def _curves(path: Path) -> tuple[dict[str, np.ndarray], dict[str, float]]:
