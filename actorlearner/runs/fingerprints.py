@@ -8,32 +8,37 @@ from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
+
 from actorlearner import imports
 from actorlearner.config.schema import plain
-
-_DEPTH = 12
 
 
 def fingerprints(options: Mapping[str, Any]) -> dict[str, str]:
     """Returns a digest for each option that holds such an object. It is the same in any process, for any seed."""
-    unnamed = {name: value for name, value in options.items() if imports.UNIMPORTABLE in str(plain({name: value}))}
-    return {
-        name: hashlib.sha256(ascii(_contents(value, ())).encode()).hexdigest()[:8] for name, value in unnamed.items()
-    }
+    found = {}
+    for name, value in options.items():
+        if imports.UNIMPORTABLE in str(plain({name: value})):
+            with suppress(Exception):  # it looks into the user's objects, and a run can do without it
+                found[name] = _digest(value, {})[:8]
+    return found
 
 
-def _contents(thing: Any, parents: tuple[int, ...]) -> Any:
-    """Returns an object's code and the values that it uses, as nested lists with no addresses or line numbers."""
+def _digest(thing: Any, seen: dict[int, tuple[str, Any]]) -> str:
+    """Hashes an object's code and the values that it uses, without addresses or line numbers."""
     if isinstance(thing, ModuleType):
         return thing.__name__
     if isinstance(thing, type | FunctionType) and not (name := imports.name_of(thing)).startswith(imports.UNIMPORTABLE):
         return name
-    if id(thing) in parents or len(parents) > _DEPTH:
-        return None
-    if (parts := _parts(thing)) is None:
-        return re.sub(r"(?i) at 0x[0-9a-f]+", "", repr(thing))
-    found = [_contents(part, (*parents, id(thing))) for part in parts]
-    return sorted(found, key=ascii) if isinstance(thing, set | frozenset) else found
+    if id(thing) not in seen:
+        seen[id(thing)] = ("cycle", thing)  # holding the object keeps its id from being used again
+        if (parts := _parts(thing)) is None:
+            texts = [re.sub(r"(?i) at 0x[0-9a-f]+", "", repr(thing))]
+        else:
+            texts = [_digest(part, seen) for part in parts]
+        text = ascii(sorted(texts) if isinstance(thing, set | frozenset) else texts)
+        seen[id(thing)] = (hashlib.sha256(text.encode()).hexdigest(), thing)
+    return seen[id(thing)][0]
 
 
 def _parts(thing: Any) -> Any:
@@ -57,11 +62,11 @@ def _parts(thing: Any) -> Any:
             return list(thing.items())
         case list() | tuple() | set() | frozenset():
             return thing
-    if hasattr(thing, "shape") and hasattr(thing, "tolist"):  # an array, whose repr leaves out the middle
-        return [hashlib.sha256(repr(thing.tolist()).encode()).digest()]
-    return (
-        (type(thing), vars(thing)) if type(thing).__repr__ is object.__repr__ and hasattr(thing, "__dict__") else None
-    )
+    if hasattr(thing, "__array__"):  # the repr of an array or a data frame leaves out the middle
+        array = np.asarray(thing)
+        return array.shape, array.tolist() if array.dtype == object else hashlib.sha256(array.tobytes()).digest()
+    has_no_repr = type(thing).__repr__ is object.__repr__
+    return (type(thing), vars(thing)) if has_no_repr and hasattr(thing, "__dict__") else None
 
 
 def _variables(function: FunctionType) -> Iterator[Any]:
