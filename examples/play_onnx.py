@@ -11,12 +11,23 @@ import numpy as np
 import onnxruntime
 
 
-def flattened(value, name="observation"):
-    """The parts of a Dict or Tuple are inputs of their own, such as observation.camera."""
-    if not isinstance(value, dict | tuple):
-        return {name: value}
-    parts = value.items() if isinstance(value, dict) else enumerate(value)
-    return {inner: leaf for key, part in parts for inner, leaf in flattened(part, f"{name}.{key}").items()}
+def flattened(space, value, name="observation"):
+    """Yields the parts of a Dict or Tuple, which are inputs of their own, such as observation.camera."""
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        for key in sorted(space.keys(), key=str) if isinstance(space, gym.spaces.Dict) else range(len(space)):
+            yield from flattened(space[key], value[key], f"{name}.{key}")
+    else:
+        yield name, (space, value)
+
+
+def padded(space, entities, shape):
+    """Returns a Sequence as a row for each entity, which holds its features and a 1, and then rows of zeros."""
+    rows = np.zeros(shape)
+    entities = gym.vector.utils.iterate(space.stacked_feature_space, entities) if space.stack else entities
+    for index, entity in enumerate(entities):
+        parts = [part for _, part in flattened(space.feature_space, entity) if not isinstance(part[1], str)]
+        rows[index] = np.concatenate([*(gym.spaces.flatten(*part) for part in parts), [1]])
+    return rows
 
 
 def nested(space, outputs, name="action"):
@@ -34,7 +45,9 @@ def mask_of(env, observation, info):
     return env.get_wrapper_attr("action_masks")()
 
 
-def batch_of_one(value, wanted):
+def batch_of_one(space, value, wanted):
+    if isinstance(space, gym.spaces.Sequence):
+        value = padded(space, value, wanted.shape[1:])
     dtype = {"tensor(float)": "float32", "tensor(double)": "float64"}.get(wanted.type, wanted.type[7:-1])
     return np.asarray(value, dtype).reshape(1, *wanted.shape[1:])
 
@@ -45,10 +58,10 @@ def play(session, env, seed):
     state = np.zeros(inputs["state"].shape[1]) if "state" in inputs else None
     (observation, info), total, over = env.reset(seed=seed), 0.0, False
     while not over:
-        given = flattened(observation) | {"state": state}
+        given = dict(flattened(env.observation_space, observation), state=(None, state))
         if "action_mask" in inputs:
-            given["action_mask"] = mask_of(env, observation, info)
-        feed = {name: batch_of_one(given[name], wanted) for name, wanted in inputs.items()}
+            given["action_mask"] = None, mask_of(env, observation, info)
+        feed = {name: batch_of_one(*given[name], wanted) for name, wanted in inputs.items()}
         outputs = dict(zip(names, session.run(names, feed), strict=True))
         observation, reward, terminated, truncated, info = env.step(nested(env.action_space, outputs))
         state, total, over = outputs.get("next_state"), total + float(reward), terminated or truncated

@@ -182,6 +182,8 @@ class Dense(gym.vector.VectorEnv):
 class Faulty(Toy):
     """Does `fault` at its `at`-th step, in the actor `victim`. With a `marker` file, only once in the whole run."""
 
+    observation_space = box(1, low=0, high=1)
+
     def __init__(self, fault="raise", at=50, marker=None, victim=0, actor_id=0, rank=0):
         super().__init__()
         self.fault, self.at, self.marker, self.steps = fault, at, marker, 0

@@ -40,6 +40,7 @@ class EnvConfig:
     )
     env_threads: int = option(1, "Threads of each ALE or EnvPool batch.", least=1)
     sticky_actions: float = option(0.0, "Atari: the chance that a frame repeats the last action.", least=0, most=1)
+    max_entities: int = option(32, "The most entities that a Sequence observation may hold.", least=1)
     terminal_on_life_loss: bool = option(False, "Learn as if a drop in info['lives'] ended the episode.")
 
 
@@ -89,6 +90,10 @@ class PolicyConfig:
         "auto", "Your own action distribution. auto is the algorithm's: usually categorical choices and a Gaussian."
     )
     normalise_observations: bool = option(True, "Centre and scale observations by running statistics.")
+    observation_kinds: dict[str, Any] = option(
+        {}, "Take an observation key for an image, a table or raw values, whatever its space suggests."
+    )
+    input_rules: Literal[1, 2] = option(2, "How spaces are understood. Checkpoints of format 1 have the rules 1.")
     transforms: tuple[Reference, ...] = option(
         (), "In order: grey, resize=HxW, crop=TOP,LEFT,H,W, stack=N or your own."
     )

@@ -108,7 +108,8 @@ def _spaces_of(adapter: Adapter, config: EnvConfig) -> Spaces:
         stack_size = adapter.ask("get_attr", [0], "stack_size")[0]
         frames = int(stack_size) if isinstance(stack_size, Integral) and int(stack_size) > 0 else frames
     mask: MaskSource = "method" if adapter.ask("has_attr", [0], "action_masks")[0] else None
-    return Spaces(adapter.description.observation_space, adapter.description.action_space, mask, frames)
+    description = adapter.description
+    return Spaces(description.observation_space, description.action_space, mask, frames, config.max_entities)
 
 
 def probe(config: EnvConfig, seed: int, offered: Mapping[str, Any] | None = None) -> Spaces:

@@ -53,6 +53,7 @@ class EnvBatch:
         self._has_fillers = adapter.description.autoreset_mode is AutoresetMode.NEXT_STEP
         self._filler = np.zeros(self.size, bool)  # the slots whose next step only resets them
         self._warned_of_fillers = False
+        self._told_of_infinity = False
         self._returns = np.zeros(self.size)
         self._lengths = np.zeros(self.size)
         self._lives: np.ndarray | None = None
@@ -64,7 +65,7 @@ class EnvBatch:
         self.adapter.first_env = self.first_slot
         infos = self.adapter.reset(list(range(seed, seed + self.size)), [None] * self.size)
         if self.spaces.mask is None and any_has(infos, MASK):
-            self.spaces = Spaces(self.spaces.observation_space, self.spaces.action_space, "info", self.spaces.frames)
+            self.spaces = self.spaces.with_mask("info")
         obs = self._observations(infos)
         self._acted_blind = self._clean(obs, np.arange(self.size))
         self._check_choices(obs)
@@ -159,7 +160,7 @@ class EnvBatch:
         return EnvFault(f"env {self.first_slot + slot}: {problem}")
 
     def _leave_out_bad_numbers(self, step: Step, ended: np.ndarray) -> None:
-        """Marks as invalid each step from or to an observation with a NaN or an infinity, or with such a reward."""
+        """Marks as invalid each step from or to an observation with a faulty number, or with such a reward."""
         if self._acted_blind is None and not step.final_obs and _all_finite(step.reward, *step.obs.values()):
             self._bad_streak = None
             return
@@ -181,15 +182,26 @@ class EnvBatch:
             raise EnvFault(f"{self._last_fault} It has done so for {MOST_BAD_STEPS} steps in a row.")
 
     def _clean(self, arrays: Observations, slots: np.ndarray) -> np.ndarray | None:
-        """Zeroes and reports non-finite values. Returns which of all the slots had any, or None."""
+        """Zeroes and reports NaN, and infinities that the space forbids. Returns which slots had any, or None."""
         bad = None
         for key, array in arrays.items():
-            if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
-                rows = np.flatnonzero(~finite.reshape(len(array), -1).all(axis=1))
-                name = next((leaf.name for leaf in self.spaces.leaves if leaf.key == key), "reward")
-                self._last_fault = str(self.fault(slots[rows[0]], f"{name} holds {array[~finite][0]}."))
+            if array.dtype.kind != "f" or np.isfinite(array).all():
+                continue
+            leaf = next((leaf for leaf in self.spaces.leaves if leaf.key == key), None)
+            faulty = leaf.faulty(array) if leaf else ~np.isfinite(array)
+            if (
+                leaf
+                and not self._told_of_infinity
+                and (np.isinf(array) & np.isinf(leaf.low) & np.isinf(leaf.high)).any()
+            ):
+                self._told_of_infinity = True  # such bounds are often declared with no thought of infinite readings
+                log.warning(f"{leaf.name} holds an infinity. Its space has no bounds, so that is taken for a reading.")
+            if faulty.any():
+                rows = np.flatnonzero(faulty.reshape(len(array), -1).any(axis=1))
+                problem = f"{leaf.name if leaf else 'reward'} holds {array[faulty][0]}."
+                self._last_fault = str(self.fault(slots[rows[0]], problem))
                 self.faults.append(self._last_fault)
-                arrays[key][~finite] = 0
+                array[faulty] = 0
                 bad = np.zeros(self.size, bool) if bad is None else bad
                 bad[slots[rows]] = True
         return bad

@@ -62,7 +62,8 @@ def make_plan(request: Request, stack: ExitStack, local_ranks: int | None = None
     path, checkpoint = checkpoints.newest(start)
     config, spaces = resolve(_changed(checkpoint, given), mode, local_ranks)
     # The run goes on with the saved spaces, since its policy and its replay buffer are laid out by them.
-    saved = Spaces.rebuild(checkpoint["policies"][POLICY]["blueprint"]["spaces"])
+    described = checkpoint["policies"][POLICY]["blueprint"]["spaces"]
+    saved = Spaces.rebuild({**described, "max_entities": spaces.max_entities})
     if difference := spaces.differs_from(saved):
         raise UsageError(f"cannot resume: --env now has {difference}. Start a new run.")
     log.info(f"resuming from {path}, at step {checkpoint['run']['env_steps']:,}")
@@ -80,7 +81,7 @@ def _changed(checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> dict[st
     saved = {name: value for name, value in saved.items() if not name.startswith("profile")}  # of one start only
     before = plain(registry.defaults(kind, Task()) | saved)
     changes = {name: value for name, value in plain(given).items() if name not in _UNSAVED and value != before[name]}
-    fixed = _FIXED | ({"replay_size", "rollout_length"} if "buffer" in checkpoint["feed"] else set())
+    fixed = _FIXED | ({"replay_size", "rollout_length", "max_entities"} if "buffer" in checkpoint["feed"] else set())
     fixed |= {name for name, entry in own.items() if entry.metadata.get("fixed")}
     loading.refuse(
         [

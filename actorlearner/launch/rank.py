@@ -22,9 +22,11 @@ from actorlearner.launch.policies import first_policy
 from actorlearner.launch.request import Callback
 from actorlearner.launch.source_factory import SourceFactory
 from actorlearner.learner import learn
+from actorlearner.policy.frontend import explain
 from actorlearner.runs import checkpoints, folder, profiles
 from actorlearner.runs.bottleneck import Setup
 from actorlearner.runs.checkpointing import Checkpointer
+from actorlearner.runs.console import number
 from actorlearner.runs.folder import Folder
 from actorlearner.runs.hooks import Hooks, Profiling, WaitingNotice
 from actorlearner.runs.process_list import ProcessList
@@ -137,6 +139,8 @@ def _open_writer(plan: Plan, trainer: Trainer, held: Folder | None, stack: ExitS
     ranks = f" on each of {trainer.group.size} ranks" if trainer.group.size > 1 else ""
     log.info(f"{algo} on {env}: {acting}{ranks}, {count:,} parameters on {device} in {trainer.precision}")
     log.info(trainer.path)
+    for line in explain(trainer.policy.frontend, trainer.policy.spaces):
+        log.info(line)
     log.info(f"run folder: {held.path}")
     advice = trainer.feed.speed_advice or trainer.algorithm.speed_advice()
     setup = Setup(hardware.cpus(), count, device.type == "cuda", plan.mode == "train", advice)
@@ -180,7 +184,7 @@ def _summarise(
 
 
 def _say_how_it_went(summary: dict[str, Any], writer: RunWriter) -> None:
-    score = "" if summary["mean_return_100"] is None else f", mean return {summary['mean_return_100']:.2f}"
+    score = "" if summary["mean_return_100"] is None else f", mean return {number(summary['mean_return_100'])}"
     log.info(
         f"stopped ({summary['stop_reason']}): {summary['env_steps']:,} steps in {summary['train_seconds']:.1f} s, "
         f"{summary['steps_per_second']:,.0f} steps/s{score}. Saved in {writer.folder.path}"

@@ -10,12 +10,13 @@ from typing import Any
 from actorlearner import fast, hardware
 from actorlearner.algorithms import Task, registry
 from actorlearner.config import combinations, loading
-from actorlearner.config.schema import POLICY_REFERENCES, Config, EnvConfig, section
+from actorlearner.config.schema import POLICY_REFERENCES, Config, EnvConfig, PolicyConfig, section
 from actorlearner.envs import atari
 from actorlearner.envs.backends import probe, require_separate_copies
 from actorlearner.errors import UsageError
 from actorlearner.launch.options import complete
-from actorlearner.policy.frontend import Frontend
+from actorlearner.policy.frontend import Frontend, understood
+from actorlearner.runs import checkpoints
 from actorlearner.spaces import Spaces
 from actorlearner.transport.sockets import DEFAULT_BIND
 
@@ -35,7 +36,10 @@ def resolve(given: Mapping[str, Any], mode: str, local_ranks: int | None = None)
     )
     if spaces.left_out:
         log.warning(f"{', '.join(spaces.left_out)} is text, and is left out of what the policy sees")
-    leaves = [] if given.get("frozen_encoder") else Frontend(spaces.leaves, given.get("transforms", ()), None).leaves
+    if given.get("warm_start") and "input_rules" not in given:  # those that its weights were trained with
+        given["input_rules"] = checkpoints.newest(Path(given["warm_start"]))[1]["options"].get("input_rules", 1)
+    seeing = section(PolicyConfig, given)
+    leaves = [] if seeing.frozen_encoder else Frontend(understood(spaces, seeing).leaves, seeing, None).leaves
     images, screens = any(leaf.axes for leaf in leaves), any(leaf.is_screen for leaf in leaves)
     costly = images or bool(given.get("frozen_encoder"))
     discrete, continuous = bool(spaces.actions.sizes), bool(spaces.actions.continuous)

@@ -1,5 +1,6 @@
-"""The built-in encoders. Each takes [N, ...], with images as [N, H, W, C], and gives [N, features]."""
+"""Builds the built-in encoders. Each takes [N, ...], with images as [N, H, W, C], and gives [N, features]."""
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
@@ -29,19 +30,42 @@ class MLP(nn.Sequential):
         self.features = widths[-1]
 
 
+class EntityEncoder(nn.Module):
+    """Encodes each entity of [N, entities, features + 1] alike, and pools them so that their order does not matter."""
+
+    def __init__(self, width: int, hidden: Sequence[int], activation: Activation) -> None:
+        super().__init__()
+        self.each = MLP(width - 1, hidden, activation)
+        self.pooled = MLP(2 * self.each.features + 1, hidden[-1:], activation)
+        self.features = self.pooled.features
+
+    def forward(self, entities: Tensor) -> Tensor:
+        present = entities[..., -1:] > 0
+        count = entities[..., -1:].sum(1)
+        encoded = self.each(entities[..., :-1].flatten(0, 1)).view(-1, entities.shape[1], self.each.features)
+        mean = (encoded * present).sum(1) / count.clamp(min=1)
+        most = encoded.masked_fill(~present, -math.inf).amax(1).masked_fill(count == 0, 0)
+        return self.pooled(torch.cat([mean, most, (1 + count).log()], 1))
+
+
 class CNN(nn.Module):
     """Runs convolutions and then one dense layer, channels-last throughout."""
 
     def __init__(
-        self, shape: Sequence[int], layers: Sequence[nn.Module], features: int, activation: Activation
+        self, shape: Sequence[int], layers: Sequence[nn.Module], features: int, activation: Activation, side: float
     ) -> None:
+        """Pools a feature map whose height or width is above `side`, so that a larger image needs no more weights."""
         super().__init__()
         self.convolutions = nn.Sequential(*layers)
         self.features = features
         self.convolutions.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         with torch.no_grad():
-            flat = self._convolve(torch.zeros(1, *shape)).shape[1]
-        self.dense = MLP(flat, [features], activation)
+            blank = self.convolutions(torch.zeros(1, *shape).permute(0, 3, 1, 2))
+        height, width = (max(1, math.ceil(each / side)) for each in blank.shape[2:])
+        if height * width > 1:
+            self.convolutions.append(pool := nn.MaxPool2d((height, width), ceil_mode=True))
+            blank = pool(blank)
+        self.dense = MLP(blank.numel(), [features], activation)
 
     def _convolve(self, images: Tensor) -> Tensor:
         return self.convolutions(images.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1)
@@ -50,22 +74,30 @@ class CNN(nn.Module):
         return self.dense(self._convolve(images))
 
 
-def nature(shape: Sequence[int], activation: Activation) -> CNN:
+def nature(shape: Sequence[int], activation: Activation, pools: bool = True) -> CNN:
     """Builds the network of Mnih et al. 2015."""
     if min(shape[:2]) < SCREEN_SIDE:
         raise UsageError(f"the nature encoder needs {SCREEN_SIDE} pixels a side, not {shape[0]}x{shape[1]}: use grid.")
     convolutions = nn.Conv2d(shape[2], 32, 8, 4), nn.Conv2d(32, 64, 4, 2), nn.Conv2d(64, 64, 3)
-    return CNN(shape, [layer for each in convolutions for layer in (each, activation())], 512, activation)
+    return CNN(
+        shape,
+        [layer for each in convolutions for layer in (each, activation())],
+        512,
+        activation,
+        8 if pools else math.inf,
+    )
 
 
-def grid(shape: Sequence[int], activation: Activation) -> CNN:
+def grid(shape: Sequence[int], activation: Activation, pools: bool = True) -> CNN:
     """Builds MinAtar's network (Young and Tian 2019), with one more strided layer for each doubling of the board."""
     layers = [nn.Conv2d(shape[2], 16, 3, padding=int(min(shape[:2]) < 3)), activation()]
-    area, channels = shape[0] * shape[1], 16
+    area = shape[0] * shape[1]
+    channels = 16
     while area > 200:
         layers += [nn.Conv2d(channels, 32, 3, 2, 1), activation()]
-        area, channels = area // 4, 32
-    return CNN(shape, layers, 128, activation)
+        area //= 4
+        channels = 32
+    return CNN(shape, layers, 128, activation, 32 if pools else math.inf)
 
 
 class _Residual(nn.Module):
@@ -78,15 +110,16 @@ class _Residual(nn.Module):
         return x + self.branch(x)
 
 
-def resnet(shape: Sequence[int], activation: Activation) -> CNN:
+def resnet(shape: Sequence[int], activation: Activation, pools: bool = True) -> CNN:
     """Builds IMPALA's deep network (Espeholt et al. 2018)."""
     layers: list[nn.Module] = []
     for before, after in pairwise([shape[2], 16, 32, 32]):
         layers += [nn.Conv2d(before, after, 3, padding=1), nn.MaxPool2d(3, 2, 1), _Residual(after), _Residual(after)]
-    return CNN(shape, [*layers, nn.ReLU()], 256, activation)
+    return CNN(shape, [*layers, nn.ReLU()], 256, activation, 12 if pools else math.inf)
 
 
 IMAGE_ENCODERS = {"nature": nature, "grid": grid, "resnet": resnet}
+ENCODER_NAMES = ("auto", "mlp", *IMAGE_ENCODERS)
 
 
 def initialise(module: nn.Module, gain: float = 2**0.5) -> None:

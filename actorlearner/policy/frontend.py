@@ -1,6 +1,7 @@
-"""What an actor does to raw observations before it stores them: layout, transforms and the frozen encoder."""
+"""Prepares raw observations in an actor, before they are stored: layout, transforms and the frozen encoder."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,26 +9,73 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from actorlearner.config.schema import PolicyConfig
 from actorlearner.errors import UsageError
 from actorlearner.policy import transforms
-from actorlearner.spaces.observations import Leaf
+from actorlearner.policy.encoders import ENCODER_NAMES, IMAGE_ENCODERS
+from actorlearner.spaces import Spaces
+from actorlearner.spaces.kinds import image_axes
+from actorlearner.spaces.observations import Leaf, SequenceLeaf
 
 Observations = dict[str, np.ndarray]
 # One entry for each frame stack. Empty before the first step.
 History = tuple[np.ndarray, ...]
+# An infinite reading becomes this where no normaliser would clip it.
+_FAR = 1000.0
+
+
+def understood(spaces: Spaces, config: PolicyConfig) -> Spaces:
+    """Returns an env's spaces as a policy with these options sees them.
+
+    A leaf with an image's shape is one if the options need an image. A module of the user's always gets it as one.
+    """
+    seen = spaces.understood(config.input_rules, config.observation_kinds)
+    works_on_images = any(not str(step).lower().startswith("stack=") for step in config.transforms)
+    needs_image = works_on_images or config.frozen_encoder is not None or config.encoder in list(IMAGE_ENCODERS)
+    needs_image &= not any(leaf.axes for leaf in seen.leaves)
+    images = {}
+    for leaf in filter(image_axes, spaces.leaves):
+        if needs_image or _has_custom_reader(leaf, config) or config.encoders.get(leaf.key) in list(IMAGE_ENCODERS):
+            images[leaf.key] = "image"
+    seen = spaces.understood(config.input_rules, images | config.observation_kinds)
+    if not config.normalise_observations:  # then a module of the user's scales its own input, unless that is a screen
+        own = [leaf for leaf in seen.leaves if _has_custom_reader(leaf, config) and not leaf.is_byte_screen]
+        seen.leaves = [replace(leaf, raw=True) if leaf in own else leaf for leaf in seen.leaves]
+    return seen
+
+
+def _has_custom_reader(leaf: Leaf, config: PolicyConfig) -> bool:
+    return config.policy is not None or config.encoders.get(leaf.key, config.encoder) not in ENCODER_NAMES
+
+
+def explain(frontend: "Frontend", spaces: Spaces) -> Iterator[str]:
+    """Yields lines that say how each observation key, after its transforms, and the action are understood."""
+    for leaf in frontend.leaves:
+        yield f"{leaf.name}: {leaf.explain(frontend.normalise)}"
+    yield from spaces.actions.explain()
 
 
 class Frontend(nn.Module):
-    """Transforms apply to the images or, where there are none, to every leaf. `leaves` is what comes out."""
+    """Transforms the images or, where there are none, every leaf but sequences. `leaves` is what comes out."""
 
-    def __init__(self, leaves: Sequence[Leaf], references: Sequence[Any], frozen: Callable[[Leaf], nn.Module] | None):
+    def __init__(self, leaves: Sequence[Leaf], config: PolicyConfig, frozen: Callable[[Leaf], nn.Module] | None):
         super().__init__()
         images = [leaf for leaf in leaves if leaf.axes]
         if frozen and not images:
             raise UsageError("--frozen-encoder turns images into features, but the observation has no image.")
         self._raw = list(leaves)
-        self.steps = [transforms.parse(reference) for reference in references]
-        self._changed = [leaf.key for leaf in images or leaves] if self.steps or frozen else []
+        self.normalise = config.normalise_observations
+        self.steps = [transforms.parse(reference) for reference in config.transforms]
+        changeable = images or [leaf for leaf in leaves if not isinstance(leaf, SequenceLeaf)]
+        self._changed = [leaf.key for leaf in changeable] if self.steps or frozen else []
+        if self.steps and not changeable:
+            raise UsageError("--transforms do not apply to a Sequence. For memory, use --core.")
+        computes = frozen or not all(isinstance(step, transforms.Stack) for step in self.steps)
+        self._capped = [
+            leaf.key
+            for leaf in leaves
+            if leaf.may_be_infinite and ((computes and leaf in changeable) or not leaf.is_normalised(self.normalise))
+        ]
         self.own = nn.ModuleList(step for step in self.steps if isinstance(step, nn.Module))
         self.frozen: nn.Module | None = None
         self.register_buffer("_place", torch.zeros(0), persistent=False)
@@ -45,9 +93,14 @@ class Frontend(nn.Module):
         for leaf in self._raw:
             if leaf.axes:
                 prepared[leaf.key] = _channels_last(obs[leaf.key], leaf.axes)
+        for key in self._capped:
+            if (infinite := np.isinf(prepared[key])).any():
+                prepared[key] = np.where(infinite, np.sign(prepared[key]) * _FAR, prepared[key])
         if not self._changed:
             return prepared, ()
-        device, earlier, stacks = self.get_buffer("_place").device, iter(history), []
+        device = self.get_buffer("_place").device
+        earlier = iter(history)
+        stacks = []
 
         def push(step: transforms.Stack, new: Tensor) -> Tensor:
             before = torch.as_tensor(next(earlier), device=device) if history else None
@@ -60,6 +113,10 @@ class Frontend(nn.Module):
                 x = torch.tensor(np.ascontiguousarray(prepared[key]), device=device)
                 prepared[key] = self.transform(key, x, push).cpu().numpy()
         return prepared, tuple(stacks)
+
+    def capped(self, key: str, x: Tensor) -> Tensor:
+        """Replaces infinite readings as `prepare` does, in torch."""
+        return torch.where(x.abs() == math.inf, x.sign() * _FAR, x) if key in self._capped else x
 
     def transform(self, key: str, x: Tensor, push: Callable[[transforms.Stack, Tensor], Tensor]) -> Tensor:
         """Runs one channels-last leaf through the transforms and the frozen encoder. `push` keeps the stacks."""
@@ -78,16 +135,18 @@ class Frontend(nn.Module):
         if leaf.key not in self._changed:
             return leaf
         for step in self.steps:
-            if isinstance(step, transforms.Stack):
-                shape, n = leaf.shape if len(leaf.shape) == 3 else (int(np.prod(leaf.shape)),), step.frames
-                sizes = {"sizes": leaf.sizes * n, "starts": leaf.starts * n}
-                leaf = replace(leaf, shape=(*shape[:-1], shape[-1] * n), frames=n if leaf.axes else 1, **sizes)  # type: ignore[arg-type]
-            else:
-                leaf = _after(step, leaf)
+            leaf = _stacked(leaf, step.frames) if isinstance(step, transforms.Stack) else _after(step, leaf)
         if frozen is None:
             return leaf
         self.frozen = self.frozen or frozen(leaf).eval()
         return _after(self.frozen, leaf)
+
+
+def _stacked(leaf: Leaf, frames: int) -> Leaf:
+    *sides, last = leaf.shape if len(leaf.shape) == 3 else (math.prod(leaf.shape),)
+    leaf = replace(leaf, shape=(*sides, last * frames), frames=frames if leaf.axes else 1)
+    leaf = replace(leaf, low=np.min(leaf.low), high=np.max(leaf.high))
+    return replace(leaf, sizes=leaf.sizes * frames, starts=leaf.starts * frames)
 
 
 def _after(step: Callable[[Tensor], Tensor], leaf: Leaf) -> Leaf:
@@ -97,7 +156,11 @@ def _after(step: Callable[[Tensor], Tensor], leaf: Leaf) -> Leaf:
     shape = tuple(result.shape[1:])
     image = leaf.axes is not None and len(shape) == 3
     frames = leaf.frames if image and shape[-1] == leaf.shape[-1] else 1
-    return Leaf(leaf.key, shape, result.numpy().dtype, leaf.path, "HWC" if image else None, frames=frames)
+    dtype = result.numpy().dtype
+    if not transforms.is_built_in(step):  # nothing is declared of its values, except that they must be finite
+        limits: Any = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(np.uint8 if dtype.kind == "b" else dtype)
+        leaf = replace(leaf, low=limits.min, high=limits.max)
+    return replace(leaf, shape=shape, dtype=dtype, axes="HWC" if image else None, frames=frames, sizes=(), starts=())
 
 
 def _laid_out(leaf: Leaf) -> Leaf:
@@ -105,6 +168,7 @@ def _laid_out(leaf: Leaf) -> Leaf:
         return leaf
     shape = _channels_last(np.zeros((1, *leaf.shape), leaf.dtype), leaf.axes).shape[1:]
     frames = leaf.shape[0] if leaf.axes == "SHWC" else leaf.frames
+    leaf = replace(leaf, low=np.min(leaf.low), high=np.max(leaf.high))
     return replace(leaf, shape=shape, axes="HWC", frames=frames if shape[-1] % frames == 0 else 1)
 
 

@@ -1,6 +1,7 @@
-"""Frozen visual encoders: an earlier run's, or the user's own. Both turn [N, H, W, C] into [N, features]."""
+"""Runs frozen visual encoders: an earlier run's, or the user's own. Both turn [N, H, W, C] into [N, features]."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,10 +22,11 @@ class PretrainedEncoder(nn.Module):
     def __init__(self, reference: Any, leaf: Leaf) -> None:
         super().__init__()
         self.module = custom.build(reference, "frozen_encoder")
+        self._peak = replace(leaf, raw=False).peak if leaf.rules > 1 else 255
 
     def forward(self, images: Tensor) -> Tensor:
         planes = images.permute(0, 3, 1, 2).float().contiguous()
-        features = self.module(planes / 255 if images.dtype == torch.uint8 else planes)
+        features = self.module(planes / self._peak if images.dtype == torch.uint8 else planes)
         if not isinstance(features, Tensor):
             raise UsageError(f"the frozen encoder must return a tensor, not a {type(features).__name__}.")
         return features.flatten(1).float()
@@ -41,6 +43,7 @@ class EarlierRunEncoder(nn.Module):
                 f"{leaf.shape}. Match it with --transforms."
             )
         config = section(PolicyConfig, loading.restore(origin["options"]))
+        leaf = replace(leaf, rules=config.input_rules)
         self.input = input_for(leaf, config.normalise_observations)
         self.branch = Branch(origin["encoder"], [leaf], config, origin["alone"])
 

@@ -1,4 +1,4 @@
-"""Encoders, core and output layer, put together for a set of leaves."""
+"""Puts encoders, core and output layer together for a set of leaves."""
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -15,9 +15,9 @@ from actorlearner.errors import UsageError, suggestion
 from actorlearner.policy import encoders
 from actorlearner.policy.cores import Core
 from actorlearner.policy.custom import CustomModule
-from actorlearner.spaces.observations import Leaf
+from actorlearner.policy.encoders import ENCODER_NAMES
+from actorlearner.spaces.observations import Leaf, SequenceLeaf
 
-_NAMES = ("auto", "mlp", *encoders.IMAGE_ENCODERS)
 # A network returns its outputs [outputs, N], values [N], next state [B, S], and the features [N, F] of its outputs.
 # Outputs come first, because a softmax over a short last axis is ten times slower.
 NetworkOutput = tuple[Tensor, Tensor, Tensor, Tensor | None]
@@ -29,7 +29,7 @@ class Branch(nn.Module):
     def __init__(self, choice: Any, leaves: list[Leaf], config: PolicyConfig, alone: bool = True) -> None:
         super().__init__()
         self.keys = [leaf.key for leaf in leaves]
-        self.kind = choice if choice in _NAMES else "own"
+        self.kind = choice if choice in ENCODER_NAMES else "own"
         activation = encoders.ACTIVATIONS[config.activation]
         self.encoder: Any
         if self.kind == "own":
@@ -39,11 +39,14 @@ class Branch(nn.Module):
                 raise UsageError(f"the encoder {imports.name_of(choice)} must return one tensor, [N, features].")
             self.features = result[0].numel()
             return
-        if choice == "mlp":
+        if choice == "mlp" and isinstance(leaves[0], SequenceLeaf):
+            self.kind = "entities"
+            self.encoder = encoders.EntityEncoder(leaves[0].shape[1], config.hidden, activation)
+        elif choice == "mlp":
             width = sum(sum(leaf.sizes) or int(np.prod(leaf.shape)) for leaf in leaves)
             self.encoder = encoders.MLP(width, config.hidden, activation)
         elif leaves[0].axes:
-            self.encoder = encoders.IMAGE_ENCODERS[choice](leaves[0].shape, activation)
+            self.encoder = encoders.IMAGE_ENCODERS[choice](leaves[0].shape, activation, pools=leaves[0].rules > 1)
         else:
             raise UsageError(f"the {choice} encoder needs an image, but {leaves[0].name} has shape {leaves[0].shape}.")
         self.features = self.encoder.features
@@ -139,22 +142,24 @@ class CustomNetwork(nn.Module):
 
 
 def _branches(leaves: list[Leaf], config: PolicyConfig) -> list[Branch]:
-    """Makes a branch for each image and each key in --encoders, and one that all other leaves share."""
+    """Makes a branch for each image, each sequence and each key in --encoders, and one that all other leaves share."""
     keys = [leaf.key for leaf in leaves]
     for key in config.encoders.keys() - keys:
         raise UsageError(f"--encoders names {key!r}, but the observation has {', '.join(keys)}.{suggestion(key, keys)}")
     for choice in (config.encoder, *config.encoders.values()):
         if (
             isinstance(choice, str)
-            and choice not in _NAMES
+            and choice not in ENCODER_NAMES
             and ":" not in choice
             and imports.UNIMPORTABLE not in choice
         ):
-            raise UsageError(f"unknown encoder {choice!r}: use {', '.join(_NAMES)} or an import path.")
-    own, branches, rest = config.encoder not in _NAMES, [], []
+            raise UsageError(f"unknown encoder {choice!r}: use {', '.join(ENCODER_NAMES)} or an import path.")
+    own = config.encoder not in ENCODER_NAMES
+    branches = []
+    rest = []
     for leaf in leaves:
         choice = config.encoders.get(leaf.key, config.encoder if leaf.axes and not own else None)
-        if choice == "auto":
+        if choice == "auto" or (choice is None and isinstance(leaf, SequenceLeaf) and not own):
             choice = "nature" if leaf.is_screen else "grid" if leaf.axes else "mlp"
         if choice is None:
             rest.append(leaf)

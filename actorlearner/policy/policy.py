@@ -17,7 +17,7 @@ from actorlearner.moments import AllReduce
 from actorlearner.policy import modes
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.distribution import head_for
-from actorlearner.policy.frontend import Frontend
+from actorlearner.policy.frontend import Frontend, understood
 from actorlearner.policy.frozen import EarlierRunEncoder, PretrainedEncoder
 from actorlearner.policy.heads import bounded
 from actorlearner.policy.inputs import input_for
@@ -41,7 +41,7 @@ class Policy(nn.Module):
         super().__init__()
         config = blueprint.config
         self.blueprint = blueprint
-        self.spaces = blueprint.spaces
+        self.spaces = understood(blueprint.spaces, config)
         self.observation_space = self.spaces.observation_space
         self.action_space = self.spaces.action_space
         self.frontend = frontend_of(blueprint)
@@ -183,8 +183,7 @@ class Policy(nn.Module):
         """Returns a user's observations as a batch of leaves, and whether they were a batch."""
         spaces = self.spaces
         try:
-            shape = np.shape(spaces.leaves[0].pick(obs))
-            batch = shape[:1] if len(shape) > len(spaces.leaves[0].shape) else ()
+            batch = spaces.leaves[0].batch_of(spaces.leaves[0].pick(obs))
             raw = {leaf.key: _checked(leaf, obs, batch) for leaf in spaces.leaves}
             if masks is None and spaces.mask == "observation":
                 masks = obs[MASK]
@@ -227,7 +226,7 @@ def frontend_of(blueprint: Blueprint) -> Frontend:
         frozen = partial(EarlierRunEncoder, blueprint.origin)
     elif blueprint.config.frozen_encoder is not None:
         frozen = partial(PretrainedEncoder, blueprint.config.frozen_encoder)
-    return Frontend(blueprint.spaces.leaves, blueprint.config.transforms, frozen)
+    return Frontend(understood(blueprint.spaces, blueprint.config).leaves, blueprint.config, frozen)
 
 
 def _checked(leaf: Leaf, obs: Any, batch: tuple[int, ...]) -> np.ndarray:

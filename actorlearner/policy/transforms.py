@@ -54,6 +54,10 @@ def parse(reference: Any) -> Callable[[Tensor], Tensor] | Stack:
     raise UsageError(f"cannot read the transform {reference!r}. Write {_FORMS[name]}.")
 
 
+def is_built_in(step: Any) -> bool:
+    return getattr(step, "func", step) in (grey, resize, crop)
+
+
 def grey(images: Tensor) -> Tensor:
     if images.ndim == 4 and images.shape[-1] == 1:
         return images

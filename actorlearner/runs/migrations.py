@@ -14,9 +14,12 @@ def from_format_1(state: dict[str, Any]) -> None:
         for index, step in enumerate(old["steps"])
     }
     state["parts"] = {"optimiser": {"rule": rule} | {name: old[name] for name in ("counters", "updates", "scaled")}}
+    options["input_rules"] = 1
     for policy in state["policies"].values():
         blueprint = policy["blueprint"]
         blueprint["options"]["distribution"] = "epsilon_greedy" if blueprint.pop("greedy") else "auto"
+        for described in filter(None, (blueprint, blueprint["origin"])):
+            described["options"]["input_rules"] = 1
     if buffer := state["feed"].get("buffer"):
         buffer["actions/discrete"] = buffer.pop("actions")
         # Each was stored on the scale of its time, which is lost. They keep the values that they were learned with.

@@ -8,19 +8,20 @@ from gymnasium import Space, spaces
 
 from actorlearner.errors import EnvFault, UsageError
 from actorlearner.spaces.conversion import as_array
-from actorlearner.spaces.description import Path, spell, walk
+from actorlearner.spaces.description import HUGE, RULES, Path, spell, walk
 
 
 class Actions:
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, rules: int = RULES) -> None:
         self.space = space
         self.sizes: list[int] = []  # of each discrete choice
         self.continuous = 0
         self.columns: dict[Path, slice] = {}  # of each part, in `discrete` or in `continuous`
         self.affine: dict[Path, tuple[np.ndarray, np.ndarray]] = {}  # each Box's centre and half range
+        self._bounded: dict[Path, np.ndarray] = {}
         for path, part in walk(space, declared=True):
             if isinstance(part, spaces.Box):
-                self._add_box(path, part)
+                self._add_box(path, part, rules)
                 continue
             if isinstance(part, spaces.Discrete):
                 sizes = [int(part.n)]
@@ -43,16 +44,38 @@ class Actions:
         if not self.outputs:
             raise UsageError(f"the action space {space} is empty.")
 
-    def _add_box(self, path: Path, box: spaces.Box) -> None:
+    def _add_box(self, path: Path, box: spaces.Box, rules: int) -> None:
+        """Maps -1 and 1 to the bounds. A value without two real bounds keeps its own units, and starts near zero."""
         low = box.low.astype(float)
         high = box.high.astype(float)
-        # Bounds such as the largest float32 mean "none".
-        bounded = (np.abs(low) < 1e9) & (np.abs(high) < 1e9)
+        start = np.clip(0.0, low, high)
+        reach = np.maximum(np.abs(low), np.abs(high))
         with np.errstate(invalid="ignore", over="ignore"):
-            centre = np.where(bounded, (low + high) / 2, np.clip(0.0, low, high))
-            self.affine[path] = centre, np.where(bounded, (high - low) / 2, 1.0)
+            if rules == 1:
+                bounded = reach < 1e9
+            else:
+                bounded = reach < np.maximum(HUGE, 1000 * np.abs(start))  # 1e6 to 2e6 is far from zero, but real
+                start = np.clip(0.0, low + 1, high - 1)  # at the bound itself, half of all draws would be clipped
+            self.affine[path] = np.where(bounded, (low + high) / 2, start), np.where(bounded, (high - low) / 2, 1.0)
+        self._bounded[path] = bounded
         self.columns[path] = slice(self.continuous, self.continuous + low.size)
         self.continuous += low.size
+
+    def explain(self) -> Iterator[str]:
+        """Yields a line for each part, which says how it is understood."""
+        for path, columns in self.columns.items():
+            count = columns.stop - columns.start
+            if path not in self.affine:
+                sizes = ", ".join(map(str, dict.fromkeys(self.sizes[columns])))
+                yield f"{spell('action', path)}: {count} discrete choice{'s' * (count > 1)} of {sizes} values"
+                continue
+            free = count - int(self._bounded[path].sum())
+            scale = (
+                f"{free} of them " * (free < count)
+                + f"not scaled, since a bound of {HUGE + 1:,} or more stands for none"
+            )
+            scale = scale if free else "scaled to the bounds"
+            yield f"{spell('action', path)}: {count} continuous value{'s' * (count > 1)}, {scale}"
 
     def layout(self) -> dict[str, tuple[int, np.dtype]]:
         """Returns the width and dtype of each array that is in use."""

@@ -7,6 +7,9 @@ import numpy as np
 from gymnasium import Space, spaces
 
 Path = tuple[str | int, ...]
+# The present version of the rules by which spaces are understood. A saved policy keeps those that it was trained with.
+RULES = 2
+HUGE = 99_999  # a bound that is so far from zero stands for none
 
 
 def keys_of(space: spaces.Dict, declared: bool) -> list[Any]:
@@ -35,6 +38,8 @@ def describe(space: Space, declared: bool = False) -> dict[str, Any]:
         return {"type": "Dict", "parts": [[key, describe(space[key], declared)] for key in keys_of(space, declared)]}
     if isinstance(space, spaces.Tuple):
         return {"type": "Tuple", "parts": [describe(part, declared) for part in space.spaces]}
+    if isinstance(space, spaces.Sequence):
+        return {"type": "Sequence", "entity": describe(space.feature_space), "stack": bool(space.stack)}
     if isinstance(space, spaces.Box):
         bounds = {"low": _bound(space.low), "high": _bound(space.high)}
         return {"type": "Box", "shape": [int(n) for n in space.shape], "dtype": str(space.dtype), **bounds}
@@ -54,6 +59,8 @@ def rebuild(data: Mapping[str, Any]) -> Space:
             return spaces.Dict([(key, rebuild(part)) for key, part in data["parts"]])
         case "Tuple":
             return spaces.Tuple([rebuild(part) for part in data["parts"]])
+        case "Sequence":
+            return spaces.Sequence(rebuild(data["entity"]), stack=data["stack"])
         case "Box":
             low, high = (np.full(data["shape"], data[side], data["dtype"]) for side in ("low", "high"))
             return spaces.Box(low, high, dtype=np.dtype(data["dtype"]).type)

@@ -7,25 +7,28 @@ from contextlib import closing, contextmanager
 import numpy as np
 from gymnasium.spaces import Box
 
-from actorlearner.config.schema import EnvConfig
+from actorlearner.config.schema import EnvConfig, PolicyConfig
 from actorlearner.envs.adapters.plain import PlainAdapter
 from actorlearner.envs.backends import maker_for, open_batch, sharing_problem
 from actorlearner.envs.batch import EnvBatch, Observations
 from actorlearner.envs.stalls import exit_as_failure
+from actorlearner.policy.frontend import Frontend, explain, understood
+from actorlearner.runs.console import number
 from actorlearner.spaces import Spaces
 from actorlearner.spaces.description import walk
 
 _SECONDS, _REPEATED_STEPS = 2.0, 20
 
 
-def check(config: EnvConfig, size: int, say: Callable[[str], None]) -> int:
+def check(config: EnvConfig, size: int, say: Callable[[str], None], policy: PolicyConfig) -> int:
     """Says what it finds, and returns the number of problems. One that ends the trial is raised."""
     with _opened(config, size) as envs:
         obs = envs.reset(0)
         spaces, rng = envs.spaces, np.random.default_rng(0)
         mode = envs.adapter.description.autoreset_mode.name
         kind = "plain envs in a loop" if isinstance(envs.adapter, PlainAdapter) else f"a vector env in {mode} mode"
-        say(f"{spaces}\nback end: {kind}")
+        seen = understood(spaces, policy)
+        say("\n".join([str(spaces), *explain(Frontend(seen.leaves, policy, None), seen), f"back end: {kind}"]))
         trace, returns, steps, spent = [_copy(obs)], [], 0, 0.0
         notes: dict[str, None] = {}
         start = time.monotonic()
@@ -41,7 +44,7 @@ def check(config: EnvConfig, size: int, say: Callable[[str], None]) -> int:
         problems = list({fault.partition(": ")[2]: fault for fault in envs.faults}.values())
     say(f"speed: {steps / spent:,.0f} steps/s with {size} envs, {1e6 * spent / max(steps, 1):,.1f} microseconds each")
     if returns:
-        say(f"random play: mean return {np.mean(returns):.2f} over {len(returns):,} episodes")
+        say(f"random play: mean return {number(float(np.mean(returns)))} over {len(returns):,} episodes")
     else:
         notes[
             f"no episode ended in {steps // size:,} steps of each env. Returns are reported only as episodes end."

@@ -50,7 +50,12 @@ def _restacked(packed: Mapping[str, np.ndarray], leaf: Leaf, spec: RolloutSpec) 
 
 def _check_arrays(rollout: Rollout, spec: RolloutSpec) -> None:
     for each, shape in spec.shapes(len(rollout.final_index)):
-        _expect(each.name, each.of(rollout), shape, each.dtype)
+        _expect(each.name, array := each.of(rollout), shape, each.dtype)
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            leaf = next(
+                (leaf for leaf in spec.leaves if each.field in ("obs", "final_obs") and leaf.key == each.key), None
+            )
+            _require(leaf and not leaf.faulty(array).any(), f"has a NaN or an infinity in {each.name}")
     values = [getattr(rollout, name) for name in AXES]
     count = sum(len(value) if type(value) is dict else 1 for value in values)
     _require(count == len(spec.arrays), "has arrays that this run does not use")
@@ -99,8 +104,6 @@ def _expect(name: str, array: Any, shape: tuple[Any, ...], dtype: Any) -> None:
     if not isinstance(array, np.ndarray) or array.shape != shape or array.dtype != dtype:
         found = f"{array.dtype} {array.shape}" if isinstance(array, np.ndarray) else type(array).__name__
         raise BadMessage(f"has {name} as {found}, not {np.dtype(dtype)} {tuple(map(int, shape))}")
-    if array.dtype.kind == "f" and array.size and not np.isfinite(array).all():
-        raise BadMessage(f"has a NaN or an infinity in {name}")
 
 
 def _require(condition: Any, problem: str) -> None:

@@ -7,10 +7,11 @@ from operator import getitem
 from typing import Any
 
 import numpy as np
-from gymnasium import Space, spaces
+from gymnasium import spaces
 
 from actorlearner.errors import RunFailed
 from actorlearner.spaces.description import Path, walk
+from actorlearner.spaces.observations import Leaf, SequenceLeaf
 from actorlearner.tools.export.formats import Runner
 from actorlearner.tools.export.standalone import Standalone
 
@@ -22,9 +23,17 @@ _TOLERANCE = 1e-3
 
 def first_inputs(module: Standalone, count: int, rng: np.random.Generator) -> list[np.ndarray]:
     """Returns random observations and masks, and the initial state."""
+    return _inputs(module, _observations(module, count, rng), count, rng)
+
+
+def _observations(module: Standalone, count: int, rng: np.random.Generator) -> Any:
+    parts = dict(walk(module.policy.observation_space))
+    return _nested((leaf.path, _sample(parts[leaf.path], leaf, count, rng)) for leaf in module.policy.spaces.leaves)
+
+
+def _inputs(module: Standalone, obs: Any, count: int, rng: np.random.Generator) -> list[np.ndarray]:
     known = module.policy.spaces
-    parts = dict(walk(known.observation_space))
-    inputs = [_sample(parts[leaf.path], count, rng).astype(leaf.dtype) for leaf in known.leaves]
+    inputs = [leaf.check(leaf.pick(obs), (count,)).astype(leaf.dtype) for leaf in known.leaves]
     if known.mask:
         inputs.append(rng.random((count, known.actions.logits)) < 0.5)
         for choice in known.actions.choices:
@@ -38,17 +47,17 @@ def compare(module: Standalone, run: Runner) -> tuple[float, int]:
     rng = np.random.default_rng(0)
     largest = 0.0
     ties = 0
-    paths = [leaf.path for leaf in policy.spaces.leaves]
     for count in BATCHES:
         state = None
         results = list[np.ndarray]()
         for step in range(STEPS):
-            inputs = first_inputs(module, count, rng)
+            obs = _observations(module, count, rng)
+            inputs = _inputs(module, obs, count, rng)
             fresh = rng.random(count) < 0.2
             if step and module.state_size:
                 inputs[-1] = results[-1] * ~fresh[:, None]
-            mask = inputs[len(paths)] if policy.spaces.mask else None
-            actions, state = policy.predict(_nested(zip(paths, inputs, strict=False)), state, fresh, True, mask)
+            mask = inputs[len(policy.spaces.leaves)] if policy.spaces.mask else None
+            actions, state = policy.predict(obs, state, fresh, True, mask)
             results = list(run(inputs))
             pairs = [(reduce(getitem, path, actions), got) for path, got in zip(module.parts, results, strict=False)]
             if state:
@@ -68,7 +77,11 @@ def _difference(name: str, wanted: np.ndarray, got: np.ndarray) -> float:
     return difference
 
 
-def _sample(space: Space, count: int, rng: np.random.Generator) -> np.ndarray:
+def _sample(space: Any, leaf: Leaf, count: int, rng: np.random.Generator) -> Any:
+    if isinstance(leaf, SequenceLeaf):
+        inner = dict(walk(space.feature_space))
+        lengths = rng.integers(1, leaf.shape[0] + 1, count)
+        return [_nested((part.path, _sample(inner[part.path], part, n, rng)) for part in leaf.parts) for n in lengths]
     if not isinstance(space, spaces.Box):
         space = deepcopy(space)
         space.seed(int(rng.integers(2**31)))
@@ -81,7 +94,7 @@ def _sample(space: Space, count: int, rng: np.random.Generator) -> np.ndarray:
     return values if np.dtype(space.dtype).kind == "f" else values.round()
 
 
-def _nested(leaves: Iterable[tuple[Path, np.ndarray]]) -> Any:
+def _nested(leaves: Iterable[tuple[Path, Any]]) -> Any:
     root: dict[Any, Any] = {}
     for path, array in leaves:
         *levels, last = ("observation", *path)

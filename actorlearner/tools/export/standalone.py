@@ -59,7 +59,8 @@ class Standalone(nn.Module):
             return stacks[-1].reshape(-1, *shape).to(new.dtype)
 
         for leaf in self.policy.spaces.leaves:
-            x = raw[leaf.key][..., None] if leaf.axes == "HW" else raw[leaf.key]
+            x = self.policy.frontend.capped(leaf.key, raw[leaf.key])
+            x = x[..., None] if leaf.axes == "HW" else x
             x = x.permute(_ORDER[leaf.axes]).flatten(3) if leaf.axes in _ORDER else x
             prepared[leaf.key] = self.policy.frontend.transform(leaf.key, x, lambda step, new: push(step.frames, new))
         return prepared, [*stacks, torch.ones_like(state[:, -1:])] if stacks else []

@@ -1,0 +1,198 @@
+"""How a policy understands each kind of observation and action."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from torch import nn
+
+from actorlearner import UsageError, load_policy
+from actorlearner.cli import main
+from actorlearner.config.schema import PolicyConfig
+from actorlearner.policy.blueprint import Blueprint
+from actorlearner.policy.frontend import explain
+from actorlearner.policy.policy import Policy
+from actorlearner.runs import checkpoints
+from actorlearner.spaces import Spaces
+from actorlearner.spaces.actions import Actions
+from actorlearner.transport import rollouts, wire
+from tests import toys
+from tests.commands import ROOT
+from tests.envs.test_spaces import BRIEF
+from tests.parts import plan_for, rollouts_of
+from tests.toys import box, image
+
+TWO = spaces.Discrete(2)
+TABLE = box(4, 6, 3)
+
+
+def policy_for(observation, action=TWO, max_entities=6, **options):
+    return Policy(Blueprint(PolicyConfig(**options), Spaces(observation, action, max_entities=max_entities)))
+
+
+def shown(policy, values):
+    """What the encoder gets for `values`, once the normaliser has seen them."""
+    (normalise,) = policy.inputs
+    values = policy.frontend.prepare({"observation": values}, (), np.ones(len(values), bool))[0]["observation"]
+    normalise.observe(values[None], np.ones((1, len(values)), bool), lambda sums: sums)
+    return normalise(torch.tensor(values)).numpy()
+
+
+@pytest.mark.parametrize(
+    ("space", "options", "said"),
+    [
+        (TABLE, {}, "table, standardised"),
+        (box(4, 6, 3, low=0, high=1), {}, "table, standardised"),
+        (box(10, 30, 5, low=0, high=1e7), {}, "table, standardised"),
+        (box(40, 60, 5), {}, "table, standardised"),
+        (box(100, 64), {}, "table, standardised"),
+        (box(10, 10, 4, low=0, high=1), {}, "image, standardised"),
+        (box(6, 7, 3, low=0, high=5, dtype=np.int64), {}, "image, standardised"),
+        (box(64, 96, 1, low=0), {}, "image, standardised"),
+        (box(10, 10, 4, low=0, high=1, dtype=bool), {}, "image, as given"),
+        (image(4, 84, 84), {}, "image, centred and scaled by 1/32"),
+        (image(4, 84, 84), {"normalise_observations": False}, "image, scaled by 1/255"),
+        (box(40, 40, low=0, high=8, dtype=np.uint8), {"normalise_observations": False}, "image, scaled by 1/8"),
+        (spaces.MultiBinary(5), {}, "flags, as given"),
+        (spaces.Discrete(5), {}, "category, one-hot"),
+        (spaces.Sequence(box(2)), {}, "sequence of up to 6 entities, standardised, pooled without order"),
+        (TABLE, {"observation_kinds": {"observation": "image"}}, "image, standardised"),
+        (image(8, 8, 3), {"observation_kinds": {"observation": "table"}}, "table, standardised"),
+        (box(3), {"observation_kinds": {"observation": "raw"}}, "vector, as given"),
+        (TABLE, {"encoder": "grid"}, "image, standardised"),
+        (TABLE, {"transforms": ("resize=4x4",)}, "image, standardised"),
+        (TABLE, {"transforms": ("stack=2",)}, "table, standardised"),
+        (TABLE, {"encoder": lambda space: nn.Conv2d(3, 2, 3)}, "image, standardised"),
+        (TABLE, {"input_rules": 1}, "image, standardised"),
+        (spaces.MultiBinary(5), {"input_rules": 1}, "vector, standardised"),
+    ],
+)
+def test_dtype_bounds_shape_and_options_decide_the_kind(space, options, said):
+    policy = policy_for(space, **options)
+    assert next(explain(policy.frontend, policy.spaces)) == f"observation: {said}"
+    assert policy.predict(space.sample(**{"mask": (3, None)} if "sequence" in said else {}))[0] in TWO
+
+
+@pytest.mark.parametrize(
+    ("kinds", "said"), [({"view": "image"}, "has observation"), ({"observation": "photo"}, "image, table, raw")]
+)
+def test_a_wrong_override_is_refused(kinds, said):
+    with pytest.raises(UsageError, match=said):
+        policy_for(TABLE, observation_kinds=kinds)
+
+
+@pytest.mark.parametrize("kind", ["table", "image"])
+def test_columns_of_unlike_scale_all_reach_the_network(kind):
+    values = np.random.default_rng(0).normal([50, 1e6, 0], [5, 1e5, 1e-3], (500, 4, 6, 3)).astype(np.float32)
+    deviations = shown(policy_for(TABLE, observation_kinds={"observation": kind}), values).std((0, 1, 2))
+    assert deviations == pytest.approx(1, rel=0.01)
+
+
+@pytest.mark.parametrize("normalise", [True, False])
+def test_a_screen_looks_the_same_whatever_its_declared_range(normalise):
+    levels = np.random.default_rng(0).integers(0, 6, (20, 36, 36, 1), np.uint8)
+    narrow = policy_for(box(36, 36, 1, low=0, high=5, dtype=np.uint8), normalise_observations=normalise)
+    full = policy_for(image(36, 36, 1), normalise_observations=normalise)
+    np.testing.assert_allclose(shown(narrow, levels), shown(full, levels * 51), atol=1e-5)
+    pixels = (levels * 51).astype(float)
+    np.testing.assert_allclose(
+        shown(full, levels * 51), (pixels - pixels.mean(0)) / 32 if normalise else pixels / 255, atol=1e-5
+    )
+
+
+def test_flags_are_not_standardised():
+    flags = np.eye(50, 4, dtype=np.int8)
+    assert (shown(policy_for(spaces.MultiBinary(4)), flags) == flags).all()
+
+
+def test_the_default_network_does_not_grow_with_the_image():
+    def size(*shape, **options):
+        return sum(each.numel() for each in policy_for(image(*shape), orthogonal_init=False, **options).parameters())
+
+    assert size(84, 84, 3) == size(84, 84, 3, input_rules=1)
+    assert max(size(210, 160, 3), size(600, 600, 3), size(40, 3000, 3)) <= size(96, 96, 3)
+
+
+def test_infinite_readings_lie_beyond_all_others_and_leave_the_statistics_alone():
+    values = np.random.default_rng(0).uniform(20, 30, (1000, 2)).astype(np.float32)
+    values[50:, 0] = np.inf
+    inputs = shown(policy_for(box(2, low=0)), values)
+    assert (inputs[50:, 0] == 10).all()
+    assert (inputs[:50, 0].mean(), inputs[:50, 0].std()) == pytest.approx((0, 1), abs=1e-3)
+    assert shown(policy_for(box(2, low=0), normalise_observations=False), values)[-1, 0] == 1000
+
+
+class Beams(toys.Toy):
+    observation_space = spaces.Box(np.float32([0, 0]), np.float32([np.inf, 9]))
+
+    def __init__(self, reading):
+        super().__init__(length=3, truncates=True)
+        self.reading = np.float32(reading)
+
+    def observe(self):
+        return self.reading if self.t else np.ones(2, np.float32)
+
+
+@pytest.mark.parametrize(
+    ("reading", "allowed"), [([np.inf, 1], True), ([1, np.inf], False), ([-np.inf, 1], False), ([np.nan, 1], False)]
+)
+def test_only_the_infinities_of_the_space_pass_the_actor_and_the_wire(reading, allowed):
+    plan = plan_for(env=partial(Beams, reading))
+    policy = Policy(Blueprint(plan.config.policy, plan.spaces))
+    (rollout,), spec = rollouts_of(plan, policy), policy.rollout_spec(8, 4)
+    assert (rollout.valid.all(), not rollout.faults, np.isinf(rollout.final_obs["observation"]).any()) == (allowed,) * 3
+    assert np.isfinite(rollout.log_prob).all()
+    rollout.obs["observation"][2, 1] = reading
+    message = wire.decode(wire.encode(rollouts.to_message(rollout, spec)))
+    if allowed:
+        assert rollouts.from_message(message, spec, 0).obs["observation"][2, 1, 0] == np.inf
+    else:
+        with pytest.raises(wire.BadMessage, match="NaN or an infinity"):
+            rollouts.from_message(message, spec, 0)
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "wanted"),
+    [
+        (-1e-3, 1e-3, [-1e-3, 0, 1e-3]),
+        (-5000, 5000, [-5000, 0, 5000]),
+        (1e6, 3e6, [1e6, 2e6, 3e6]),
+        (2e9, 2e9 + 4, [2e9, 2e9 + 2, 2e9 + 4]),
+        *[(-huge, huge, [-1, 0, 1]) for huge in (1e5, 1e6, 1e30, np.finfo(float).max, np.inf)],
+        *[(0, huge, [0, 1, 2]) for huge in (1e6, np.inf)],
+        (-np.inf, -7, [-9, -8, -7]),
+        (-4, 1e8, [-1, 0, 1]),
+    ],
+)
+def test_actions_span_real_bounds_and_ignore_those_that_stand_for_none(low, high, wanted):
+    actions = Actions(box(1, low=low, high=high, dtype=np.float64))
+    assert actions.for_env({"continuous": np.array([[-1.0], [0], [1]])}).ravel().tolist() == wanted
+
+
+def test_a_run_and_check_say_what_they_understood(train, messages, capsys):
+    seen = spaces.Dict(market=TABLE, open=spaces.MultiBinary(2))
+    train(env=partial(toys.Sampled, seen, spaces.Tuple([TWO, box(2, low=-1e6, high=1e6)])), **BRIEF)
+    assert messages[1:5] == [
+        'observation["market"]: table, standardised',
+        'observation["open"]: flags, as given',
+        "action[0]: 1 discrete choice of 2 values",
+        "action[1]: 2 continuous values, not scaled, since a bound of 100,000 or more stands for none",
+    ]
+    assert main(["check", "--env", "Pendulum-v1", "--observation-kinds", "observation=raw"]) == 0
+    assert "observation: vector, as given\naction: 1 continuous value, scaled to the bounds" in capsys.readouterr().out
+
+
+def test_a_policy_keeps_its_rules_when_loaded_resumed_or_warm_started(train):
+    env = partial(toys.Sampled, TABLE, box(1, low=-1e6, high=1e6))
+    run = train(env=env, input_rules=1, **BRIEF).run_dir
+    more = BRIEF | {"steps": 2 * BRIEF["steps"]}
+    for result in (train(env=env, warm_start=run, **BRIEF), train(env=env, run_dir=run, resume_if_exists=True, **more)):
+        policy = load_policy(result)
+        assert policy.leaves[0].axes and policy.spaces.actions.affine[()][1] == 1e6
+
+
+def test_checkpoints_of_format_1_have_the_first_rules():
+    old = ROOT / "tests/fixtures/format-1/ppo"
+    assert checkpoints.newest(old)[1]["options"]["input_rules"] == load_policy(old).leaves[0].rules == 1
