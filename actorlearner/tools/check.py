@@ -81,7 +81,7 @@ def _out_of_bounds(spaces: Spaces, obs: Observations) -> Iterator[str]:
     for leaf in spaces.leaves:
         box = parts[leaf.path]
         if isinstance(box, Box) and ((obs[leaf.key] < box.low) | (obs[leaf.key] > box.high)).any():
-            yield f"{leaf.name} has values outside the bounds of its space. Training does not rely on the bounds."
+            yield f"{leaf.name} has values outside the bounds of its space. Training does not clip them."
 
 
 def _copy(obs: Observations) -> Observations:

@@ -146,7 +146,7 @@ def test_text_is_left_out_with_one_notice(train, messages):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"observations": spaces.Dict(crowd=spaces.Sequence(box(2)))}, "crowd.*Sequence"),
+        ({"observations": spaces.Dict(crowd=spaces.Graph(box(2), None))}, "crowd.*Graph"),
         ({"observations": spaces.Text(5)}, "no numbers"),
         ({"actions": spaces.Tuple([spaces.Discrete(2), spaces.Text(5)])}, r"action\[1\].*Text"),
     ],
