@@ -12,7 +12,7 @@ from actorlearner.fast.graphs import Graphed
 from actorlearner.fast.native import binding
 from actorlearner.fast.native_cnn import NativeCNN
 from actorlearner.fast.structs import has_hooks
-from actorlearner.policy.encoders import CNN
+from actorlearner.policy.encoders import CNN, EntityEncoder
 from actorlearner.policy.network import Branch
 from actorlearner.policy.outputs import Output, ScoredOutputs
 from actorlearner.policy.policy import Policy
@@ -35,7 +35,9 @@ def accelerate_layers(network: nn.Module, policy: Policy) -> set[str]:
     patched = set()
     for module in network.modules():
         part: Any = module
-        if type(module) is Branch and type(module.encoder) is CNN and (leaf := screens.get(part.keys[0])):
+        if type(module) is EntityEncoder:
+            part.__class__ = TrimmedEntityEncoder
+        elif type(module) is Branch and type(module.encoder) is CNN and (leaf := screens.get(part.keys[0])):
             encoder: Any = module.encoder
             if changed_patches := ChangedPatchConv(leaf.shape, encoder.convolutions):
                 encoder.__class__ = PatchCNN
@@ -43,6 +45,14 @@ def accelerate_layers(network: nn.Module, policy: Policy) -> set[str]:
                 encoder.is_native = not isinstance(kernels, str) and NativeCNN.suits(encoder)
                 patched.add(leaf.key)
     return patched
+
+
+class TrimmedEntityEncoder(EntityEncoder):
+    def forward(self, entities: Tensor) -> Tensor:
+        """Leaves out the padding that all rows have. On a GPU, finding it would cost a wait and a changing shape."""
+        if entities.is_cpu:
+            entities = entities[:, : max(1, int(entities[..., -1].any(0).sum()))]
+        return super().forward(entities)
 
 
 class PatchCNN(CNN):

@@ -170,7 +170,7 @@ class SequenceLeaf(Leaf):
         listed = isinstance(value, list) or (isinstance(value, tuple) and not self.stacks_tuples)
         try:
             picked = [[part.pick(each) for each in value] if listed else part.pick(value) for part in self.parts]
-            columns = [np.asarray(column, self.dtype) for column in picked]
+            columns = [as_array(column).astype(self.dtype) for column in picked]
             count = len(columns[0])
         except (EnvFault, ValueError, TypeError):
             raise EnvFault(f"{self.name} is no sequence of the entities that its space describes.") from None

@@ -17,11 +17,12 @@ from actorlearner.policy.policy import Policy
 from actorlearner.runs import checkpoints
 from actorlearner.spaces import Spaces
 from actorlearner.spaces.actions import Actions
+from actorlearner.tools.export.standalone import Standalone
 from actorlearner.transport import rollouts, wire
 from tests import toys
 from tests.commands import ROOT
 from tests.envs.test_spaces import BRIEF
-from tests.parts import plan_for, rollouts_of
+from tests.parts import plan_for, rollouts_of, stir
 from tests.toys import box, image
 
 TWO = spaces.Discrete(2)
@@ -174,7 +175,7 @@ def test_actions_span_real_bounds_and_ignore_those_that_stand_for_none(low, high
 def test_a_run_and_check_say_what_they_understood(train, messages, capsys):
     seen = spaces.Dict(market=TABLE, open=spaces.MultiBinary(2))
     train(env=partial(toys.Sampled, seen, spaces.Tuple([TWO, box(2, low=-1e6, high=1e6)])), **BRIEF)
-    assert messages[1:5] == [
+    assert [line for line in messages if line.startswith(("observation", "action"))] == [
         'observation["market"]: table, standardised',
         'observation["open"]: flags, as given',
         "action[0]: 1 discrete choice of 2 values",
@@ -196,3 +197,16 @@ def test_a_policy_keeps_its_rules_when_loaded_resumed_or_warm_started(train):
 def test_checkpoints_of_format_1_have_the_first_rules():
     old = ROOT / "tests/fixtures/format-1/ppo"
     assert checkpoints.newest(old)[1]["options"]["input_rules"] == load_policy(old).leaves[0].rules == 1
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_infinite_readings_give_finite_gradients_and_export(train, fast):
+    rows = []
+    result = train(env=partial(Beams, [np.inf, 1]), fast=fast, callbacks=[rows.append], **BRIEF)
+    assert rows[-1]["learner/gradient_norm"] > 0 and not rows[-1].get("learner/skipped_updates")
+    policy = stir(policy_for(Beams.observation_space, box(1), normalise_observations=fast))
+    policy = load_policy(result) if fast else policy
+    reading = np.float32([[np.inf, 1]])
+    np.testing.assert_allclose(
+        Standalone(policy)(torch.tensor(reading)).detach(), policy.predict(reading)[0], atol=1e-5
+    )

@@ -10,6 +10,7 @@ import torch
 from gymnasium import spaces
 
 from actorlearner import RunFailed, UsageError, load_policy
+from actorlearner.fast.modules import accelerate_policy
 from actorlearner.spaces import Spaces
 from actorlearner.tools.export.writing import export
 from tests import toys
@@ -72,6 +73,16 @@ def test_neither_order_nor_padding_changes_the_action():
     assert np.abs(batch[1] - action).max() > 1e-3 and np.isfinite(batch[2]).all()
 
 
+def test_the_fast_path_skips_the_padding_and_gives_the_same_actions():
+    policy, rows = stir(policy_for(spaces.Sequence(box(3)), STEER, max_entities=40)), []
+    batches = [[np.eye(3), np.ones((1, 3))], [(), ()]]
+    wanted = [policy.predict(batch)[0] for batch in batches]
+    accelerate_policy(policy)
+    policy.network.towers[0].branches[0].encoder.each.register_forward_hook(lambda _, x, y: rows.append(len(y)))
+    np.testing.assert_allclose([policy.predict(batch)[0] for batch in batches], wanted, atol=1e-5)
+    assert rows == [6, 2]
+
+
 def test_only_real_entities_are_standardised_and_counted():
     policy, env = policy_for(spaces.Sequence(UNIT)), Crowd()
     padded = np.stack([policy.leaves[0].check(env.reset(seed=seed)[0]["units"]) for seed in range(100)])
@@ -80,14 +91,13 @@ def test_only_real_entities_are_standardised_and_counted():
     assert (inputs[..., 2:] == padded[..., 2:]).all() and not inputs[~real].any()
 
 
-@pytest.mark.parametrize("stack", [False, True])
-def test_every_back_end_gives_the_same_rows(stack):
+def test_every_back_end_gives_the_same_rows():
     def vector(num_envs):
-        return gym.vector.SyncVectorEnv([partial(Crowd, stack)] * num_envs, autoreset_mode="SameStep")
+        return gym.vector.SyncVectorEnv([Crowd] * num_envs, autoreset_mode="SameStep")
 
     options = [
         {"env": Crowd},
-        {"env": partial(Crowd, stack), "env_backend": "process", "env_workers": 1},
+        {"env": partial(Crowd, stack=True), "env_backend": "process", "env_workers": 1},
         {"env": vector},
     ]
     first, *others = (rollouts_of(plan_for(**each))[0] for each in options)
