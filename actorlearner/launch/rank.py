@@ -29,6 +29,7 @@ from actorlearner.runs.checkpointing import Checkpointer
 from actorlearner.runs.console import number
 from actorlearner.runs.folder import Folder
 from actorlearner.runs.hooks import Hooks, Profiling, WaitingNotice
+from actorlearner.runs.peak import PeakKeeper
 from actorlearner.runs.process_list import ProcessList
 from actorlearner.runs.progress import Progress
 from actorlearner.runs.reporting import Callbacks, Evaluation, Reporter
@@ -70,7 +71,7 @@ def run_rank(
         name = f"rank-{group.rank}-learner" if group.rank else "learner"
         profile = profiles.Profile(profile_folder, name, config.run, progress.version, trace=True)
         source = Source()
-        checkpointer = None
+        checkpointer = peak = None
         failure: BaseException | None = None
 
         def abandon(stuck: RunFailed) -> None:
@@ -87,10 +88,12 @@ def run_rank(
             source = factory.start(profile_folder, process_list.set_actors, progress.version, guard)
             reporter = Reporter(progress, trainer, source, writer)
             checkpointer = Checkpointer(progress, trainer, reporter, writer)
+            peak = writer and PeakKeeper(progress, checkpointer.state, writer)
             hooks = [
                 *([Evaluation(evaluator, reporter, progress, group)] if evaluator else []),
                 process_list,
                 reporter,
+                *([peak] if peak else []),
                 checkpointer,
                 Callbacks(callbacks, reporter, progress, group),
                 Profiling(profile, progress),
@@ -112,6 +115,8 @@ def run_rank(
                 raise failure
             if writer:
                 _say_how_it_went(summary, writer)
+            if peak:
+                peak.warn_of_a_fall()
             factory.finished = progress.stop_reason != "signal"
             if evaluator and progress.env_steps and factory.finished:
                 actors.close()  # their cores and simulators are free for the test
@@ -120,7 +125,8 @@ def run_rank(
     if writer and profile_folder and profile.begun:
         log.info(profiles.summary(profile_folder))
     elif writer and profile_folder:
-        log.warning(f"the run ended before update {config.run.profile_start:,}: lower --profile-start for a profile")
+        late = f"before update {config.run.profile_start:,}: lower --profile-start for a profile"
+        log.warning(f"the run ended {late if progress.clock.started else 'before its first batch, with no profile'}")
     return writer.folder.path if writer else path, summary
 
 
@@ -155,9 +161,9 @@ def _save_at_end(
     writer.saver.wait()
     # Weights that give gradients which are not finite do not replace good ones.
     spoiled = isinstance(failure, Diverged) and checkpoints.listed(writer.folder.path)
-    if checkpointer and progress.env_steps and not spoiled:
+    if checkpointer and progress.env_steps:
         try:
-            checkpointer.save_last()
+            writer.saver.save_peak_now() if spoiled else checkpointer.save_last()
         except RunFailed as error:
             if failure:
                 log.warning(str(error))

@@ -34,16 +34,16 @@ class Checkpointer(Hook):
         self._saved_steps = progress.env_steps
         if self._writer:
             with self._trainer.group.without_timeout():
-                self._writer.save(self._state, progress.episodes.mean(), must=new_epoch)
+                self._writer.save(self.state, progress.episodes.mean(), must=new_epoch)
 
     def save_last(self) -> None:
         """Saves at once. Rank 0 calls this alone, however the run has ended."""
         assert self._writer
-        self._writer.save_last(self._state(), self._progress.episodes.mean(), self._starts_an_epoch())
+        self._writer.save_last(self.state(), self._progress.episodes.mean(), self._starts_an_epoch())
 
     def _starts_an_epoch(self) -> bool:
         epoch = self._progress.config.checkpoint_epoch
         return epoch is not None and self._progress.env_steps // epoch > self._saved_steps // epoch
 
-    def _state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, Any]:
         return {"run": self._progress.state(), **self._trainer.state_dict()}

@@ -78,12 +78,14 @@ class Display:
         rate = figures["steps_per_second"]
         if "episode/return" in figures:
             self._return = number(figures["episode/return"], 1 if abs(figures["episode/return"]) >= 10 else 2)
+        per_step = f"reward/step {number(figures['reward/mean'])}" if "reward/mean" in figures else "return -"
+        score = per_step if self._return == "-" else f"return {self._return}"
         left = [max(0, self._steps - done) / rate] if rate else []
         left += [max(0, self._max_seconds - figures["seconds"])] if self._max_seconds else []
         eta = timedelta(seconds=round(min(*left, 1e9))) if left else "-"
         lag = f"{figures['policy_lag/mean']:.1f}" if "policy_lag/mean" in figures else "-"
         line = (
-            f"{short(done)}/{short(self._steps)} steps  {short(rate)}/s  ETA {eta}  return {self._return}  "
+            f"{short(done)}/{short(self._steps)} steps  {short(rate)}/s  ETA {eta}  {score}  "
             f"lag {lag}  actors {figures['actors']:.0f}"
         )
         if self._live:

@@ -28,6 +28,11 @@ class Episodes:
     def mean(self, window: int | None = None) -> float | None:
         return float(self._recent["return"][-(window or self._window) :].mean()) if self.count else None
 
+    def standard_error(self) -> float:
+        """Returns the standard error of `mean`."""
+        returns = self._recent["return"][-self._window :]
+        return float(returns.std() / np.sqrt(len(returns)))
+
     def reach(self, goal: float) -> bool:
         return self.count >= self._window and self._recent["return"][-self._window :].mean() >= goal
 

@@ -1,6 +1,7 @@
 """Saves checkpoints in a background thread, and deletes those that are no longer wanted."""
 
 import logging
+import math
 import os
 import threading
 from collections.abc import Mapping
@@ -23,6 +24,7 @@ class Saver:
         # The best as (mean return, step), and the steps that stand for an epoch.
         self._kept = {"best": None, "epochs": [], **(kept or {})}
         self._thread = threading.Thread()
+        self.peak: tuple[Mapping[str, Any], float] | None = None  # a state and its score, not written yet
 
     @property
     def busy(self) -> bool:
@@ -32,20 +34,40 @@ class Saver:
     def best(self) -> Path | None:
         return checkpoints.listed(Path(self._folder)).get(self._kept["best"][1]) if self._kept["best"] else None
 
+    @property
+    def best_score(self) -> float:
+        return max(self._kept["best"][0] if self._kept["best"] else -math.inf, self.peak[1] if self.peak else -math.inf)
+
     def save_later(self, state: Mapping[str, Any], score: float | None, epoch: bool) -> None:
         def save(copy: Mapping[str, Any]) -> None:
             try:
+                self._save_peak(peak, score)
                 self._save(copy, score, epoch)
             except RunFailed as error:
                 log.warning(f"{error} The run goes on, and will try again.")
 
         self.wait()
+        peak = self.peak
         self._thread = threading.Thread(target=save, args=[copied(state)], name="saving")
         self._thread.start()
 
     def save_now(self, state: Mapping[str, Any], score: float | None, epoch: bool) -> None:
         self.wait()
+        self._save_peak(self.peak, score)
         self._save(copied(state, copy=False), score, epoch)
+
+    def save_peak_now(self) -> None:
+        self.wait()
+        self._save_peak(self.peak, None)
+
+    def _save_peak(self, peak: tuple[Mapping[str, Any], float] | None, next_score: float | None) -> None:
+        """Writes the peak, unless the best checkpoint or the one that is about to be saved is as good."""
+        best = self._kept["best"]
+        if peak and (best is None or peak[1] > best[0]) and (next_score is None or peak[1] > next_score):
+            if peak[0]["run"]["env_steps"] in checkpoints.listed(Path(self._folder)):  # whose file may hold more
+                self._kept = {**self._kept, "best": [peak[1], peak[0]["run"]["env_steps"]]}
+            else:
+                self._save(peak[0], peak[1], epoch=False)
 
     def wait(self) -> None:
         if self.busy:

@@ -74,6 +74,9 @@ class RunWriter:
     def save_last(self, state: Mapping[str, Any], score: float | None, epoch: bool) -> None:
         self.saver.save_now({"options": self._options, **state}, score, epoch)
 
+    def keep_peak(self, state: Mapping[str, Any], score: float) -> None:
+        self.saver.peak = {"options": self._options, **state}, score
+
     def note(self, name: str, data: Mapping[str, Any]) -> None:
         with self._if_there_is_room():
             self.folder.write(name, data)
