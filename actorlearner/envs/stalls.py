@@ -1,6 +1,7 @@
 """Gets the main thread out of an env that does not return, since an env must be called on the thread that made it."""
 
 import logging
+import os
 import signal
 import threading
 import traceback
@@ -17,6 +18,8 @@ CLOSING_THREAD = "closing envs"  # a thread of this name exists while envs are c
 _TICK_SECONDS = 0.25
 _SIGNAL = getattr(signal, "SIGURG", None)  # it does nothing by default, and programs hardly ever use it
 _HEED_SECONDS = 5.0
+_LAST_SECONDS = 30.0
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _SIGNAL_SECONDS = 2.0  # that a step may still take once the run has been told to stop
 
 
@@ -40,7 +43,7 @@ class StallTimer:
         self._seconds = seconds
         self._on_unheeded = on_unheeded
         self._waited = 0.0  # counted in ticks, so that the time in which the whole job is paused does not count
-        self._closed = threading.Event()
+        self.closed = threading.Event()
         self._signal = _SIGNAL if threading.current_thread() is threading.main_thread() else None
         self._handler_before = self._signal and signal.signal(self._signal, self._interrupt)
         self._thread = threading.Thread(target=self._watch, args=(threading.get_ident(),), name=name, daemon=True)
@@ -51,14 +54,14 @@ class StallTimer:
 
     def close(self) -> None:
         self.running = False
-        self._closed.set()
+        self.closed.set()
         self._thread.join()
         if self._signal:
             signal.signal(self._signal, self._handler_before or signal.SIG_DFL)
 
     def _watch(self, watched: int) -> None:
         unheeded = 0.0
-        while not self._closed.wait(_TICK_SECONDS):
+        while not self.closed.wait(_TICK_SECONDS):
             self._waited = self._waited + _TICK_SECONDS if self.running else 0.0
             unheeded = unheeded + _TICK_SECONDS if self._waited >= self._seconds() else 0.0
             if unheeded and self._signal:
@@ -71,7 +74,14 @@ class StallTimer:
             self.beat()
             stack = traceback.extract_stack(frame)
             if not any(entry.filename.endswith("bdb.py") or "pydevd" in entry.filename for entry in stack):  # debuggers
-                raise Stalled("".join(traceback.format_list(stack[-3:])).rstrip())
+                raise Stalled(_innermost_frames(stack))
+
+
+def _innermost_frames(stack: traceback.StackSummary) -> str:
+    """Returns the last lines of the env's own code, which are those that this package has called."""
+    last = max(index for index, entry in enumerate(stack) if entry.filename.startswith(_PACKAGE))
+    own = [entry for entry in stack[last + 1 :] if not entry.filename.endswith(("threading.py", "futures/_base.py"))]
+    return "".join(traceback.format_list(own[-3:])).rstrip() or "  a thread or a process of its own"
 
 
 def close_each(closers: Closers) -> None:
@@ -86,8 +96,16 @@ def close_each(closers: Closers) -> None:
 def close_in_time(closers: Closers) -> None:
     """Closes envs on this thread. Once CLOSE_SECONDS are over, the rest are left when one of them takes a second."""
     limits = [CLOSE_SECONDS, 1.0]
-    waiting = "waiting for an env to close, which cannot be interrupted"
-    with closing(StallTimer(lambda: limits[0], lambda: log.warning(waiting), CLOSING_THREAD)) as timer:
+    on_main_thread = threading.current_thread() is threading.main_thread()
+
+    def wait_longer() -> None:
+        log.warning("waiting for an env to close, which cannot be interrupted")
+        # Such a main thread does not even run the handlers of Ctrl-C and SIGTERM.
+        if on_main_thread and not timer.closed.wait(_LAST_SECONDS):
+            log.error("the env did not close, so this process ends here. What was saved is whole.")
+            os._exit(1)
+
+    with closing(StallTimer(lambda: limits[0], wait_longer, CLOSING_THREAD)) as timer:
         try:
             timer.running = True
             close_each(closers)
