@@ -69,12 +69,17 @@ def evaluate(
     return Score([each.total for each in kept], [each.length for each in kept], sum(each.capped for each in kept))
 
 
-def capped_if_endless(policy: Policy, config: Config, on_progress: Callable[[], None] = lambda: None) -> Config:
-    """Lowers the default cap to ENDLESS_STEPS if a trial episode reaches it, for a run in which none has ended."""
+def capped_if_endless(
+    policy: Policy, config: Config, seeds: int = TEST, on_progress: Callable[[], None] = lambda: None
+) -> Config:
+    """Returns the config for a run in which no episode has ended, with ENDLESS_STEPS in place of the default cap.
+
+    A test first plays one episode to see if it is merely long. A periodic evaluation has no time for that.
+    """
     if config.evaluation.eval_max_episode_steps != EvalConfig.eval_max_episode_steps:
         return config
     one_episode = replace(config, evaluation=replace(config.evaluation, eval_episodes=1))
-    if not evaluate(policy, one_episode, PERIODIC, on_progress).capped:
+    if seeds == TEST and not evaluate(policy, one_episode, seeds, on_progress).capped:
         return config
     return replace(config, evaluation=replace(config.evaluation, eval_max_episode_steps=ENDLESS_STEPS))
 

@@ -28,7 +28,7 @@ from actorlearner.evaluation import scoring
 from actorlearner.runs import checkpoints
 from actorlearner.tools.evaluate import score_checkpoint
 from tests import toys
-from tests.commands import summary
+from tests.commands import metrics, summary
 from tests.envs.pool_envs import Numbered, Old
 from tests.parts import plan_for
 
@@ -309,7 +309,7 @@ from actorlearner.evaluation import scoring
 from actorlearner.runs import checkpoints
 from actorlearner.tools.evaluate import score_checkpoint
 from tests import toys
-from tests.commands import summary
+from tests.commands import metrics, summary
 
 def simulate(pipe):
     while True:
@@ -404,3 +404,8 @@ def test_copies_that_share_state_are_evaluated_one_at_a_time(train):
 
     checkpoint = checkpoints.newest(train(env=Following, **BRIEF | {"envs_per_actor": 1}).run_dir)[1]
     assert score_checkpoint(checkpoint, {"env": Following, "eval_episodes": 3}).returns == [5] * 3
+
+
+def test_evaluation_during_training_finishes_on_an_env_that_never_ends(train):
+    result = train(env=partial(toys.Toy, 10**9), **BRIEF, eval_every=16, eval_episodes=2, test_episodes=0)
+    assert {row["eval/return"] for row in metrics(result.run_dir) if "eval/return" in row} == {1000}

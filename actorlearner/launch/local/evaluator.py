@@ -101,9 +101,8 @@ class Evaluator:
         (score, film), self._result = self._result, None
         if film:
             self._writer.film(f"{kind}/video", film, self._step)
-        if score.capped:  # the cap may have been lowered for an env that never ends, and then stays so
-            self._settings = replace(self._settings, eval_max_episode_steps=max(score.lengths))
-            self._warn(f"episodes are capped at {self._settings.eval_max_episode_steps:,} (--eval-max-episode-steps)")
+        if score.capped:
+            self._warn(f"episodes are capped at {max(score.lengths):,} (--eval-max-episode-steps)")
         return score
 
     def _start(self, name: str, step: int, episodes: int, seeds: int) -> None:
@@ -165,7 +164,7 @@ def _score(
     with hardware.computing(config.actor.actor_threads):
         policy = Policy(blueprint).to(hardware.device(config.actor.actor_device, "--actor-device"))
         policy.load_state_dict(weights)
-        config = config if ended else scoring.capped_if_endless(policy, config, beat)
+        config = config if ended else scoring.capped_if_endless(policy, config, seeds, beat)
         pipe.send(scoring.evaluate(policy, config, seeds, beat))
         if config.evaluation.eval_video:
             from actorlearner.evaluation import screens, watching
