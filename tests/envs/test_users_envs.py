@@ -301,6 +301,19 @@ def test_an_error_in_close_is_shown_and_an_endless_close_is_cut_off(monkeypatch,
     release.set()
 
 
+def test_a_run_is_saved_where_asked_though_its_env_changes_the_folder(train, tmp_path, monkeypatch):
+    class Wandering(toys.Toy):
+        def observe(self):
+            os.chdir(tmp_path / "elsewhere")
+            return super().observe()
+
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path)
+    train(env=Wandering, run_dir="run", **BRIEF)
+    assert list(tmp_path.glob("run/checkpoints/*.pt")) and not list(tmp_path.glob("elsewhere/*"))
+    assert os.getcwd() == str(tmp_path)
+
+
 # Processes of an env's own
 
 WITH_A_PROCESS = """

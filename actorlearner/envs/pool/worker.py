@@ -35,7 +35,7 @@ class Recipe:
 
 def serve(pipe: Connection) -> None:
     processes.seed_globals(None)
-    worker = Worker(pipe)
+    worker = EnvWorker(pipe)
     try:
         while True:
             pipe.send_bytes(worker.answer(pipe.recv_bytes()))
@@ -45,7 +45,7 @@ def serve(pipe: Connection) -> None:
         ending.close_all(worker.closers)
 
 
-class Worker:
+class EnvWorker:
     """Serves one adapter. Each public method is a command of the parent's."""
 
     adapter: Adapter
