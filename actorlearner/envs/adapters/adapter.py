@@ -1,4 +1,4 @@
-"""The interface that every kind of env is adapted to."""
+"""Defines the interface that every kind of env is adapted to."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable

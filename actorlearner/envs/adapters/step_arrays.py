@@ -1,4 +1,4 @@
-"""The arrays that hold one step of a batch of envs, with one row for each env."""
+"""Holds one step of a batch of envs in arrays, with one row for each env."""
 
 from collections.abc import Callable, Iterator
 from copy import deepcopy

@@ -1,4 +1,4 @@
-"""The arrays of a step and its actions, in memory that the parent and its workers share."""
+"""Keeps the arrays of a step and its actions in memory that the parent and its workers share."""
 
 import mmap
 import os
