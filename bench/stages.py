@@ -22,6 +22,7 @@ from actorlearner.cli import flags, train
 from actorlearner.collector import ActorIdentity
 from actorlearner.config import loading
 from actorlearner.config.schema import Config
+from actorlearner.feeds.replay import ReplayFeed
 from actorlearner.group import Group
 from actorlearner.launch.plan import Plan
 from actorlearner.launch.policies import first_policy
@@ -54,6 +55,9 @@ def stages(plan: Plan, opened: ExitStack) -> dict[str, float]:
     rollout = collector.collect(0)
     batch = stack([collector.collect(0) for _ in range(config.actor.batch_rollouts)])
 
+    for _ in range(config.replay.replay_start // batch.valid.size + 2 if isinstance(trainer.feed, ReplayFeed) else 0):
+        trainer.update(batch, 0.0)
+
     def update() -> None:
         trainer.update(batch, 0.0)
         if device.type == "cuda":
@@ -76,7 +80,7 @@ def stages(plan: Plan, opened: ExitStack) -> dict[str, float]:
         return collector.collect(0).env_seconds
 
     steps = rollout.valid.size * batch.valid.mean()
-    with hardware.computing(config.compute.threads):
+    with hardware.computing(1 if fast.is_all_native(trainer.algorithm) else config.compute.threads):
         updating = repeated(update)[0] / config.actor.batch_rollouts
     with hardware.computing(config.actor.actor_threads):
         crossing = repeated(there_and_back)[0]
@@ -89,6 +93,8 @@ def ceiling(config: Config, times: dict[str, float], cores: int) -> float:
     """The least of what the actors, the learner and all cores together can do."""
     acting = times["env"] + times["inference"]
     learning = times["update"] * config.compute.threads * (hardware.device(config.compute.device).type == "cpu")
+    if config.actor.lag == 0:  # they take turns
+        return 1e6 / (acting / min(cores, max(1, config.actor.actors)) + times["wire"] + times["update"])
     return 1e6 / max(acting / max(1, config.actor.actors), times["update"], (acting + times["wire"] + learning) / cores)
 
 

@@ -14,6 +14,7 @@ from actorlearner.fast.native.binding import Kernels
 from actorlearner.fast.native_optimiser import NativeOptimiser, RankSums, optimiser_obstacle
 
 log = logging.getLogger(__name__)
+_TOO_WIDE = 10**6
 
 
 class NativeUpdate(ABC):
@@ -39,6 +40,8 @@ class NativeUpdate(ABC):
             return found
         if policy.precision != torch.float32:
             return "the precision is not fp32"
+        if max(parameter.numel() for parameter in policy.network.parameters()) >= _TOO_WIDE:
+            return "a layer has a million weights, and torch's BLAS is as fast there"
         trained = [*policy.network.parameters(), *policy.head.parameters()]
         if set(trained) != set(optimiser.parameters) or not all(p.requires_grad for p in trained):
             return "a parameter is frozen"

@@ -57,7 +57,8 @@ def resolve(given: Mapping[str, Any], mode: str, local_ranks: int | None = None)
         # Small batches gain nothing, and a Gaussian with a narrow spread needs the digits.
         steps = options["rollout_length"] * options["envs_per_actor"] * options["batch_rollouts"]
         gains = screens or (options["minibatch_size"] or steps) >= (256 if images else 2048)
-        if native or continuous or not (gains and options["fast"]):  # or else each machine decides by its hardware
+        narrow = native and max(options["hidden"], default=0) < 512  # torch's overhead would outweigh bf16
+        if narrow or continuous or not (gains and options["fast"]):  # or else each machine decides by its hardware
             options["precision"] = "fp32"
     if options["cutoff_share"] < 1 and "cudnn_autotune" not in given:  # rollouts that are cut short vary in shape
         options["cudnn_autotune"] = False

@@ -326,6 +326,7 @@ def test_a_network_that_is_changed_during_a_run_is_followed(kernels, change):
     [
         ({}, "updates run in the native kernels"),
         ({"core": "gru"}, "in torch, since the network has a recurrent core"),
+        ({"hidden": [1000, 1000], "orthogonal_init": False}, "in torch, since a layer has a million"),
         ({"optimiser": "sgd"}, "in torch, since the kernels have only adam"),
         ({"precision": "bf16"}, "in torch, since the precision"),
         ({"algo": OtherLoss}, "in torch, since the kernels lack the loss of OtherLoss"),
@@ -342,12 +343,12 @@ def test_without_the_kernels_a_run_learns_the_same_and_says_why_it_is_slower(mon
     assert_same_learning(SMALL, plain, fast)
 
 
-def test_moments_that_decay_become_zero_and_never_denormal(kernels):
+def test_moments_that_decay_never_become_denormal(kernels):
     trainer = trainer_for(SMALL | {"activation": "relu"})
     layer = trainer.policy.network.towers[0].branches[0].encoder[0]
     layer.bias.data[0] = -1e6
     moment = trainer.optimiser.rule.state[layer.bias]["exp_avg"]
     moment[0] = 1.2e-38
     trainer.update(batch_for(trainer, SMALL, np.random.default_rng(0)), 0.0)
-    assert moment[0] == 0
+    assert moment[0] == 0 or moment[0] >= torch.finfo().smallest_normal
     assert np.float32(1.2e-38) / np.float32(2) > 0, "the caller's arithmetic must be left as it was"

@@ -64,8 +64,10 @@ static void find_next_values(ActorCritic *self) {
     const ActorCriticUpdate *call = self->call;
     Size earlier = call->objective.steps - call->slots;
     memcpy(self->next_values, call->objective.old_values + call->slots, earlier * sizeof(float));
-    for (Size k = 0; k < call->finals; k++)
-        self->next_values[call->final_index[2 * k] * call->slots + call->final_index[2 * k + 1]] = self->final_values[k];
+    for (Size k = 0; k < call->finals; k++) {
+        Size t = call->final_index[2 * k], slot = call->final_index[2 * k + 1];
+        self->next_values[t * call->slots + slot] = self->final_values[k];
+    }
 }
 
 static void diagnose(const ActorCritic *self) {
@@ -94,6 +96,8 @@ static void add_gradient(void *context, Size part) {
     const Network *network = &self->call->network;
     const Objective *o = &self->call->objective;
     float *gradient = self->trainer.gradients[worker->shard];
+    float *d_log_std = gradient + o->head.log_std_at;
+    double *figures = worker->figures;
     Size value = head_outputs(&o->head);
     Rows rows;
     memset(worker->figures, 0, sizeof worker->figures);
@@ -101,12 +105,10 @@ static void add_gradient(void *context, Size part) {
         const Pass *pass = self->kept ? &self->kept[block] : &worker->pass;
         select_rows(&rows, self->order, 0, self->count, block);
         if (!self->kept) network_forward(network, worker->role, self->call->obs, pass, &rows);
-        if (worker->role & POLICY) {
-            float *d_log_std = gradient + o->head.log_std_at;
-            policy_loss(o, &self->scaling, pass->outputs, &worker->score, worker->dy, d_log_std, worker->figures, &rows);
-        }
+        if (worker->role & POLICY)
+            policy_loss(o, &self->scaling, pass->outputs, &worker->score, worker->dy, d_log_std, figures, &rows);
         if (worker->role & VALUE)
-            value_loss(o, &self->scaling, pass->outputs[value], worker->dy[value], worker->figures, &rows);
+            value_loss(o, &self->scaling, pass->outputs[value], worker->dy[value], figures, &rows);
         network_backward(network, worker->role, pass, worker->dy, gradient, &worker->backward, &rows);
     }
 }
@@ -127,7 +129,8 @@ static int take_steps(ActorCritic *self) {
     for (Size step = 0; step < call->epochs * call->minibatches; step++) {
         double *figures = call->figures + step * FIGURES;
         if (call->order) select_minibatch(self, step);
-        if (!measure_scaling(&self->scaling, &call->objective, self->order, self->count, all_reduce)) return INTERRUPTED;
+        if (!measure_scaling(&self->scaling, &call->objective, self->order, self->count, all_reduce))
+            return INTERRUPTED;
         team_run(team, add_gradient, self);
         memset(figures, 0, FIGURES * sizeof(double));
         for (Size part = 0; part < team->size; part++)
@@ -181,7 +184,8 @@ static void actor_critic_start(ActorCritic *self, const ActorCriticUpdate *call)
     self->final_values = allocate_floats(arena, call->finals);
     self->errors = allocate_floats(arena, call->slots);
     self->kept = call->order ? NULL : allocate(arena, divide_up(steps, BLOCK), sizeof(Pass));
-    for (Size block = 0; self->kept && block * BLOCK < steps; block++) pass_allocate(&self->kept[block], arena, network, head);
+    for (Size block = 0; self->kept && block * BLOCK < steps; block++)
+        pass_allocate(&self->kept[block], arena, network, head);
 }
 
 int actor_critic_update(const ActorCriticUpdate *call) {

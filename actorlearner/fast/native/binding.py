@@ -5,6 +5,7 @@ there. So a new kernel needs no code here.
 """
 
 import ctypes
+import logging
 import re
 from collections.abc import Callable
 from functools import cache
@@ -17,6 +18,7 @@ import torch
 
 from actorlearner.fast.native import build
 
+log = logging.getLogger(__name__)
 AllReduce = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_int64, ctypes.c_bool)
 
 _FIELD = re.compile(r" *(const )?(\w+) (\*?)(\w+); *(?:// (?:\[(.+?)\]( or NULL)?)?.*)?")
@@ -130,6 +132,10 @@ def load() -> Kernels | str:
     """Returns the fastest kernels for this CPU, or why there are none. Sources that have changed are compiled first."""
     best = instruction_sets()[-1]
     try:
-        return Kernels(build.build(best), best)
+        is_new = not (build.SOURCES / build.library_name(best)).exists()
+        kernels = Kernels(build.build(best), best)
     except (build.BuildError, OSError) as error:
         return f"the native kernels are not built: {error}"
+    if is_new:
+        log.info(f"compiled the native kernels into {build.SOURCES}")
+    return kernels

@@ -37,7 +37,8 @@ static void pack_weights(const Encode *call) {
     for (Size first = 0; first < call->features; first += BLOCK)
         for (Size place = 0; place < places_of(last); place++) {
             float *panel = call->packed + (place * call->features + first) * last->outputs;
-            transpose(panel, BLOCK, call->weight + first * call->flat + place * last->outputs, call->flat, BLOCK, last->outputs);
+            const float *weight = call->weight + first * call->flat + place * last->outputs;
+            transpose(panel, BLOCK, weight, call->flat, BLOCK, last->outputs);
         }
 }
 
@@ -53,12 +54,15 @@ static void convolve(const Encode *call, const Convolution *c, Size first, CnnSc
             .right = c->packed, .right_stride = BLOCK, .out = *scratch->out, .out_stride = BLOCK, .accumulate = true,
         });
         activate(call->activation, scratch->out, scratch->out, count, &channels);
-        for (Size n = 0; n < count; n++) memcpy(c->table + (first + n) * c->outputs, scratch->out[n], c->outputs * sizeof(float));
+        for (Size n = 0; n < count; n++)
+            memcpy(c->table + (first + n) * c->outputs, scratch->out[n], c->outputs * sizeof(float));
     }
 }
 
 // Finds the next changes at a place, from `*screen` on, and writes how much their features have changed.
-static Size next_changes(const Convolution *c, Size place, Size first_new, Size *screen, Changes *changes, Line *deltas) {
+static Size next_changes(
+    const Convolution *c, Size place, Size first_new, Size *screen, Changes *changes, Line *deltas
+) {
     for (changes->count = 0; *screen < c->screens && changes->count < CHUNK; ++*screen) {
         Size origin = *screen * places_of(c) + place, row = c->rows[origin];
         if (row < first_new || c->origins[row] != origin) continue;

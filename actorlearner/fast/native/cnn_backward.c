@@ -16,7 +16,8 @@ static void dense_backward(const EncodeBackward *call, float *d_table, CnnScratc
                 memcpy(scratch->patches + n * stride, d_sums + changes.screens[n] * features, features * sizeof(float));
             multiply(&(Matmul){
                 .rows = features, .inner = changes.count, .columns = c->outputs,
-                .left = scratch->patches, .left_row = 1, .left_inner = stride, .right = *scratch->in, .right_stride = BLOCK,
+                .left = scratch->patches, .left_row = 1, .left_inner = stride,
+                .right = *scratch->in, .right_stride = BLOCK,
                 .out = call->d_weight + place * c->outputs, .out_stride = forward->flat, .accumulate = chunk > 0,
             });
             multiply(&(Matmul){
@@ -61,11 +62,14 @@ static void convolve_backward(
             .rows = count, .inner = c->outputs, .columns = size, .left = *dy, .left_row = BLOCK, .left_inner = 1,
             .right = c->weight, .right_stride = size, .out = scratch->patches, .out_stride = patch_stride(c),
         });
-        for (Size n = 0; n < count; n++) move_patch(c, first + n, scratch->patches + n * patch_stride(c), d_below, true);
+        for (Size n = 0; n < count; n++)
+            move_patch(c, first + n, scratch->patches + n * patch_stride(c), d_below, true);
     }
 }
 
-static float *table_gradient(Arena *arena, const Convolution *c) { return allocate_zeros(arena, *c->used * c->outputs); }
+static float *table_gradient(Arena *arena, const Convolution *c) {
+    return allocate_zeros(arena, *c->used * c->outputs);
+}
 
 int encode_screens_backward(const EncodeBackward *call) {
     const Encode *forward = &call->forward;

@@ -42,7 +42,9 @@ static void score_allocate(Score *score, Arena *arena, const Head *head) {
     score->noise = allocate_lines(arena, head->means);
 }
 
-static float log_std_of(const Head *head, Size m) { return clamp(head->log_std[m], head->log_std_min, head->log_std_max); }
+static float log_std_of(const Head *head, Size m) {
+    return clamp(head->log_std[m], head->log_std_min, head->log_std_max);
+}
 
 // Writes `fill` where `mask` [N, logits], if there is one, forbids the action.
 static void fill_illegal(const Head *head, Line *logits, const bool *mask, float fill, const Rows *rows) {
@@ -70,7 +72,9 @@ static void log_softmax(Line *logits, Line *probs, Size size, const Rows *rows) 
     }
 }
 
-static void score_choices(const Head *head, const Line *outputs, const Actions *actions, Score *score, const Rows *rows) {
+static void score_choices(
+    const Head *head, const Line *outputs, const Actions *actions, Score *score, const Rows *rows
+) {
     memcpy(score->log_probs, outputs, head->logits * sizeof(Line));
     fill_illegal(head, score->log_probs, actions->mask, ILLEGAL, rows);
     for (Size c = 0, first = 0; c < head->choices; first += head->sizes[c++]) {

@@ -56,7 +56,8 @@ INLINE float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
 // Returns the standard normal distribution function to within 1e-7 (Abramowitz and Stegun 1964, 7.1.26).
 INLINE float normal_cdf(float x) {
     float t = 1 / (1 + 0.231641888f * fabsf(x));
-    float series = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
+    float high = 1.421413741f + t * (-1.453152027f + t * 1.061405429f);
+    float series = t * (0.254829592f + t * (-0.284496736f + t * high));
     float tail = 0.5f * series * exponential(-0.5f * x * x);
     return x < 0 ? tail : 1 - tail;
 }

@@ -70,9 +70,11 @@ static void network_backward(
     const Network *network, int role, const Pass *pass, const Line *dy, float *gradient, Backward *scratch,
     const Rows *rows
 ) {
-    for (Size t = 0; t < network->tower_count; t++)
-        if (serves(network, t, role))
-            mlp_backward(&network->towers[t], pass->tapes[t], dy + first_output(network, t), gradient, NULL, scratch, rows);
+    for (Size t = 0; t < network->tower_count; t++) {
+        if (!serves(network, t, role)) continue;
+        const Line *own = dy + first_output(network, t);
+        mlp_backward(&network->towers[t], pass->tapes[t], own, gradient, NULL, scratch, rows);
+    }
 }
 
 // Copies the weights of a network of the same shape.

@@ -15,7 +15,9 @@ static bool objective_fits(const Objective *objective) { return head_fits(&objec
 static Actions actions_of(const Objective *o) { return (Actions){o->discrete, o->continuous, o->mask}; }
 
 // Measures the rows `order` [count], or the first `count` if that is NULL. Returns false if the ranks could not agree.
-static bool measure_scaling(Scaling *scaling, const Objective *o, const int64_t *order, Size count, AllReduce all_reduce) {
+static bool measure_scaling(
+    Scaling *scaling, const Objective *o, const int64_t *order, Size count, AllReduce all_reduce
+) {
     double counted = 0, sum = 0, squares = 0, target_squares = 0;
     for (Size place = 0; place < count; place++) {
         Size n = order ? order[place] : place;
@@ -136,7 +138,8 @@ int minibatch_loss(const MinibatchLoss *call) {
     Arena arena = {0};
     Score score;
     score_allocate(&score, &arena, &o->head);
-    Line *y = allocate_lines(&arena, head_outputs(&o->head) + 1), *dy = allocate_lines(&arena, head_outputs(&o->head) + 1);
+    Line *y = allocate_lines(&arena, head_outputs(&o->head) + 1);
+    Line *dy = allocate_lines(&arena, head_outputs(&o->head) + 1);
     for (Size m = 0; m < o->head.means; m++) call->log_std_gradient[m] = 0;
     memset(call->figures, 0, FIGURES * sizeof(double));
     uint64_t mode = flush_denormals();

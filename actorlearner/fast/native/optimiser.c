@@ -37,7 +37,9 @@ static void adam(
     }
 }
 
-static void rmsprop(const Optimiser *o, const Parameter *p, const float *gradient, float factor, Size start, Size stop) {
+static void rmsprop(
+    const Optimiser *o, const Parameter *p, const float *gradient, float factor, Size start, Size stop
+) {
     float *values = p->values, *second = p->second;
     float coupled = o->weight_decay, alpha = o->beta2, fresh = 1 - o->beta2, eps = o->eps, rate = o->lr;
     SIMD for (Size n = start; n < stop; n++) {

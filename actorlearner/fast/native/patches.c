@@ -14,14 +14,18 @@ static Size parent_of(const Encode *call, Size screen) {
 }
 
 // Returns the input's place at the top left of a patch.
-static Size corner_of(const Convolution *c, Size y, Size x) { return y * c->stride_down * c->width + x * c->stride_across; }
+static Size corner_of(const Convolution *c, Size y, Size x) {
+    return y * c->stride_down * c->width + x * c->stride_across;
+}
 
 static bool encode_fits(const Encode *call) {
     Size height = call->height, width = call->width, channels = call->channels;
     for (const Convolution *c = call->layers; c < call->layers + call->depth; c++) {
-        if (c->height != height || c->width != width || c->channels != channels || c->screens != call->screens) return false;
+        if (c->height != height || c->width != width || c->channels != channels || c->screens != call->screens)
+            return false;
         if (least(least(c->kernel_height, c->kernel_width), least(c->stride_down, c->stride_across)) < 1) return false;
-        if (c->kernel_height > height || c->out_height != (height - c->kernel_height) / c->stride_down + 1) return false;
+        if (c->kernel_height > height || c->out_height != (height - c->kernel_height) / c->stride_down + 1)
+            return false;
         if (c->kernel_width > width || c->out_width != (width - c->kernel_width) / c->stride_across + 1) return false;
         if (patch_size(c) % LANES || c->outputs % LANES || c->outputs < 1 || c->outputs > BLOCK) return false;
         if (c->capacity > INT32_MAX || *c->used < 0 || *c->used > c->capacity) return false;

@@ -2,7 +2,9 @@
 
 // Writes the objective's targets and advantages. `next_values` and `log_probs` are [length, slots], and `errors` is
 // [slots] of scratch memory.
-static void estimate_returns(const ActorCriticUpdate *call, const float *next_values, const float *log_probs, float *errors) {
+static void estimate_returns(
+    const ActorCriticUpdate *call, const float *next_values, const float *log_probs, float *errors
+) {
     const Objective *objective = &call->objective;
     const float *values = objective->old_values, *behaviour = objective->behaviour, *reward = call->reward;
     const uint8_t *terminated = (const uint8_t *)call->terminated, *truncated = (const uint8_t *)call->truncated;

@@ -29,7 +29,8 @@ static void trainer_start(Trainer *trainer, const Optimiser *optimiser, Size thr
     trainer->arena = (Arena){0};
     trainer->optimiser = optimiser;
     trainer->shards = shards;
-    for (Size shard = 0; shard < shards; shard++) trainer->gradients[shard] = allocate_zeros(&trainer->arena, optimiser->size);
+    for (Size shard = 0; shard < shards; shard++)
+        trainer->gradients[shard] = allocate_zeros(&trainer->arena, optimiser->size);
     trainer->float_mode = flush_denormals();
     team_start(&trainer->team, threads);
 }
