@@ -122,9 +122,9 @@ def run_rank(
                 actors.close()  # their cores and simulators are free for the test
                 test, progress.signal = evaluator.test(progress.env_steps), signals.received
                 summary = _summarise(progress, trainer, writer, test=test)
-    if writer and profile_folder and profile.begun:
+    if writer and profile_folder and profile.written:
         log.info(profiles.summary(profile_folder))
-    elif writer and profile_folder:
+    elif writer and profile_folder and not profile.begun:
         late = f"before update {config.run.profile_start:,}: lower --profile-start for a profile"
         log.warning(f"the run ended {late if progress.clock.started else 'before its first batch, with no profile'}")
     return writer.folder.path if writer else path, summary

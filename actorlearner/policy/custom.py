@@ -1,4 +1,4 @@
-"""Users' own modules, and what they are shown: floats, with images as contiguous [N, C, H, W]."""
+"""Runs users' own modules, which are shown floats, with images as contiguous [N, C, H, W]."""
 
 from collections.abc import Mapping
 from copy import deepcopy
@@ -45,7 +45,8 @@ class CustomModule(nn.Module):
 
 def build(reference: Any, option: str, *args: Any, **kwargs: Any) -> nn.Module:
     keywords.require_whole(kwargs, "policy_kwargs")
-    found, name = imports.load(reference, option), imports.name_of(reference)
+    found = imports.load(reference, option)
+    name = imports.name_of(reference)
     if isinstance(found, nn.Module):
         return deepcopy(found)
     try:

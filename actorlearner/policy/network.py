@@ -109,7 +109,8 @@ class Network(nn.Module):
         features, after = zip(
             *(tower(inputs, s, resets) for tower, s in zip(self.towers, states, strict=True)), strict=True
         )
-        weight, bias = self.output.weight, self.output.bias
+        weight = self.output.weight
+        bias = self.output.bias
         with _full_precision(weight):
             if len(features) == 1:
                 outputs, values = self.output(features[0].float()).T.contiguous().split(len(weight) - 1)

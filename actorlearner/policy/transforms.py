@@ -1,4 +1,4 @@
-"""Batched observation transforms. Images are [N, H, W, C]."""
+"""Transforms batches of observations. Images are [N, H, W, C]."""
 
 import re
 from collections.abc import Callable

@@ -29,6 +29,7 @@ class Profile:
         self._last = self._first + (config.profile_updates or (_TRACED_UPDATES if config.profile_torch else math.inf))
         self._running = ExitStack()
         self.begun = False
+        self.written = False
         if folder and self._trace:
             with self._traced():  # its first start takes seconds, which would fill the others' windows
                 pass
@@ -68,6 +69,7 @@ class Profile:
             if folder := self._writable():
                 profiler.write_html(folder / f"{self._name}.html")
                 (folder / f"{self._name}.txt").write_text(_busiest(self._name, session), "utf-8")
+                self.written = True
 
     def _writable(self) -> Path | None:
         """Makes and returns the folder, unless it lay in a run's folder that has since been moved or deleted."""

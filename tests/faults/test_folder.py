@@ -38,6 +38,7 @@ def test_a_run_leaves_its_successor_alone_and_saves_where_it_says(train, tmp_pat
     assert contents(run) == theirs
     assert result.run_dir == tmp_path / home
     assert sum(f"goes on in {result.run_dir}" in line for line in messages) == 1
+    assert not any("Full profiles" in line for line in messages)
     assert summary(result.run_dir)["env_steps"] == 80
     assert '"env_steps": 80' in (result.run_dir / "metrics.jsonl").read_text()
     assert load_policy(result).predict(toys.Toy().reset()[0])[0] in toys.Toy().action_space

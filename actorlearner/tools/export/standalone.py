@@ -39,7 +39,8 @@ class Standalone(nn.Module):
             self.outputs.append("next_state")
 
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
-        policy, raw = self.policy, {leaf.key: x for leaf, x in zip(self._leaves, inputs, strict=False)}
+        policy = self.policy
+        raw = {leaf.key: x for leaf, x in zip(self._leaves, inputs, strict=False)}
         state = inputs[-1] if self.state_size else torch.zeros(inputs[0].shape[0], 0)
         prepared, stacks = self._prepare(raw, state)
         outputs, _, core = policy(prepared, state[:, : policy.state_size])
@@ -49,11 +50,14 @@ class Standalone(nn.Module):
         return results[0] if len(results) == 1 else tuple(results)
 
     def _prepare(self, raw: dict[str, Tensor], state: Tensor) -> tuple[dict[str, Tensor], list[Tensor]]:
-        prepared, stacks = {}, list[Tensor]()
+        prepared = {}
+        stacks = list[Tensor]()
 
         def push(frames: int, new: Tensor) -> Tensor:
-            shape, start = self._stacks[len(stacks)], self.policy.state_size + sum(each.shape[1] for each in stacks)
-            before, floats = state[:, start : start + math.prod(shape)].reshape(-1, *shape), new.float()
+            shape = self._stacks[len(stacks)]
+            start = self.policy.state_size + sum(each.shape[1] for each in stacks)
+            before = state[:, start : start + math.prod(shape)].reshape(-1, *shape)
+            floats = new.float()
             shifted = torch.cat([before[..., new.shape[-1] :], floats], -1).flatten(1)
             stacks.append(torch.where(state[:, -1:] > 0, shifted, torch.cat([floats] * frames, -1).flatten(1)))
             return stacks[-1].reshape(-1, *shape).to(new.dtype)
@@ -70,7 +74,8 @@ class Standalone(nn.Module):
         actions = self.policy.spaces.actions
         space: Any
         for path, space in self.parts.items():
-            columns, dtype = actions.columns[path], torch.from_numpy(np.zeros(0, space.dtype)).dtype
+            columns = actions.columns[path]
+            dtype = torch.from_numpy(np.zeros(0, space.dtype)).dtype
             if path not in actions.affine:
                 (start,) = _constants([getattr(space, "start", 0)], torch.int64)
                 yield (chosen["discrete"][:, columns].reshape(-1, *space.shape) + start).to(dtype)
