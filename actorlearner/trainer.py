@@ -74,7 +74,7 @@ class Trainer:
         if (rewards := type(self.algorithm).rewards) is Algorithm.rewards:
             return rollout
         with self.feed.mover.moving() as move:
-            batch = rollout.map(move)
+            batch = replace(rollout, reward=rollout.reward.copy()).map(move)  # which may be changed in place
         reward = rewards(self.algorithm, batch)
         if (shape := tuple(getattr(reward, "shape", ()))) != rollout.reward.shape:
             raise UsageError(f"rewards must return a tensor of shape [T, B], here {rollout.reward.shape}, not {shape}.")

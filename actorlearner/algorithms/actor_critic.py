@@ -110,12 +110,14 @@ class ActorCritic(Algorithm):
     ) -> Metrics:
         """Takes a gradient step on the policy, value and entropy `losses` of each step, and a batch's extra losses."""
         if batch is not None and type(self).descend is not ActorCritic.descend:
+            self._stepping_on = batch, outputs
             return self.descend(*losses, shares, progress)  # type: ignore[call-arg,arg-type]
         ranks = self.optimiser.group.size
         means = torch.stack(losses).flatten(1).mul(shares.flatten() * ranks if ranks > 1 else shares.flatten()).sum(1)
         terms = dict(zip(("policy", "value", "entropy"), means.unbind(), strict=True))
         entropy_coef = annealed(self.config.entropy_coef, self.config.entropy_floor, progress)
         weights = {"value": self.config.value_coef, "entropy": -entropy_coef}
+        batch, outputs = (batch, outputs) if batch is not None else vars(self).pop("_stepping_on", (None, None))
         terms = terms if outputs is None else self.with_extra_losses(terms, batch, outputs)
         return self.gradient_step(terms, weights) | {"schedule/entropy_coef": entropy_coef}
 

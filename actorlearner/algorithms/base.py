@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from actorlearner import imports
 from actorlearner.algorithms import shorthand
 from actorlearner.algorithms.optimiser import Optimiser
 from actorlearner.errors import UsageError
@@ -18,7 +19,7 @@ from actorlearner.rollout import Rollout
 
 # Tensors stay on their device until a report reads them.
 Metrics = dict[str, Tensor | float]
-_SETTINGS = ("Options", "defaults", "default_options", "check_options", "speed_advice")
+_SETTINGS = ("Options", "defaults", "replays", "default_options", "check_options", "speed_advice")
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ class Algorithm(ABC):
     def __init_subclass__(cls, **settings: Any) -> None:
         super().__init_subclass__(**settings)
         shorthand.expand(cls)
-        if "declared_loss" not in vars(cls) and any(map(_may_change_the_maths, cls.__mro__)):
+        declarer = next(parent for parent in cls.__mro__ if "declared_loss" in vars(parent))
+        if any(map(_may_change_the_maths, set(cls.__mro__) - set(declarer.__mro__))):
             cls.declared_loss = Algorithm.declared_loss  # type: ignore[method-assign]
 
     @classmethod
@@ -82,7 +84,7 @@ class Algorithm(ABC):
     @classmethod
     def check_options(cls, options: Any, task: Task) -> Iterator[str]:
         """Yields a sentence for each reason why it cannot run. `options` has every option as an attribute."""
-        if cls.head is not None and options.distribution != cls.head:
+        if cls.head is not None and _class_name(options.distribution) != _class_name(cls.head):
             yield f"{cls.__name__} chooses its actions in its own way: drop --distribution."
         if options.distribution == "epsilon_greedy" and task.continuous:
             yield f"{cls.__name__} needs discrete actions, but the env takes continuous ones. Use --algo ppo."
@@ -143,7 +145,7 @@ class Algorithm(ABC):
             raise UsageError(f"extra_losses returns {taken.pop()!r}, which names a built-in loss. Rename it.")
         return {**terms, **extra}
 
-    def add_optimiser(self, *trained: nn.Module | nn.Parameter, **options: Any) -> Optimiser:
+    def add_optimiser(self, *trained: nn.Module | Tensor, **options: Any) -> Optimiser:
         """Returns an optimiser that takes these over from the main one. `options` replace the run's, such as lr."""
         parameters = []
         for each in trained:
@@ -167,13 +169,15 @@ class Algorithm(ABC):
         """Takes back what `state_dict` gave."""
 
 
+def _class_name(reference: Any) -> str:
+    return imports.name_of(reference).removeprefix(imports.UNIMPORTABLE).rpartition(":")[2]
+
+
 def _may_change_the_maths(kind: type) -> bool:
-    if kind in (ABC, object) or kind.__module__.startswith(f"{__package__}."):
-        return False
     return any(name not in _SETTINGS and (callable(x) or not name.startswith("_")) for name, x in vars(kind).items())
 
 
-def move(part: nn.Module | nn.Parameter, device: torch.device) -> None:
+def move(part: nn.Module | Tensor, device: torch.device) -> None:
     """Moves a module or a parameter in place, so that whoever holds it keeps it."""
     if isinstance(part, nn.Module):
         part.to(device)

@@ -18,7 +18,11 @@ from actorlearner.policy.outputs import Outputs
 from actorlearner.policy.policy import Policy
 from actorlearner.spaces.observations import MASK
 
-_APE_X_EPSILONS = 0.4, 0.4**8  # of the first env and the last (Horgan et al. 2018)
+
+def spread_epsilons(policy: Policy, config: Any) -> None:
+    """Gives each env its own epsilon, from 0.4 down to 0.4 ** 8, if the options ask for it (Horgan et al. 2018)."""
+    if config.exploration == "spread":
+        policy.epsilon_range.copy_(torch.tensor([0.4, 0.4**8]))
 
 
 class DQN(Algorithm):
@@ -51,8 +55,7 @@ class DQN(Algorithm):
         # It shares the policy's normalisers, so that both networks see the same inputs.
         self.target = deepcopy(policy.network).requires_grad_(False).eval()
         policy.epsilon.fill_(config.epsilon_start if config.exploration == "schedule" else config.epsilon_end)
-        if config.exploration == "spread":
-            policy.epsilon_range.copy_(torch.tensor(_APE_X_EPSILONS))
+        spread_epsilons(policy, config)
 
     def declared_loss(self, progress: float) -> QLoss:
         """Has the native kernels run in place of `take_steps`. To change the maths, subclass it or use --no-fast."""

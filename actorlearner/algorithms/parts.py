@@ -12,16 +12,16 @@ from actorlearner.algorithms.optimiser import Optimiser
 from actorlearner.errors import UsageError
 
 log = logging.getLogger(__name__)
-_KINDS = (nn.Module, nn.Parameter, Optimiser, torch.optim.Optimizer)
+_KINDS = (nn.Module, Optimiser, torch.optim.Optimizer)
 
 
 class Parts:
-    """Holds them by name, as they are when it is made. Lists, tuples and dicts of them count too."""
+    """Holds them by name, as they are when it is made. It looks inside lists, tuples and dicts."""
 
     def __init__(self, algorithm: Algorithm) -> None:
         self._algorithm = algorithm
         of_policy = {id(each) for each in (*algorithm.policy.modules(), *algorithm.policy.parameters())}
-        self._all = {name: part for name, part in _attributes(algorithm) if id(part) not in of_policy}
+        self._all = {name: part for name, part in _attributes(vars(algorithm)) if id(part) not in of_policy}
         self.modules: dict[str, nn.Module] = self._of(nn.Module)
         self.optimisers: dict[str, Optimiser] = self._of(Optimiser)
         self._torch_optimisers: dict[str, torch.optim.Optimizer] = self._of(torch.optim.Optimizer)
@@ -32,25 +32,39 @@ class Parts:
     def adopt(self) -> None:
         """Moves them, gives them rank 0's weights, and has the main optimiser train what no other does."""
         main = self._algorithm.optimiser
-        for name, part in (self.modules | self._of(nn.Parameter)).items():
+        for name, part in (self.modules | self._of(Tensor)).items():
             if isinstance(part, nn.Module) and any(map(nn.parameter.is_lazy, part.parameters())):
                 raise UsageError(f"self.{name} has lazy layers. Give them their sizes, or run it once in __init__.")
             move(part, self._algorithm.policy.device)
+        if not self._algorithm.policy.epsilon.is_meta:
+            self._freeze_copies()
         main.group.broadcast_in_place([*self._parameters(), *(b for m in self.modules.values() for b in m.buffers())])
         others = {p for each in self.optimisers.values() if each is not main for p in each.parameters}
         main.parameters = [p for p in main.parameters if p not in others] + self._untrained()
         for optimiser in self._torch_optimisers.values() if main.group.size > 1 else ():
             optimiser.register_step_pre_hook(self._average_gradients)
 
+    def _freeze_copies(self) -> None:
+        """Takes an exact copy of the policy or its network for a target network, and freezes it."""
+        policy, untrained = self._algorithm.policy, set(self._untrained())
+        for name, module in self.modules.items():
+            own = list(module.parameters())
+            for theirs in (list(policy.parameters()), list(policy.network.parameters())):
+                if len(own) == len(theirs) and untrained.issuperset(own) and all(map(torch.equal, own, theirs)):
+                    log.info(f"self.{name} is a copy of the policy's network, so it is frozen. See add_optimiser.")
+                    module.requires_grad_(False)
+                    break
+
     def warn_of_untrained(self) -> None:
         """Warns of modules that were made after the constructor, too late for the optimiser."""
         if late := self._untrained():
             names = [name for name, module in self.modules.items() if set(late) & set(module.parameters())]
+            names += [name for name, tensor in self._of(Tensor).items() if tensor in set(late)]
             log.warning(f"self.{', self.'.join(names)} was made after __init__, so it is not trained. Make it there.")
 
     def _parameters(self) -> list[Tensor]:
         inside = [parameter for module in self.modules.values() for parameter in module.parameters()]
-        return list(dict.fromkeys([*inside, *self._of(nn.Parameter).values()]))
+        return list(dict.fromkeys([*inside, *self._of(Tensor).values()]))
 
     def _untrained(self) -> list[Tensor]:
         trained = {p for optimiser in self.optimisers.values() for p in optimiser.parameters}
@@ -78,12 +92,14 @@ class Parts:
                 raise UsageError(f"the checkpoint's {name} does not fit; use the same code. {detail}") from None
 
 
-def _attributes(algorithm: Algorithm) -> Iterator[tuple[str, Any]]:
-    for name, value in vars(algorithm).items():
-        items = value.items() if isinstance(value, dict) else enumerate(value) if type(value) in (list, tuple) else ()
-        for title, part in [(name, value), *((f"{name}[{key!r}]", item) for key, item in items)]:
-            if isinstance(part, _KINDS):
-                yield title, part
+def _attributes(named: Mapping[str, Any], depth: int = 3) -> Iterator[tuple[str, Any]]:
+    for name, value in named.items():
+        is_trained = isinstance(value, Tensor) and value.is_leaf and value.requires_grad
+        if is_trained or isinstance(value, (*_KINDS, nn.Parameter)):
+            yield name, value
+        elif depth and (isinstance(value, dict) or type(value) in (list, tuple)):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            yield from _attributes({f"{name}[{key!r}]": item for key, item in items}, depth - 1)
 
 
 def _parameters_of(optimiser: torch.optim.Optimizer) -> list[Tensor]:

@@ -42,19 +42,20 @@ class Parser(argparse.ArgumentParser):
             if name in ("--", *self._option_string_actions):
                 taking = known
             elif word.startswith("--"):
-                others.pop(f"no-{name[2:]}", None)
+                others.pop(name[2:], None)  # the last of --x and --no-x wins
                 others[name[2:]] = value
                 taking = known if value else value
                 continue
             taking.append(word)
-        if {"-h", "--help"} & set(known) and "--algo" in known[:-1]:
+        algo = known[known.index("--algo") + 1] if "--algo" in known[:-1] else None
+        if algo and {"-h", "--help"} & set(known):
             from actorlearner.algorithms import registry
 
-            kind = registry.find(known[known.index("--algo") + 1])
+            kind = registry.find(algo)
             _add_flags(self.add_argument_group(kind.__name__), registry.own_options(kind).values())
         for name, taken in others.items():
             is_source = taken and (os.path.exists(taken[-1]) or taken[-1].lower() in loading.preset_names())
-            if is_source and (taken[1:] or _is_switch(name)):
+            if is_source and (taken[1:] or _is_switch(name, algo)):
                 known.insert(0, taken.pop())
         return known, {name: taken if taken[1:] else taken[0] if taken else True for name, taken in others.items()}
 
@@ -62,10 +63,11 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}. See `{self.prog} --help`.")
 
 
-def _is_switch(name: str) -> bool:
+def _is_switch(name: str, algo: str | None) -> bool:
     from actorlearner.algorithms import registry
 
-    return name.startswith("no-") or getattr(registry.all_options().get(name.replace("-", "_")), "type", None) is bool
+    options = registry.all_options(registry.find(algo or "impala"))
+    return name.startswith("no-") or getattr(options.get(name.replace("-", "_")), "type", None) is bool
 
 
 def add_options(parser: argparse.ArgumentParser, only: Collection[str] = OPTIONS) -> None:

@@ -38,8 +38,10 @@ def gather(
     raw, place = toml.read(_find(source)) if source is not None else ({}, str)
     options = parse_all(raw, found, str, place)
     variables = {name.removeprefix(PREFIX): text for name, text in os.environ.items() if name.startswith(PREFIX)}
-    options |= parse_all(variables, found, lambda name: PREFIX + name.upper())
-    options |= parse_all(overrides, found, flag if as_flags else str)
+    for layer, spell in ((variables, lambda name: PREFIX + name.upper()), (overrides, flag if as_flags else str)):
+        later = parse_all(layer, found, spell)
+        # Order matters, since a switch that is still unparsed may stand in both of its forms.
+        options = {name: value for name, value in options.items() if name not in later} | later
     refuse(found if problems is None else [])
     return options
 

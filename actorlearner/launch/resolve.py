@@ -68,6 +68,8 @@ def resolve(given: Mapping[str, Any], mode: str, local_ranks: int | None = None)
         options["bind"] = options["bind"] or DEFAULT_BIND
     config = Config.of(options)
     loading.refuse(registry.problems(config, task))
+    if algorithm.head is not None:  # a saved config has only its name
+        config = Config.of(options | {"distribution": algorithm.head})
     require_separate_copies(config.env, config.actor.envs_per_actor)
     if config.compute.cuda_graphs and device.type != "cuda":
         log.warning("--cuda-graphs will have no effect without a CUDA device")

@@ -1,6 +1,5 @@
 """Algorithms, optimisers and distributions of the user's own, written with public names only."""
 
-import runpy
 from copy import deepcopy
 from functools import partial
 
@@ -12,6 +11,7 @@ from torch import nn
 from actorlearner import UsageError, load_policy
 from actorlearner.algorithms import DQN, IMPALA, PPO, ActorCritic, Algorithm, option
 from actorlearner.cli import main
+from actorlearner.launch.options import complete, gather
 from tests import toys
 from tests.commands import ROOT, checkpoint, metrics, weights
 from tests.envs.test_spaces import BRIEF, REPLAY
@@ -26,13 +26,16 @@ class Predicts:
 
     def __init__(self, policy, optimiser, config):
         super().__init__(policy, optimiser, config)
-        self.heads = {"clock": nn.Linear(policy.num_features, 1)}
-        self.offset = nn.Parameter(torch.zeros(()))
+        self.heads = {"clock": [nn.Linear(policy.num_features, 1)]}
+        self.offset = torch.zeros((), requires_grad=True)
+        self.copy = deepcopy(policy.network)
         self.unused = nn.Linear(2, 2)
 
     def extra_losses(self, batch, outputs):
         self.seen = batch, outputs
-        return {"clock": (self.heads["clock"](outputs.features)[..., 0] + self.offset - batch.reward).square().mean()}
+        return {
+            "clock": (self.heads["clock"][0](outputs.features)[..., 0] + self.offset - batch.reward).square().mean()
+        }
 
 
 @pytest.mark.parametrize(
@@ -43,11 +46,13 @@ def test_modules_are_trained_by_extra_losses_and_only_by_them(parent, options):
     kind = type("Mine", (Predicts, parent), {})
     plan = plan_for(env=partial(toys.Counting, 3, True), algo=kind, optimiser="adamw", **options)
     trainer = trainer_for(plan)
-    mine, before = trainer.algorithm, deepcopy([trainer.algorithm.heads["clock"], trainer.algorithm.unused])
+    mine, before = trainer.algorithm, deepcopy([trainer.algorithm.heads["clock"][0], trainer.algorithm.unused])
     found = [update(trainer, rollout) for rollout in rollouts_of(plan, count=4)][-1]
     assert found["loss/clock"] > 0
     assert mine.offset != 0
-    assert not torch.equal(mine.heads["clock"].weight, before[0].weight)
+    assert "offset" in trainer.state_dict()["parts"]
+    assert not {*mine.copy.parameters()} & {*trainer.optimiser.parameters}
+    assert not torch.equal(mine.heads["clock"][0].weight, before[0].weight)
     assert torch.equal(mine.unused.weight, before[1].weight)
     if parent is not DQN:
         batch, outputs = mine.seen
@@ -142,10 +147,11 @@ def test_a_module_that_is_made_too_late_gets_a_warning(train, messages):
 
 @pytest.mark.parametrize(("parent", "options"), [(IMPALA, {}), (DQN, REPLAY | {"updates_per_step": 0.25})])
 def test_own_rewards_are_learned_and_the_envs_are_reported(train, parent, options):
-    kind = type("Contrary", (parent,), {"rewards": lambda self, batch: -batch.reward})
+    kind = type("Contrary", (parent,), {"rewards": lambda self, batch: batch.reward.neg_()})
     env = partial(toys.Sampled, score=lambda action: action, length=1)
     result = train(env=env, algo=kind, envs_per_actor=8, rollout_length=8, steps=1500, lr=0.02, **options)
     assert 0 <= result.mean_return_100 < 0.15
+    assert metrics(result.run_dir)[-1]["reward/mean"] > 0
 
 
 @pytest.mark.parametrize(
@@ -171,7 +177,9 @@ class Optional(PPO):
 
 
 def test_own_options_are_flags_that_are_checked_saved_and_resumed(tmp_path, capsys):
-    line = f"train --no-loud cartpole --algo {__name__}:Optional --actors 0 --steps 64 --run-dir {tmp_path}".split()
+    line = (
+        f"train --loud cartpole --no-loud --algo {__name__}:Optional --actors 0 --steps 64 --run-dir {tmp_path}".split()
+    )
     assert main([*line, "--sizes", "0"]) == 2
     assert "--sizes must be at least 1" in capsys.readouterr().err
     assert main([*line, "--sizes", "2", "3", "--envs-per-actor", "2"]) == 0
@@ -240,6 +248,9 @@ class ReleasedOnPolicy(ActorCritic):
     def policy_loss(self, log_prob, behaviour_log_prob, advantages, progress):
         return -log_prob * advantages.clamp(-self.config.clip, self.config.epsilon_start)
 
+    def extra_losses(self, batch, outputs):
+        return {"one": torch.ones(())}
+
     def descend(self, policy_loss, value_loss, entropy, shares, progress):
         steps = self.optimiser.total(shares.count_nonzero()) * self.optimiser.most(1)
         return super().descend(policy_loss, value_loss, entropy, shares, progress) | {"steps": steps}
@@ -260,10 +271,13 @@ class ReleasedOffPolicy(Algorithm):
 def test_subclasses_of_the_first_release_keep_working(train):
     run = train(env=toys.Toy, algo=ReleasedOnPolicy, **BRIEF).run_dir
     assert metrics(run)[-1]["steps"] == BRIEF["envs_per_actor"] * BRIEF["rollout_length"]
+    assert metrics(run)[-1]["loss/one"] == 1
     assert checkpoint(run)["options"]["advantages"] == "gae"
     result = train(env=toys.Toy, algo=ReleasedOffPolicy, prioritised=True, **BRIEF, **REPLAY)
     assert result.updates == result.gradient_steps > 0
     assert checkpoint(result.run_dir)["options"]["distribution"] == "epsilon_greedy"
+    plan = plan_for(env=toys.Toy, algo=ReleasedOffPolicy, exploration="spread", **REPLAY)
+    assert trainer_for(plan).policy.epsilons(np.zeros(1)) == pytest.approx([0.4])
 
 
 def test_the_auxiliary_loss_falls(train):
@@ -292,11 +306,27 @@ def test_pqn_learns_cartpole_and_loads(train):
     assert load_policy(result).state_dict().keys() >= weights(result.run_dir).keys()
 
 
-def test_the_manuals_ddpg_learns(train, tmp_path):
+def test_the_manuals_ddpg_learns_resumes_and_exports(train, tmp_path):
     code = "\n".join(step for language, step in steps(ROOT / "docs" / "own-algorithm.md") if language == "python")
     (tmp_path / "manual.py").write_text(code.replace("actorlearner.train(", "str.format('', "))
     env = partial(toys.Sampled, None, toys.box(1, low=0, high=10), lambda action: -abs(action[0] - 7), 1)
-    kind = runpy.run_path(tmp_path / "manual.py")["DDPG"]
-    assert (
-        train(env=env, algo=kind, steps=2000, replay_start=200, minibatch_size=32, lr=1e-4).mean_return_100 > -1.8
-    )  # from -2.9
+    options = {"env": env, "algo": f"{tmp_path}/manual.py:DDPG", "replay_start": 200, "minibatch_size": 32, "lr": 1e-4}
+    result = train(**options, steps=2000)
+    assert result.mean_return_100 > -1.8  # from -2.9
+    assert train(**options, steps=2100, run_dir=result.run_dir, resume_if_exists=True).env_steps >= 2100
+    assert main(["export", str(result.run_dir), "--out", str(tmp_path / "policy.pt2")]) == 0
+
+
+def test_a_new_file_among_the_built_in_algorithms_keeps_its_own_loss_and_defaults():
+    body = {"__module__": "actorlearner.algorithms.mine", "defaults": {"lr": 0.123}}
+    same, other = type("Mine", (PPO,), body), type("Mine", (PPO,), body | {"policy_loss": IMPALA.policy_loss})
+    assert same.declared_loss is PPO.declared_loss
+    assert other.declared_loss is Algorithm.declared_loss
+    assert plan_for(env=toys.Toy, algo=other).config.optimiser.lr == 0.123
+
+
+def test_a_flag_beats_a_variable_that_negates_an_algorithms_switch(monkeypatch, tmp_path):
+    (tmp_path / "run.toml").write_text("double_q = true")
+    monkeypatch.setenv("ACTORLEARNER_NO_DOUBLE_Q", "1")
+    assert not complete(gather(tmp_path / "run.toml", {}))["double_q"]
+    assert complete(gather(tmp_path / "run.toml", {"double_q": True}))["double_q"]

@@ -12,6 +12,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 from torch.export import Dim, ExportedProgram
 
 from actorlearner.tools.export.standalone import Standalone
@@ -21,7 +22,7 @@ Runner = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
 
 def trace(module: Standalone, example: Sequence[np.ndarray]) -> ExportedProgram:
     batch = Dim("batch")
-    with _symbolic_len(), torch.no_grad():
+    with _symbolic_len(), _unchecked_distributions(), torch.no_grad():
         inputs = tuple(map(torch.tensor, example))
         return torch.export.export(module, inputs, dynamic_shapes=(tuple({0: batch} for _ in inputs),), strict=False)
 
@@ -33,6 +34,16 @@ def _symbolic_len() -> AbstractContextManager[Any]:
     """
     plain = len
     return patch.object(builtins, "len", lambda x: x.shape[0] if isinstance(x, Tensor) and x.ndim else plain(x))
+
+
+@contextmanager
+def _unchecked_distributions() -> Iterator[None]:
+    """Keeps torch's distributions from checking their arguments, which a trace cannot do."""
+    Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(__debug__)
 
 
 def write_pt2(program: ExportedProgram, module: Standalone, file: IO[bytes]) -> None:
