@@ -18,7 +18,7 @@ from peers import Failed
 
 PATIENCE = 120  # seconds for a system to start
 # These free the others' shared memory and semaphores, and then end by themselves.
-CLEANERS = ("resource_tracker", "torch_shm_manager", "janitor")
+CLEANERS = ("resource_tracker", "torch_shm_manager")
 # Otherwise every launch would compile its sources again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
