@@ -207,7 +207,7 @@ class Soak:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=1000)
-    parser.add_argument("--between", type=int, default=50, help="Faults between two ends of a run with actors.")
+    parser.add_argument("--between", type=int, default=49, help="Faults between two ends of a run with actors.")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     rng = random.Random(arguments.seed)
