@@ -36,6 +36,7 @@ def act(link: Link, collector: Collector, weights: Weights, in_order: bool, comp
         if grant := link.wait_for_credit(in_order):
             weights.load(grant["weights"])
             version = grant["version"]
+        collector.call_envs(link.env_calls)
         profile.at(version)
         rollout = collector.collect(version)
         link.send(to_message(rollout, collector.spec, frames_once=compress), compress)

@@ -1,7 +1,7 @@
 """Steps envs and writes down what happens. Actors, inline learners and evaluation all use it. It imports no torch."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
@@ -9,8 +9,10 @@ import numpy as np
 
 from actorlearner.acting import Acting, Arrays, MakeActing
 from actorlearner.config.schema import Config
+from actorlearner.envs import calls
 from actorlearner.envs.backends import PROBES, open_batch
 from actorlearner.envs.batch import EnvBatch
+from actorlearner.envs.calls import EnvCall
 from actorlearner.rollout import Rollout, RolloutSpec, join, join_episodes, stack
 
 
@@ -47,8 +49,16 @@ class RolloutWriter:
         self._acting = acting
         self._spec = spec
         self._slots = slots
+        self._seed = seed
         self._first_obs = envs.reset(seed)  # prepared only once the caller has compared the spaces
         self._obs: Arrays = {}
+
+    def call_envs(self, new: Sequence[EnvCall]) -> None:
+        """Makes the calls. Before the first step it then resets again, so that they hold from the first episode."""
+        for call in new:
+            calls.apply(call, self.envs.adapter)
+        if not self._obs:
+            self._first_obs = self.envs.reset(self._seed)
 
     def begin(self, version: int) -> None:
         self._obs = self._obs or self._acting.prepare(self._first_obs, np.ones(self.envs.size, bool))
@@ -123,6 +133,7 @@ class Collector:
         self._identity = identity
         self._on_progress = on_progress
         self._writers: list[RolloutWriter] = []
+        self._calls_made = 0
         count = 1 + config.actor.double_buffer
         size = spec.width // count
         workers = config.env.env_workers and config.env.env_workers // count
@@ -139,6 +150,13 @@ class Collector:
                 self._writers.append(RolloutWriter(envs, acting, replace(spec, width=size), slots, seed))
             self.close = opened.pop_all().close
         self.spaces = self._writers[0].envs.spaces
+
+    def call_envs(self, so_far: Sequence[EnvCall]) -> None:
+        """Makes those of the run's calls to its envs that it has not made yet."""
+        if new := so_far[self._calls_made :]:
+            self._calls_made = len(so_far)
+            for writer in self._writers:
+                writer.call_envs(new)
 
     def collect(self, version: int, enough: Callable[[int], bool] = lambda steps: False) -> Rollout:
         """Returns one rollout with the policy as it is now. It ends early if `enough` says so of its steps so far."""

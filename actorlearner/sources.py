@@ -10,6 +10,7 @@ import numpy as np
 
 from actorlearner.collector import Collector
 from actorlearner.config.schema import Config
+from actorlearner.envs.calls import EnvCall
 from actorlearner.envs.stalls import EnvCutOff, InlineGuard
 from actorlearner.group import Group
 from actorlearner.policy.policy import Policy
@@ -23,6 +24,8 @@ log = logging.getLogger(__name__)
 class Source:
     """Gives nothing, and is the interface of those that do."""
 
+    _env_calls: tuple[EnvCall, ...] = ()
+
     @property
     def actors(self) -> int:
         return 0
@@ -33,6 +36,10 @@ class Source:
 
     def publish_if_due(self, version: int, weights: Weights) -> None:
         """Hands new weights to the actors, without waiting for any."""
+
+    def call_envs(self, so_far: tuple[EnvCall, ...]) -> None:
+        """Takes all the run's calls to its envs. Actors get the new ones with their next weights."""
+        self._env_calls = so_far
 
     def counts(self, batches: int) -> dict[str, int]:
         """Counts the rollouts received, trained, dropped and queued, given how many batches were learned from."""
@@ -71,7 +78,7 @@ class Actors(Source):
 
     def publish_if_due(self, version: int, weights: Weights) -> None:
         if version % self._config.publish_every == 0:
-            self._queuer.publish(version, weights.snapshot())
+            self._queuer.publish(version, weights.snapshot(), self._env_calls)
 
     def counts(self, batches: int) -> dict[str, int]:
         ledger, each = self._queuer.ledger, self._config.batch_rollouts
@@ -110,6 +117,7 @@ class Inline(Source):
         self._policy.eval()
         try:
             with self._guard.watching(self._config.actor_timeout):
+                self._collector.call_envs(self._env_calls)
                 rollouts = [self._collector.collect(version, self._late) for _ in range(self._config.batch_rollouts)]
         except EnvCutOff as error:  # the run stops for the signal, with no more batches
             log.warning(str(error))
@@ -172,6 +180,9 @@ class Relay(Source):
 
     def publish_if_due(self, version: int, weights: Weights) -> None:
         self._own.publish_if_due(version, weights)
+
+    def call_envs(self, so_far: tuple[EnvCall, ...]) -> None:
+        self._own.call_envs(so_far)
 
     def counts(self, batches: int) -> dict[str, int]:
         return self._own.counts(batches)

@@ -94,6 +94,13 @@ class Trainer:
         skipped = sum(each["learner/skipped_updates"] for each in checks)
         return checks[0] | {"learner/skipped_updates": skipped} | self.feed.metrics()
 
+    def policy_copy(self) -> Policy:
+        """Returns the present policy as `load_policy` would: plain, on the CPU and in fp32."""
+        with torch.random.fork_rng(devices=[]):
+            policy = Policy(self.policy.blueprint)
+        policy.load_state_dict(self.policy.state_dict())
+        return policy.eval()
+
     def state_dict(self) -> dict[str, Any]:
         random = {"torch": torch.get_rng_state(), "algorithm": self.algorithm.generator.get_state()}
         if self.policy.device.type == "cuda":

@@ -251,3 +251,36 @@ class Jitter(gym.Wrapper):
         if random.random() < 0.02:
             time.sleep(random.random() * 0.01)
         return self.env.step(action)
+
+
+class Levels(Toy):
+    """Pays its level for each step. A new level counts from the next reset."""
+
+    def __init__(self, level=0, length=4):
+        super().__init__(length)
+        self.level = level
+
+    def raise_level(self, by):
+        self.level += by
+
+    def reset(self, **arguments):
+        self.pay = self.level
+        return super().reset(**arguments)
+
+    def reward(self, action):
+        return float(self.pay)
+
+
+class Opposed(Toy):
+    """Pays for one of the two actions, and says so only then."""
+
+    def __init__(self, wanted=1):
+        super().__init__(length=1)
+        self.wanted, self.won = wanted, False
+
+    def reward(self, action):
+        self.won = action == self.wanted
+        return float(self.won)
+
+    def info(self):
+        return {"is_success": True} if self.won and self.t else {}

@@ -21,7 +21,7 @@ def configure(parser: ArgumentParser) -> None:
     add("--envs", type=positive, default=8, metavar="N", help="Envs to step at once; one if it is drawn. [8]")
     add("--max-episode-steps", type=positive, metavar="N", help=f"Cut an episode off here. [the run's, or {cap}]")
     add("--stochastic", action="store_true", help="Sample actions as in training, and do not take the best.")
-    add("--best", action="store_true", help="Take the checkpoint with the best training return, not the newest.")
+    add("--best", action="store_true", help="Take the best checkpoint, and not the newest.")
     add("--all", action="store_true", help="Score every checkpoint, in a table by step that marks the best.")
     add("--render", action="store_true", help="Show the episodes in a window.")
     add("--video", type=Path, metavar="FILE", help="Write the episodes to an .mp4 or .gif file.")
@@ -58,10 +58,12 @@ def run(arguments: Namespace) -> int:
 
 
 def _table(rows: list[dict[str, Any]], best: dict[str, Any]) -> str:
-    lines = [f"{'step':>13}  {'mean return':>11}  {'95% interval':>22}  episodes  capped"]
+    judged = any("success_rate" in row for row in rows)
+    lines = [f"{'step':>13}  {'mean return':>11}  {'95% interval':>22}  episodes  capped" + "  success" * judged]
     for row in rows:
         mean = "-" if row["mean_return"] is None else number(row["mean_return"])
         interval = " to ".join(map(number, row["interval"])) if row["interval"] else "-"
         line = f"{row['env_steps']:>13,}  {mean:>11}  {interval:>22}  {row['episodes']:>8}  {row['capped']:>6}"
+        line += f"  {row.get('success_rate', 0):>7.0%}" * judged
         lines.append(line + f"  best: {row['checkpoint']}" * (row is best))
     return "\n".join(lines)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from actorlearner.config import sb3_names
 from actorlearner.config.schema import Config, flag
 
 
@@ -38,6 +39,11 @@ def problems(config: Config) -> Iterator[str]:
         and algorithm.reward_min >= algorithm.reward_max
     ):
         yield f"--reward-min ({algorithm.reward_min}) must be below --reward-max ({algorithm.reward_max})."
+    if policy.policy in sb3_names.POLICIES:
+        yield sb3_names.NO_POLICY.format(policy.policy)
+    for name in () if _has_own_network(config) else policy.policy_kwargs:
+        if hint := sb3_names.hint(name, flag):
+            yield f"--policy-kwargs is for a network of your own, and the built-in one takes no {name}.{hint}"
     if policy.policy is not None and (policy.core != "none" or policy.encoder != "auto" or policy.encoders):
         yield "--policy replaces the whole network: drop --core, --encoder and --encoders, or drop --policy."
     if cluster.cutoff_share < 1 and actor.actors:
@@ -63,15 +69,21 @@ def problems(config: Config) -> Iterator[str]:
 def notices(config: Config, usual: Mapping[str, Any], atari: bool) -> Iterator[str]:
     """Yields a warning for options that were changed from `usual`, and that another option keeps from being read."""
     options = config.options()
-    own = options["policy"] is not None or options["encoders"] or not str(options["encoder"]).isalpha()
     needs = {
         "an ALE env": (atari, ["sticky_actions"]),
-        "a network of your own": (own, ["policy_kwargs"]),
+        "a network of your own": (_has_own_network(config), ["policy_kwargs"]),
         "--core": (options["core"] != "none", ["core_size", "core_layers"]),
         "--eval-every": (options["eval_every"], ["eval_episodes"]),
         "--eval-every or --test-episodes": (config.evaluation.wanted, ["eval_envs", "eval_stochastic", "eval_video"]),
+        "evaluations or a final test, except in `eval`": (config.evaluation.wanted, ["eval_env", "eval_env_kwargs"]),
+        "--report-steps none": (not options["report_steps"], ["report_seconds"]),
         "--fast": (options["fast"], ["compile", "cuda_graphs"]),
     }
     for need, (met, names) in needs.items():
         if not met and (changed := [flag(name) for name in names if options[name] != usual[name]]):
             yield f"{', '.join(changed)} will have no effect without {need}"
+
+
+def _has_own_network(config: Config) -> bool:
+    policy = config.policy
+    return policy.policy is not None or bool(policy.encoders) or not str(policy.encoder).isalpha()

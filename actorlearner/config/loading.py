@@ -6,7 +6,7 @@ from dataclasses import MISSING, Field, dataclass
 from pathlib import Path
 from typing import Any
 
-from actorlearner.config import toml, values
+from actorlearner.config import sb3_names, toml, values
 from actorlearner.config.schema import OPTIONS, flag
 from actorlearner.errors import UsageError, suggestion
 
@@ -80,7 +80,7 @@ def parse_all(
         elif table is None:
             options[name] = Unparsed(key, value, spell, place(key))
         else:
-            hint = suggestion(name, known, spell)
+            hint = sb3_names.hint(name, spell) or suggestion(name, known, spell)
             if isinstance(value, Mapping) and not hint:
                 hint = " Options are top-level keys: remove the heading."
             problems.append(f"{place(key)}unknown option {spell(key)}.{hint}")
@@ -120,5 +120,7 @@ def _find(source: str | os.PathLike[str]) -> Path:
         return path
     if str(source).lower() in preset_names():
         return PRESETS / f"{str(source).lower()}.toml"
+    if str(source) in sb3_names.POLICIES:
+        raise UsageError(sb3_names.NO_POLICY.format(source))
     hint = suggestion(str(source), preset_names()) or " `actorlearner presets` lists them; name an env with --env."
     raise UsageError(f"{str(source)!r} is neither a file nor a preset.{hint}")

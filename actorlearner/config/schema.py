@@ -4,13 +4,13 @@ An algorithm's file declares its own options, and the defaults that it changes.
 """
 
 from collections.abc import Mapping
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields, replace
 from typing import Any, Literal, NewType, Self
 
 from actorlearner import imports
 from actorlearner.config import keywords
 
-_KEYWORDS = ("env_kwargs", "policy_kwargs", "algo_kwargs", "optimiser_kwargs", "sbatch")
+_KEYWORDS = ("env_kwargs", "eval_env_kwargs", "policy_kwargs", "algo_kwargs", "optimiser_kwargs", "sbatch")
 # The policy's options that may name code of the user's.
 POLICY_REFERENCES = ("policy", "encoder", "encoders", "transforms", "frozen_encoder", "distribution")
 # A name or an import path; from Python, the object itself.
@@ -194,7 +194,8 @@ class RunConfig:
     run_dir: str | None = option(None, "The run folder. Default: a new one under runs/.")
     resume_if_exists: bool = option(False, "Go on with the run in --run-dir if there is one.")
     warm_start: str | None = option(None, "Start from the weights of this run or checkpoint.")
-    report_seconds: float = option(2.0, "Seconds between reports.", above=0)
+    report_seconds: float | None = option(None, "Seconds between reports; none: 0.05 at first, growing to 2.", above=0)
+    report_steps: int | None = option(None, "Report, and call callbacks, by env steps in place of seconds.", least=1)
     histogram_seconds: float = option(60.0, "Seconds between histograms of the parameters.", above=0)
     checkpoint_seconds: float = option(120.0, "Seconds between checkpoints.", above=0)
     keep_checkpoints: int = option(3, "Newest checkpoints to keep, beside the best.", least=1)
@@ -215,6 +216,8 @@ class EvalConfig:
     """Evaluation"""
 
     eval_every: int | None = option(None, "Score the policy in another process every so many env steps.", least=1)
+    eval_env: Reference | None = option(None, "The env of evaluations and of the final test; none: --env.")
+    eval_env_kwargs: dict[str, Any] = option({}, "Its keyword arguments. Without --eval-env they update --env-kwargs.")
     eval_episodes: int = option(10, "Episodes of each evaluation.", least=1)
     eval_envs: int = option(8, "Envs that an evaluation or the test steps at once.", least=1)
     eval_stochastic: bool = option(False, "Sample actions as in training, and do not take the best.")
@@ -252,6 +255,13 @@ class Config:
         """Groups flat options that have been parsed. The rest take their defaults."""
         others = {name: value for name, value in options.items() if name not in OPTIONS}
         return cls(*(section(kind, options) for kind in SECTIONS), others)  # type: ignore[arg-type,call-arg]
+
+    def for_evaluation(self) -> Self:
+        """Returns the config with the env of evaluations in place of that of training."""
+        env, kwargs = self.evaluation.eval_env, self.evaluation.eval_env_kwargs
+        if env is None:
+            env, kwargs = self.env.env, self.env.env_kwargs | kwargs
+        return replace(self, env=replace(self.env, env=env, env_kwargs=kwargs))
 
     def options(self) -> dict[str, Any]:
         *sections, others = vars(self).values()

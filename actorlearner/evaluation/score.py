@@ -10,12 +10,15 @@ from actorlearner.runs.console import number
 
 @dataclass
 class Score:
+    """Holds the raw return and the length of each episode."""
+
     returns: list[float] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
     capped: int = 0  # how many of them were cut off
+    success_rate: float | None = None  # if any ended with info["is_success"]
 
     @property
-    def mean(self) -> float | None:
+    def mean_return(self) -> float | None:
         return statistics.fmean(self.returns) if self.returns else None
 
     @property
@@ -26,19 +29,23 @@ class Score:
         half = _student(count - 1) * statistics.stdev(self.returns) / math.sqrt(count)
         return [statistics.fmean(self.returns) + side * half for side in (-1, 1)]
 
+    def success(self) -> dict[str, float]:
+        """Returns the success rate by its name, if there is one."""
+        return {} if self.success_rate is None else {"success_rate": self.success_rate}
+
     def describe(self) -> dict[str, Any]:
-        head = {"episodes": len(self.returns), "mean_return": self.mean, "interval": self.interval}
-        return head | {"capped": self.capped, "returns": self.returns, "lengths": self.lengths}
+        head = {"episodes": len(self.returns), "mean_return": self.mean_return, "interval": self.interval}
+        return head | self.success() | {"capped": self.capped, "returns": self.returns, "lengths": self.lengths}
 
     def __str__(self) -> str:
-        if self.mean is None:
+        if self.mean_return is None:
             return "no episode with a finite return"
-        text = f"mean return {number(self.mean)} over {len(self.returns)} episode{'s' * (len(self.returns) > 1)}"
+        text = f"mean return {number(self.mean_return)} over {len(self.returns)} episode{'s' * (len(self.returns) > 1)}"
         text += f", {self.capped} of them capped" if self.capped else ""
         if interval := self.interval:
             spread = f"deviation {number(statistics.pstdev(self.returns))}, from {min(self.returns):g}"
             text += f" (95% interval {' to '.join(map(number, interval))}; {spread} to {max(self.returns):g})"
-        return text
+        return text if self.success_rate is None else f"{text}; success rate {self.success_rate:.0%}"
 
 
 def _student(freedom: int) -> float:

@@ -19,6 +19,7 @@ from actorlearner.envs.backends import sharing_problem
 from actorlearner.errors import UsageError
 from actorlearner.evaluation.score import Score
 from actorlearner.policy.policy import Policy
+from actorlearner.runs.episodes import SUCCESS
 
 log = logging.getLogger(__name__)
 # No actor has these incarnations, so their seeds are not those that the policy was trained on.
@@ -31,6 +32,7 @@ class Episode(NamedTuple):
     total: float
     length: int
     capped: bool
+    success: float  # NaN if the env did not say
 
 
 def evaluate(
@@ -66,7 +68,10 @@ def evaluate(
     kept = [episode for episode in played if math.isfinite(episode.total)]
     if len(kept) < len(played):
         log.warning(f"{len(played) - len(kept)} of {len(played)} episodes have no finite return, and are left out")
-    return Score([each.total for each in kept], [each.length for each in kept], sum(each.capped for each in kept))
+    score = Score([each.total for each in kept], [each.length for each in kept], sum(each.capped for each in kept))
+    if not np.isnan(successes := [each.success for each in kept]).all():
+        score.success_rate = float(np.nan_to_num(successes).mean())
+    return score
 
 
 def capped_if_endless(
@@ -93,13 +98,15 @@ def _play(collector: Collector, config: Config, episodes: int, watch: Callable[[
         rollout = collector.collect(0)
         for fault in rollout.faults:
             log.warning(fault)
-        columns = (rollout.episodes.get(name, ()) for name in ("step", "slot", "return"))
-        exact = {(t, slot): total for t, slot, total in zip(*columns, strict=True)}  # a rollout's rewards are fp32
+        ends = list(zip(rollout.episodes.get("step", ()), rollout.episodes.get("slot", ()), strict=True))
+        exact = dict(zip(ends, rollout.episodes.get("return", ()), strict=True))  # a rollout's rewards are fp32
+        successes = dict(zip(ends, rollout.episodes.get(SUCCESS, ()), strict=False))
         for t, ended in enumerate(rollout.terminated | rollout.truncated):
             totals += rollout.reward[t]
             lengths += rollout.valid[t]
             for slot in np.flatnonzero((ended | (lengths >= cap)) & (owed > 0)).tolist():
-                yield Episode(slot, float(exact.get((t, slot), totals[slot])), int(lengths[slot]), not ended[slot])
+                total = float(exact.get((t, slot), totals[slot]))
+                yield Episode(slot, total, int(lengths[slot]), not ended[slot], successes.get((t, slot), math.nan))
                 owed[slot] = owed[slot] - 1 if ended[slot] else 0
                 totals[slot] = lengths[slot] = 0
         if not watch and owed.any() and time.monotonic() - told > 30:

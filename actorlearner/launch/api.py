@@ -45,6 +45,7 @@ def train(
     """Trains with local actors. `source` is a preset or a TOML file, and `options` beat it.
 
     Each of `callbacks` is given each row of metrics.jsonl as a dict, and stops the run by returning False.
+    One that has a parameter named `run` is also given a `Run`, with which to call the envs, log and save.
     On Ctrl-C or another signal to stop, the run is saved, and then the signal takes its usual course.
     """
     each = tuple(callbacks) if isinstance(callbacks, Iterable) else () if callbacks is None else (callbacks,)

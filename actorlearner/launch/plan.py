@@ -35,6 +35,7 @@ class Plan:
 
     def __post_init__(self) -> None:
         self.registration = Registration(self.config.env.env)
+        self.eval_registration = Registration(self.config.evaluation.eval_env)
 
     def forget_checkpoint(self) -> None:
         """Drops the checkpoint once it has been restored from, since it may hold a whole replay buffer."""

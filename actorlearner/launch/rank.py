@@ -3,7 +3,6 @@
 import logging
 import os
 import shlex
-import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import partial
@@ -11,10 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from actorlearner import fast, hardware, imports
-from actorlearner.algorithms.optimiser import Diverged
 from actorlearner.envs.stalls import InlineGuard
-from actorlearner.errors import RunFailed
 from actorlearner.group import Group, RankLost
+from actorlearner.launch.ending import RunEnding
 from actorlearner.launch.local.evaluator import Evaluator
 from actorlearner.launch.local.signals import Signals
 from actorlearner.launch.plan import Plan
@@ -23,16 +21,17 @@ from actorlearner.launch.request import Callback
 from actorlearner.launch.source_factory import SourceFactory
 from actorlearner.learner import learn
 from actorlearner.policy.frontend import explain
-from actorlearner.runs import checkpoints, folder, profiles
+from actorlearner.runs import folder, profiles
 from actorlearner.runs.bottleneck import Setup
-from actorlearner.runs.checkpointing import Checkpointer
-from actorlearner.runs.console import number
+from actorlearner.runs.callbacks import Callbacks, Run
+from actorlearner.runs.checkpointing import Checkpointer, Checkpointing
+from actorlearner.runs.evaluations import Evaluation
 from actorlearner.runs.folder import Folder
 from actorlearner.runs.hooks import Hooks, Profiling, WaitingNotice
 from actorlearner.runs.peak import PeakKeeper
 from actorlearner.runs.process_list import ProcessList
 from actorlearner.runs.progress import Progress
-from actorlearner.runs.reporting import Callbacks, Evaluation, Reporter
+from actorlearner.runs.reporting import Reporter
 from actorlearner.runs.writer import RunWriter
 from actorlearner.sources import Source
 from actorlearner.trainer import Trainer
@@ -45,89 +44,97 @@ def run_rank(
 ) -> tuple[Path, dict[str, Any]]:
     """Returns the run's folder and its summary. `held` is that folder, if it exists already and this is rank 0."""
     config = plan.config
-    device = hardware.device(config.compute.device, turn=local_rank)
-    group.use_device(device)
     with ExitStack() as outer, ExitStack() as actors:
-        outer.enter_context(hardware.computing(config.compute.threads))
-        outer.enter_context(hardware.kernels(config.compute, device))
-        with group.without_timeout():
-            trainer = Trainer(config, first_policy(plan), device, group)
-            if plan.checkpoint:
-                trainer.load_state_dict(plan.checkpoint)
-        if fast.is_all_native(trainer.algorithm):  # idle threads of torch and BLAS spin, on the kernels' cores
-            outer.enter_context(hardware.computing(1))
+        trainer = _open_trainer(plan, group, local_rank, outer)
         factory = SourceFactory(plan, trainer, actors, lambda: signals.received)
         pids = group.gather(os.getpid())  # every rank has passed its checks
         writer = _open_writer(plan, trainer, held, outer) if group.rank == 0 else None
         path = Path(group.broadcast(writer and os.path.abspath(writer.folder.path)))
-        profile_folder = path / "profile" if config.run.profiled else None
-        process_list = ProcessList(group, pids, writer)
         progress = Progress(config.run, plan.checkpoint and plan.checkpoint["run"], lambda: signals.received)
         evaluator = None
         if writer and config.evaluation.wanted:
             evaluator = Evaluator(plan, trainer.policy, writer, lambda: signals.received, progress.episodes)
             outer.callback(evaluator.close)
         plan.forget_checkpoint()
+        profile_folder = path / "profile" if config.run.profiled else None
         name = f"rank-{group.rank}-learner" if group.rank else "learner"
         profile = profiles.Profile(profile_folder, name, config.run, progress.version, trace=True)
+        hooks = RankHooks(progress, trainer, writer, ProcessList(group, pids, writer), evaluator, profile)
+        ending = RunEnding(progress, trainer, hooks.checkpointer, writer)
+        guard = partial(InlineGuard, imports.name_of(config.env.env), lambda: signals.received, ending.abandon)
         source = Source()
-        checkpointer = peak = None
         failure: BaseException | None = None
-
-        def abandon(stuck: RunFailed) -> None:
-            """Saves from another thread, for an inline env that will never let this one go on."""
-            if writer:
-                _summarise(progress, trainer, writer, _save_at_end(progress, checkpointer, writer, stuck))
-            log.error(str(stuck))
-            if on_main_thread:  # or else the process is doing more than this run
-                os._exit(1)
-
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        guard = partial(InlineGuard, imports.name_of(config.env.env), lambda: signals.received, abandon)
         try:
-            source = factory.start(profile_folder, process_list.set_actors, progress.version, guard)
-            reporter = Reporter(progress, trainer, source, writer)
-            checkpointer = Checkpointer(progress, trainer, reporter, writer)
-            peak = writer and PeakKeeper(progress, checkpointer.state, writer)
-            hooks = [
-                *([Evaluation(evaluator, reporter, progress, group)] if evaluator else []),
-                process_list,
-                reporter,
-                *([peak] if peak else []),
-                checkpointer,
-                Callbacks(callbacks, reporter, progress, group),
-                Profiling(profile, progress),
-                WaitingNotice(lambda: source.actors),
-            ]
+            source = factory.start(profile_folder, hooks.process_list.set_actors, progress, guard)
             with closing(profile):
-                learn(source, trainer, group, progress, Hooks(hooks))
-        except RankLost as error:
-            hint = f"Go on with `actorlearner resume {shlex.quote(str(writer.folder.path if writer else path))}`."
-            failure = error if "actorlearner resume" in str(error) else RankLost(f"{error} {hint}")
+                learn(source, trainer, group, progress, hooks.in_order(source, callbacks))
         except BaseException as error:
-            failure = error
+            failure = _with_advice(error, writer.folder.path if writer else path)
         progress.rollouts.by_rank[group.rank] = source.counts(progress.version - progress.rollouts.first_version)
         with group.without_timeout():
-            if writer:
-                failure = _save_at_end(progress, checkpointer, writer, failure)
-            summary = _summarise(progress, trainer, writer, failure)
-            if failure:
-                raise failure
-            if writer:
-                _say_how_it_went(summary, writer)
-            if peak:
-                peak.warn_of_a_fall()
+            summary = ending.conclude(failure)
+            if hooks.peak:
+                hooks.peak.warn_of_a_fall()
             factory.finished = progress.stop_reason != "signal"
             if evaluator and progress.env_steps and factory.finished:
                 actors.close()  # their cores and simulators are free for the test
                 test, progress.signal = evaluator.test(progress.env_steps), signals.received
-                summary = _summarise(progress, trainer, writer, test=test)
-    if writer and profile_folder and profile.written:
-        log.info(profiles.summary(profile_folder))
-    elif writer and profile_folder and not profile.begun:
-        late = f"before update {config.run.profile_start:,}: lower --profile-start for a profile"
-        log.warning(f"the run ended {late if progress.clock.started else 'before its first batch, with no profile'}")
+                summary = ending.summarise(test=test)
+    if writer and profile_folder:
+        _tell_of_profile(profile, profile_folder, progress)
     return writer.folder.path if writer else path, summary
+
+
+class RankHooks:
+    """Makes a rank's hooks. Those that the run's ending needs are made before its actors start."""
+
+    def __init__(
+        self,
+        progress: Progress,
+        trainer: Trainer,
+        writer: RunWriter | None,
+        process_list: ProcessList,
+        evaluator: Evaluator | None,
+        profile: profiles.Profile,
+    ) -> None:
+        self._progress = progress
+        self._trainer = trainer
+        self._writer = writer
+        self._evaluator = evaluator
+        self._profile = profile
+        self.process_list = process_list
+        self.checkpointer = Checkpointer(progress, trainer, writer)
+        self.peak = writer and PeakKeeper(progress, self.checkpointer.light_state, writer)
+
+    def in_order(self, source: Source, callbacks: Sequence[Callback]) -> Hooks:
+        progress, trainer, writer, checkpointer = self._progress, self._trainer, self._writer, self.checkpointer
+        reporter = Reporter(progress, trainer, source, writer)
+        hooks = [
+            self._evaluator and writer and Evaluation(self._evaluator, reporter, checkpointer.light_state, writer),
+            self.process_list,
+            reporter,
+            self.peak,
+            Checkpointing(checkpointer, reporter),
+            Callbacks(callbacks, writer and Run(progress, trainer, checkpointer, writer), reporter, source.call_envs),
+            Profiling(self._profile, progress),
+            WaitingNotice(lambda: source.actors),
+        ]
+        return Hooks([hook for hook in hooks if hook])
+
+
+def _open_trainer(plan: Plan, group: Group, local_rank: int, stack: ExitStack) -> Trainer:
+    compute = plan.config.compute
+    device = hardware.device(compute.device, turn=local_rank)
+    group.use_device(device)
+    stack.enter_context(hardware.computing(compute.threads))
+    stack.enter_context(hardware.kernels(compute, device))
+    with group.without_timeout():
+        trainer = Trainer(plan.config, first_policy(plan), device, group)
+        if plan.checkpoint:
+            trainer.load_state_dict(plan.checkpoint)
+    if fast.is_all_native(trainer.algorithm):  # idle threads of torch and BLAS spin, on the kernels' cores
+        stack.enter_context(hardware.computing(1))
+    return trainer
 
 
 def _open_writer(plan: Plan, trainer: Trainer, held: Folder | None, stack: ExitStack) -> RunWriter:
@@ -153,47 +160,15 @@ def _open_writer(plan: Plan, trainer: Trainer, held: Folder | None, stack: ExitS
     return stack.enter_context(closing(RunWriter(held, config, plan.mode, plan.checkpoint, setup)))
 
 
-def _save_at_end(
-    progress: Progress, checkpointer: Checkpointer | None, writer: RunWriter, failure: BaseException | None
-) -> BaseException | None:
-    """Saves however the run has ended, and returns the first failure."""
-    writer.display.close()
-    writer.saver.wait()
-    # Weights that give gradients which are not finite do not replace good ones.
-    spoiled = isinstance(failure, Diverged) and checkpoints.listed(writer.folder.path)
-    if checkpointer and progress.env_steps:
-        try:
-            writer.saver.save_peak_now() if spoiled else checkpointer.save_last()
-        except RunFailed as error:
-            if failure:
-                log.warning(str(error))
-            return failure or error
-    return failure
+def _with_advice(error: BaseException, run: Path) -> BaseException:
+    if isinstance(error, RankLost) and "actorlearner resume" not in str(error):
+        return RankLost(f"{error} Go on with `actorlearner resume {shlex.quote(str(run))}`.")
+    return error
 
 
-def _summarise(
-    progress: Progress,
-    trainer: Trainer,
-    writer: RunWriter | None,
-    failure: BaseException | None = None,
-    test: dict[str, Any] | None = None,
-) -> dict[str, Any]:
-    """Returns the summary, which rank 0 also writes."""
-    steps = trainer.gradient_steps
-    summary = progress.summary() | {"updates": trainer.feed.updates(progress.version, steps), "gradient_steps": steps}
-    summary |= {"test": test} if test else {}
-    summary |= {"stop_reason": "error", "error": str(failure) or type(failure).__name__} if failure else {}
-    if writer:
-        summary |= writer.bottleneck.summary() | {"best_checkpoint": writer.saver.best and writer.saver.best.name}
-        writer.note("summary.json", summary)
-    return summary
-
-
-def _say_how_it_went(summary: dict[str, Any], writer: RunWriter) -> None:
-    score = "" if summary["mean_return_100"] is None else f", mean return {number(summary['mean_return_100'])}"
-    log.info(
-        f"stopped ({summary['stop_reason']}): {summary['env_steps']:,} steps in {summary['train_seconds']:.1f} s, "
-        f"{summary['steps_per_second']:,.0f} steps/s{score}. Saved in {writer.folder.path}"
-    )
-    if writer.bottleneck.part:
-        log.info(str(writer.bottleneck))
+def _tell_of_profile(profile: profiles.Profile, path: Path, progress: Progress) -> None:
+    if profile.written:
+        log.info(profiles.summary(path))
+    elif not profile.begun:
+        late = f"before update {progress.config.profile_start:,}: lower --profile-start for a profile"
+        log.warning(f"the run ended {late if progress.clock.started else 'before its first batch, with no profile'}")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-Callback = Callable[[dict[str, float]], object]
+Callback = Callable[..., object]  # takes a report, and `run` if it has a parameter of that name
 
 
 @dataclass(frozen=True)

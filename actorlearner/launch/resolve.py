@@ -21,7 +21,7 @@ from actorlearner.spaces import Spaces
 from actorlearner.transport.sockets import DEFAULT_BIND
 
 log = logging.getLogger(__name__)
-_REFERENCES = ("env", "wrappers", "algo", "optimiser", *POLICY_REFERENCES)
+_REFERENCES = ("env", "eval_env", "wrappers", "algo", "optimiser", *POLICY_REFERENCES)
 
 
 def resolve(given: Mapping[str, Any], mode: str, local_ranks: int | None = None) -> tuple[Config, Spaces]:
@@ -71,6 +71,10 @@ def resolve(given: Mapping[str, Any], mode: str, local_ranks: int | None = None)
     if algorithm.head is not None:  # a saved config has only its name
         config = Config.of(options | {"distribution": algorithm.head})
     require_separate_copies(config.env, config.actor.envs_per_actor)
+    if (scored := config.for_evaluation().env).env is not config.env.env or config.evaluation.eval_env_kwargs:
+        if difference := probe(scored, config.run.seed % 2**30).differs_from(spaces):
+            raise UsageError(f"the env of evaluations has {difference}. It needs the spaces of the training env.")
+        require_separate_copies(scored, config.evaluation.eval_envs if config.actor.envs_per_actor > 1 else 1)
     if config.compute.cuda_graphs and device.type != "cuda":
         log.warning("--cuda-graphs will have no effect without a CUDA device")
     for notice in (*registry.notices(config, defaults), *combinations.notices(config, defaults, task.atari)):

@@ -24,6 +24,7 @@ from actorlearner.launch.local.supervisor import Supervisor
 from actorlearner.launch.plan import Plan
 from actorlearner.policy.weights import fixed_weights
 from actorlearner.runs.profiles import Profile
+from actorlearner.runs.progress import Progress
 from actorlearner.sources import Actors, Inline, Relay, Source
 from actorlearner.spaces import Spaces
 from actorlearner.trainer import Trainer
@@ -79,21 +80,23 @@ class SourceFactory:
         self,
         profile: Path | None,
         on_change: Callable[[list[int]], None],
-        version: int,
+        progress: Progress,
         make_guard: Callable[[], InlineGuard],
     ) -> Source:
         """Starts the actors or the inline envs. `on_change` is told the local actors' process ids."""
         config, source = self._plan.config, Source()
-        self._version = version
+        self._version = progress.version
+        self._env_calls = progress.env_calls
         if self._listener:
             source = self._actors(self._listener, profile, on_change)
         elif self._has_own:
             identity = ActorIdentity(0, self._group.rank, str(self._trainer.policy.device), self._version)
             drawn = torch.get_rng_state()
             processes.seed_globals(identity.first_seed(config))
-            if version and not identity.rank:  # it has just come from the checkpoint
+            if self._version and not identity.rank:  # it has just come from the checkpoint
                 torch.set_rng_state(drawn)
             source = self._inline(identity, self._stack.enter_context(closing(make_guard())))
+        source.call_envs(self._env_calls)
         if config.cluster.rank_data == "own" or self._group.size == 1:
             return source
         return Relay(source, config, bool(self._trainer.policy.state_size), self._group)
@@ -125,7 +128,7 @@ class SourceFactory:
         terms = Terms(
             welcome, self._spec, partial(_objection, self._plan.spaces, trainer.weights.fingerprint), self._local
         )
-        first = Snapshot(self._version, trainer.weights.snapshot())
+        first = Snapshot(self._version, trainer.weights.snapshot(), self._env_calls)
         queuer = Queuer(
             listener, config.actor, terms, first, Profile(profile, f"{prefix}queuer", config.run, self._version)
         )

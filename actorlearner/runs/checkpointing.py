@@ -1,8 +1,10 @@
 """The hook that saves checkpoints."""
 
 import time
+from pathlib import Path
 from typing import Any
 
+from actorlearner.runs import checkpoints
 from actorlearner.runs.hooks import Hook
 from actorlearner.runs.progress import Progress
 from actorlearner.runs.reporting import Reporter
@@ -10,40 +12,62 @@ from actorlearner.runs.writer import RunWriter
 from actorlearner.trainer import Trainer
 
 
-class Checkpointer(Hook):
-    """Saves by the clock and at each --checkpoint-epoch. Only rank 0 has a `writer`."""
+class Checkpointer:
+    """Saves the run as it is. Only rank 0 has a `writer`."""
 
-    def __init__(self, progress: Progress, trainer: Trainer, reporter: Reporter, writer: RunWriter | None) -> None:
+    def __init__(self, progress: Progress, trainer: Trainer, writer: RunWriter | None) -> None:
         self._progress = progress
         self._trainer = trainer
-        self._reporter = reporter
         self._writer = writer
-        self._saved_at = time.monotonic()
-        self._saved_steps = progress.env_steps
+        self.saved_at = time.monotonic()
+        self.saved_steps = progress.env_steps
 
-    def is_due(self) -> bool:
-        return time.monotonic() - self._saved_at >= self._progress.config.checkpoint_seconds
-
-    def run(self, due: bool) -> None:
-        progress, new_epoch = self._progress, self._starts_an_epoch()
-        if not (new_epoch or (due and progress.env_steps > self._saved_steps)):
-            return
-        if progress.env_steps > self._reporter.env_steps:  # for the ranks' counts, and to find out a divergence first
-            self._reporter.report()
-        self._saved_at = time.monotonic()
-        self._saved_steps = progress.env_steps
+    def save_in_background(self) -> None:
+        new_epoch = self.starts_an_epoch()
+        self.saved_at = time.monotonic()
+        self.saved_steps = self._progress.env_steps
         if self._writer:
             with self._trainer.group.without_timeout():
-                self._writer.save(self.state, progress.episodes.mean(), must=new_epoch)
+                self._writer.save(self.state, self._progress.episodes.mean(), must=new_epoch)
 
     def save_last(self) -> None:
         """Saves at once. Rank 0 calls this alone, however the run has ended."""
         assert self._writer
-        self._writer.save_last(self.state(), self._progress.episodes.mean(), self._starts_an_epoch())
+        self._writer.save_last(self.state(), self._progress.episodes.mean(), self.starts_an_epoch())
 
-    def _starts_an_epoch(self) -> bool:
+    def save_and_keep(self) -> Path:
+        """Saves at once a checkpoint that is never deleted. Rank 0 calls this alone."""
+        assert self._writer
+        self._writer.save_last(self.state(), self._progress.episodes.mean(), epoch=True)
+        return checkpoints.listed(self._writer.folder.path)[self._progress.env_steps]
+
+    def starts_an_epoch(self) -> bool:
         epoch = self._progress.config.checkpoint_epoch
-        return epoch is not None and self._progress.env_steps // epoch > self._saved_steps // epoch
+        return epoch is not None and self._progress.env_steps // epoch > self.saved_steps // epoch
 
     def state(self) -> dict[str, Any]:
         return {"run": self._progress.state(), **self._trainer.state_dict()}
+
+    def light_state(self) -> dict[str, Any]:
+        """Returns the state without the replay buffer, which is too large to copy often."""
+        state = self.state()
+        state["feed"].pop("buffer", None)
+        return state
+
+
+class Checkpointing(Hook):
+    """Saves by the clock and at each --checkpoint-epoch."""
+
+    def __init__(self, checkpointer: Checkpointer, reporter: Reporter) -> None:
+        self._checkpointer = checkpointer
+        self._reporter = reporter
+        self._progress = reporter.progress
+
+    def is_due(self) -> bool:
+        return time.monotonic() - self._checkpointer.saved_at >= self._progress.config.checkpoint_seconds
+
+    def run(self, due: bool) -> None:
+        checkpointer = self._checkpointer
+        if checkpointer.starts_an_epoch() or (due and self._progress.env_steps > checkpointer.saved_steps):
+            self._reporter.catch_up()
+            checkpointer.save_in_background()

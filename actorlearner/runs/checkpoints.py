@@ -82,7 +82,7 @@ def newest(run: Path) -> tuple[Path, dict[str, Any]]:
 
 
 def chosen(run: Path, best: bool) -> tuple[Path, dict[str, Any]]:
-    """Reads what `newest` does or, with `best`, the run folder's checkpoint that had the highest training return."""
+    """Reads what `newest` does or, with `best`, the run folder's best checkpoint."""
     if best and run.is_file():
         raise UsageError(f"{run} is one checkpoint already. Drop --best, or name its run folder.")
     path, state = newest(run)

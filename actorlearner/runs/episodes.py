@@ -7,6 +7,8 @@ import numpy as np
 
 from actorlearner.rollout import join_episodes
 
+SUCCESS = "info/is_success"
+
 
 class Episodes:
     def __init__(self, window: int, saved: Mapping[str, Any] | None = None) -> None:
@@ -42,6 +44,8 @@ class Episodes:
         if self.count > self._reported:
             self._reported = self.count
             for key, values in list(self._recent.items()):
+                if key == SUCCESS:  # an env may set it only when it succeeds
+                    values = np.nan_to_num(values)
                 if len(finite := values[-self._window :][np.isfinite(values[-self._window :])]):
                     figures[key if key.startswith("info/") else f"episode/{key}"] = float(finite.mean())
                 elif not np.isfinite(values).any():

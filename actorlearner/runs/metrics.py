@@ -62,7 +62,7 @@ class MetricFiles:
         scores = {name: value for name, value in row.items() if name.startswith("eval/")}
         self.chart({name: value for name, value in row.items() if name not in scores}, int(row["env_steps"]))
         if scores:
-            self.chart(scores, int(scores["eval/env_steps"]))
+            self.chart(scores, int(scores.get("eval/env_steps", row["env_steps"])))
 
     def chart(self, figures: Mapping[str, float], step: int) -> None:
         values = [
@@ -77,6 +77,9 @@ class MetricFiles:
         width, height = struct.unpack_from("<HH", gif, 6)
         image = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=gif)
         self._event(Summary(value=[Summary.Value(tag=tag, image=image)]), step)
+
+    def add_summary(self, content: Summary, step: int) -> None:
+        self._event(content, step)
 
     def histograms(self, parameters: Iterable[tuple[str, Tensor]], step: int) -> None:
         for name, parameter in parameters:

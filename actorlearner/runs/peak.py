@@ -46,7 +46,11 @@ class PeakKeeper(Hook):
 
     def run(self, due: bool) -> None:
         episodes, window = self._progress.episodes, self._progress.config.episode_window
-        if episodes.count == self._episodes or episodes.count < min(window, _LEAST_EPISODES):
+        if (
+            self._writer.saver.judge
+            or episodes.count == self._episodes
+            or episodes.count < min(window, _LEAST_EPISODES)
+        ):
             return
         self._episodes = episodes.count
         score, candidate = episodes.mean() or 0.0, self._candidate
@@ -58,14 +62,12 @@ class PeakKeeper(Hook):
                 self._writer.keep_peak(candidate.state, score)
                 self._noise = episodes.standard_error()
         if is_record and not self._candidate:
-            state = self._state()
-            state["feed"].pop("buffer", None)  # it is too large to copy so often
-            self._candidate = Candidate(copied(state), self._progress.version, episodes.count)
+            self._candidate = Candidate(copied(self._state()), self._progress.version, episodes.count)
 
     def warn_of_a_fall(self) -> None:
         """Warns if the run has lost much of what it had gained, by more than chance explains."""
         episodes, saver = self._progress.episodes, self._writer.saver
-        if (last := episodes.mean()) is None or (best := saver.best) is None:
+        if (last := episodes.mean()) is None or (best := saver.best) is None or saver.judge:
             return
         peak, noise = saver.best_score, math.hypot(self._noise, episodes.standard_error())
         if peak - last > max((peak - min(self._lowest, last)) / 4, 5 * noise, abs(peak) / 50):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from actorlearner.config.schema import RunConfig
+from actorlearner.envs.calls import EnvCall
 from actorlearner.group import Group
 from actorlearner.rollout import Rollout, join_episodes
 from actorlearner.runs.episodes import Episodes
@@ -53,6 +54,7 @@ class Progress:
         self.version: int = saved.get("version", 0)  # batches learned from
         self.episodes = Episodes(config.episode_window, saved.get("episodes"))
         self.max_lag: int = saved.get("max_policy_lag", 0)
+        self.env_calls: tuple[EnvCall, ...] = tuple({**call, "restored": True} for call in saved.get("env_calls", ()))
         self.stop_reason = self._goal_reached()
         self.signal = 0
         self.clock = Clock(saved.get("seconds", 0.0))
@@ -105,6 +107,7 @@ class Progress:
             "max_policy_lag": self.max_lag,
             "counts": dict(self.rollouts.total()),
             "episodes": self.episodes.state(),
+            "env_calls": list(self.env_calls),
         }
 
     def summary(self) -> dict[str, Any]:

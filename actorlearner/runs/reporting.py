@@ -1,14 +1,17 @@
-"""The hooks that make a run's reports, put evaluations in them, and pass them to the user's callbacks."""
+"""The hook that makes a run's reports."""
 
-from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from actorlearner.group import Group
 from actorlearner.runs.hooks import Hook
 from actorlearner.runs.period import Period, merged
 from actorlearner.runs.progress import Progress
 from actorlearner.runs.writer import RunWriter
 from actorlearner.trainer import Trainer, Update
+
+# By default the time between reports is a share of the time so far, so that a short run has a curve too.
+_SHARE = 1 / 8
+_SHORTEST_SECONDS = 0.05
+_LONGEST_SECONDS = 2.0
 
 
 class Traffic(Protocol):
@@ -26,7 +29,9 @@ class Reporter(Hook):
         self.env_steps = progress.env_steps  # at the last report
         self.row: dict[str, float] = {}  # the last that was written
         self.pending: dict[str, float] = {}  # figures for the next row
-        self._progress = progress
+        self.holds_rows = False  # until `release_row`, so that callbacks can add to them
+        self.progress = progress
+        self.group = trainer.group
         self._trainer = trainer
         self._source = source
         self._writer = writer
@@ -34,24 +39,47 @@ class Reporter(Hook):
         self._last: float | None = None
 
     def is_due(self) -> bool:
-        return bool(self.pending and self._has_stepped()) or self._seconds() >= self._progress.config.report_seconds
+        config, seconds = self.progress.config, self._seconds()
+        if config.report_steps:
+            return False
+        if seconds >= (config.report_seconds or _LONGEST_SECONDS):
+            return True
+        early = config.report_seconds is None and seconds >= max(
+            _SHORTEST_SECONDS, _SHARE * self.progress.clock.seconds
+        )
+        return bool(self.pending or early) and self._has_stepped()
 
     def record(self, update: Update) -> None:
-        self._period.add(update, self._progress.version)
+        self._period.add(update, self.progress.version)
 
     def run(self, due: bool) -> None:
-        if due:
+        every = self.progress.config.report_steps
+        if due or (every and self.progress.env_steps // every > self.env_steps // every):
             self.report()
 
     def finish(self) -> None:
-        if self._progress.stop_reason != "callback":  # which has just had one
+        if self.progress.stop_reason != "callback":  # which has just had one
             self.report()
+
+    def catch_up(self) -> None:
+        """Brings the ranks' counts up to date and finds out a divergence, as a checkpoint needs. All ranks call it."""
+        if not self._has_stepped():
+            return
+        if not self.progress.config.report_steps:
+            return self.report()
+        for optimiser in self._trainer.optimisers:  # a report here would make the callbacks depend on the clock
+            optimiser.check()
+        self.progress.rollouts.by_rank = dict(enumerate(self.group.gather(self._counts())))
+
+    def release_row(self) -> None:
+        if self._writer:
+            self._writer.write_row()
 
     def report(self) -> None:
         """Makes a report. All ranks call this together."""
-        progress, trainer, source, seconds = self._progress, self._trainer, self._source, self._seconds()
+        progress, trainer, source, seconds = self.progress, self._trainer, self._source, self._seconds()
         mine = self._period.take(seconds, source.spent()) | trainer.figures() | source.metrics()
-        ranks = trainer.group.gather([mine, source.counts(progress.version - progress.rollouts.first_version)])
+        ranks = trainer.group.gather([mine, self._counts()])
         progress.rollouts.by_rank = dict(enumerate(counts for _, counts in ranks))
         figures = {
             "env_steps": progress.env_steps,
@@ -69,70 +97,15 @@ class Reporter(Hook):
         self.env_steps = progress.env_steps
         if self._writer:
             self.row = self._writer.report(figures, seconds, trainer.policy) or self.row
+        if not self.holds_rows:
+            self.release_row()
+
+    def _counts(self) -> dict[str, int]:
+        return self._source.counts(self.progress.version - self.progress.rollouts.first_version)
 
     def _has_stepped(self) -> bool:
-        return self._progress.env_steps > self.env_steps
+        return self.progress.env_steps > self.env_steps
 
     def _seconds(self) -> float:
-        clock = self._progress.clock
+        clock = self.progress.clock
         return clock.now - (self._last or clock.started or clock.now)
-
-
-class Scorer(Protocol):
-    """Scores the present policy in the background."""
-
-    @property
-    def has_news(self) -> bool: ...
-    def start_if_due(self, step: int) -> None: ...
-    def figures(self) -> dict[str, float]: ...
-    def wait(self) -> None: ...
-
-
-class Evaluation(Hook):
-    """Starts evaluations on rank 0, and has each result reported at once."""
-
-    def __init__(self, scorer: Scorer, reporter: Reporter, progress: Progress, group: Group) -> None:
-        self._scorer = scorer
-        self._reporter = reporter
-        self._progress = progress
-        self._group = group
-
-    def run(self, due: bool) -> None:
-        if self._scorer.has_news:
-            self._reporter.pending |= self._scorer.figures()
-        elif "eval/return" not in self._reporter.pending:
-            self._scorer.start_if_due(self._progress.env_steps)
-
-    def finish(self) -> None:
-        if self._progress.stop_reason != "callback":
-            with self._group.without_timeout():
-                self._scorer.wait()
-            self._reporter.pending |= self._scorer.figures()
-
-
-class Callbacks(Hook):
-    """Gives each new row to the user's callbacks on rank 0, and stops every rank if one returns False."""
-
-    def __init__(
-        self, callbacks: Sequence[Callable[..., object]], reporter: Reporter, progress: Progress, group: Group
-    ) -> None:
-        self._callbacks = callbacks
-        self._reporter = reporter
-        self._progress = progress
-        self._group = group
-        self._seen = reporter.env_steps
-
-    def run(self, due: bool) -> None:
-        if self._reporter.env_steps > self._seen and self._group.gather(self._call())[0]:
-            self._progress.stop("callback")
-
-    def finish(self) -> None:
-        if self._reporter.env_steps > self._seen:
-            self._call()
-
-    def _call(self) -> bool:
-        """Calls them, and says whether one wants the run to stop."""
-        self._seen = self._reporter.env_steps
-        with self._group.without_timeout():
-            answers = [callback(dict(self._reporter.row)) for callback in self._callbacks if self._reporter.row]
-        return any(answer is False for answer in answers)

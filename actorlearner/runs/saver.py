@@ -21,7 +21,7 @@ class Saver:
     def __init__(self, folder: os.PathLike[str], config: RunConfig, kept: Mapping[str, Any] | None = None) -> None:
         self._folder = folder
         self._config = config
-        # The best as (mean return, step), and the steps that stand for an epoch.
+        # The best as (mean return, step), and the steps that are kept for good.
         self._kept = {"best": None, "epochs": [], **(kept or {})}
         self._thread = threading.Thread()
         self.peak: tuple[Mapping[str, Any], float] | None = None  # a state and its score, not written yet
@@ -35,10 +35,24 @@ class Saver:
         return checkpoints.listed(Path(self._folder)).get(self._kept["best"][1]) if self._kept["best"] else None
 
     @property
+    def judge(self) -> str | None:
+        """Describes the evaluations that choose the best checkpoint. It is None while the training return does."""
+        return self._kept.get("judge")
+
+    def judge_by(self, judge: str | None) -> None:
+        """Forgets the best checkpoint if it was chosen by other scores than those to come."""
+        if judge != self.judge:
+            self.wait()
+            self._kept = {**self._kept, "best": None, "judge": judge}
+            self.peak = None
+
+    @property
     def best_score(self) -> float:
         return max(self._kept["best"][0] if self._kept["best"] else -math.inf, self.peak[1] if self.peak else -math.inf)
 
     def save_later(self, state: Mapping[str, Any], score: float | None, epoch: bool) -> None:
+        score = None if self.judge else score
+
         def save(copy: Mapping[str, Any]) -> None:
             try:
                 self._save_peak(peak, score)
@@ -52,6 +66,7 @@ class Saver:
         self._thread.start()
 
     def save_now(self, state: Mapping[str, Any], score: float | None, epoch: bool) -> None:
+        score = None if self.judge else score
         self.wait()
         self._save_peak(self.peak, score)
         self._save(copied(state, copy=False), score, epoch)
@@ -63,7 +78,8 @@ class Saver:
     def _save_peak(self, peak: tuple[Mapping[str, Any], float] | None, next_score: float | None) -> None:
         """Writes the peak, unless the best checkpoint or the one that is about to be saved is as good."""
         best = self._kept["best"]
-        if peak and (best is None or peak[1] > best[0]) and (next_score is None or peak[1] > next_score):
+        is_better = peak and (best is None or (peak[1], peak[0]["run"]["env_steps"]) > tuple(best))
+        if peak and is_better and (next_score is None or peak[1] > next_score):
             if peak[0]["run"]["env_steps"] in checkpoints.listed(Path(self._folder)):  # whose file may hold more
                 self._kept = {**self._kept, "best": [peak[1], peak[0]["run"]["env_steps"]]}
             else:

@@ -1,5 +1,6 @@
 """Writes and shows everything about a run while it goes on. Only rank 0 does."""
 
+import json
 import logging
 import math
 import time
@@ -11,6 +12,8 @@ from torch import nn
 
 from actorlearner.config import toml
 from actorlearner.config.schema import Config, plain
+from actorlearner.errors import UsageError
+from actorlearner.runs import media
 from actorlearner.runs.bottleneck import Bottleneck, Setup
 from actorlearner.runs.console import Display
 from actorlearner.runs.fingerprints import fingerprints
@@ -33,6 +36,12 @@ class RunWriter:
         del self._options["run_dir"]
         folder.begin(mode, toml.dumps(self._options), step, fingerprints(config.options()))
         self.saver = Saver(folder, run, checkpoint and checkpoint.get("kept"))
+        if not config.evaluation.eval_every:
+            self.saver.judge_by(None)
+        scored = config.for_evaluation()
+        self._judge = json.dumps(plain([scored.env.env, scored.env.env_kwargs, config.evaluation.eval_stochastic]))
+        self._row: dict[str, float] = {}  # reported, and not written yet
+        self._logged: set[str] = set()
         self._metrics = MetricFiles(folder, step)
         self._metrics.table(self._options, step)
         self._histograms_at = 0.0
@@ -43,20 +52,39 @@ class RunWriter:
         self.display = Display(run.steps, run.max_seconds, run.quiet)
 
     def report(self, figures: Mapping[str, float], seconds: float, policy: nn.Module) -> dict[str, float]:
-        """Writes and returns a row of metrics.jsonl. It is empty if the run has taken no step since the last."""
+        """Returns the row that `write_row` will write. It is empty if the run has taken no step since the last."""
         self.bottleneck.add(figures, seconds)
         self._lately.add(figures, seconds)
         self.display.show(figures, str(self._lately))
         if (step := int(figures["env_steps"])) <= self._last_step:
             return {}
         self._last_step = step
-        row = {name: value for name, value in figures.items() if math.isfinite(value)}
+        self.write_row()
+        self._row = {name: value for name, value in figures.items() if math.isfinite(value)}
         with self._if_there_is_room():
-            self._metrics.write(row)
             if time.monotonic() >= self._histograms_at:
                 self._histograms_at = time.monotonic() + self._config.histogram_seconds
                 self._metrics.histograms(policy.named_parameters(), step)
-        return row
+        return self._row
+
+    def write_row(self) -> None:
+        row, self._row = self._row, {}
+        if row:
+            with self._if_there_is_room():
+                self._metrics.write(row)
+
+    def log(self, name: str, value: Any, step: int) -> None:
+        """Adds a user's number to the row that is not written yet. Text and pictures go to TensorBoard alone."""
+        if not isinstance(name, str) or (name in self._row and name not in self._logged):
+            raise UsageError(f"run.log needs a name that the run does not use itself, not {name!r}.")
+        if not self._row:
+            raise UsageError("run.log works only while a callback that was given `run` is being called.")
+        if not isinstance(converted := media.convert(name, value), float):
+            with self._if_there_is_room():
+                self._metrics.add_summary(converted, step)
+        elif math.isfinite(converted):
+            self._logged.add(name)
+            self._row[name] = converted
 
     def chart(self, figures: Mapping[str, float], step: int) -> None:
         with self._if_there_is_room():
@@ -77,11 +105,17 @@ class RunWriter:
     def keep_peak(self, state: Mapping[str, Any], score: float) -> None:
         self.saver.peak = {"options": self._options, **state}, score
 
+    def keep_if_best_evaluated(self, state: Mapping[str, Any], score: float) -> None:
+        self.saver.judge_by(self._judge)
+        if score >= self.saver.best_score:
+            self.keep_peak(state, score)
+
     def note(self, name: str, data: Mapping[str, Any]) -> None:
         with self._if_there_is_room():
             self.folder.write(name, data)
 
     def close(self) -> None:
+        self.write_row()
         self.display.close()
         self.saver.wait()
         (self.folder.path / "processes.json").unlink(missing_ok=True)

@@ -40,6 +40,8 @@ def score_checkpoint(
 ) -> Score:
     """Plays a checkpoint's policy, with `options` in place of the run's. `window` is the title of one to play in."""
     config = Config.of({**loading.restore(checkpoint["options"]), **options})
+    if not options.keys() & {"env", "env_kwargs"}:
+        config = config.for_evaluation()
     with hardware.computing(1), ExitStack() as stack:
         stack.enter_context(exit_as_failure(imports.name_of(config.env.env)))
         policy = saved_policy(checkpoint)

@@ -30,6 +30,7 @@ class Link:
 
     def __init__(self, address: str, key: Key | None, patient: bool = False) -> None:
         """Connects. A `patient` link does not take silence for the learner's end, which a supervisor watches for."""
+        self.env_calls: list[Any] = []  # all that go with the weights that have been taken so far
         self._address = address
         self._key = key
         self._patient = patient
@@ -80,6 +81,8 @@ class Link:
                 grant = self._grants.popleft()
                 self._credits += grant["credits"]
                 weights = grant if "weights" in grant else weights
+                if new := grant.get("calls"):
+                    self.env_calls += new[len(self.env_calls) - grant["first_call"] :]
             if self._credits:
                 self._credits -= 1
                 return weights
@@ -138,6 +141,7 @@ class Link:
 
     def _send(self, kind: str, compress: bool = False, **fields: Any) -> None:
         header = {"kind": kind, "protocol": wire.PROTOCOL, "run": self._run, "has": self._version}
+        header["has_calls"] = len(self.env_calls)
         try:
             self._socket.send_multipart(wire.encode(header | fields, compress), zmq.NOBLOCK, copy=False)
         except zmq.Again:

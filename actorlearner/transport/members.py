@@ -122,6 +122,8 @@ class Members:
         member.heard = time.monotonic()
         if type(has := message.get("has")) is int:
             member.has = min(has, member.sent)
+        if type(has_calls := message.get("has_calls")) is int:
+            member.has_calls = max(0, has_calls)
         if kind == "rollout":
             self._rollout(member, message)
         elif kind == "ready" and not member.ready:
@@ -185,6 +187,8 @@ class Members:
             start = time.monotonic()
             member.sent = snapshot.version
             weights = {"version": snapshot.version, "weights": snapshot.weights()}
+            if calls := snapshot.env_calls[member.has_calls :]:
+                weights |= {"calls": calls, "first_call": member.has_calls}
             self._ledger.spend(device=time.monotonic() - start)  # a GPU was still at the update
         if not member.credits:
             self._ledger.spend(held=_elapsed(member))

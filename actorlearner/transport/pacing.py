@@ -23,6 +23,7 @@ class Member:
     rejected: int = 0  # rollouts in a row
     sent: int = -1  # the version of the last weights sent to it
     has: int = -1  # and of the last that it has received
+    has_calls: int = 0  # how many of the calls to envs it has confirmed
     since: float = 0.0  # when it last sent a rollout, or got a credit after having none
 
 
@@ -30,6 +31,7 @@ class Member:
 class Snapshot:
     version: int
     weights: Callable[[], Any]
+    env_calls: tuple[Any, ...] = ()  # all of the run's so far
 
 
 # Gives a member credits, and weights unless they are None.

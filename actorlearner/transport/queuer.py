@@ -63,9 +63,9 @@ class Queuer:
             self._wake_writer.send(b"!")
         return batch
 
-    def publish(self, version: int, weights: Callable[[], Any]) -> None:
+    def publish(self, version: int, weights: Callable[[], Any], env_calls: tuple[Any, ...] = ()) -> None:
         """Queues weights to go out with the next `get`, since each waking of the thread costs turns at the GIL."""
-        self._snapshots.append(Snapshot(version, weights))
+        self._snapshots.append(Snapshot(version, weights, env_calls))
 
     @property
     def actors(self) -> int:

@@ -65,6 +65,21 @@ def bench():
         yield lambda **options: Bench(stack, **options)
 
 
+def test_calls_to_envs_reach_each_actor_once_and_a_late_one_too(bench):
+    bench = bench(credits=1)
+    early = bench.join()
+    for calls in ("a", "ab", "ab", "abc", "abc"):
+        bench.credit(early)
+        bench.send(early)
+        until(lambda: bench.queuer.get(0.1))
+        bench.version += 1
+        bench.queuer.publish(bench.version, lambda version=bench.version: f"weights {version}", tuple(calls))
+        until(lambda: bench.queuer.members.version == bench.version)
+    bench.credit(early)
+    bench.credit(late := bench.join())
+    assert early.env_calls == late.env_calls == ["a", "b", "c"]
+
+
 def test_credits_bound_what_waits_for_a_learner_that_takes_nothing(bench):
     bench = bench(credits=2, queue_size=3, batch_rollouts=2)
     link = bench.join()

@@ -77,7 +77,7 @@ class Adapter(ABC):
     def ask(self, question: str, rows: list[int] | None, *args: Any) -> Any:
         """Returns the answers for `rows`, or for every env, wherever the envs live.
 
-        The questions are the methods `get_attr`, `has_attr`, `set_attr`, `call`, `is_wrapped`, `render` and
+        The questions are the methods `get_attr`, `has_attr`, `is_data`, `set_attr`, `call`, `is_wrapped`, `render` and
         `action_masks` of the adapter that holds the envs. Each takes a list of rows, and looks through wrappers.
         """
         return getattr(self, question)(list(range(self.size)) if rows is None else rows, *args)
@@ -95,6 +95,10 @@ class LocalAdapter(Adapter):
         except AttributeError:
             return [False] * len(rows)
         return [True] * len(rows)
+
+    def is_data(self, rows: list[int], name: str) -> list[bool]:
+        """Returns whether an attribute is known to be no method."""
+        return [False] * len(rows)
 
     def call(self, rows: list[int], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """Returns the results of a method, or the values of an attribute that cannot be called."""

@@ -124,6 +124,9 @@ class PlainAdapter(LocalAdapter):
         except AttributeError as error:
             raise NoSuchAttribute(f"the env has no attribute {name!r}: {error}") from None
 
+    def is_data(self, rows: list[int], name: str) -> list[bool]:
+        return [not callable(found) for found in self.get_attr(rows, name)]
+
     def set_attr(self, rows: list[int], name: str, values: list[Any]) -> None:
         for row, value in zip(rows, values, strict=True):
             self.envs[row].set_wrapper_attr(name, value)

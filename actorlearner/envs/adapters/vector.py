@@ -128,6 +128,9 @@ class VectorAdapter(LocalAdapter):
             return self.get_attr(rows, name)
         return self._rows_of(method(*args, **kwargs), rows, (list, tuple))
 
+    def is_data(self, rows: list[int], name: str) -> list[bool]:
+        return [bool(self._owners(name)) and not callable(self._attribute(name))] * len(rows)
+
     def action_masks(self, rows: list[int], actions: Actions) -> Any:
         if not self._owners("action_masks"):
             return super().action_masks(rows, actions)

@@ -35,7 +35,7 @@ class Evaluator:
     def __init__(
         self, plan: Plan, policy: Policy, writer: RunWriter, signal: Callable[[], int], episodes: Episodes
     ) -> None:
-        self._plan = replace(plan, checkpoint=None)
+        self._plan = replace(plan, config=plan.config.for_evaluation(), checkpoint=None)
         self._policy = policy
         self._writer = writer
         self._signal = signal
@@ -53,12 +53,15 @@ class Evaluator:
     def has_news(self) -> bool:
         return self._result is not None
 
-    def start_if_due(self, step: int) -> None:
+    def start_if_due(self, step: int) -> bool:
+        """Returns whether it has started an evaluation."""
         every = self._settings.eval_every
         due = every and step // every > self._seen // every
         self._seen = step
-        if due and not self._thread.is_alive() and not self.has_news:
-            self._start("evaluation", step, self._settings.eval_episodes, scoring.PERIODIC)
+        if not due or self._thread.is_alive() or self.has_news:
+            return False
+        self._start("evaluation", step, self._settings.eval_episodes, scoring.PERIODIC)
+        return True
 
     def figures(self) -> dict[str, float]:
         """Returns the metrics of an evaluation that has ended since the last call."""
@@ -66,8 +69,7 @@ class Evaluator:
             return {}
         log.info(f"evaluation at step {self._step:,}: {score}")
         length = sum(score.lengths) / len(score.lengths)
-        figures = {"return": score.mean or 0.0, "length": length, "capped": score.capped, "env_steps": self._step}
-        return {f"eval/{name}": value for name, value in figures.items()}
+        return _figures("eval", score, length=length, capped=score.capped, env_steps=self._step)
 
     def wait(self, seconds: float | None = None) -> None:
         deadline = time.monotonic() + (seconds or _LAST_WAIT)
@@ -85,7 +87,7 @@ class Evaluator:
         self.wait(float("inf"))
         if not (score := self._take("test")):
             return None
-        self._writer.chart({"test/return": score.mean or 0.0}, step)
+        self._writer.chart(_figures("test", score), step)
         log.info(f"test: {score}")
         return score.describe()
 
@@ -145,6 +147,11 @@ class Evaluator:
         if text not in self._warned:
             self._warned.add(text)
             log.warning(text)
+
+
+def _figures(kind: str, score: Score, **more: float) -> dict[str, float]:
+    figures = {"return": score.mean_return or 0.0, **score.success(), **more}
+    return {f"{kind}/{name}": value for name, value in figures.items()}
 
 
 def _score(

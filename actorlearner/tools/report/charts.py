@@ -122,7 +122,7 @@ def sections(groups: Sequence[RunGroup]) -> dict[str, list[Chart]]:
         speed.append(Chart("Share of the time", _BOTTLENECK, measured))
     return {
         "Return": list(of_each_env("Return", "episode/return", always=True)),
-        "Evaluation": list(of_each_env("Evaluation", "eval/return", always=False)),
+        "Evaluation": [*of_each_env("Evaluation", "eval/return", always=False), *starting("eval/success_rate")],
         "Speed": speed,
         "Losses": starting("loss/"),
         "Learning": starting("learner/gradient_norm", "learner/explained", "learner/mean_q", "ppo/approx", "ppo/clip"),

@@ -11,7 +11,7 @@ from actorlearner.tools.report.records import POINTS, Record
 # How the names of settings start that change neither what a run learns nor how fast.
 _INCIDENTAL = (
     *("seed", "max_seconds", "stop_at_return", "episode_window", "resume_if_exists", "eval_", "test_", "profile"),
-    *("quiet", "report_seconds", "histogram_seconds", "checkpoint_", "keep_checkpoints", "save_replay"),
+    *("quiet", "report_", "histogram_seconds", "checkpoint_", "keep_checkpoints", "save_replay"),
     *("bind", "key", "insecure", "sbatch.", "print_script", "actor_timeout", "rank_timeout", "max_restarts"),
 )
 

@@ -103,8 +103,9 @@ def _curves(path: Path) -> tuple[dict[str, np.ndarray], dict[str, float]]:
                     sums[key][stretch] = [a + row["env_steps"], b + row["seconds"], c + value, rows + 1]
     totals = {key: np.array([*stretches.values()]).T for key, stretches in sums.items()}
     curves = {key: total[:3] / total[3] for key, total in totals.items()}
-    if {"eval/return", "eval/env_steps"} <= curves.keys():  # a score is reported some time after its weights' step
-        scores = curves["eval/return"]
+    # A score is reported some time after its weights' step.
+    for key in {"eval/return", "eval/success_rate"} & curves.keys() if "eval/env_steps" in curves else ():
+        scores = curves[key]
         scores[0] = np.interp(scores[0], curves["eval/env_steps"][0], curves["eval/env_steps"][2])
         scores[1] = np.interp(scores[0], [0, *curves["seconds"][0]], [0, *curves["seconds"][1]])
     return curves, last

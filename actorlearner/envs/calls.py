@@ -1,0 +1,61 @@
+"""Describes a call of a method of every training env as plain data, for the wire and for checkpoints."""
+
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+from actorlearner.config import keywords
+from actorlearner.envs.adapters.adapter import Adapter
+from actorlearner.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+
+class EnvCall(TypedDict):
+    method: str
+    arguments: str  # JSON
+    restored: bool  # from a checkpoint
+
+
+def encode(method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> EnvCall:
+    """Returns a call whose arguments are copied as they are now."""
+    if not isinstance(method, str):
+        raise UsageError(f"call_envs takes the name of a method first, not {method!r}.")
+    packed = keywords.pack([list(args), [[name, value] for name, value in kwargs.items()]])
+    call = EnvCall(method=method, arguments=json.dumps(packed), restored=False)
+    _arguments(call)
+    return call
+
+
+def apply(call: EnvCall, adapter: Adapter) -> None:
+    """Calls the method on each of an adapter's envs."""
+    method = call["method"]
+    try:
+        if not adapter.ask("has_attr", [0], method)[0] or adapter.ask("is_data", [0], method)[0]:
+            raise UsageError(f"call_envs: neither the env nor a wrapper around it has a method {method!r}.")
+        adapter.ask("call", None, method, *_arguments(call))
+    except Exception as error:
+        if not call["restored"]:
+            error.add_note(f"(in call_envs({method!r}), from a callback)")
+            raise
+        # It may be the call that ended the run, which could then never be resumed.
+        log.warning(f"the saved call_envs({method!r}) failed, and is left out: {type(error).__name__}: {error}")
+
+
+def _arguments(call: EnvCall) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def refuse_imports(table: dict[str, Any]) -> dict[str, Any]:
+        if keywords.IMPORT in table:
+            raise UsageError(table[keywords.IMPORT])
+        return table
+
+    try:
+        packed = json.loads(call["arguments"], object_hook=refuse_imports)
+        keywords.require_whole(packed, "an argument")
+    except UsageError:
+        raise UsageError(
+            f"call_envs({call['method']!r}) was given an object, which cannot be sent or saved. "
+            "Pass numbers, text, None and NumPy arrays, or lists, tuples and dicts of them."
+        ) from None
+    args, kwargs = keywords.unpack(packed)
+    return tuple(args), dict(kwargs)

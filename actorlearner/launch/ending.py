@@ -1,0 +1,86 @@
+"""Saves and summarises a run, however it has ended."""
+
+import logging
+import os
+import threading
+from typing import Any
+
+from actorlearner.algorithms.optimiser import Diverged
+from actorlearner.errors import RunFailed
+from actorlearner.runs import checkpoints
+from actorlearner.runs.checkpointing import Checkpointer
+from actorlearner.runs.console import number
+from actorlearner.runs.progress import Progress
+from actorlearner.runs.writer import RunWriter
+from actorlearner.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+class RunEnding:
+    """Ends one rank's part of a run. Only rank 0 has a `writer`, and saves."""
+
+    def __init__(
+        self, progress: Progress, trainer: Trainer, checkpointer: Checkpointer, writer: RunWriter | None
+    ) -> None:
+        self._progress = progress
+        self._trainer = trainer
+        self._checkpointer = checkpointer
+        self._writer = writer
+        self._on_main_thread = threading.current_thread() is threading.main_thread()
+
+    def conclude(self, failure: BaseException | None) -> dict[str, Any]:
+        """Saves, and then returns the summary or raises the first failure."""
+        failure = self._save(failure)
+        summary = self.summarise(failure)
+        if failure:
+            raise failure
+        if self._writer:
+            _say_how_it_went(summary, self._writer)
+        return summary
+
+    def abandon(self, stuck: RunFailed) -> None:
+        """Saves from another thread, for an inline env that will never let the run's own go on."""
+        self.summarise(self._save(stuck))
+        log.error(str(stuck))
+        if self._on_main_thread:  # or else the process is doing more than this run
+            os._exit(1)
+
+    def summarise(self, failure: BaseException | None = None, test: dict[str, Any] | None = None) -> dict[str, Any]:
+        """Returns the summary, which rank 0 also writes."""
+        steps, writer = self._trainer.gradient_steps, self._writer
+        updates = self._trainer.feed.updates(self._progress.version, steps)
+        summary = self._progress.summary() | {"updates": updates, "gradient_steps": steps}
+        summary |= {"test": test} if test else {}
+        summary |= {"stop_reason": "error", "error": str(failure) or type(failure).__name__} if failure else {}
+        if writer:
+            summary |= writer.bottleneck.summary() | {"best_checkpoint": writer.saver.best and writer.saver.best.name}
+            writer.note("summary.json", summary)
+        return summary
+
+    def _save(self, failure: BaseException | None) -> BaseException | None:
+        """Returns the first failure, which may be that of the saving."""
+        if not (writer := self._writer):
+            return failure
+        writer.display.close()
+        writer.saver.wait()
+        # Weights that give gradients which are not finite do not replace good ones.
+        spoiled = isinstance(failure, Diverged) and checkpoints.listed(writer.folder.path)
+        if self._progress.env_steps:
+            try:
+                writer.saver.save_peak_now() if spoiled else self._checkpointer.save_last()
+            except RunFailed as error:
+                if failure:
+                    log.warning(str(error))
+                return failure or error
+        return failure
+
+
+def _say_how_it_went(summary: dict[str, Any], writer: RunWriter) -> None:
+    score = "" if summary["mean_return_100"] is None else f", mean return {number(summary['mean_return_100'])}"
+    log.info(
+        f"stopped ({summary['stop_reason']}): {summary['env_steps']:,} steps in {summary['train_seconds']:.1f} s, "
+        f"{summary['steps_per_second']:,.0f} steps/s{score}. Saved in {writer.folder.path}"
+    )
+    if writer.bottleneck.part:
+        log.info(str(writer.bottleneck))

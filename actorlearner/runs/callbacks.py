@@ -1,0 +1,106 @@
+"""The hook that calls the user's callbacks, and the `run` with which they steer it."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from actorlearner import imports
+from actorlearner.envs import calls
+from actorlearner.envs.calls import EnvCall
+from actorlearner.policy.policy import Policy
+from actorlearner.runs.checkpointing import Checkpointer
+from actorlearner.runs.hooks import Hook
+from actorlearner.runs.progress import Progress
+from actorlearner.runs.reporting import Reporter
+from actorlearner.runs.writer import RunWriter
+from actorlearner.trainer import Trainer
+
+
+class Run:
+    """Lets a callback steer the run. It is given to a callback that has a parameter named `run`."""
+
+    def __init__(self, progress: Progress, trainer: Trainer, checkpointer: Checkpointer, writer: RunWriter) -> None:
+        self._progress = progress
+        self._trainer = trainer
+        self._checkpointer = checkpointer
+        self._writer = writer
+        self._copy: tuple[int, Policy] | None = None
+
+    @property
+    def run_dir(self) -> Path:
+        return self._writer.folder.path
+
+    @property
+    def policy(self) -> Policy:
+        """Returns a copy of the present policy, on the CPU."""
+        if self._copy is None or self._copy[0] != self._progress.version:
+            self._copy = self._progress.version, self._trainer.policy_copy()
+        return self._copy[1]
+
+    def call_envs(self, method: str, /, *args: Any, **kwargs: Any) -> None:
+        """Has a method called on every training env, and on those that are made later. It does not wait for that."""
+        self._progress.env_calls += (calls.encode(method, args, kwargs),)
+
+    def log(self, name: str, value: Any) -> None:
+        """Adds a number to this report, or puts text, an image or a Matplotlib figure in TensorBoard."""
+        self._writer.log(name, value, self._progress.env_steps)
+
+    def save(self) -> Path:
+        """Saves a checkpoint that is never deleted, and returns its path."""
+        return self._checkpointer.save_and_keep()
+
+
+class Callbacks(Hook):
+    """Gives each new row to the user's callbacks on rank 0, and tells every rank what they have decided."""
+
+    def __init__(
+        self,
+        callbacks: Sequence[Callable[..., object]],
+        run: Run | None,
+        reporter: Reporter,
+        send_calls: Callable[[tuple[EnvCall, ...]], None],
+    ) -> None:
+        """Only rank 0 has a `run`. `send_calls` takes all the calls to this rank's envs so far."""
+        self._callbacks = [(each, {"run": run} if "run" in imports.parameters(each) else {}) for each in callbacks]
+        self._reporter = reporter
+        self._progress = reporter.progress
+        self._group = reporter.group
+        self._send_calls = send_calls
+        self._seen = reporter.env_steps
+        self._sent = len(self._progress.env_calls)
+        reporter.holds_rows = any(extra for _, extra in self._callbacks)
+
+    def run(self, due: bool) -> None:
+        if self._reporter.env_steps <= self._seen:
+            return
+        progress = self._progress
+        stops, new = self._group.gather([self._call(), progress.env_calls[self._sent :]])[0]
+        if new:
+            progress.env_calls = (*progress.env_calls[: self._sent], *new)
+            self._sent = len(progress.env_calls)
+            self._send_calls(progress.env_calls)
+        if stops:
+            progress.stop("callback")
+
+    def finish(self) -> None:
+        if self._reporter.env_steps > self._seen:
+            self._call()
+
+    def _call(self) -> bool:
+        """Calls them, and says whether one wants the run to stop."""
+        self._seen = self._reporter.env_steps
+        row = self._reporter.row
+        try:
+            with self._group.without_timeout():
+                answers = [callback(dict(row), **extra) for callback, extra in self._callbacks if row]
+        finally:
+            self._reporter.release_row()
+        return any(map(_is_false, answers))
+
+
+def _is_false(answer: Any) -> bool:
+    """Says whether an answer is False as Python, NumPy or torch has it. None and 0 are not."""
+    is_boolean = isinstance(answer, bool) or str(getattr(answer, "dtype", "")) in ("bool", "torch.bool")
+    return is_boolean and np.prod(getattr(answer, "shape", ())) == 1 and not answer
