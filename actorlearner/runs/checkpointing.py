@@ -58,6 +58,8 @@ class Checkpointer:
 class Checkpointing(Hook):
     """Saves by the clock and at each --checkpoint-epoch."""
 
+    key = "checkpoint"
+
     def __init__(self, checkpointer: Checkpointer, reporter: Reporter) -> None:
         self._checkpointer = checkpointer
         self._reporter = reporter

@@ -22,6 +22,8 @@ class Scorer(Protocol):
 class Evaluation(Hook):
     """Runs on rank 0 alone. `state` returns the run's state without its replay buffer."""
 
+    key = "evaluation"
+
     def __init__(
         self, scorer: Scorer, reporter: Reporter, state: Callable[[], dict[str, Any]], writer: RunWriter
     ) -> None:

@@ -14,6 +14,8 @@ log = logging.getLogger(__name__)
 class Hook:
     """Does nothing. A hook that talks to other ranks must be in the same place in every rank's list."""
 
+    key: str  # names the hook to the other ranks; no two hooks of a rank share one
+
     def is_due(self) -> bool:
         """Says by this rank's clock whether it is time. Rank 0's answer is what `run` is given on every rank."""
         return False
@@ -30,7 +32,9 @@ class Hook:
 
 class Hooks:
     def __init__(self, hooks: Sequence[Hook]) -> None:
-        self._hooks = {type(hook).__name__: hook for hook in hooks}
+        self._hooks = {hook.key: hook for hook in hooks}
+        if len(self._hooks) < len(hooks):
+            raise ValueError(f"two hooks share a key: {[hook.key for hook in hooks]}.")
 
     def due(self) -> list[str]:
         return [name for name, hook in self._hooks.items() if hook.is_due()]
@@ -49,6 +53,8 @@ class Hooks:
 
 
 class Profiling(Hook):
+    key = "profile"
+
     def __init__(self, profile: Profile, progress: Progress) -> None:
         self._profile = profile
         self._progress = progress
@@ -60,6 +66,8 @@ class Profiling(Hook):
 
 class WaitingNotice(Hook):
     """Says what the learner waits for when no batch comes, at intervals that double."""
+
+    key = "waiting"
 
     def __init__(self, actors: Callable[[], int]) -> None:
         self._actors = actors

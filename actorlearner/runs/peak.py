@@ -31,6 +31,8 @@ class PeakKeeper(Hook):
     episodes has ended, and actors have played with its weights.
     """
 
+    key = "peak"
+
     def __init__(self, progress: Progress, state: Callable[[], dict[str, Any]], writer: RunWriter) -> None:
         self._progress = progress
         self._state = state

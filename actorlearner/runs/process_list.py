@@ -14,6 +14,8 @@ _GATHER_SECONDS = 0.5
 class ProcessList(Hook):
     """Lists the ranks and every rank's local actors. All ranks make one together, and only rank 0 has a `writer`."""
 
+    key = "processes"
+
     def __init__(self, group: Group, ranks: list[int], writer: RunWriter | None) -> None:
         self._group = group
         self._fixed = {"learner": os.getpid()} | ({"ranks": ranks} if group.size > 1 else {})

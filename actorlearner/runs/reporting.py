@@ -25,6 +25,8 @@ class Traffic(Protocol):
 class Reporter(Hook):
     """Gathers the ranks' figures into a row of metrics.jsonl. Only rank 0 has a `writer`."""
 
+    key = "report"
+
     def __init__(self, progress: Progress, trainer: Trainer, source: Traffic, writer: RunWriter | None) -> None:
         self.env_steps = progress.env_steps  # at the last report
         self.row: dict[str, float] = {}  # the last that was written
