@@ -147,7 +147,7 @@ class Algorithm(ABC):
 
     def add_optimiser(self, *trained: nn.Module | Tensor, **options: Any) -> Optimiser:
         """Returns an optimiser that takes these over from the main one. `options` replace the run's, such as lr."""
-        parameters = []
+        parameters: list[Tensor] = []
         for each in trained:
             move(each, self.policy.device)
             parameters += list(each.parameters()) if isinstance(each, nn.Module) else [each]

@@ -109,13 +109,14 @@ class RankHooks:
     def in_order(self, source: Source, callbacks: Sequence[Callback]) -> Hooks:
         progress, trainer, writer, checkpointer = self._progress, self._trainer, self._writer, self.checkpointer
         reporter = Reporter(progress, trainer, source, writer)
+        run = Run(progress, trainer, checkpointer, writer) if writer else None
         hooks = [
             self._evaluator and writer and Evaluation(self._evaluator, reporter, checkpointer.light_state, writer),
             self.process_list,
             reporter,
             self.peak,
             Checkpointing(checkpointer, reporter),
-            Callbacks(callbacks, writer and Run(progress, trainer, checkpointer, writer), reporter, source.call_envs),
+            Callbacks(callbacks, run, reporter, source.call_envs),
             Profiling(self._profile, progress),
             WaitingNotice(lambda: source.actors),
         ]

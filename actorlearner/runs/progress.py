@@ -54,7 +54,7 @@ class Progress:
         self.version: int = saved.get("version", 0)  # batches learned from
         self.episodes = Episodes(config.episode_window, saved.get("episodes"))
         self.max_lag: int = saved.get("max_policy_lag", 0)
-        self.env_calls: tuple[EnvCall, ...] = tuple({**call, "restored": True} for call in saved.get("env_calls", ()))
+        self.env_calls: tuple[EnvCall, ...] = tuple(call | {"restored": True} for call in saved.get("env_calls", ()))
         self.stop_reason = self._goal_reached()
         self.signal = 0
         self.clock = Clock(saved.get("seconds", 0.0))
