@@ -48,6 +48,12 @@ class Toy(gym.Env):
         return {}
 
 
+class Steered(Toy):
+    """Takes a continuous action."""
+
+    action_space = box(1, low=-1, high=1)
+
+
 class Counting(Toy):
     """Shows (episode, step)."""
 

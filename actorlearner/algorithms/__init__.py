@@ -7,7 +7,8 @@ from actorlearner.algorithms.base import Algorithm, Task
 from actorlearner.algorithms.dqn import DQN
 from actorlearner.algorithms.impala import IMPALA
 from actorlearner.algorithms.ppo import PPO
+from actorlearner.algorithms.sac import SAC
 from actorlearner.config.schema import option
 from actorlearner.feeds.replay import ReplayFeed
 
-__all__ = ["A2C", "APPO", "DQN", "IMPALA", "PPO", "ActorCritic", "Algorithm", "ReplayFeed", "Task", "option"]
+__all__ = ["A2C", "APPO", "DQN", "IMPALA", "PPO", "SAC", "ActorCritic", "Algorithm", "ReplayFeed", "Task", "option"]

@@ -31,6 +31,7 @@ class Task:
     discrete: bool = False
     continuous: bool = False
     atari: bool = False
+    unbounded: bool = False  # a continuous action has an infinite bound
 
     def select(self, **tables: Mapping[str, Any]) -> dict[str, Any]:
         """Merges, in the order given, those of the tables always, grids, screens, continuous and atari that apply."""

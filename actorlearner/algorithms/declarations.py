@@ -38,3 +38,15 @@ class QLoss:
     duelling: bool
     target_period: int
     huber_delta: float | None = 1.0
+
+
+@dataclass(frozen=True)
+class SoftActorCriticLoss:
+    """Holds the settings of `SAC.take_steps`."""
+
+    gamma: float
+    pessimism: float
+    tau: float
+    policy_delay: int
+    wanted_entropy: float  # of a whole action
+    value_coef: float  # of the loss of the policy's own value output

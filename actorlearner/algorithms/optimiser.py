@@ -82,6 +82,7 @@ class Optimiser:
         self.scales_loss = scales_loss
         self.lr = config.lr
         self.updates = 0
+        self.only_own_gradients = False  # whether a backward pass may skip all other parameters
         if not self.parameters:
             raise UsageError("an optimiser was given nothing that requires gradients.")
         self._device = self.parameters[0].device
@@ -113,7 +114,8 @@ class Optimiser:
         """Steps on `loss`, this rank's term of a sum over ranks. Returns the gradient's norm before clipping."""
         for parameter in self.parameters:
             parameter.grad = None
-        (loss * self._counters[4] if self.scales_loss else loss).backward()
+        inputs = [p for p in self.parameters if p.requires_grad] if self.only_own_gradients else None
+        (loss * self._counters[4] if self.scales_loss else loss).backward(inputs=inputs or None)
         with torch.no_grad():
             if self.group.size > 1:
                 self._all_reduce_gradients()

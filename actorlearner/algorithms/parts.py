@@ -41,6 +41,8 @@ class Parts:
         main.group.broadcast_in_place([*self._parameters(), *(b for m in self.modules.values() for b in m.buffers())])
         others = {p for each in self.optimisers.values() if each is not main for p in each.parameters}
         main.parameters = [p for p in main.parameters if p not in others] + self._untrained()
+        for each in self.optimisers.values():  # one of torch's may count on the gradients that ours leave
+            each.only_own_gradients = len(self.optimisers) > 1 and not self._torch_optimisers
         for optimiser in self._torch_optimisers.values() if main.group.size > 1 else ():
             optimiser.register_step_pre_hook(self._average_gradients)
 

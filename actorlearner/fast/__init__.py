@@ -7,11 +7,11 @@ import numpy as np
 
 from actorlearner.acting import Acting
 from actorlearner.algorithms.base import Algorithm
-from actorlearner.algorithms.declarations import ActorCriticLoss, QLoss
+from actorlearner.algorithms.declarations import ActorCriticLoss, QLoss, SoftActorCriticLoss
 from actorlearner.algorithms.parts import Parts
 from actorlearner.config.schema import ComputeConfig
 from actorlearner.errors import UsageError
-from actorlearner.fast import modules, structs
+from actorlearner.fast import modules, squashed, structs
 from actorlearner.fast.acting import NativeActing, NativeSampling
 from actorlearner.fast.actor_critic import NativeActorCritic, NativeMinibatchLoss
 from actorlearner.fast.graphs import Graphed
@@ -19,12 +19,17 @@ from actorlearner.fast.native import binding
 from actorlearner.fast.native_optimiser import NativeStep
 from actorlearner.fast.optimiser import FunctionalRule
 from actorlearner.fast.q_learning import NativeQLearning
+from actorlearner.fast.soft_actor_critic import NativeSoftActorCritic
 from actorlearner.fast.updates import NativeUpdate
 from actorlearner.policy.acting import TorchActing
 from actorlearner.policy.policy import Policy
 
 # The native update for each kind of loss that an algorithm may declare.
-NATIVE_UPDATES: dict[type, type[NativeUpdate]] = {ActorCriticLoss: NativeActorCritic, QLoss: NativeQLearning}
+NATIVE_UPDATES: dict[type, type[NativeUpdate]] = {
+    ActorCriticLoss: NativeActorCritic,
+    QLoss: NativeQLearning,
+    SoftActorCriticLoss: NativeSoftActorCritic,
+}
 
 
 def is_for_the_kernels(algorithm: type[Algorithm], options: Mapping[str, Any]) -> bool:
@@ -91,7 +96,11 @@ def accelerate_actor(policy: Policy, config: ComputeConfig) -> None:
 
 def acting_for(policy: Policy, config: ComputeConfig, positions: np.ndarray, seed: int, deterministic: bool) -> Acting:
     """Returns the fastest way to act that suits the policy."""
-    if not config.fast or structs.head_obstacle(policy) or isinstance(kernels := binding.load(), str):
+    if not config.fast or isinstance(kernels := binding.load(), str):
+        return TorchActing(policy, positions, seed, deterministic)
+    if not squashed.obstacle(policy):
+        return squashed.NativeSquashedActing(kernels, policy, positions, seed, deterministic)
+    if structs.head_obstacle(policy):
         return TorchActing(policy, positions, seed, deterministic)
     kind = NativeSampling if structs.network_obstacle(policy) else NativeActing
     return kind(kernels, policy, positions, seed, deterministic)

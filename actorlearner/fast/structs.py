@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from actorlearner.fast.native.binding import CONSTANTS, STRUCTS, Struct
-from actorlearner.policy.heads import HEADS, LOG_STD_RANGE, Head
+from actorlearner.policy.heads import LOG_STD_RANGE, EpsilonGreedy, Head
 from actorlearner.policy.inputs import CLIP, Input, Normalised, OneHot
 from actorlearner.policy.network import Network
 from actorlearner.policy.policy import Policy
@@ -25,15 +25,16 @@ ACTIVATIONS = {
     nn.SiLU: "SILU",
     nn.LeakyReLU: "LEAKY_RELU",
 }
+_HEADS = (Head, EpsilonGreedy)  # that `head_struct` describes
 _EXACT_INTEGERS = 2**24  # in float32
 
 
-def head_obstacle(policy: Policy) -> str | None:
+def head_obstacle(policy: Policy, heads: tuple[type, ...] = _HEADS) -> str | None:
     """Returns why the kernels cannot score the policy's actions, if they cannot."""
-    return None if type(policy.head) in HEADS.values() else f"the kernels lack the head {type(policy.head).__name__}"
+    return None if type(policy.head) in heads else f"the kernels lack the head {type(policy.head).__name__}"
 
 
-def network_obstacle(policy: Policy) -> str | None:
+def network_obstacle(policy: Policy, heads: tuple[type, ...] = _HEADS) -> str | None:
     """Returns why the kernels cannot run the policy's network, if they cannot."""
     network: Any = policy.network
     if policy.device.type != "cpu":
@@ -46,7 +47,7 @@ def network_obstacle(policy: Policy) -> str | None:
         return "the MLP's layers have been replaced"
     if any(map(has_hooks, policy.modules())):
         return "the policy has hooks"
-    return head_obstacle(policy)
+    return head_obstacle(policy, heads)
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -9,12 +9,23 @@ import torch
 from torch import nn
 
 from actorlearner.algorithms.base import Algorithm, Metrics
+from actorlearner.algorithms.optimiser import Optimiser
 from actorlearner.fast import structs
 from actorlearner.fast.native.binding import Kernels
 from actorlearner.fast.native_optimiser import NativeOptimiser, RankSums, optimiser_obstacle
+from actorlearner.policy.policy import Policy
 
 log = logging.getLogger(__name__)
 _TOO_WIDE = 10**6
+
+
+def layers_obstacle(policy: Policy) -> str | None:
+    """Returns why an MLP is better trained in torch, if it is."""
+    if policy.precision != torch.float32:
+        return "the precision is not fp32"
+    if max(parameter.numel() for parameter in policy.network.parameters()) >= _TOO_WIDE:
+        return "a layer has a million weights, and torch's BLAS is as fast there"
+    return None
 
 
 class NativeUpdate(ABC):
@@ -36,12 +47,8 @@ class NativeUpdate(ABC):
     def obstacle(cls, algorithm: Algorithm) -> str | None:
         """Returns why the kernels cannot take the algorithm's updates, if they cannot."""
         policy, optimiser = algorithm.policy, algorithm.optimiser
-        if found := structs.network_obstacle(policy):
+        if found := structs.network_obstacle(policy) or layers_obstacle(policy):
             return found
-        if policy.precision != torch.float32:
-            return "the precision is not fp32"
-        if max(parameter.numel() for parameter in policy.network.parameters()) >= _TOO_WIDE:
-            return "a layer has a million weights, and torch's BLAS is as fast there"
         trained = [*policy.network.parameters(), *policy.head.parameters()]
         if set(trained) != set(optimiser.parameters) or not all(p.requires_grad for p in trained):
             return "a parameter is frozen"
@@ -75,8 +82,8 @@ class NativeUpdate(ABC):
         with self.sums.raising():
             return self.run(batch, self.algorithm.declared_loss(progress))
 
-    def count(self, norms: np.ndarray) -> None:
-        """Tells the optimiser of the steps that the kernels have taken. It raises if the run has diverged."""
-        optimiser = self.algorithm.optimiser
+    def count(self, norms: np.ndarray, optimiser: Optimiser | None = None) -> None:
+        """Tells an optimiser of the steps that the kernels have taken. It raises if the run has diverged."""
+        optimiser = optimiser or self.algorithm.optimiser
         optimiser.updates += len(norms)
         optimiser.count_steps(norms.tolist())

@@ -13,7 +13,9 @@ from actorlearner.config.schema import PolicyConfig
 from actorlearner.errors import UsageError
 from actorlearner.policy import transforms
 from actorlearner.policy.encoders import ENCODER_NAMES, IMAGE_ENCODERS
+from actorlearner.policy.heads import HEADS, Head
 from actorlearner.spaces import Spaces
+from actorlearner.spaces.actions import Actions
 from actorlearner.spaces.kinds import image_axes
 from actorlearner.spaces.observations import Leaf, SequenceLeaf
 
@@ -41,6 +43,8 @@ def understood(spaces: Spaces, config: PolicyConfig) -> Spaces:
     if not config.normalise_observations:  # then a module of the user's scales its own input, unless that is a screen
         own = [leaf for leaf in seen.leaves if _has_custom_reader(leaf, config) and not leaf.is_byte_screen]
         seen.leaves = [replace(leaf, raw=True) if leaf in own else leaf for leaf in seen.leaves]
+    if HEADS.get(str(config.distribution), Head).stays_in_bounds:
+        seen.actions = Actions(seen.action_space, config.input_rules, any_finite_bound=True)
     return seen
 
 

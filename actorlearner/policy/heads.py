@@ -6,7 +6,9 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
+from actorlearner.errors import UsageError
 from actorlearner.spaces.actions import Actions
 
 # The logit of an illegal action. It is finite, so that its probability times its logarithm is zero.
@@ -14,6 +16,7 @@ ILLEGAL = -1e30
 LOG_STD_RANGE = (-10.0, 2.0)
 LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
 LARGEST_OUTPUT = 1e15
+_LARGEST_SQUASHED = 0.999999  # an action is scored as if it were no nearer to a bound
 
 
 def bounded(outputs: Tensor) -> Tensor:
@@ -26,6 +29,7 @@ class Head(nn.Module):
 
     cells: Tensor | None
     real: Tensor
+    stays_in_bounds = False  # whether its continuous actions never leave -1 to 1
 
     def __init__(self, actions: Actions, log_std: float | None) -> None:
         super().__init__()
@@ -100,4 +104,53 @@ class EpsilonGreedy(Head):
         return self.explore(self.mode(outputs, mask), mask, epsilon, generator)
 
 
-HEADS = {"auto": Head, "epsilon_greedy": EpsilonGreedy}
+class SquashedGaussian(Head):
+    """Reads the outputs as the means and then the log standard deviations of a Gaussian, whose draws tanh squashes.
+
+    Its densities are those of actions from -1 to 1, so an entropy means the same whatever the env's bounds are.
+    """
+
+    stays_in_bounds = True
+
+    def __init__(self, actions: Actions, log_std: float) -> None:
+        super().__init__(actions, None)
+        if actions.sizes or actions.unbounded:
+            raise UsageError(f"a squashed Gaussian needs continuous actions with finite bounds, not {actions.space}.")
+        self.outputs = 2 * actions.continuous
+        self.log_std_offset = log_std
+
+    def reparameterised(self, outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns differentiable actions, [N, n], and their log-probabilities, given standard normal `noise` [n, N]."""
+        mean, log_std = self._gaussian(outputs)
+        unsquashed = mean + log_std.exp() * noise
+        return unsquashed.tanh().T, _squashed_log_density(unsquashed, noise, log_std)
+
+    def score(self, outputs: Tensor, actions: Mapping[str, Tensor], mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Returns the log-probability of `actions`, and an estimate of the entropy from one draw."""
+        mean, log_std = self._gaussian(outputs)
+        unsquashed = actions["continuous"].T.clamp(-_LARGEST_SQUASHED, _LARGEST_SQUASHED).atanh()
+        log_prob = _squashed_log_density(unsquashed, (unsquashed - mean) * (-log_std).exp(), log_std)
+        return log_prob, -self.reparameterised(outputs, torch.randn_like(mean))[1]
+
+    def mode(self, outputs: Tensor, mask: Tensor | None) -> dict[str, Tensor]:
+        return {"continuous": outputs[: self.actions.continuous].tanh().T}
+
+    def sample(
+        self, outputs: Tensor, mask: Tensor | None, epsilon: Tensor, generator: torch.Generator | None = None
+    ) -> dict[str, Tensor]:
+        mean, log_std = self._gaussian(outputs)
+        noise = torch.randn(mean.shape, generator=generator, device=mean.device)
+        return self.explore(self.mode(mean + log_std.exp() * noise, mask), mask, epsilon, generator)
+
+    def _gaussian(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_std = outputs.chunk(2)
+        return mean, (log_std + self.log_std_offset).clamp(*LOG_STD_RANGE)
+
+
+def _squashed_log_density(unsquashed: Tensor, noise: Tensor, log_std: Tensor) -> Tensor:
+    """Returns the log-density, [N], of the tanh of `unsquashed` [n, N], which is `noise` deviations from its mean."""
+    log_slope = 2 * (math.log(2) - unsquashed - functional.softplus(-2 * unsquashed))  # log(1 - tanh^2), kept finite
+    return (-0.5 * noise.square() - log_std - LOG_ROOT_2PI - log_slope).sum(0)
+
+
+HEADS: dict[str, type[Head]] = {"auto": Head, "epsilon_greedy": EpsilonGreedy, "squashed_gaussian": SquashedGaussian}

@@ -126,9 +126,16 @@ class Policy(nn.Module):
         successors = torch.cat([outputs.values[1:], values[None, :width]])
         return successors.index_put_(tuple(batch.final_index.T), values[width:])
 
-    def new_encoder(self) -> "Encoder":
-        """Builds another encoder like the policy's, with new weights and no core."""
-        return Encoder(self, Tower(self.leaves, replace(self.blueprint.config, core="none")))
+    def new_encoder(self, bare: bool = False) -> "Encoder":
+        """Builds another encoder like the policy's, with new weights and no core.
+
+        If that would be one MLP, a `bare` encoder leaves its layers out, and only normalises and joins the inputs.
+        """
+        config = replace(self.blueprint.config, core="none")
+        tower = Tower(self.leaves, config)
+        if bare and [branch.kind for branch in tower.branches] == ["mlp"]:
+            tower = Tower(self.leaves, replace(config, hidden=()))
+        return Encoder(self, tower)
 
     def _flattened(self, obs: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], tuple[int, ...]]:
         first = obs[self.leaves[0].key]

@@ -10,10 +10,15 @@ from actorlearner.errors import EnvFault, UsageError
 from actorlearner.spaces.conversion import as_array
 from actorlearner.spaces.description import HUGE, RULES, Path, spell, walk
 
+_INFINITE = 1e30  # envs also write the largest float for a bound that they lack
+
 
 class Actions:
-    def __init__(self, space: Space, rules: int = RULES) -> None:
+    def __init__(self, space: Space, rules: int = RULES, any_finite_bound: bool = False) -> None:
+        """Takes a huge bound for none, unless `any_finite_bound` is to count."""
         self.space = space
+        self.unbounded = False  # whether a continuous value has an infinite bound
+        self._any_finite_bound = any_finite_bound
         self.sizes: list[int] = []  # of each discrete choice
         self.continuous = 0
         self.columns: dict[Path, slice] = {}  # of each part, in `discrete` or in `continuous`
@@ -50,8 +55,11 @@ class Actions:
         high = box.high.astype(float)
         start = np.clip(0.0, low, high)
         reach = np.maximum(np.abs(low), np.abs(high))
+        self.unbounded |= bool((reach >= _INFINITE).any())
         with np.errstate(invalid="ignore", over="ignore"):
-            if rules == 1:
+            if self._any_finite_bound:
+                bounded = reach < _INFINITE
+            elif rules == 1:
                 bounded = reach < 1e9
             else:
                 bounded = reach < np.maximum(HUGE, 1000 * np.abs(start))  # 1e6 to 2e6 is far from zero, but real

@@ -24,13 +24,9 @@ cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA de
 
 
 def options_for(algo):
-    if algo == "dqn":
-        return {
-            "env": partial(toys.Sampled, NESTED, ACTIONS["multi-discrete"]),
-            "algo": algo,
-            **REPLAY,
-            "replay_start": 1,
-        }
+    if actions := {"dqn": "multi-discrete", "sac": "whole box"}.get(algo):
+        replay = REPLAY | {"replay_start": 1, "updates_per_step": 1 / 16}
+        return {"env": partial(toys.Sampled, NESTED, ACTIONS[actions]), "algo": algo, **replay}
     shift = {"random_shift": 2} if "ppo" in algo else {}
     return {"env": partial(toys.Sampled, NESTED, ACTIONS["mixed"]), "algo": algo, "core": "lstm", **shift}
 

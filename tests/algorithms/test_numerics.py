@@ -75,8 +75,9 @@ def test_bad_numbers_from_an_env_are_named_and_left_out(train, messages, algo, a
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("algo", BUILT_IN)
 def test_mixed_precision_trains(train, algo, precision):
-    options = REPLAY if algo == "dqn" else {"core": "lstm"}
-    result = train(env=partial(toys.Sampled, NESTED), algo=algo, precision=precision, **BRIEF, **options)
+    options = REPLAY | {"updates_per_step": 1 / 16} if BUILT_IN[algo].replays else {"core": "lstm"}
+    env = toys.Steered if algo == "sac" else partial(toys.Sampled, NESTED)
+    result = train(env=env, algo=algo, precision=precision, **BRIEF, **options)
     last = metrics(result.run_dir)[-1]
     assert finite(result.run_dir)
     assert last["learner/skipped_updates"] < result.gradient_steps

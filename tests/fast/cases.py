@@ -56,6 +56,7 @@ def random_options(seed, heads=DISCRETE + CONTINUOUS):
     """Seeds 0 to 6 go through every head, activation and kind of observation."""
     rng, actions = np.random.default_rng(seed), heads[seed % len(heads)]
     logits = {0: 2, 1: 19, 2: 9, 3: 6, 6: 3}.get(seed % len(heads), 0) * pick(rng, 0, 1, 1)
+    logits *= not isinstance(actions, spaces.Box)
     return {
         "env": env_with(OBSERVATIONS[seed % len(OBSERVATIONS)], actions, logits),
         "activation": ACTIVATIONS[seed % len(ACTIVATIONS)],

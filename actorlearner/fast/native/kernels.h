@@ -213,6 +213,66 @@ typedef struct {
     double *figures;  // [batches, Q_FIGURES]
 } QUpdate;
 
+// An MLP that gives the means and the log standard deviations of a Gaussian, whose draws tanh squashes, and a value.
+typedef struct {
+    Inputs inputs;
+    Mlp mlp;
+    Size actions;
+    float log_std_offset;
+    float log_std_min;
+    float log_std_max;
+} SquashedPolicy;
+
+typedef struct {
+    SquashedPolicy policy;
+    Size slots;
+    bool deterministic;
+    const float *obs;      // [slots, policy.inputs.columns]
+    const float *epsilon;  // [slots] the chance of a uniformly random action
+    uint64_t *random;      // [1] the generator's state
+    float *actions;        // [slots, policy.actions]
+    float *log_prob;       // [slots]
+} SquashedAct;
+
+enum SoftFigure {
+    CRITIC_LOSS, CRITIC_MEAN, CRITIC_NORM,
+    SOFT_POLICY_LOSS, SOFT_VALUE_LOSS, SOFT_ENTROPY, LOG_TEMPERATURE, POLICY_NORM, SOFT_FIGURES
+};
+
+// One update of soft actor-critic on each of several sampled batches.
+typedef struct {
+    SquashedPolicy policy;
+    const Mlp *critics;      // [2] whose inputs are the policy's, and then the action
+    const Mlp *targets;      // [2]
+    bool layer_norm;         // in those four
+    float *log_temperature;  // [1]
+    Size log_temperature_at;
+    Optimiser optimiser;  // of the policy and the temperature
+    Optimiser critic_optimiser;
+    Size threads;
+    Size batches;
+    Size size;
+    Size steps;              // of the longest window
+    const float *obs;        // [batches * size, policy.inputs.columns]
+    const float *next_obs;   // [batches * size, policy.inputs.columns]
+    const float *actions;    // [batches * size, policy.actions]
+    const float *rewards;    // [steps, batches * size]
+    const bool *last;        // [steps, batches * size] true at a window's last step
+    const bool *terminated;  // [batches * size] at that step
+    const float *weights;    // [batches * size]
+    const float *noise;      // [batches, 2, policy.actions, size] for the actions at `next_obs`, and at `obs`
+    Size ranks;              // the loss is a mean over them
+    float gamma;
+    float pessimism;
+    float tau;
+    float wanted_entropy;
+    float value_coef;
+    Size updates;  // of the critics, before this call
+    Size policy_delay;
+    float *errors;    // [batches * size]
+    double *figures;  // [batches, SOFT_FIGURES]
+} SoftUpdate;
+
 // Clips a gradient that torch has computed, and applies it.
 typedef struct {
     Optimiser optimiser;
@@ -281,6 +341,8 @@ int draw(const Draw *call);
 int actor_critic_update(const ActorCriticUpdate *call);
 int minibatch_loss(const MinibatchLoss *call);
 int q_update(const QUpdate *call);
+int squashed_act(const SquashedAct *call);
+int soft_update(const SoftUpdate *call);
 int optimiser_step(const OptimiserStep *call);
 int encode_screens(const Encode *call);
 int encode_screens_backward(const EncodeBackward *call);

@@ -42,6 +42,13 @@ static bool mlp_fits(const Mlp *mlp, Size inputs, Size gradient_size) {
     return mlp->depth > 0 && inputs > 0;
 }
 
+static bool same_layers(const Mlp *a, const Mlp *b) {
+    if (a->depth != b->depth || a->activation != b->activation) return false;
+    for (Size n = 0; n < a->depth; n++)
+        if (a->layers[n].inputs != b->layers[n].inputs || a->layers[n].outputs != b->layers[n].outputs) return false;
+    return true;
+}
+
 static void backward_allocate(Backward *scratch, Arena *arena, Size widest) {
     scratch->gradients[0] = allocate_lines(arena, widest);
     scratch->gradients[1] = allocate_lines(arena, widest);

@@ -89,11 +89,7 @@ static void network_copy(const Network *to, const Network *from) {
 
 static bool same_shape(const Network *a, const Network *b) {
     if (a->tower_count != b->tower_count || a->inputs.columns != b->inputs.columns) return false;
-    for (Size t = 0; t < a->tower_count; t++) {
-        const Mlp *first = &a->towers[t], *second = &b->towers[t];
-        if (first->depth != second->depth || first->activation != second->activation) return false;
-        for (Size n = 0; n < first->depth; n++)
-            if (first->layers[n].inputs != second->layers[n].inputs) return false;
-    }
+    for (Size t = 0; t < a->tower_count; t++)
+        if (!same_layers(&a->towers[t], &b->towers[t])) return false;
     return true;
 }

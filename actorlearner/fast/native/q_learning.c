@@ -32,18 +32,9 @@ static void action_values(
     }
 }
 
-static float n_step_target(const QUpdate *call, Size n, float bootstrap) {
-    float target = 0, discount = 1;
-    for (Size step = 0, total = call->batches * call->size; step < call->steps; step++) {
-        target += discount * call->rewards[step * total + n];
-        discount *= call->gamma;
-        if (call->last[step * total + n]) break;
-    }
-    return call->terminated[n] ? target : target + discount * bootstrap;
-}
-
 static void q_targets(const QUpdate *call, QWorker *worker, Line targets, const Rows *rows) {
     const Head *head = &call->head;
+    const Windows windows = {call->batches * call->size, call->steps, call->rewards, call->last, call->terminated, call->gamma};
     Line best, bootstrap = {0};
     action_values(call, &call->target, call->next_obs, &worker->pass, worker->judged, rows);
     if (call->double_q) action_values(call, &call->network, call->next_obs, &worker->pass, worker->worth, rows);
@@ -53,7 +44,7 @@ static void q_targets(const QUpdate *call, QWorker *worker, Line targets, const 
         argmax(best, worker->worth + first, head->sizes[c], rows);
         for (Size r = 0; r < rows->width; r++) bootstrap[r] += worker->judged[first + (Size)best[r]][r];
     }
-    for (Size r = 0; r < rows->count; r++) targets[r] = n_step_target(call, rows->index[r], bootstrap[r]);
+    for (Size r = 0; r < rows->count; r++) targets[r] = n_step_target(&windows, rows->index[r], bootstrap[r]);
 }
 
 // Writes the errors and the gradient of the outputs, for a Huber loss on the worth of the actions that were taken.

@@ -30,3 +30,22 @@ static void estimate_returns(
         }
     }
 }
+
+// The rewards and ends of sampled windows of up to `steps` steps.
+typedef struct {
+    Size count, steps;
+    const float *rewards;    // [steps, count]
+    const bool *last;        // [steps, count]
+    const bool *terminated;  // [count]
+    float gamma;
+} Windows;
+
+static float n_step_target(const Windows *windows, Size n, float bootstrap) {
+    float target = 0, discount = 1;
+    for (Size step = 0; step < windows->steps; step++) {
+        target += discount * windows->rewards[step * windows->count + n];
+        discount *= windows->gamma;
+        if (windows->last[step * windows->count + n]) break;
+    }
+    return windows->terminated[n] ? target : target + discount * bootstrap;
+}

@@ -1,0 +1,162 @@
+"""Soft actor-critic (Haarnoja et al. 2018), with layer norm in the critics as in DroQ (Hiraoka et al. 2022)."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from copy import deepcopy
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from actorlearner.algorithms.base import Algorithm, Metrics, Task, shared_defaults
+from actorlearner.algorithms.declarations import SoftActorCriticLoss
+from actorlearner.algorithms.optimiser import Optimiser
+from actorlearner.config.schema import option
+from actorlearner.feeds.replay import ReplayFeed, Transitions
+from actorlearner.policy.encoders import ACTIVATIONS
+from actorlearner.policy.policy import Policy
+
+# The policy's value output learns the critics' value, for whoever inspects the policy. Adam moves the weights that only
+# this loss reaches at the full rate, while so small a share leaves the layers that it shares with the actions alone.
+_VALUE_COEF = 1e-4
+_HIDDEN = (128, 128)
+
+
+class Critics(nn.Module):
+    """Holds two MLPs that each value an action, and the encoder of observations that they share."""
+
+    def __init__(self, policy: Policy, layer_norm: bool) -> None:
+        super().__init__()
+        config = policy.blueprint.config
+        self.encoder = policy.new_encoder(bare=True)
+        hidden = config.hidden or _HIDDEN  # a policy may be linear, but such a critic always prefers a bound
+        widths = [self.encoder.num_features + policy.spaces.actions.continuous, *hidden]
+        self.twins = nn.ModuleList(_critic(widths, config.activation, layer_norm) for _ in range(2))
+
+    def forward(self, obs: Mapping[str, Tensor], actions: Tensor) -> Tensor:
+        """Returns both critics' values of `actions` [N, n], as [2, N]."""
+        inputs = torch.cat([self.encoder(obs), actions], 1)
+        return torch.stack([critic(inputs)[:, 0] for critic in self.twins])
+
+
+def _critic(widths: list[int], activation: str, layer_norm: bool) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(widths):
+        layers.append(nn.Linear(inputs, outputs))
+        if layer_norm:
+            layers.append(nn.LayerNorm(outputs, elementwise_affine=False))
+        layers.append(ACTIVATIONS[activation]())
+    return nn.Sequential(*layers, nn.Linear(widths[-1], 1))
+
+
+def cautious_value(values: Tensor, pessimism: float) -> Tensor:
+    """Returns a value between the mean of `values` [2, N] and their minimum (Moskovitz et al. 2021)."""
+    return values.mean(0) - pessimism * (values[0] - values[1]).abs() / 2
+
+
+class SAC(Algorithm):
+    feed = ReplayFeed
+    head = "squashed_gaussian"
+
+    class Options(Algorithm.Options):
+        critic_layer_norm: bool = option(True, "Normalise each hidden layer of the critics.", fixed=True)
+        pessimism: float = option(1.0, "1 takes the lower of the two critics, and 0 their mean.", least=0, most=1)
+        tau: float = option(0.005, "How far the target critics move to the critics at each update.", above=0, most=1)
+        policy_delay: int = option(1, "Updates of the critics for each one of the policy.", least=1)
+        initial_temperature: float = option(0.01, "The weight of the entropy, before it is tuned.", above=0)
+        target_entropy: float = option(-1.0, "The entropy that the temperature aims for, for each value of an action.")
+
+    @classmethod
+    def default_options(cls, task: Task) -> dict[str, Any]:
+        acting = {"steps": 100_000, "actors": 1, "envs_per_actor": 1, "rollout_length": 32, "episode_window": 10}
+        replay = {"replay_size": 1_000_000, "replay_start": 1_000, "updates_per_step": 1.0, "minibatch_size": 256}
+        network = {"hidden": _HIDDEN, "activation": "relu", "lr": 1e-3, "optimiser_eps": 1e-8, "max_grad_norm": None}
+        images = {"lr": 3e-4, "replay_size": 100_000, "updates_per_step": 0.5}
+        flat = acting | replay | network
+        return shared_defaults(task, flat, grids=flat | images, screens=flat | images)
+
+    @classmethod
+    def check_options(cls, options: Any, task: Task) -> Iterator[str]:
+        yield from super().check_options(options, task)
+        if task.discrete:
+            other = "ppo" if task.continuous else "dqn or --algo ppo"
+            yield f"{cls.__name__} needs continuous actions, but the env takes discrete ones. Use --algo {other}."
+        elif task.unbounded:
+            yield (
+                f"{cls.__name__} squashes its actions into their bounds, but the env's action space has an infinite "
+                "bound. Give its Box a finite low and high, or use --algo ppo."
+            )
+        if options.separate_critic:
+            yield f"{cls.__name__} always has critics of its own: drop --separate-critic."
+        if options.target_entropy >= math.log(2):
+            yield "--target-entropy must be below 0.69, which is the entropy of a uniformly random action."
+
+    def __init__(self, policy: Policy, optimiser: Optimiser, config: Any) -> None:
+        super().__init__(policy, optimiser, config)
+        self.critics = Critics(policy, config.critic_layer_norm)
+        self.target = deepcopy(self.critics).requires_grad_(False)
+        self.critic_optimiser = self.add_optimiser(self.critics)
+        self.log_temperature = nn.Parameter(torch.tensor(math.log(config.initial_temperature), device=policy.device))
+        self.wanted_entropy = config.target_entropy * policy.spaces.actions.continuous
+        policy.epsilon.fill_(1.0)  # actions are uniformly random until the first update
+
+    def declared_loss(self, progress: float) -> SoftActorCriticLoss:
+        """Has the native kernels run in place of `take_steps`. To change the maths, subclass it or use --no-fast."""
+        config = self.config
+        return SoftActorCriticLoss(
+            config.gamma, config.pessimism, config.tau, config.policy_delay, self.wanted_entropy, _VALUE_COEF
+        )
+
+    def update(self, batch: Iterable[Transitions], progress: float) -> Metrics:
+        metrics = self.take_steps(batch, progress)
+        if self.optimiser.updates:
+            self.policy.epsilon.zero_()
+        return metrics | {"learner/temperature": self.log_temperature.detach().exp()}
+
+    def take_steps(self, batch: Iterable[Transitions], progress: float) -> Metrics:
+        """Takes a gradient step on each sample, and returns the latest figures."""
+        metrics: Metrics = {}
+        for transitions in batch:
+            next_noise, noise = self.draw_noise(len(transitions.actions)).to(self.policy.device)
+            metrics |= self._train_critics(transitions, next_noise)
+            if self.critic_optimiser.updates % self.config.policy_delay == 0:
+                metrics |= self._train_policy(transitions, noise)
+            for slow, new in zip(self.target.parameters(), self.critics.parameters(), strict=True):
+                slow.lerp_(new.detach(), self.config.tau)
+        return metrics
+
+    def draw_noise(self, size: int) -> Tensor:
+        """Returns the standard normal numbers of one update, [2, n, size]: for the next actions, and the new ones."""
+        return torch.randn(2, self.policy.spaces.actions.continuous, size, generator=self.generator)
+
+    @torch.no_grad()
+    def targets(self, batch: Transitions, noise: Tensor) -> Tensor:
+        """Returns the n-step targets, [N], which bootstrap from the soft value of `next_obs`."""
+        head: Any = self.policy.head
+        actions, log_prob = head.reparameterised(self.policy.evaluate(batch.next_obs).flat.outputs, noise)
+        values = cautious_value(self.target(batch.next_obs, actions), self.config.pessimism)
+        return batch.targets(values - self.log_temperature.exp() * log_prob, self.config.gamma)
+
+    def _train_critics(self, batch: Transitions, noise: Tensor) -> Metrics:
+        targets = self.targets(batch, noise)
+        values = self.critics(batch.obs, batch.actions)
+        errors = values - targets
+        batch.errors.append(errors.detach().abs().mean(0))
+        loss = (errors.square() * batch.weights).mean()
+        metrics = self.gradient_step({"critic": loss}, optimiser=self.critic_optimiser)
+        return metrics | {"learner/mean_q": values.detach().mean()}
+
+    def _train_policy(self, batch: Transitions, noise: Tensor) -> Metrics:
+        head: Any = self.policy.head
+        outputs = self.policy.evaluate(batch.obs)
+        actions, log_prob = head.reparameterised(outputs.flat.outputs, noise)
+        values = cautious_value(self.critics(batch.obs, actions), self.config.pessimism)
+        entropy = -log_prob.detach().mean()
+        terms = {
+            "policy": (self.log_temperature.detach().exp() * log_prob - values).mean(),
+            "temperature": self.log_temperature * (entropy - self.wanted_entropy),
+            "value": (outputs.values - values.detach()).square().mean() / 2,
+        }
+        metrics = self.gradient_step(self.with_extra_losses(terms, batch, outputs), {"value": _VALUE_COEF})
+        return metrics | {"learner/entropy": entropy}
