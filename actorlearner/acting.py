@@ -1,11 +1,12 @@
 """What the collector asks of whatever chooses the actions. It imports no torch."""
 
 from collections.abc import Callable, Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
-from actorlearner.rollout import Rollout
+from actorlearner.rollout import Rollout, RolloutSpec
+from actorlearner.spaces import Spaces
 
 Arrays = dict[str, np.ndarray]
 
@@ -33,6 +34,25 @@ class Acting(Protocol):
 
     def finish(self, rollout: Rollout) -> None:
         """Fills in the log-probabilities of the actions since `begin`, which costs less than doing so at each step."""
+
+
+class Policies(Protocol):
+    """Stands for the learner's policies in an actor, wherever they run. Each is known by its name."""
+
+    fingerprint: str  # of the weights' layout, which the learner compares with its own
+    version: int  # how many batches the weights that act from now on have learned from, at least
+
+    def spaces(self, policy: str) -> Spaces:
+        """Returns the spaces that a policy was built for."""
+
+    def rollout_spec(self, policy: str, length: int, width: int) -> RolloutSpec:
+        """Describes a policy's rollouts."""
+
+    def acting(self, policy: str, slots: np.ndarray, seed: int) -> Acting:
+        """Returns what chooses a policy's actions for these slots of the learner's."""
+
+    def load(self, grant: Mapping[str, Any]) -> None:
+        """Moves on to the weights that a grant brings."""
 
 
 # Makes the `Acting` for these slots of the learner's, with this seed.

@@ -1,25 +1,22 @@
-"""The actor loop, and how an actor joins a learner."""
+"""The actor loop, and how an actor joins a learner. It imports torch only if the actor is to run a policy."""
 
 import logging
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from actorlearner import fast, hardware, processes
-from actorlearner.acting import Acting
+from actorlearner import processes
+from actorlearner.acting import Policies
 from actorlearner.collector import ActorIdentity, Collector
 from actorlearner.config import keywords, loading
-from actorlearner.config.schema import POLICY_REFERENCES, Config, PolicyConfig
+from actorlearner.config.schema import POLICY_REFERENCES, Config
 from actorlearner.envs.registration import Registration
 from actorlearner.errors import RunFailed
-from actorlearner.policy.blueprint import Blueprint
-from actorlearner.policy.policy import PRECISIONS, Policy
-from actorlearner.policy.weights import Weights, fixed_weights, synced_weights
+from actorlearner.rollout import POLICY
 from actorlearner.runs.profiles import Profile
 from actorlearner.transport.keys import Key
 from actorlearner.transport.link import Finished, Link, Lost
@@ -29,16 +26,14 @@ log = logging.getLogger(__name__)
 _IMPORTED = ("wrappers", *POLICY_REFERENCES, keywords.IMPORT)
 
 
-def act(link: Link, collector: Collector, weights: Weights, in_order: bool, compress: bool, profile: Profile) -> None:
+def act(link: Link, collector: Collector, policies: Policies, in_order: bool, compress: bool, profile: Profile) -> None:
     """Collects and sends rollouts. It ends by an exception, which the link raises when the learner has gone."""
-    version = 0
     while True:
         if grant := link.wait_for_credit(in_order):
-            weights.load(grant["weights"])
-            version = grant["version"]
+            policies.load(grant)
         collector.call_envs(link.env_calls)
-        profile.at(version)
-        rollout = collector.collect(version)
+        profile.at(policies.version)
+        rollout = collector.collect(policies.version)
         link.send(to_message(rollout, collector.spec, frames_once=compress), compress)
 
 
@@ -73,30 +68,20 @@ class Actor:
     def _stay(self, link: Link, welcome: Mapping[str, Any]) -> None:
         if self.allowed is not None:
             _check_imports([welcome["options"], welcome["blueprint"]], self.allowed)
-        config = Config.of(loading.restore(welcome["options"]) | dict(self.own))
-        turn = welcome["rank"] * config.actor.actors + welcome["id"]
-        device = hardware.device(config.actor.actor_device, "--actor-device", turn)
-        identity = ActorIdentity(
-            welcome["id"], welcome["rank"], str(device), welcome["start_version"], welcome["incarnation"]
-        )
         with ExitStack() as stack:
-            stack.enter_context(hardware.computing(config.actor.actor_threads))
+            config, policies, device = self._with_own_policies(welcome, stack)
+            identity = ActorIdentity(
+                welcome["id"], welcome["rank"], device, welcome["start_version"], welcome["incarnation"]
+            )
             name = f"{welcome['prefix']}actor-{identity.actor_id}"
             profile = stack.enter_context(closing(Profile(self.profile, name, config.run, identity.start_version)))
-            objects = {name: value for name, value in self.own.items() if name in PolicyConfig.__dataclass_fields__}
-            objects["orthogonal_init"] = False  # slow, and the learner's weights replace the result
-            policy = Policy(Blueprint.rebuild(welcome["blueprint"], objects)).to(device).eval().requires_grad_(False)
-            fixed_weights(policy).load(np.asarray(welcome["fixed"]))
-            sent = welcome["precision"]
-            own = hardware.precision(config.compute.precision, device) if sent == "bf16" else sent
-            policy.precision = PRECISIONS[own]
-            weights = synced_weights(policy, PRECISIONS[sent], cast=own == sent)
-            fast.accelerate_actor(policy, config.compute)
             if threading.current_thread() is threading.main_thread():  # or they are not this actor's alone
                 processes.seed_globals(identity.first_seed(config))
-            collector = stack.enter_context(closing(collector_for(policy, config, identity, link.beat)))
-            link.ready(collector.spaces.describe(), weights.fingerprint)
-            if difference := collector.spaces.differs_from(policy.spaces):
+            spec = policies.rollout_spec(POLICY, config.actor.rollout_length, config.actor.envs_per_actor)
+            collector = Collector(config, identity, spec, partial(policies.acting, POLICY), link.beat)
+            stack.callback(collector.close)
+            link.ready(collector.spaces.describe(), policies.fingerprint)
+            if difference := collector.spaces.differs_from(policies.spaces(POLICY)):
                 log.warning(f"this actor's env has {difference}")
                 link.wait_for_credit(in_order=True)  # the learner answers with its refusal
             if self.id is None:
@@ -104,7 +89,18 @@ class Actor:
             compress = config.cluster.compress == "on" or (
                 config.cluster.compress == "auto" and self.address.startswith("tcp")
             )
-            act(link, collector, weights, config.actor.lag != "free", compress, profile)
+            act(link, collector, policies, config.actor.lag != "free", compress, profile)
+
+    def _with_own_policies(self, welcome: Mapping[str, Any], stack: ExitStack) -> tuple[Config, Policies, str]:
+        """Returns the options, policies that run in this process, and their device."""
+        from actorlearner import hardware
+        from actorlearner.inference.local import LocalPolicies
+
+        config = Config.of(loading.restore(welcome["options"]) | dict(self.own))
+        turn = welcome["rank"] * config.actor.actors + welcome["id"]
+        device = hardware.device(config.actor.actor_device, "--actor-device", turn)
+        stack.enter_context(hardware.computing(config.actor.actor_threads))
+        return config, LocalPolicies(welcome, config, self.own, device), str(device)
 
 
 def _check_imports(value: Any, allowed: tuple[str, ...], named: bool = False) -> None:
@@ -119,21 +115,3 @@ def _check_imports(value: Any, allowed: tuple[str, ...], named: bool = False) ->
         raise RunFailed(
             f"the learner names {value}, which this actor would import. If you trust it, add --allow {where}."
         )
-
-
-def collector_for(
-    policy: Policy,
-    config: Config,
-    identity: ActorIdentity,
-    on_progress: Callable[[], None] = lambda: None,
-    deterministic: bool = False,
-) -> Collector:
-    """Opens an actor's envs, to be played by a local policy."""
-    actor = config.actor
-    total = max(1, actor.actors) * actor.envs_per_actor
-
-    def make_acting(slots: np.ndarray, seed: int) -> Acting:
-        return fast.acting_for(policy, config.compute, slots % total / max(total - 1, 1), seed, deterministic)
-
-    spec = policy.rollout_spec(actor.rollout_length, actor.envs_per_actor)
-    return Collector(config, identity, spec, make_acting, on_progress)

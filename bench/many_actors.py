@@ -19,10 +19,10 @@ from typing import Any
 
 from measure import ACTORLEARNER, HERE, megabytes, rate, reports
 
-from actorlearner.actor import collector_for
 from actorlearner.algorithms import IMPALA
 from actorlearner.collector import ActorIdentity
 from actorlearner.config import loading
+from actorlearner.inference.local import collector_for
 from actorlearner.launch.resolve import resolve
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.policy import Policy

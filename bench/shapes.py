@@ -16,10 +16,10 @@ import torch
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from actorlearner import fast, hardware
-from actorlearner.actor import collector_for
 from actorlearner.collector import ActorIdentity
 from actorlearner.config import loading
 from actorlearner.group import Group
+from actorlearner.inference.local import collector_for
 from actorlearner.launch.plan import Plan
 from actorlearner.launch.policies import first_policy
 from actorlearner.launch.resolve import resolve

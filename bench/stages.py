@@ -17,13 +17,13 @@ import torch
 import zmq
 
 from actorlearner import fast, hardware
-from actorlearner.actor import collector_for
 from actorlearner.cli import flags, train
 from actorlearner.collector import ActorIdentity
 from actorlearner.config import loading
 from actorlearner.config.schema import Config
 from actorlearner.feeds.replay import ReplayFeed
 from actorlearner.group import Group
+from actorlearner.inference.local import collector_for
 from actorlearner.launch.plan import Plan
 from actorlearner.launch.policies import first_policy
 from actorlearner.launch.resolve import resolve

@@ -4,10 +4,10 @@ from contextlib import closing
 
 import torch
 
-from actorlearner.actor import collector_for
 from actorlearner.collector import ActorIdentity
 from actorlearner.config import loading
 from actorlearner.group import Group
+from actorlearner.inference.local import collector_for
 from actorlearner.launch.plan import Plan
 from actorlearner.launch.policies import first_policy
 from actorlearner.launch.resolve import resolve

@@ -11,6 +11,7 @@ from actorlearner import processes
 from actorlearner.cli import flags, train
 from actorlearner.config import toml
 from actorlearner.errors import RunFailed, UsageError
+from actorlearner.launch.local import PRELOAD
 from actorlearner.launch.options import complete, gather
 from actorlearner.runs import files
 from actorlearner.runs.console import log, print_messages
@@ -28,7 +29,7 @@ def run(arguments: Namespace) -> int:
     out = _new_file(arguments.out)
     pinned = gather(None, flags.options_in(arguments), as_flags=True)
     given = gather(arguments.source, flags.options_in(arguments), as_flags=True)
-    processes.preload("actorlearner.launch.local.children", pristine=True)
+    processes.preload(PRELOAD, pristine=True)
     from actorlearner.launch.local.signals import Signals
     from actorlearner.tools.tuning import Sizing, Tuner, climb
 

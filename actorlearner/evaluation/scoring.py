@@ -12,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from actorlearner import processes
-from actorlearner.actor import collector_for
 from actorlearner.collector import ActorIdentity, Collector
 from actorlearner.config.schema import Config, EvalConfig
 from actorlearner.envs.backends import sharing_problem
 from actorlearner.errors import UsageError
 from actorlearner.evaluation.score import Score
+from actorlearner.inference.local import collector_for
 from actorlearner.policy.policy import Policy
 from actorlearner.runs.episodes import SUCCESS
 

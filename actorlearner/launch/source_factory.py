@@ -14,11 +14,12 @@ from typing import Any
 import torch
 
 from actorlearner import hardware, processes
-from actorlearner.actor import Actor, collector_for
+from actorlearner.actor import Actor
 from actorlearner.collector import ActorIdentity
 from actorlearner.config.schema import plain
 from actorlearner.envs.stalls import InlineGuard
 from actorlearner.errors import UsageError
+from actorlearner.inference.local import collector_for
 from actorlearner.launch.local.children import start_actor
 from actorlearner.launch.local.supervisor import Supervisor
 from actorlearner.launch.plan import Plan

@@ -1,0 +1,75 @@
+"""Runs policies in the process that needs their actions."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from actorlearner import fast, hardware
+from actorlearner.acting import Acting
+from actorlearner.collector import ActorIdentity, Collector
+from actorlearner.config.schema import Config, PolicyConfig
+from actorlearner.policy.blueprint import Blueprint
+from actorlearner.policy.policy import PRECISIONS, Policy
+from actorlearner.policy.weights import fixed_weights, synced_weights
+from actorlearner.rollout import POLICY, RolloutSpec
+from actorlearner.spaces import Spaces
+
+
+class LocalPolicies:
+    """Holds copies of a learner's policies, which are built from its welcome."""
+
+    def __init__(
+        self, welcome: Mapping[str, Any], config: Config, own: Mapping[str, Any], device: torch.device
+    ) -> None:
+        """`own` has the options that beat the welcome's, such as classes that cannot be imported."""
+        objects = {name: value for name, value in own.items() if name in PolicyConfig.__dataclass_fields__}
+        objects["orthogonal_init"] = False  # slow, and the learner's weights replace the result
+        policy = Policy(Blueprint.rebuild(welcome["blueprint"], objects)).to(device).eval().requires_grad_(False)
+        fixed_weights(policy).load(np.asarray(welcome["fixed"]))
+        sent = welcome["precision"]
+        used = hardware.precision(config.compute.precision, device) if sent == "bf16" else sent
+        policy.precision = PRECISIONS[used]
+        self._config = config
+        self._weights = synced_weights(policy, PRECISIONS[sent], cast=used == sent)
+        self.fingerprint = self._weights.fingerprint
+        self.version = -1
+        fast.accelerate_actor(policy, config.compute)
+        self.by_name = {POLICY: policy}
+
+    def spaces(self, policy: str) -> Spaces:
+        return self.by_name[policy].spaces
+
+    def rollout_spec(self, policy: str, length: int, width: int) -> RolloutSpec:
+        return self.by_name[policy].rollout_spec(length, width)
+
+    def acting(self, policy: str, slots: np.ndarray, seed: int) -> Acting:
+        return _acting(self.by_name[policy], self._config, False, slots, seed)
+
+    def load(self, grant: Mapping[str, Any]) -> None:
+        self._weights.load(grant["weights"])
+        self.version = grant["version"]
+
+
+def collector_for(
+    policy: Policy,
+    config: Config,
+    identity: ActorIdentity,
+    on_progress: Callable[[], None] = lambda: None,
+    deterministic: bool = False,
+) -> Collector:
+    """Opens an actor's envs, to be played by a local policy."""
+    spec = policy.rollout_spec(config.actor.rollout_length, config.actor.envs_per_actor)
+    return Collector(config, identity, spec, partial(_acting, policy, config, deterministic), on_progress)
+
+
+def positions(slots: np.ndarray, config: Config) -> np.ndarray:
+    """Returns where each slot lies among all of the learner's, from 0 to 1."""
+    total = max(1, config.actor.actors) * config.actor.envs_per_actor
+    return slots % total / max(total - 1, 1)
+
+
+def _acting(policy: Policy, config: Config, deterministic: bool, slots: np.ndarray, seed: int) -> Acting:
+    return fast.acting_for(policy, config.compute, positions(slots, config), seed, deterministic)
