@@ -27,6 +27,14 @@ def test_a_saved_run_loads_and_resumes(tmp_path, name):
     assert main(["train", str(run / "config.toml"), "--run-dir", str(tmp_path / "again")]) == 0
 
 
+@pytest.mark.parametrize(("name", "kept"), [("ppo", {"advantage_memory": 0}), ("dqn", {"huber_delta": 1.0})])
+def test_a_run_of_format_1_goes_on_with_the_loss_that_it_had(tmp_path, capsys, name, kept):
+    run = shutil.copytree(FIXTURES / "format-1" / name, tmp_path / "run")
+    assert main(["resume", str(run), "--steps", "128"]) == 0
+    assert kept.items() <= checkpoint(run)["options"].items()
+    assert "no effect" not in "".join(capsys.readouterr())
+
+
 def test_a_later_format_asks_for_an_upgrade(tmp_path):
     checkpoints.write(tmp_path / "later.pt", checkpoint(FIXTURES / "format-1/ppo") | {"format": 99})
     with pytest.raises(UsageError, match="Upgrade actorlearner"):

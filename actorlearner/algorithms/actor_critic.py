@@ -1,7 +1,7 @@
 """What all actor-critics share: targets, advantages, and the value and entropy terms."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 import torch
@@ -10,8 +10,10 @@ from torch import Tensor
 from actorlearner import returns
 from actorlearner.algorithms.base import Algorithm, Metrics, Task, annealed
 from actorlearner.algorithms.declarations import ActorCriticLoss
+from actorlearner.algorithms.optimiser import Optimiser
 from actorlearner.config.schema import option
 from actorlearner.policy.outputs import ScoredOutputs
+from actorlearner.policy.policy import Policy
 from actorlearner.rollout import Rollout
 
 _DIAGNOSTICS_PERIOD = 16
@@ -25,7 +27,10 @@ class ActorCritic(Algorithm):
         advantages: Literal["vtrace", "gae"] = option("vtrace", "How targets and advantages are estimated.")
         rho_max: float = option(1.0, "V-trace: the limit of importance weights.", above=0)
         c_max: float = option(1.0, "V-trace: the limit of trace coefficients.", above=0)
-        normalise_advantages: bool = option(True, "Standardise advantages within each gradient step.")
+        normalise_advantages: bool = option(True, "Centre each gradient step's advantages, and scale them.")
+        advantage_memory: int = option(
+            100, "Batches over which the advantages' variance is averaged; 0: each gradient step's own.", least=0
+        )
         advantage_floor: float = option(
             0.2, "Divide advantages by no less than this share of the targets' root mean square.", least=0
         )
@@ -33,7 +38,14 @@ class ActorCritic(Algorithm):
         entropy_coef: float = option(0.003, "Weight of the entropy bonus.", least=0)
         entropy_floor: float | None = option(None, "Anneal the entropy weight linearly to this.", least=0)
 
-    _updates_since_report = 0
+    def __init__(self, policy: Policy, optimiser: Optimiser, config: Any) -> None:
+        super().__init__(policy, optimiser, config)
+        self.steps_per_batch = 1
+        # The gradient steps so far, and the running variance of their advantages. Apple's GPUs have no float64.
+        dtype = torch.float32 if policy.device.type == "mps" else torch.float64
+        self._variance = torch.zeros(2, dtype=dtype, device=policy.device)
+        self._entropy_factor: Tensor | None = None
+        self._updates_since_report = 0
 
     @classmethod
     def check_options(cls, options: Any, task: Task) -> Iterator[str]:
@@ -57,7 +69,9 @@ class ActorCritic(Algorithm):
             rho_max=config.rho_max,
             c_max=config.c_max,
             normalise_advantages=config.normalise_advantages,
+            advantage_memory=config.advantage_memory,
             advantage_floor=config.advantage_floor,
+            variance=self._variance.cpu().numpy(),
             value_coef=config.value_coef,
             entropy_coef=annealed(config.entropy_coef, config.entropy_floor, progress),
         )
@@ -95,15 +109,31 @@ class ActorCritic(Algorithm):
         return weights / self.optimiser.all_reduce_sum(weights.sum()).clamp(min=1)
 
     def standardised(self, advantages: Tensor, targets: Tensor, shares: Tensor) -> Tensor:
-        """Standardises advantages. Once a task is solved they are noise, which the floor keeps from being scaled up."""
+        """Centres advantages and divides them by their running deviation, or by the floor if that is larger.
+
+        A batch's own deviation would scale down just the batches that hold a rare, large reward. Once a task is solved
+        the advantages are noise, which the floor keeps from being scaled up.
+        """
         if not self.config.normalise_advantages:
             return advantages
         all_reduce = self.optimiser.all_reduce_sum
         centred = advantages - all_reduce((advantages * shares).sum())
         squares = torch.stack([centred.square(), targets.square(), shares]).flatten(1)
         variance, size, inverse_count = all_reduce(squares @ shares.flatten())
-        variance = variance / (1 - inverse_count).clamp(min=0.5)
-        return centred / (torch.maximum(variance, self.config.advantage_floor**2 * size).sqrt() + 1e-8)
+        deviation = self._running_variance(variance / (1 - inverse_count).clamp(min=0.5)).sqrt() + 1e-8
+        divisor = torch.maximum(deviation, self.config.advantage_floor * size.sqrt() + 1e-8)
+        # An entropy bonus that kept its size while the floor shrank the advantages would undo a solved policy.
+        self._entropy_factor = (deviation / divisor).detach() if self.config.advantage_floor else None
+        return centred / divisor
+
+    @torch.no_grad()
+    def _running_variance(self, variance: Tensor) -> Tensor:
+        """Takes in one gradient step's variance, unless it is not finite, and returns the running one."""
+        steps, running = self._variance
+        memory = max(1, self.config.advantage_memory * self.steps_per_batch)
+        moved = torch.stack([steps + 1, running + (variance - running) / (steps + 1).clamp(max=memory)])
+        self._variance.copy_(torch.where(variance.isfinite(), moved, self._variance))
+        return self._variance[1].to(variance.dtype, copy=True)
 
     def step_on(
         self, losses: tuple[Tensor, ...], shares: Tensor, progress: float, batch: Any = None, outputs: Any = None
@@ -116,6 +146,9 @@ class ActorCritic(Algorithm):
         means = torch.stack(losses).flatten(1).mul(shares.flatten() * ranks if ranks > 1 else shares.flatten()).sum(1)
         terms = dict(zip(("policy", "value", "entropy"), means.unbind(), strict=True))
         entropy_coef = annealed(self.config.entropy_coef, self.config.entropy_floor, progress)
+        if (factor := self._entropy_factor) is not None:
+            # Only the gradient is scaled, so that the entropy is logged as it is.
+            terms["entropy"] = terms["entropy"].detach().lerp(terms["entropy"], factor)
         weights = {"value": self.config.value_coef, "entropy": -entropy_coef}
         batch, outputs = (batch, outputs) if batch is not None else vars(self).pop("_stepping_on", (None, None))
         terms = terms if outputs is None else self.with_extra_losses(terms, batch, outputs)
@@ -126,6 +159,13 @@ class ActorCritic(Algorithm):
     ) -> Metrics:
         """Is `step_on` as released subclasses call and override it."""
         return self.step_on((policy_loss, value_loss, entropy), shares, progress)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"advantage_variance": self._variance.tolist()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if "advantage_variance" in state:  # format 1 lacks it
+            self._variance.copy_(self._variance.new_tensor(state["advantage_variance"]))
 
     def after_report(self) -> None:
         self._updates_since_report = 0

@@ -1,6 +1,6 @@
 """Describes the built-in losses as plain data, so that something other than torch can compute them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,13 +15,12 @@ class ActorCriticLoss:
     rho_max: float
     c_max: float
     normalise_advantages: bool
+    advantage_memory: int
     advantage_floor: float
+    # The gradient steps so far and the running variance of their advantages, as float64. The update changes it.
+    variance: np.ndarray
     value_coef: float
     entropy_coef: float
-    # The gradient steps so far and the running variance of their advantages, as float64. The update changes it.
-    variance: np.ndarray = field(default_factory=lambda: np.zeros(2))
-    advantage_memory: float = 0  # in batches
-    floor_scales_entropy: bool = False
     clip: float | None = None
     value_clip: float | None = None
     kl_limit: float | None = None
@@ -37,7 +36,7 @@ class QLoss:
     double_q: bool
     duelling: bool
     target_period: int
-    huber_delta: float | None = 1.0
+    huber_delta: float | None
 
 
 @dataclass(frozen=True)

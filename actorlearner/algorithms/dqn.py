@@ -25,6 +25,13 @@ def spread_epsilons(policy: Policy, config: Any) -> None:
         policy.epsilon_range.copy_(torch.tensor([0.4, 0.4**8]))
 
 
+def q_loss(values: Tensor, targets: Tensor, huber_delta: float | None) -> Tensor:
+    """Returns half of each squared error, which is least at the targets' mean. Huber's loss leans to their median."""
+    if huber_delta is None:
+        return (values - targets).square() / 2
+    return functional.huber_loss(values, targets, reduction="none", delta=huber_delta)
+
+
 class DQN(Algorithm):
     feed = ReplayFeed
     head = "epsilon_greedy"
@@ -32,6 +39,9 @@ class DQN(Algorithm):
     class Options(Algorithm.Options):
         duelling: bool = option(True, "Learn a state value and advantages.", fixed=True)
         double_q: bool = option(True, "Choose the next action with the online network.")
+        huber_delta: float | None = option(
+            None, "Clip each error's gradient to this, which underrates rare rewards; none: the squared error.", above=0
+        )
         target_period: int = option(100, "Updates between copies to the target network.", least=1)
         exploration: Literal["schedule", "spread"] = option(
             "schedule", "One falling epsilon, or one for each env as in Ape-X."
@@ -48,7 +58,7 @@ class DQN(Algorithm):
         grids = {"steps": 1_000_000, "lr": 5e-4, "minibatch_size": 64, "replay_start": 5_000, "target_period": 250}
         screens = {"lr": 1e-4, "n_step": 3, "optimiser_eps": 1.5e-4, "max_grad_norm": 10.0, "minibatch_size": 64}
         screens |= {"replay_size": 500_000, "replay_start": 20_000, "target_period": 500, "epsilon_end": 0.01}
-        return shared_defaults(task, flat | network, grids=grids, screens=screens)
+        return shared_defaults(task, flat | network, grids=grids, screens=screens, atari={"huber_delta": 1.0})
 
     def __init__(self, policy: Policy, optimiser: Optimiser, config: Any) -> None:
         super().__init__(policy, optimiser, config)
@@ -60,7 +70,7 @@ class DQN(Algorithm):
     def declared_loss(self, progress: float) -> QLoss:
         """Has the native kernels run in place of `take_steps`. To change the maths, subclass it or use --no-fast."""
         config = self.config
-        return QLoss(config.gamma, config.double_q, config.duelling, config.target_period)
+        return QLoss(config.gamma, config.double_q, config.duelling, config.target_period, config.huber_delta)
 
     def update(self, batch: Iterable[Transitions], progress: float) -> Metrics:
         config, metrics = self.config, self.take_steps(batch, progress)
@@ -83,7 +93,7 @@ class DQN(Algorithm):
         targets = self.targets(batch)
         outputs = self.policy.evaluate(batch.obs)
         values = self._worth(outputs).gather(2, batch.actions.T[..., None]).sum((0, 2))
-        loss = (functional.huber_loss(values, targets, reduction="none") * batch.weights).mean()
+        loss = (q_loss(values, targets, self.config.huber_delta) * batch.weights).mean()
         batch.errors.append((values.detach() - targets).abs())
         metrics = self.gradient_step(self.with_extra_losses({"q": loss}, batch, outputs))
         return metrics | {"learner/mean_q": values.detach().mean()}

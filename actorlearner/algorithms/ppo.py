@@ -91,6 +91,7 @@ class PPO(ActorCritic):
             targets, advantages = self.estimate(batch, before, weighted=False)
         steps = torch.stack([batch.log_prob, before.values, targets, advantages, batch.counted]).flatten(1)
         count = self.minibatch_count(batch)
+        self.steps_per_batch = config.epochs * count
         # Only extra losses see a minibatch as a rollout, which takes time to gather.
         whole = None if type(self).extra_losses is Algorithm.extra_losses else self._as_columns(batch)
         taken: list[Metrics] = []

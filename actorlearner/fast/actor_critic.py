@@ -179,15 +179,14 @@ def _objective(head: Any, batch: Rollout, loss: ActorCriticLoss, minibatches: in
         advantage_floor=loss.advantage_floor,
         variance=loss.variance,
         variance_memory=max(1, loss.advantage_memory * loss.epochs * minibatches),
-        floor_scales_entropy=loss.floor_scales_entropy,
     )
 
 
 def _metrics(figures: np.ndarray, loss: ActorCriticLoss, minibatches: int) -> Metrics:
     """Returns the means over the gradient steps, under the names that the plain update gives them."""
-    policy, value, entropy, kl, clipped, bonus, norm = (figures.sum(0) / len(figures)).tolist()
+    policy, value, entropy, kl, clipped, norm = (figures.sum(0) / len(figures)).tolist()
     metrics: Metrics = {
-        "loss/total": policy + loss.value_coef * value - bonus,
+        "loss/total": policy + loss.value_coef * value - loss.entropy_coef * entropy,
         "loss/policy": policy,
         "loss/value": value,
         "loss/entropy": entropy,

@@ -9,11 +9,9 @@ from actorlearner.config.schema import AlgorithmConfig
 from actorlearner.moments import AllReduce, Moments
 from actorlearner.rollout import Rollout
 
-_CLIP = 10.0
-
 
 class RewardScaler:
-    """Clips, normalises and scales, in that order."""
+    """Clips, normalises and scales, in that order. Only the user's limits clip, so a rare reward keeps its weight."""
 
     def __init__(self, config: AlgorithmConfig, all_reduce: AllReduce) -> None:
         self._config = config
@@ -26,7 +24,7 @@ class RewardScaler:
         if self._config.normalise_rewards:
             # The mean has a share, so that returns which are large and all but equal are not blown up.
             spread = float(np.sqrt(self._moments.variance + (self._moments.mean / 3) ** 2 + 1e-16)[0])
-            reward = (reward / np.float32(spread)).clip(-_CLIP, _CLIP)
+            reward = reward / np.float32(spread)
         return reward * np.float32(self._config.reward_scale)
 
     def _clipped(self, reward: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ import numpy as np
 
 
 def from_format_1(state: dict[str, Any]) -> None:
-    """Moves the optimiser among the algorithm's parts, names the head, and makes replay's rewards raw."""
+    """Moves the optimiser among the parts, names the head and the loss's form, and makes replay's rewards raw."""
     options, old = state["options"], state.pop("optimiser")
     moments = {"exp_avg": "first", "exp_avg_sq": "second"} if old["first"] else {"square_avg": "second"}
     rule = {
@@ -15,6 +15,7 @@ def from_format_1(state: dict[str, Any]) -> None:
     }
     state["parts"] = {"optimiser": {"rule": rule} | {name: old[name] for name in ("counters", "updates", "scaled")}}
     options["input_rules"] = 1
+    options |= {"huber_delta": 1.0} if "target" in state["algorithm"] else {"advantage_memory": 0}
     for policy in state["policies"].values():
         blueprint = policy["blueprint"]
         blueprint["options"]["distribution"] = "epsilon_greedy" if blueprint.pop("greedy") else "auto"

@@ -52,6 +52,7 @@ def actor_critic_options(seed):
         "c_max": pick(rng, 0.9, 1.0),
         "normalise_advantages": pick(rng, False, True, True),
         "advantage_floor": pick(rng, 0.0, 2.0),
+        "advantage_memory": (0, 2, 100)[seed % 3],
         "value_coef": pick(rng, 0.2, 1.0),
         "entropy_coef": 0.2,
         "entropy_floor": pick(rng, None, 0.0),
@@ -114,7 +115,7 @@ def test_dqn_learns_as_in_plain_torch(kernels, seed):
     rng, options = np.random.default_rng([seed, 2]), random_options(seed, DISCRETE) | REPLAY
     options |= {name: pick(rng, False, True, True) for name in ("double_q", "duelling", "prioritised")}
     options |= {"envs_per_actor": 5, "rollout_length": 6, "updates_per_step": 0.1, "target_period": 2}
-    options |= {"minibatch_size": pick(rng, 1, 33, 100), "n_step": pick(rng, 1, 3)}
+    options |= {"minibatch_size": pick(rng, 1, 33, 100), "n_step": pick(rng, 1, 3), "huber_delta": pick(rng, None, 0.5)}
     options["separate_critic"] &= options["duelling"]
     plain, native = trained_alike(options, kernels)
     assert kernels.calls == ["QUpdate"] * 3

@@ -130,13 +130,12 @@ typedef struct {
     float entropy_coef;
     bool normalise_advantages;
     float advantage_floor;
-    double *variance;           // [2] the gradient steps so far, and the running variance of their advantages
-    double variance_memory;     // in gradient steps; at 1 each step takes its own variance
-    bool floor_scales_entropy;  // whether the entropy bonus shrinks as much as the floor shrinks the advantages
+    double *variance;        // [2] the gradient steps so far, and the running variance of their advantages
+    double variance_memory;  // in gradient steps; at 1 each step takes its own variance
 } Objective;
 
 // What is reported of each gradient step, and of each update.
-enum Figure { POLICY_LOSS, VALUE_LOSS, ENTROPY, APPROXIMATE_KL, CLIP_FRACTION, ENTROPY_BONUS, GRADIENT_NORM, FIGURES };
+enum Figure { POLICY_LOSS, VALUE_LOSS, ENTROPY, APPROXIMATE_KL, CLIP_FRACTION, GRADIENT_NORM, FIGURES };
 enum Summary { STEPS_TAKEN, EXPLAINED_VARIANCE, BEHAVIOUR_KL, SUMMARIES };
 
 typedef struct {

@@ -42,7 +42,7 @@ static bool measure_scaling(
     double spread = sqrt(running[1]) + 1e-8, divisor = sqrt(fmax(running[1], floor)) + 1e-8;
     scaling->centre = mean;
     scaling->factor = 1 / divisor;
-    if (o->floor_scales_entropy) scaling->entropy_coef *= spread / divisor;
+    scaling->entropy_coef *= spread / divisor;
     return true;
 }
 
@@ -84,7 +84,6 @@ static void policy_loss(
     head_backward(&o->head, score, o->mask, d_log_prob, d_entropy, dy, d_log_std, rows);
     figures[POLICY_LOSS] += loss;
     figures[ENTROPY] += entropy;
-    figures[ENTROPY_BONUS] += entropy_coef * entropy;
     figures[APPROXIMATE_KL] += kl;
     figures[CLIP_FRACTION] += clipped;
 }
