@@ -1,6 +1,6 @@
 """DQN (Mnih et al. 2015): double, duelling and n-step. An action of several parts is worth the sum of its parts."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
 from typing import Any, Literal
 
@@ -59,6 +59,12 @@ class DQN(Algorithm):
         screens = {"lr": 1e-4, "n_step": 3, "optimiser_eps": 1.5e-4, "max_grad_norm": 10.0, "minibatch_size": 64}
         screens |= {"replay_size": 500_000, "replay_start": 20_000, "target_period": 500, "epsilon_end": 0.01}
         return shared_defaults(task, flat | network, grids=grids, screens=screens, atari={"huber_delta": 1.0})
+
+    @classmethod
+    def check_options(cls, options: Any, task: Task) -> Iterator[str]:
+        yield from super().check_options(options, task)
+        if options.critic_only and not options.duelling:
+            yield f"{cls.__name__}'s only critic is its duelling state value: drop --critic-only or --no-duelling."
 
     def __init__(self, policy: Policy, optimiser: Optimiser, config: Any) -> None:
         super().__init__(policy, optimiser, config)

@@ -84,6 +84,9 @@ class PolicyConfig:
     core_size: int = option(128, "Width of the recurrent core.", least=1)
     core_layers: int = option(1, "Layers of the recurrent core.", least=1)
     separate_critic: bool = option(False, "Give the value function its own encoders and core.")
+    critic_only: tuple[str, ...] = option(
+        (), "Observation keys that only the critic sees; predict and exports do without them."
+    )
     orthogonal_init: bool = option(True, "Initialise the built-in layers orthogonally.")
     log_std_init: float = option(0.0, "Initial log standard deviation of continuous actions, whose range is -1 to 1.")
     distribution: Reference = option(

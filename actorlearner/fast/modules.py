@@ -101,6 +101,7 @@ class FastPolicy(Policy):
         return {
             key: Screens(obs[key], len(state), normalise, self.memory) if key in keys else normalise(obs[key])
             for key, normalise in self.input_of.items()
+            if key in obs
         }
 
     def autocast(self) -> AbstractContextManager:

@@ -23,7 +23,7 @@ class NativeQLearning(NativeUpdate):
 
     @classmethod
     def obstacle(cls, algorithm: Any) -> str | None:
-        if algorithm.policy.blueprint.config.separate_critic and not algorithm.declared_loss(0.0).duelling:
+        if getattr(algorithm.policy.network, "towers", [])[1:] and not algorithm.declared_loss(0.0).duelling:
             return "the separate critic is unused"  # and torch leaves unused weights alone, even with weight decay
         return super().obstacle(algorithm)
 

@@ -39,7 +39,7 @@ def network_obstacle(policy: Policy, heads: tuple[type, ...] = _HEADS) -> str | 
     network: Any = policy.network
     if policy.device.type != "cpu":
         return f"the network is on {policy.device.type}"
-    if not isinstance(network, Network) or [branch.kind for branch in _towers(network)[0].branches] != ["mlp"]:
+    if not isinstance(network, Network) or not all(map(_is_one_mlp, _towers(network))):
         return "the network is not a built-in MLP"
     if policy.state_size:
         return "the network has a recurrent core"
@@ -74,6 +74,10 @@ class Watch:
 
 def _towers(network: Any) -> list[Any]:
     return list(network.towers)
+
+
+def _is_one_mlp(tower: Any) -> bool:
+    return [branch.kind for branch in tower.branches] == ["mlp"] and not tower.mixer
 
 
 def _encoders(network: nn.Module) -> list[list[Any]]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from actorlearner.config.schema import PolicyConfig
-from actorlearner.errors import UsageError
+from actorlearner.errors import UsageError, suggestion
 from actorlearner.policy import transforms
 from actorlearner.policy.encoders import ENCODER_NAMES, IMAGE_ENCODERS
 from actorlearner.policy.heads import HEADS, Head
@@ -31,13 +32,15 @@ def understood(spaces: Spaces, config: PolicyConfig) -> Spaces:
 
     A leaf with an image's shape is one if the options need an image. A module of the user's always gets it as one.
     """
+    spaces = _with_critic_only(spaces, config.critic_only)
     seen = spaces.understood(config.input_rules, config.observation_kinds)
     works_on_images = any(not str(step).lower().startswith("stack=") for step in config.transforms)
     needs_image = works_on_images or config.frozen_encoder is not None or config.encoder in list(IMAGE_ENCODERS)
-    needs_image &= not any(leaf.axes for leaf in seen.leaves)
+    needs_image &= not any(leaf.axes for leaf in seen.actor_leaves)
     images = {}
     for leaf in filter(image_axes, spaces.leaves):
-        if needs_image or _has_custom_reader(leaf, config) or config.encoders.get(leaf.key) in list(IMAGE_ENCODERS):
+        has_image_encoder = config.encoders.get(leaf.key) in list(IMAGE_ENCODERS)
+        if (needs_image and not leaf.critic_only) or _has_custom_reader(leaf, config) or has_image_encoder:
             images[leaf.key] = "image"
     seen = spaces.understood(config.input_rules, images | config.observation_kinds)
     if not config.normalise_observations:  # then a module of the user's scales its own input, unless that is a screen
@@ -48,6 +51,19 @@ def understood(spaces: Spaces, config: PolicyConfig) -> Spaces:
     return seen
 
 
+def _with_critic_only(spaces: Spaces, keys: Sequence[str]) -> Spaces:
+    """Marks the leaves that `keys` name, and those nested under them."""
+    marked, known = copy(spaces), [leaf.key for leaf in spaces.leaves]
+    for key in keys:
+        if not (named := [each for each in known if f"{each}/".startswith(f"{key}/")]):
+            hint = suggestion(key, known)
+            raise UsageError(f"--critic-only names {key!r}, but the observation has {', '.join(known)}.{hint}")
+        marked.leaves = [replace(leaf, critic_only=True) if leaf.key in named else leaf for leaf in marked.leaves]
+    if not marked.actor_leaves:
+        raise UsageError("--critic-only names all of the observation, and leaves nothing to act on.")
+    return marked
+
+
 def _has_custom_reader(leaf: Leaf, config: PolicyConfig) -> bool:
     return config.policy is not None or config.encoders.get(leaf.key, config.encoder) not in ENCODER_NAMES
 
@@ -55,22 +71,27 @@ def _has_custom_reader(leaf: Leaf, config: PolicyConfig) -> bool:
 def explain(frontend: "Frontend", spaces: Spaces) -> Iterator[str]:
     """Yields lines that say how each observation key, after its transforms, and the action are understood."""
     for leaf in frontend.leaves:
-        yield f"{leaf.name}: {leaf.explain(frontend.normalise)}"
+        yield f"{leaf.name}: {leaf.explain(frontend.normalise)}" + ", for the critic only" * leaf.critic_only
     yield from spaces.actions.explain()
 
 
 class Frontend(nn.Module):
-    """Transforms the images or, where there are none, every leaf but sequences. `leaves` is what comes out."""
+    """Transforms the images or, where there are none, every leaf but sequences. `leaves` is what comes out.
+
+    Leaves that only the critic sees are never transformed, come last in `leaves`, and may be left out of `prepare`.
+    """
 
     def __init__(self, leaves: Sequence[Leaf], config: PolicyConfig, frozen: Callable[[Leaf], nn.Module] | None):
         super().__init__()
-        images = [leaf for leaf in leaves if leaf.axes]
+        leaves = sorted(leaves, key=lambda leaf: leaf.critic_only)
+        acted_on = [leaf for leaf in leaves if not leaf.critic_only]
+        images = [leaf for leaf in acted_on if leaf.axes]
         if frozen and not images:
             raise UsageError("--frozen-encoder turns images into features, but the observation has no image.")
         self._raw = list(leaves)
         self.normalise = config.normalise_observations
         self.steps = [transforms.parse(reference) for reference in config.transforms]
-        changeable = images or [leaf for leaf in leaves if not isinstance(leaf, SequenceLeaf)]
+        changeable = images or [leaf for leaf in acted_on if not isinstance(leaf, SequenceLeaf)]
         self._changed = [leaf.key for leaf in changeable] if self.steps or frozen else []
         if self.steps and not changeable:
             raise UsageError("--transforms do not apply to a Sequence. For memory, use --core.")
@@ -95,10 +116,10 @@ class Frontend(nn.Module):
         """Returns what a rollout stores. `fresh` [N] says which observations are the first of their episode."""
         prepared = dict(obs)
         for leaf in self._raw:
-            if leaf.axes:
+            if leaf.axes and leaf.key in obs:
                 prepared[leaf.key] = _channels_last(obs[leaf.key], leaf.axes)
         for key in self._capped:
-            if (infinite := np.isinf(prepared[key])).any():
+            if key in obs and (infinite := np.isinf(prepared[key])).any():
                 prepared[key] = np.where(infinite, np.sign(prepared[key]) * _FAR, prepared[key])
         if not self._changed:
             return prepared, ()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -64,12 +65,15 @@ class Branch(nn.Module):
 class Tower(nn.Module):
     """Turns normalised observations into features."""
 
-    def __init__(self, leaves: list[Leaf], config: PolicyConfig) -> None:
+    def __init__(self, leaves: list[Leaf], config: PolicyConfig, features: int | None = None) -> None:
+        """Ends in `features` floats if that is given, and otherwise in as many as its encoders suggest."""
         super().__init__()
         branches = _branches(leaves, config)
         self.branches = nn.ModuleList(branches)
         # Without this layer, what one encoder sees could not change the meaning of what another sees.
         widths = [min(256, max(branch.features for branch in branches))] if len(branches) > 1 else []
+        if features and config.core == "none" and (widths or branches[0].features != features):
+            widths = [features]
         self.mixer = encoders.MLP(sum(b.features for b in branches), widths, encoders.ACTIVATIONS[config.activation])
         self.core = None
         if config.core != "none":
@@ -89,11 +93,19 @@ class Tower(nn.Module):
 
 
 class Network(nn.Module):
-    """Holds a tower, or one each for the actor and the critic, and the output layer."""
+    """Holds a tower, or one each for the actor and the critic, and the output layer.
+
+    Leaves that only the critic sees give it its own tower. Without them among the inputs only the actor's tower runs,
+    the values are NaN, and the critic's half of the state stays as it is.
+    """
 
     def __init__(self, leaves: list[Leaf], outputs: int, config: PolicyConfig) -> None:
         super().__init__()
-        towers = [Tower(leaves, config) for _ in range(1 + config.separate_critic)]
+        self._critic_keys = [leaf.key for leaf in leaves if leaf.critic_only]
+        chosen = {key: choice for key, choice in config.encoders.items() if key not in self._critic_keys}
+        towers = [Tower([leaf for leaf in leaves if not leaf.critic_only], replace(config, encoders=chosen))]
+        if config.separate_critic or self._critic_keys:
+            towers.append(Tower(leaves, config, towers[0].features))
         self.towers = nn.ModuleList(towers)
         self.output = nn.Linear(towers[0].features, outputs + 1)  # the last row is the value
         self.state_size = sum(tower.state_size for tower in towers)
@@ -105,19 +117,23 @@ class Network(nn.Module):
                 self.output.bias.zero_()
 
     def forward(self, inputs: Mapping[str, Tensor], state: Tensor, resets: Tensor | None) -> NetworkOutput:
-        states = state.tensor_split(len(self.towers), 1)
-        features, after = zip(
-            *(tower(inputs, s, resets) for tower, s in zip(self.towers, states, strict=True)), strict=True
-        )
+        states = list(state.tensor_split(len(self.towers), 1))
+        features = []
+        for index in range(len(self.towers) if all(key in inputs for key in self._critic_keys) else 1):
+            own, states[index] = self.towers[index](inputs, states[index], resets)
+            features.append(own)
         weight = self.output.weight
         bias = self.output.bias
         with _full_precision(weight):
-            if len(features) == 1:
+            if len(self.towers) == 1:
                 outputs, values = self.output(features[0].float()).T.contiguous().split(len(weight) - 1)
             else:
                 outputs = functional.linear(features[0].float(), weight[:-1], bias[:-1]).T.contiguous()
-                values = functional.linear(features[1].float(), weight[-1:], bias[-1:]).T
-        return outputs, values.squeeze(0), _joined(list(after)), features[0]
+                if features[1:]:
+                    values = functional.linear(features[1].float(), weight[-1:], bias[-1:]).T
+                else:
+                    values = torch.full_like(outputs[:1], torch.nan)
+        return outputs, values.squeeze(0), _joined(states), features[0]
 
 
 class CustomNetwork(nn.Module):
@@ -128,6 +144,11 @@ class CustomNetwork(nn.Module):
 
     def __init__(self, leaves: list[Leaf], outputs: int, config: PolicyConfig) -> None:
         super().__init__()
+        if hidden := [leaf.name for leaf in leaves if leaf.critic_only]:
+            raise UsageError(
+                f"a network given by --policy could act on {hidden[0]}, which is for the critic only. "
+                "Give your module as --encoder: the actor and the critic then get one each."
+            )
         self.own = CustomModule(config.policy, "policy", leaves, not leaves[0].path, outputs, **config.policy_kwargs)
         result = self.own.try_out()
         shapes = [tuple(getattr(part, "shape", ())) for part in (result if isinstance(result, tuple) else [result])]

@@ -81,7 +81,8 @@ class Policy(nn.Module):
     ) -> Output:
         """Runs `obs`, [T * B, ...] by key as the front end gives it, from `state` [B, S], with `resets` [T, B].
 
-        `network` stands in for the policy's own, as a target network does.
+        `network` stands in for the policy's own, as a target network does. Keys that only the critic sees may be left
+        out, and the values are then NaN.
         """
         with self.autocast():
             *results, features = (network or self.network)(self.normalised(obs, state), state, resets)
@@ -91,7 +92,7 @@ class Policy(nn.Module):
 
     def normalised(self, obs: Mapping[str, Tensor], state: Tensor) -> dict[str, Any]:
         """Returns the floats that the encoders take."""
-        return {key: normalise(obs[key]) for key, normalise in self.input_of.items()}
+        return {key: normalise(obs[key]) for key, normalise in self.input_of.items() if key in obs}
 
     def autocast(self) -> AbstractContextManager:
         return nullcontext() if self.precision == torch.float32 else torch.autocast(self.device.type, self.precision)
@@ -190,8 +191,9 @@ class Policy(nn.Module):
         """Returns a user's observations as a batch of leaves, and whether they were a batch."""
         spaces = self.spaces
         try:
-            batch = spaces.leaves[0].batch_of(spaces.leaves[0].pick(obs))
-            raw = {leaf.key: _checked(leaf, obs, batch) for leaf in spaces.leaves}
+            leaves = spaces.actor_leaves
+            batch = leaves[0].batch_of(leaves[0].pick(obs))
+            raw = {leaf.key: _checked(leaf, obs, batch) for leaf in leaves}
             if masks is None and spaces.mask == "observation":
                 masks = obs[MASK]
             if masks is not None:

@@ -48,6 +48,11 @@ class Spaces:
         return seen
 
     @property
+    def actor_leaves(self) -> list[Leaf]:
+        """Returns the leaves that actions are chosen from."""
+        return [leaf for leaf in self.leaves if not leaf.critic_only]
+
+    @property
     def mask_leaves(self) -> list[Leaf]:
         return [Leaf(MASK, (sum(self.actions.sizes),), np.dtype(bool))] if self.mask else []
 

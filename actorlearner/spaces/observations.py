@@ -40,6 +40,7 @@ class Leaf:
     high: Any = field(default=math.inf, compare=False)
     raw: bool = False  # whether its values are to reach the network as they are
     rules: int = RULES
+    critic_only: bool = False  # whether the choice of actions must do without it
 
     @property
     def name(self) -> str:

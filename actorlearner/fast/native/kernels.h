@@ -46,6 +46,7 @@ typedef struct {
 } Mlp;
 
 // The towers' outputs, one after the other, are the logits, the means and the value.
+// The first of two towers may take only the first features: the rest are for the critic alone.
 typedef struct {
     Inputs inputs;
     Size tower_count;

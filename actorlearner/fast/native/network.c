@@ -31,8 +31,11 @@ static bool network_fits(const Network *network, const Head *head, Size gradient
     const Inputs *inputs = &network->inputs;
     Size last = network->tower_count - 1;
     if (last < 0 || last > 1 || !all_below(inputs->source, inputs->features, 1, inputs->columns)) return false;
-    for (Size t = 0; t <= last; t++)
-        if (!mlp_fits(&network->towers[t], inputs->features, gradient_size)) return false;
+    for (Size t = 0; t <= last; t++) {
+        const Mlp *tower = &network->towers[t];
+        Size width = t < last && tower->depth > 0 ? least(tower->layers[0].inputs, inputs->features) : inputs->features;
+        if (!mlp_fits(tower, width, gradient_size)) return false;
+    }
     if (last && mlp_outputs(&network->towers[1]) != 1) return false;
     return first_output(network, last) + mlp_outputs(&network->towers[last]) == head_outputs(head) + 1;
 }
@@ -60,7 +63,9 @@ static void encode(const Inputs *inputs, const float *obs, Line *out, const Rows
 static void network_forward(const Network *network, int role, const float *obs, const Pass *pass, const Rows *rows) {
     for (Size t = 0; t < network->tower_count; t++) {
         if (!serves(network, t, role)) continue;
-        encode(&network->inputs, obs, pass->tapes[t], rows);
+        Inputs seen = network->inputs;
+        seen.features = network->towers[t].layers[0].inputs;
+        encode(&seen, obs, pass->tapes[t], rows);
         mlp_forward(&network->towers[t], pass->tapes[t], pass->outputs + first_output(network, t), rows);
     }
 }

@@ -28,12 +28,14 @@ def first_inputs(module: Standalone, count: int, rng: np.random.Generator) -> li
 
 def _observations(module: Standalone, count: int, rng: np.random.Generator) -> Any:
     parts = dict(walk(module.policy.observation_space))
-    return _nested((leaf.path, _sample(parts[leaf.path], leaf, count, rng)) for leaf in module.policy.spaces.leaves)
+    return _nested(
+        (leaf.path, _sample(parts[leaf.path], leaf, count, rng)) for leaf in module.policy.spaces.actor_leaves
+    )
 
 
 def _inputs(module: Standalone, obs: Any, count: int, rng: np.random.Generator) -> list[np.ndarray]:
     known = module.policy.spaces
-    inputs = [leaf.check(leaf.pick(obs), (count,)).astype(leaf.dtype) for leaf in known.leaves]
+    inputs = [leaf.check(leaf.pick(obs), (count,)).astype(leaf.dtype) for leaf in known.actor_leaves]
     if known.mask:
         inputs.append(rng.random((count, known.actions.logits)) < 0.5)
         for choice in known.actions.choices:
@@ -56,7 +58,7 @@ def compare(module: Standalone, run: Runner) -> tuple[float, int]:
             fresh = rng.random(count) < 0.2
             if step and module.state_size:
                 inputs[-1] = results[-1] * ~fresh[:, None]
-            mask = inputs[len(policy.spaces.leaves)] if policy.spaces.mask else None
+            mask = inputs[len(policy.spaces.actor_leaves)] if policy.spaces.mask else None
             actions, state = policy.predict(obs, state, fresh, True, mask)
             results = list(run(inputs))
             pairs = [(reduce(getitem, path, actions), got) for path, got in zip(module.parts, results, strict=False)]

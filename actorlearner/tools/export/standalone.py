@@ -26,13 +26,13 @@ class Standalone(nn.Module):
         super().__init__()
         self.policy = policy.eval()
         spaces = policy.spaces
-        blank = {leaf.key: np.zeros((1, *leaf.shape), leaf.dtype) for leaf in spaces.leaves}
+        blank = {leaf.key: np.zeros((1, *leaf.shape), leaf.dtype) for leaf in spaces.actor_leaves}
         stacks = policy.frontend.prepare(blank, (), np.ones(1, bool))[1]
         self._stacks = [stack.shape[1:] for stack in stacks]
         self.state_size = policy.state_size + sum(stack.size for stack in stacks) + bool(stacks)
-        self._leaves = [*spaces.leaves, *spaces.mask_leaves]
+        self._leaves = [*spaces.actor_leaves, *spaces.mask_leaves]
         self.parts = dict(walk(spaces.action_space, declared=True))
-        self.inputs = [_name("observation", leaf.path) for leaf in spaces.leaves] + [MASK] * bool(spaces.mask)
+        self.inputs = [_name("observation", leaf.path) for leaf in spaces.actor_leaves] + [MASK] * bool(spaces.mask)
         self.outputs = [_name("action", path) for path in self.parts]
         if self.state_size:
             self.inputs.append("state")
@@ -62,7 +62,7 @@ class Standalone(nn.Module):
             stacks.append(torch.where(state[:, -1:] > 0, shifted, torch.cat([floats] * frames, -1).flatten(1)))
             return stacks[-1].reshape(-1, *shape).to(new.dtype)
 
-        for leaf in self.policy.spaces.leaves:
+        for leaf in self.policy.spaces.actor_leaves:
             x = self.policy.frontend.capped(leaf.key, raw[leaf.key])
             x = x[..., None] if leaf.axes == "HW" else x
             x = x.permute(_ORDER[leaf.axes]).flatten(3) if leaf.axes in _ORDER else x

@@ -47,7 +47,7 @@ def export(policy: Policy, path: Path) -> str:
     rows += [("output", *each) for each in zip(module.outputs, run(example), strict=True)]
     width = max(len(name) for _, name, _ in rows)
     lines = [f"  {side:6}  {name:{width}}  {x.dtype!s:7}  {_shape(x)}" for side, name, x in rows]
-    if any(isinstance(leaf, SequenceLeaf) for leaf in policy.leaves):
+    if any(isinstance(leaf, SequenceLeaf) for leaf in policy.spaces.actor_leaves):
         lines.append("A sequence has a row for each entity: its features, and then a 1. The other rows are zeros.")
     if module.state_size:
         lines.append("Start state at zeros, pass next_state back in, and zero an env's row when its episode starts.")
