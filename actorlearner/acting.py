@@ -12,22 +12,28 @@ Arrays = dict[str, np.ndarray]
 
 
 class Acting(Protocol):
-    """Chooses actions for a fixed set of slots, and owns their recurrent state and frame stacks."""
+    """Chooses actions for a fixed set of slots, and owns their recurrent state and frame stacks.
+
+    In a game only some agents move at a time. Then `slots` says whose the rows are, and the others keep their state.
+    """
 
     def begin(self) -> None:
         """Starts a rollout. The weights may have changed since the last one."""
 
-    def prepare(self, raw: Mapping[str, np.ndarray], first: np.ndarray) -> Arrays:
+    def prepare(self, raw: Mapping[str, np.ndarray], first: np.ndarray, slots: np.ndarray | None = None) -> Arrays:
         """Returns observations as a rollout stores them. `first` marks the slots whose episode starts with them."""
 
     def prepare_final(self, raw: Mapping[str, np.ndarray], slots: np.ndarray) -> Arrays:
         """Returns the final observations of `slots` as a rollout stores them, and changes no state."""
 
-    def submit(self, observations: Mapping[str, np.ndarray]) -> None:
+    def submit(self, observations: Mapping[str, np.ndarray], slots: np.ndarray | None = None) -> None:
         """Starts choosing actions for prepared observations."""
 
     def result(self) -> Arrays:
         """Returns the actions for the observations that were submitted last."""
+
+    def log_probs(self) -> np.ndarray:
+        """Returns the log-probabilities of those actions. A game asks for them at each step, in place of `finish`."""
 
     def state(self) -> np.ndarray:
         """Returns a copy of the recurrent state, [B, S]."""
@@ -41,12 +47,10 @@ class Policies(Protocol):
 
     fingerprint: str  # of the weights' layout, which the learner compares with its own
     version: int  # how many batches the weights that act from now on have learned from, at least
+    spaces: dict[str, Spaces]  # that each was built for
 
-    def spaces(self, policy: str) -> Spaces:
-        """Returns the spaces that a policy was built for."""
-
-    def rollout_spec(self, policy: str, length: int, width: int) -> RolloutSpec:
-        """Describes a policy's rollouts."""
+    def rollout_spec(self, policy: str, length: int, envs: int) -> RolloutSpec:
+        """Describes a policy's rollouts from so many envs."""
 
     def acting(self, policy: str, slots: np.ndarray, seed: int) -> Acting:
         """Returns what chooses a policy's actions for these slots of the learner's."""

@@ -11,30 +11,32 @@ from typing import Any
 
 from actorlearner import processes
 from actorlearner.acting import Policies
-from actorlearner.collector import ActorIdentity, Collector
+from actorlearner.collector import ActorIdentity, Collecting, Collector
 from actorlearner.config import keywords, loading
 from actorlearner.config.schema import POLICY_REFERENCES, Config
 from actorlearner.envs.registration import Registration
 from actorlearner.errors import RunFailed
 from actorlearner.rollout import POLICY
 from actorlearner.runs.profiles import Profile
+from actorlearner.spaces import describe_all, difference
 from actorlearner.transport.keys import Key
 from actorlearner.transport.link import Finished, Link, Lost
-from actorlearner.transport.rollouts import to_message
+from actorlearner.transport.rollouts import pack
 
 log = logging.getLogger(__name__)
 _IMPORTED = ("wrappers", *POLICY_REFERENCES, keywords.IMPORT)
 
 
-def act(link: Link, collector: Collector, policies: Policies, in_order: bool, compress: bool, profile: Profile) -> None:
+def act(
+    link: Link, collector: Collecting, policies: Policies, in_order: bool, compress: bool, profile: Profile
+) -> None:
     """Collects and sends rollouts. It ends by an exception, which the link raises when the learner has gone."""
     while True:
         if grant := link.wait_for_credit(in_order):
             policies.load(grant)
         collector.call_envs(link.env_calls)
         profile.at(policies.version)
-        rollout = collector.collect(policies.version)
-        link.send(to_message(rollout, collector.spec, frames_once=compress), compress)
+        link.send(pack(collector.rollouts(policies.version), collector.specs, frames_once=compress), compress)
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class Actor:
 
     def _stay(self, link: Link, welcome: Mapping[str, Any]) -> None:
         if self.allowed is not None:
-            _check_imports([welcome["options"], welcome["blueprint"]], self.allowed)
+            _check_imports([welcome["options"], welcome["policies"]], self.allowed)
         with ExitStack() as stack:
             config, policies, device = self._with_own_policies(welcome, stack)
             identity = ActorIdentity(
@@ -80,9 +82,9 @@ class Actor:
             spec = policies.rollout_spec(POLICY, config.actor.rollout_length, config.actor.envs_per_actor)
             collector = Collector(config, identity, spec, partial(policies.acting, POLICY), link.beat)
             stack.callback(collector.close)
-            link.ready(collector.spaces.describe(), policies.fingerprint)
-            if difference := collector.spaces.differs_from(policies.spaces(POLICY)):
-                log.warning(f"this actor's env has {difference}")
+            link.ready(describe_all(collector.policy_spaces), policies.fingerprint)
+            if other := difference(collector.policy_spaces, policies.spaces):
+                log.warning(f"this actor's env has {other}")
                 link.wait_for_credit(in_order=True)  # the learner answers with its refusal
             if self.id is None:
                 log.info(f"actor {identity.actor_id} of {self.address}: {config.actor.envs_per_actor} envs on {device}")

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from actorlearner.envs import calls
 from actorlearner.envs.backends import PROBES, open_batch
 from actorlearner.envs.batch import EnvBatch
 from actorlearner.envs.calls import EnvCall
-from actorlearner.rollout import Rollout, RolloutSpec, join, join_episodes, stack
+from actorlearner.rollout import POLICY, Rollout, Rollouts, RolloutSpec, join, join_episodes, stack
+from actorlearner.spaces import Spaces
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,17 @@ class ActorIdentity:
         """Returns the seed of env 0. Env i adds i, and no two envs of one start of a run have the same."""
         base = np.random.SeedSequence([config.run.seed, self.start_version, self.incarnation]).generate_state(1)[0]
         return int(base) % 2**30 + (self.actor_id * config.cluster.learners + self.rank) * config.actor.envs_per_actor
+
+
+class Collecting(Protocol):
+    """Is what the actor loop and an inline learner need of a collector, be it of plain envs or of games."""
+
+    specs: dict[str, RolloutSpec]  # by policy
+    policy_spaces: dict[str, Spaces]  # as the envs have them
+
+    def call_envs(self, so_far: Sequence[EnvCall]) -> None: ...
+    def rollouts(self, version: int, enough: Callable[[int], bool] = ...) -> Rollouts: ...
+    def close(self) -> None: ...
 
 
 class RolloutWriter:
@@ -148,8 +161,16 @@ class Collector:
                 slots = identity.actor_id * spec.width + first + np.arange(size)
                 acting = make_acting(slots, seed)
                 self._writers.append(RolloutWriter(envs, acting, replace(spec, width=size), slots, seed))
-            self.close = opened.pop_all().close
+            self._opened = opened.pop_all()
         self.spaces = self._writers[0].envs.spaces
+        self.specs = {POLICY: spec}
+        self.policy_spaces = {POLICY: self.spaces}
+
+    def close(self) -> None:
+        self._opened.close()
+
+    def rollouts(self, version: int, enough: Callable[[int], bool] = lambda steps: False) -> Rollouts:
+        return Rollouts({POLICY: self.collect(version, enough)})
 
     def call_envs(self, so_far: Sequence[EnvCall]) -> None:
         """Makes those of the run's calls to its envs that it has not made yet."""

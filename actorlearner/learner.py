@@ -4,19 +4,20 @@ from actorlearner.group import Group
 from actorlearner.runs.hooks import Hooks
 from actorlearner.runs.progress import Progress, agree
 from actorlearner.sources import Source
-from actorlearner.trainer import Trainer
+from actorlearner.trainer import Trainers
 
 
-def learn(source: Source, trainer: Trainer, group: Group, progress: Progress, hooks: Hooks) -> None:
+def learn(source: Source, trainers: Trainers, group: Group, progress: Progress, hooks: Hooks) -> None:
     """Learns until the ranks agree to stop. A rank keeps its batch until every rank has one."""
     batch = None
     while not progress.stop_reason:
         batch = batch or source.get(progress.version)
         decision = agree(group, progress.vote(batch), hooks.due())
         if batch and decision.update:
-            hooks.record(trainer.update(batch, progress.share))
+            for update in trainers.learn_from(batch, progress.share):
+                hooks.record(update)
             progress.add(decision)
-            source.publish_if_due(progress.version, trainer.weights)
+            source.publish_if_due(progress.version, trainers.weights)
             batch = None
         if progress.goes_on(decision):
             hooks.run(decision)

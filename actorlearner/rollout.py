@@ -126,6 +126,40 @@ class Rollout:
 AXES: dict[str, Axes] = {entry.name: entry.metadata["axes"] for entry in fields(Rollout) if entry.metadata}
 
 
+class Rollouts(dict[str, Rollout]):
+    """Holds a rollout for each of a run's policies, by name. They come from the same play, and have one version."""
+
+    @property
+    def version(self) -> int:
+        return next(iter(self.values())).version
+
+    @property
+    def steps(self) -> int:
+        return sum(int(rollout.counted.sum()) for rollout in self.values())
+
+    @property
+    def env_seconds(self) -> float:
+        return sum(rollout.env_seconds for rollout in self.values())
+
+    @property
+    def inference_seconds(self) -> float:
+        return sum(rollout.inference_seconds for rollout in self.values())
+
+    @property
+    def episodes(self) -> dict[str, np.ndarray]:
+        """Returns all policies' episodes in one table. With several, each also has columns of its own."""
+        if len(self) == 1:
+            return next(iter(self.values())).episodes
+        tables = {name: rollout.episodes for name, rollout in self.items() if rollout.episodes}
+        return join_episodes(
+            [table | {f"{key}/{name}": table[key] for key in ("return", "length")} for name, table in tables.items()]
+        )
+
+    @classmethod
+    def stacked(cls, parts: Sequence["Rollouts"]) -> "Rollouts":
+        return parts[0] if len(parts) == 1 else cls({name: stack([each[name] for each in parts]) for name in parts[0]})
+
+
 class ArraySpec(NamedTuple):
     """Describes one array of a rollout. `key` says which it is, in a field that is a dict."""
 
@@ -147,7 +181,7 @@ class ArraySpec(NamedTuple):
 
 @dataclass(frozen=True)
 class RolloutSpec:
-    """Describes the rollouts of one run."""
+    """Describes the rollouts of one policy."""
 
     length: int
     width: int
@@ -197,6 +231,7 @@ def stack(rollouts: Sequence[Rollout]) -> Rollout:
         episodes=join_episodes([each.episodes for each in rollouts]),
         version=min(each.version for each in rollouts),
         mean_version=sum(each.version for each in rollouts) / len(rollouts),
+        policy=rollouts[0].policy,
         env_seconds=sum(each.env_seconds for each in rollouts),
         inference_seconds=sum(each.inference_seconds for each in rollouts),
         faults=[fault for each in rollouts for fault in each.faults],

@@ -3,19 +3,20 @@
 import logging
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
 
-from actorlearner.collector import Collector
+from actorlearner.collector import Collecting
 from actorlearner.config.schema import Config
 from actorlearner.envs.calls import EnvCall
 from actorlearner.envs.stalls import EnvCutOff, InlineGuard
 from actorlearner.group import Group
 from actorlearner.policy.policy import Policy
-from actorlearner.policy.weights import Weights
-from actorlearner.rollout import Rollout, stack
+from actorlearner.policy.weights import NamedWeights
+from actorlearner.rollout import Rollout, Rollouts
 from actorlearner.transport.queuer import Queuer
 
 log = logging.getLogger(__name__)
@@ -30,11 +31,11 @@ class Source:
     def actors(self) -> int:
         return 0
 
-    def get(self, version: int) -> Rollout | None:
+    def get(self, version: int) -> Rollouts | None:
         """Returns the next batch for the policy of `version`, or None after a short wait."""
         return None
 
-    def publish_if_due(self, version: int, weights: Weights) -> None:
+    def publish_if_due(self, version: int, weights: NamedWeights) -> None:
         """Hands new weights to the actors, without waiting for any."""
 
     def call_envs(self, so_far: tuple[EnvCall, ...]) -> None:
@@ -69,14 +70,14 @@ class Actors(Source):
     def actors(self) -> int:
         return self._queuer.actors
 
-    def get(self, version: int) -> Rollout | None:
+    def get(self, version: int) -> Rollouts | None:
         if self._supervisor and self._supervisor.failure:
             raise self._supervisor.failure
         batch = self._queuer.get(timeout=0.1)
         self._taken += batch is not None
         return batch
 
-    def publish_if_due(self, version: int, weights: Weights) -> None:
+    def publish_if_due(self, version: int, weights: NamedWeights) -> None:
         if version % self._config.publish_every == 0:
             self._queuer.publish(version, weights.snapshot(), self._env_calls)
 
@@ -100,12 +101,14 @@ class Actors(Source):
 
 
 class Inline(Source):
-    """Acts with the learner's own policy. With a cut-off share, this is DD-PPO (Wijmans et al. 2020)."""
+    """Acts with the learner's own policies. With a cut-off share, this is DD-PPO (Wijmans et al. 2020)."""
 
-    def __init__(self, collector: Collector, policy: Policy, config: Config, group: Group, guard: InlineGuard) -> None:
+    def __init__(
+        self, collector: Collecting, policies: Iterable[Policy], config: Config, group: Group, guard: InlineGuard
+    ) -> None:
         self._collector = collector
         self._guard = guard
-        self._policy = policy
+        self._policies = list(policies)
         self._config = config.actor
         self._group = group
         self._taken = 0
@@ -113,18 +116,20 @@ class Inline(Source):
         self._needed = max(1, min(math.ceil(share * group.size - 1e-9), group.size - (share < 1)))
         self._spent: Counter[str] = Counter()
 
-    def get(self, version: int) -> Rollout | None:
-        self._policy.eval()
+    def get(self, version: int) -> Rollouts | None:
+        for policy in self._policies:
+            policy.eval()
         try:
             with self._guard.watching(self._config.actor_timeout):
                 self._collector.call_envs(self._env_calls)
-                rollouts = [self._collector.collect(version, self._late) for _ in range(self._config.batch_rollouts)]
+                rollouts = [self._collector.rollouts(version, self._late) for _ in range(self._config.batch_rollouts)]
         except EnvCutOff as error:  # the run stops for the signal, with no more batches
             log.warning(str(error))
             return None
         finally:
-            self._policy.train()
-        batch = stack(rollouts)
+            for policy in self._policies:
+                policy.train()
+        batch = Rollouts.stacked(rollouts)
         if self._needed < self._group.size:
             self._group.finish_rollout(self._needed)
         self._taken += 1
@@ -161,13 +166,17 @@ class Relay(Source):
     def actors(self) -> int:
         return self._own.actors
 
-    def get(self, version: int) -> Rollout | None:
+    def get(self, version: int) -> Rollouts | None:
         whole = self._own.get(version)
-        fields = self._group.broadcast(whole and {**vars(whole), "episodes": {}, "faults": []})
-        if not fields:
+        sent = self._group.broadcast(
+            whole and [{**vars(each), "episodes": {}, "faults": []} for each in whole.values()]
+        )
+        if not sent:
             return None
-        part = self._share(Rollout(**fields), version)
-        return replace(part, episodes=whole.episodes, faults=whole.faults) if whole else part
+        parts = Rollouts({fields["policy"]: self._share(Rollout(**fields), version) for fields in sent})
+        for name, rollout in (whole or {}).items():
+            parts[name] = replace(parts[name], episodes=rollout.episodes, faults=rollout.faults)
+        return parts
 
     def _share(self, batch: Rollout, version: int) -> Rollout:
         (length, width), rank, size = batch.valid.shape, self._group.rank, self._group.size
@@ -178,7 +187,7 @@ class Relay(Source):
         order = np.random.default_rng([self._config.run.seed, version]).permutation(rows * width).reshape(rows, width)
         return replace(batch, extras={"share": np.broadcast_to(order % size == rank, (length, width)).copy()})
 
-    def publish_if_due(self, version: int, weights: Weights) -> None:
+    def publish_if_due(self, version: int, weights: NamedWeights) -> None:
         self._own.publish_if_due(version, weights)
 
     def call_envs(self, so_far: tuple[EnvCall, ...]) -> None:

@@ -1,7 +1,7 @@
-"""What one rank trains one policy with: the algorithm, its optimisers and its feed."""
+"""What one rank trains each policy with: the algorithm, its optimisers and its feed."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,8 +20,8 @@ from actorlearner.feeds.device import DeviceMover
 from actorlearner.feeds.rewards import RewardScaler
 from actorlearner.group import Group
 from actorlearner.policy.policy import PRECISIONS, Policy
-from actorlearner.policy.weights import synced_weights
-from actorlearner.rollout import POLICY, Rollout
+from actorlearner.policy.weights import NamedWeights, synced_weights
+from actorlearner.rollout import Rollout, Rollouts
 
 
 @dataclass
@@ -107,12 +107,12 @@ class Trainer:
             random["cuda"] = torch.cuda.get_rng_state(self.policy.device)
         policy = {"blueprint": self.policy.blueprint.describe(), "weights": dict(self.policy.state_dict())}
         others = {name: part.state_dict() for name, part in self._stateful().items()}
-        return {"policies": {POLICY: policy}, "random": random, **others}
+        return {**policy, "random": random, **others}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, part in self._stateful().items():
             part.load_state_dict(state[name])
-        self.policy.load_state_dict(state["policies"][POLICY]["weights"])  # the algorithm's constructor may change it
+        self.policy.load_state_dict(state["weights"])  # the algorithm's constructor may change it
         random, generator = state["random"], self.algorithm.generator
         torch.set_rng_state(random["torch"])
         generator.set_state(random["algorithm"])
@@ -125,6 +125,51 @@ class Trainer:
     def _stateful(self) -> dict[str, Any]:
         parts = Parts(self.algorithm)
         return {"parts": parts, "algorithm": self.algorithm, "rewards": self.feed.rewards, "feed": self.feed}
+
+
+class Trainers(dict[str, Trainer]):
+    """Holds the trainer of each of a run's policies, by name. With several, a figure's name ends in its policy's."""
+
+    def __init__(self, trainers: Mapping[str, Trainer]) -> None:
+        super().__init__(trainers)
+        self.first = next(iter(self.values()))  # speaks for all about what they share: options, device and ranks
+        self.group = self.first.group
+        self.policies = {name: trainer.policy for name, trainer in self.items()}
+        self.optimisers = [optimiser for trainer in self.values() for optimiser in trainer.optimisers]
+        self.weights = NamedWeights({name: trainer.weights for name, trainer in self.items()})
+
+    def learn_from(self, batch: Rollouts, progress: float) -> Iterator[Update]:
+        """Updates each policy, except one of several for which no rank has a step."""
+        for name, rollout in batch.items():
+            if len(self) == 1 or any(self.group.gather(bool(rollout.counted.any()))):
+                update = self[name].update(rollout, progress)
+                update.metrics = self._named(update.metrics, name)
+                yield update
+
+    @property
+    def gradient_steps(self) -> int:
+        return max(trainer.gradient_steps for trainer in self.values())
+
+    def updates(self, batches: int) -> int:
+        """Returns what a run that has learned from so many batches reports as its updates."""
+        return self.first.feed.updates(batches, self.gradient_steps)
+
+    def figures(self) -> dict[str, float]:
+        return {key: x for name, trainer in self.items() for key, x in self._named(trainer.figures(), name).items()}
+
+    def named_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, policy in self.policies.items():
+            yield from self._named(dict(policy.named_parameters()), name).items()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: trainer.state_dict() for name, trainer in self.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, trainer in self.items():
+            trainer.load_state_dict(state[name])
+
+    def _named(self, figures: dict[str, Any], policy: str) -> dict[str, Any]:
+        return figures if len(self) == 1 else {f"{key}/{policy}": value for key, value in figures.items()}
 
 
 def _algorithm(config: Config, policy: Policy, optimiser: Optimiser) -> Algorithm:

@@ -27,6 +27,7 @@ from actorlearner.launch.resolve import resolve
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.policy import Policy
 from actorlearner.policy.weights import synced_weights
+from actorlearner.spaces import describe_all
 from actorlearner.transport.link import Finished, Link
 from actorlearner.transport.rollouts import to_message
 
@@ -41,10 +42,10 @@ class Idle(IMPALA):
 
 def recorded() -> tuple[dict[str, Any], tuple[Any, str]]:
     config, spaces = resolve(loading.gather(None, OPTIONS), "learner")
-    policy = Policy(Blueprint(config.policy, spaces))
+    policy = Policy(Blueprint(config.policy, spaces["main"]))
     with closing(collector_for(policy, config, ActorIdentity())) as collector:
         message = to_message(collector.collect(0), collector.spec)
-    return message, (spaces.describe(), synced_weights(policy).fingerprint)
+    return message, (describe_all(spaces), synced_weights(policy).fingerprint)
 
 
 def simulate(address: str, seconds: float, message: dict[str, Any], credentials: tuple[Any, str]) -> None:
@@ -57,7 +58,7 @@ def simulate(address: str, seconds: float, message: dict[str, Any], credentials:
             if grant := link.wait_for_credit(in_order=False):
                 version = grant["version"]
             time.sleep(seconds)
-            link.send(message | {"version": version}, False)
+            link.send([message | {"version": version}], False)
 
 
 def trial(actors: int, offered: float, seconds: float, more: list[str]) -> bool:

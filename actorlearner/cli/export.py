@@ -8,6 +8,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", type=Path, help="A run folder or a checkpoint file.")
     parser.add_argument("--out", required=True, metavar="FILE", type=Path, help="Ends in .onnx, or in .pt2 for torch.")
     parser.add_argument("--best", action="store_true", help="Take the best checkpoint, and not the newest.")
+    parser.add_argument("--name", help="The policy to export, if the run has several.")
 
 
 def run(arguments: Namespace) -> int:
@@ -17,5 +18,5 @@ def run(arguments: Namespace) -> int:
 
     path, checkpoint = checkpoints.chosen(arguments.run.expanduser(), arguments.best)
     print(f"Exporting {path}", flush=True)
-    print(export(saved_policy(checkpoint), arguments.out.expanduser()))
+    print(export(saved_policy(checkpoint, name=arguments.name), arguments.out.expanduser()))
     return 0

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from actorlearner.fast import structs
-from actorlearner.fast.native.binding import STRUCTS, Kernels
+from actorlearner.fast.native.binding import STRUCTS, Kernels, Struct
 from actorlearner.policy.acting import TorchActing
 from actorlearner.policy.heads import EpsilonGreedy
 from actorlearner.policy.policy import Policy
@@ -23,7 +23,8 @@ class NativeSampling(TorchActing):
         slots, actions = len(positions), policy.spaces.actions
         self._kernels = kernels
         self._explores = isinstance(policy.head, EpsilonGreedy) and not deterministic
-        self._epsilons = np.zeros(slots, np.float32)
+        self._epsilons = np.zeros(slots, np.float32)  # by slot
+        self._row_epsilons = np.zeros(slots, np.float32)  # like the arrays below, by row of the last `submit`
         self._log_std = np.zeros(actions.continuous, np.float32)
         self._mask = np.ones((slots, actions.logits), bool) if policy.spaces.mask else None
         self._log_prob = np.zeros(slots, np.float32)
@@ -32,15 +33,14 @@ class NativeSampling(TorchActing):
             "continuous": np.zeros((slots, actions.continuous), np.float32),
         }
         self._drawn = {name: drawn[name] for name in actions.layout()}
-        self._sampler = STRUCTS["Sampler"](
-            head=structs.head_struct(policy.head, self._log_std),
-            slots=slots,
-            mask=self._mask,
-            epsilon=self._epsilons if deterministic or self._explores else None,
-            random=np.random.SeedSequence([seed, 1]).generate_state(1, np.uint64),
-            log_prob=self._log_prob,
+        self._arrays = {
+            "mask": self._mask,
+            "epsilon": self._row_epsilons if deterministic or self._explores else None,
+            "log_prob": self._log_prob,
             **drawn,
-        )
+        }
+        self._random = np.random.SeedSequence([seed, 1]).generate_state(1, np.uint64)
+        self._samplers: dict[int, Struct] = {}  # by the number of rows
 
     def begin(self) -> None:
         if self._explores:
@@ -50,25 +50,38 @@ class NativeSampling(TorchActing):
         self._memory: dict[Any, Any] = {}  # the features of the last screens, which hold for these weights only
         self._scores: list[np.ndarray] = []
 
-    def submit(self, observations: Mapping[str, np.ndarray]) -> None:
+    def submit(self, observations: Mapping[str, np.ndarray], slots: np.ndarray | None = None) -> None:
+        rows = len(self._positions if slots is None else slots)
         if self._mask is not None:
-            self._mask[:] = observations[MASK]
-        self._draw(observations)
-        self._actions = {name: array.copy() for name, array in self._drawn.items()}
-        self._scores.append(self._log_prob.copy())
+            self._mask[:rows] = observations[MASK]
+        if self._explores:
+            self._row_epsilons[:rows] = self._epsilons if slots is None else self._epsilons[slots]
+        self._draw(observations, slots, rows)
+        self._actions = {name: array[:rows].copy() for name, array in self._drawn.items()}
+        self._scores.append(self._log_prob[:rows].copy())
+
+    def log_probs(self) -> np.ndarray:
+        return self._scores[-1]
 
     def finish(self, rollout: Rollout) -> None:
         rollout.log_prob[:] = self._scores
 
+    def _sampler(self, rows: int) -> Struct:
+        if rows not in self._samplers:
+            arrays = {name: None if array is None else array[:rows] for name, array in self._arrays.items()}
+            head = structs.head_struct(self.policy.head, self._log_std)
+            self._samplers[rows] = STRUCTS["Sampler"](head=head, slots=rows, random=self._random, **arrays)
+        return self._samplers[rows]
+
     @torch.no_grad()
-    def _draw(self, observations: Mapping[str, np.ndarray]) -> None:
+    def _draw(self, observations: Mapping[str, np.ndarray], slots: np.ndarray | None, rows: int) -> None:
         policy: Any = self.policy
-        policy.memory = self._memory
+        policy.memory = self._memory if slots is None else None
         try:
-            outputs, _, self._state = policy(self._tensors(observations), self._state)
+            outputs = self._forward(self._tensors(observations), slots)
         finally:
             policy.memory = None
-        self._kernels.run(STRUCTS["Draw"](sampler=self._sampler, outputs=outputs.cpu().contiguous().numpy()))
+        self._kernels.run(STRUCTS["Draw"](sampler=self._sampler(rows), outputs=outputs.cpu().contiguous().numpy()))
 
 
 class NativeActing(NativeSampling):
@@ -79,20 +92,22 @@ class NativeActing(NativeSampling):
         self._inputs = structs.NativeInputs(policy)
         self._obs = np.zeros((len(positions), self._inputs.columns), np.float32)
         self._watch = structs.Watch(policy)
-        self._call: Any = None
+        self._network: Struct | None = None
+        self._calls: dict[int, Struct] = {}  # by the number of rows
 
     def begin(self) -> None:
         super().begin()
         self._inputs.refresh()
         if self._watch.changed():
-            self._call = None
+            self._network = None
+            self._calls = {}
             if not structs.network_obstacle(self.policy):
-                network = structs.network_struct(self.policy.network, self._inputs)
-                self._call = STRUCTS["Act"](network=network, sampler=self._sampler, obs=self._obs)
+                self._network = structs.network_struct(self.policy.network, self._inputs)
 
-    def _draw(self, observations: Mapping[str, np.ndarray]) -> None:
-        if self._call is None:
-            super()._draw(observations)
-        else:
-            self._obs[:] = self._inputs.rows(observations, self._obs.shape[:1])
-            self._kernels.run(self._call)
+    def _draw(self, observations: Mapping[str, np.ndarray], slots: np.ndarray | None, rows: int) -> None:
+        if self._network is None:
+            return super()._draw(observations, slots, rows)
+        if rows not in self._calls:
+            self._calls[rows] = STRUCTS["Act"](network=self._network, sampler=self._sampler(rows), obs=self._obs[:rows])
+        self._obs[:rows] = self._inputs.rows(observations, (rows,))
+        self._kernels.run(self._calls[rows])

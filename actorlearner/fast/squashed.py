@@ -43,42 +43,51 @@ class NativeSquashedActing(TorchActing):
         self._arrays: dict[str, np.ndarray] = {
             "obs": np.zeros((slots, self._inputs.columns), np.float32),
             "epsilon": np.zeros(slots, np.float32),
-            "random": np.random.SeedSequence([seed, 1]).generate_state(1, np.uint64),
             "actions": np.zeros((slots, policy.spaces.actions.continuous), np.float32),
             "log_prob": np.zeros(slots, np.float32),
         }
+        self._random = np.random.SeedSequence([seed, 1]).generate_state(1, np.uint64)
         self._watch = structs.Watch(policy)
-        self._call: Struct | None = None
+        self._network: Struct | None = None
+        self._calls: dict[int, Struct] = {}  # by the number of rows
 
     def begin(self) -> None:
         if self._watch.changed():
-            self._call = None if obstacle(self.policy) else self._describe()
-        if self._call is None:
+            self._network = None if obstacle(self.policy) else policy_struct(self.policy, self._inputs)
+            self._calls = {}
+        if self._network is None:
             super().begin()
         self._inputs.refresh()
-        self._arrays["epsilon"][:] = self.policy.epsilons(self._positions)
+        self._epsilons = self.policy.epsilons(self._positions)
         self._scores: list[np.ndarray] = []
 
-    def _describe(self) -> Struct:
+    def _describe(self, rows: int) -> Struct:
         return STRUCTS["SquashedAct"](
-            policy=policy_struct(self.policy, self._inputs),
-            slots=len(self._positions),
+            policy=self._network,
+            slots=rows,
             deterministic=self._deterministic,
-            **self._arrays,
+            random=self._random,
+            **{name: array[:rows] for name, array in self._arrays.items()},
         )
 
-    def submit(self, observations: Mapping[str, np.ndarray]) -> None:
-        if self._call is None:
-            super().submit(observations)
+    def submit(self, observations: Mapping[str, np.ndarray], slots: np.ndarray | None = None) -> None:
+        if self._network is None:
+            super().submit(observations, slots)
             return
-        arrays = self._arrays
-        arrays["obs"][:] = self._inputs.rows(observations, self._positions.shape)
-        self._kernels.run(self._call)
-        self._actions = {"continuous": arrays["actions"].copy()}
-        self._scores.append(arrays["log_prob"].copy())
+        arrays, rows = self._arrays, len(self._positions if slots is None else slots)
+        if rows not in self._calls:
+            self._calls[rows] = self._describe(rows)
+        arrays["obs"][:rows] = self._inputs.rows(observations, (rows,))
+        arrays["epsilon"][:rows] = self._epsilons if slots is None else self._epsilons[slots]
+        self._kernels.run(self._calls[rows])
+        self._actions = {"continuous": arrays["actions"][:rows].copy()}
+        self._scores.append(arrays["log_prob"][:rows].copy())
+
+    def log_probs(self) -> np.ndarray:
+        return super().log_probs() if self._network is None else self._scores[-1]
 
     def finish(self, rollout: Rollout) -> None:
-        if self._call is None:
+        if self._network is None:
             super().finish(rollout)
         else:
             rollout.log_prob[:] = self._scores

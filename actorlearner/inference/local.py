@@ -13,9 +13,8 @@ from actorlearner.collector import ActorIdentity, Collector
 from actorlearner.config.schema import Config, PolicyConfig
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.policy import PRECISIONS, Policy
-from actorlearner.policy.weights import fixed_weights, synced_weights
-from actorlearner.rollout import POLICY, RolloutSpec
-from actorlearner.spaces import Spaces
+from actorlearner.policy.weights import NamedWeights, fixed_weights, synced_weights
+from actorlearner.rollout import RolloutSpec
 
 
 class LocalPolicies:
@@ -27,23 +26,25 @@ class LocalPolicies:
         """`own` has the options that beat the welcome's, such as classes that cannot be imported."""
         objects = {name: value for name, value in own.items() if name in PolicyConfig.__dataclass_fields__}
         objects["orthogonal_init"] = False  # slow, and the learner's weights replace the result
-        policy = Policy(Blueprint.rebuild(welcome["blueprint"], objects)).to(device).eval().requires_grad_(False)
-        fixed_weights(policy).load(np.asarray(welcome["fixed"]))
         sent = welcome["precision"]
         used = hardware.precision(config.compute.precision, device) if sent == "bf16" else sent
-        policy.precision = PRECISIONS[used]
         self._config = config
-        self._weights = synced_weights(policy, PRECISIONS[sent], cast=used == sent)
+        self.by_name: dict[str, Policy] = {}
+        weights = {}
+        for name, told in welcome["policies"].items():
+            policy = Policy(Blueprint.rebuild(told["blueprint"], objects)).to(device).eval().requires_grad_(False)
+            fixed_weights(policy).load(np.asarray(told["fixed"]))
+            policy.precision = PRECISIONS[used]
+            weights[name] = synced_weights(policy, PRECISIONS[sent], cast=used == sent)
+            fast.accelerate_actor(policy, config.compute)
+            self.by_name[name] = policy
+        self._weights = NamedWeights(weights)
         self.fingerprint = self._weights.fingerprint
         self.version = -1
-        fast.accelerate_actor(policy, config.compute)
-        self.by_name = {POLICY: policy}
+        self.spaces = {name: policy.spaces for name, policy in self.by_name.items()}
 
-    def spaces(self, policy: str) -> Spaces:
-        return self.by_name[policy].spaces
-
-    def rollout_spec(self, policy: str, length: int, width: int) -> RolloutSpec:
-        return self.by_name[policy].rollout_spec(length, width)
+    def rollout_spec(self, policy: str, length: int, envs: int) -> RolloutSpec:
+        return self.by_name[policy].rollout_spec(length, envs)
 
     def acting(self, policy: str, slots: np.ndarray, seed: int) -> Acting:
         return _acting(self.by_name[policy], self._config, False, slots, seed)

@@ -57,9 +57,10 @@ def train(
     return Result(outcome.folder, outcome.summary)
 
 
-def load_policy(run: "str | os.PathLike[str] | Result", /, **objects: Any) -> "Policy":
+def load_policy(run: "str | os.PathLike[str] | Result", /, name: str | None = None, **objects: Any) -> "Policy":
     """Returns the policy of a run folder's newest good checkpoint, or of a checkpoint file, on the CPU.
 
+    `name` picks one of a game's several policies.
     A class of the user's that the checkpoint names is imported. One that has no import path is passed again here,
     under its option's name: `policy`, `encoder`, `encoders`, `transforms`, `frozen_encoder` or `distribution`.
     """
@@ -67,7 +68,7 @@ def load_policy(run: "str | os.PathLike[str] | Result", /, **objects: Any) -> "P
     from actorlearner.runs import checkpoints
 
     path = run.run_dir if isinstance(run, Result) else Path(run).expanduser()
-    return saved_policy(checkpoints.newest(path)[1], objects).eval()
+    return saved_policy(checkpoints.newest(path)[1], objects, name).eval()
 
 
 def start(

@@ -12,7 +12,7 @@ from actorlearner.runs.checkpointing import Checkpointer
 from actorlearner.runs.console import number
 from actorlearner.runs.progress import Progress
 from actorlearner.runs.writer import RunWriter
-from actorlearner.trainer import Trainer
+from actorlearner.trainer import Trainers
 
 log = logging.getLogger(__name__)
 
@@ -21,10 +21,10 @@ class RunEnding:
     """Ends one rank's part of a run. Only rank 0 has a `writer`, and saves."""
 
     def __init__(
-        self, progress: Progress, trainer: Trainer, checkpointer: Checkpointer, writer: RunWriter | None
+        self, progress: Progress, trainers: Trainers, checkpointer: Checkpointer, writer: RunWriter | None
     ) -> None:
         self._progress = progress
-        self._trainer = trainer
+        self._trainers = trainers
         self._checkpointer = checkpointer
         self._writer = writer
         self._on_main_thread = threading.current_thread() is threading.main_thread()
@@ -48,8 +48,8 @@ class RunEnding:
 
     def summarise(self, failure: BaseException | None = None, test: dict[str, Any] | None = None) -> dict[str, Any]:
         """Returns the summary, which rank 0 also writes."""
-        steps, writer = self._trainer.gradient_steps, self._writer
-        updates = self._trainer.feed.updates(self._progress.version, steps)
+        steps, writer = self._trainers.gradient_steps, self._writer
+        updates = self._trainers.updates(self._progress.version)
         summary = self._progress.summary() | {"updates": updates, "gradient_steps": steps}
         summary |= {"test": test} if test else {}
         summary |= {"stop_reason": "error", "error": str(failure) or type(failure).__name__} if failure else {}

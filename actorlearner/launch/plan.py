@@ -15,10 +15,9 @@ from actorlearner.errors import UsageError
 from actorlearner.launch.options import complete
 from actorlearner.launch.request import Request
 from actorlearner.launch.resolve import anchored, resolve
-from actorlearner.rollout import POLICY
 from actorlearner.runs import checkpoints, folder
 from actorlearner.runs.folder import Folder
-from actorlearner.spaces import Spaces
+from actorlearner.spaces import Spaces, difference
 
 log = logging.getLogger(__name__)
 _FIXED = {entry.name for entry in fields(PolicyConfig)} | {"algo", "optimiser", "warm_start"}
@@ -28,7 +27,7 @@ _UNSAVED = ("run_dir", "resume_if_exists")
 @dataclass
 class Plan:
     config: Config
-    spaces: Spaces
+    policy_spaces: dict[str, Spaces]  # by the policy's name
     mode: str
     checkpoint_path: Path | None = None
     checkpoint: Mapping[str, Any] | None = field(default=None, repr=False)
@@ -36,6 +35,11 @@ class Plan:
     def __post_init__(self) -> None:
         self.registration = Registration(self.config.env.env)
         self.eval_registration = Registration(self.config.evaluation.eval_env)
+
+    @property
+    def spaces(self) -> Spaces:
+        """Returns the spaces of the first policy, which is the only one unless the env is a game."""
+        return next(iter(self.policy_spaces.values()))
 
     def forget_checkpoint(self) -> None:
         """Drops the checkpoint once it has been restored from, since it may hold a whole replay buffer."""
@@ -63,10 +67,12 @@ def make_plan(request: Request, stack: ExitStack, local_ranks: int | None = None
     path, checkpoint = checkpoints.newest(start)
     config, spaces = resolve(_changed(checkpoint, given), mode, local_ranks)
     # The run goes on with the saved spaces, since its policy and its replay buffer are laid out by them.
-    described = checkpoint["policies"][POLICY]["blueprint"]["spaces"]
-    saved = Spaces.rebuild({**described, "max_entities": spaces.max_entities})
-    if difference := spaces.differs_from(saved):
-        raise UsageError(f"cannot resume: --env now has {difference}. Start a new run.")
+    saved = {
+        name: Spaces.rebuild({**policy["blueprint"]["spaces"], "max_entities": config.env.max_entities})
+        for name, policy in checkpoint["policies"].items()
+    }
+    if other := difference(spaces, saved):
+        raise UsageError(f"cannot resume: --env now has {other}. Start a new run.")
     log.info(f"resuming from {path}, at step {checkpoint['run']['env_steps']:,}")
     return Plan(config, saved, mode, path.absolute(), checkpoint), held
 
@@ -82,7 +88,8 @@ def _changed(checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> dict[st
     saved = {name: value for name, value in saved.items() if not name.startswith("profile")}  # of one start only
     before = plain(registry.defaults(kind, Task()) | saved)
     changes = {name: value for name, value in plain(given).items() if name not in _UNSAVED and value != before[name]}
-    fixed = _FIXED | ({"replay_size", "rollout_length", "max_entities"} if "buffer" in checkpoint["feed"] else set())
+    has_buffer = any("buffer" in policy["feed"] for policy in checkpoint["policies"].values())
+    fixed = _FIXED | ({"replay_size", "rollout_length", "max_entities"} if has_buffer else set())
     fixed |= {name for name, entry in own.items() if entry.metadata.get("fixed")}
     loading.refuse(
         [

@@ -20,28 +20,30 @@ from actorlearner.runs import checkpoints
 log = logging.getLogger(__name__)
 
 
-def saved_policy(checkpoint: Mapping[str, Any], objects: Mapping[str, Any] | None = None) -> Policy:
-    """Builds the policy of a checkpoint. `objects` are options whose values have no import path."""
-    for name in (objects or {}).keys() - {*POLICY_REFERENCES, "policy_kwargs"}:
-        raise UsageError(f"unknown argument {name}.{suggestion(name, POLICY_REFERENCES)}")
-    saved = checkpoint["policies"][POLICY]
+def saved_policy(
+    checkpoint: Mapping[str, Any], objects: Mapping[str, Any] | None = None, name: str | None = None
+) -> Policy:
+    """Builds a checkpoint's only policy, or that of this `name`. `objects` are options that have no import path."""
+    for key in (objects or {}).keys() - {*POLICY_REFERENCES, "policy_kwargs"}:
+        raise UsageError(f"unknown argument {key}.{suggestion(key, POLICY_REFERENCES)}")
+    saved = _entry(checkpoint, name)
     with torch.random.fork_rng(devices=[]):
         policy = Policy(Blueprint.rebuild(saved["blueprint"], objects))
     _load(policy, saved["weights"], "the checkpoint")
     return policy
 
 
-def first_policy(plan: Plan) -> Policy:
-    config = plan.config
-    torch.manual_seed(config.run.seed)
+def first_policy(plan: Plan, name: str = POLICY) -> Policy:
+    config, spaces = plan.config, plan.policy_spaces[name]
+    torch.manual_seed(config.run.seed + list(plan.policy_spaces).index(name))
     if plan.checkpoint:
-        saved = plan.checkpoint["policies"][POLICY]
-        policy = Policy(Blueprint(config.policy, plan.spaces, saved["blueprint"]["origin"]))
+        saved = plan.checkpoint["policies"][name]
+        policy = Policy(Blueprint(config.policy, spaces, saved["blueprint"]["origin"]))
         _load(policy, saved["weights"], "the checkpoint")
         return policy
     earlier = _earlier_encoder(config.policy)
     try:
-        policy = Policy(Blueprint(config.policy, plan.spaces, earlier[0] if earlier else None))
+        policy = Policy(Blueprint(config.policy, spaces, earlier[0] if earlier else None))
     except RuntimeError as error:
         if not (size := re.search(r"tried to allocate (\d+) bytes", str(error))):
             raise
@@ -52,8 +54,21 @@ def first_policy(plan: Plan) -> Policy:
         policy.frontend.frozen.load_state_dict(earlier[1])
     if config.run.warm_start:
         path, checkpoint = checkpoints.newest(Path(config.run.warm_start))
-        _load(policy, checkpoint["policies"][POLICY]["weights"], f"--warm-start {path}")
+        _load(
+            policy,
+            _entry(checkpoint, name if len(checkpoint["policies"]) > 1 else None)["weights"],
+            f"--warm-start {path}",
+        )
     return policy
+
+
+def _entry(checkpoint: Mapping[str, Any], name: str | None) -> Mapping[str, Any]:
+    policies = checkpoint["policies"]
+    if name is None and len(policies) > 1:
+        raise UsageError(f"the run has the policies {', '.join(policies)}. Pick one with --name, or name= in Python.")
+    if name is not None and name not in policies:
+        raise UsageError(f"the run has no policy {name!r}, only {', '.join(policies)}.{suggestion(name, policies)}")
+    return policies[next(iter(policies)) if name is None else name]
 
 
 def _tell_of_dropout(policy: Policy) -> None:

@@ -34,7 +34,7 @@ from actorlearner.runs.progress import Progress
 from actorlearner.runs.reporting import Reporter
 from actorlearner.runs.writer import RunWriter
 from actorlearner.sources import Source
-from actorlearner.trainer import Trainer
+from actorlearner.trainer import Trainer, Trainers
 
 log = logging.getLogger(__name__)
 
@@ -45,29 +45,29 @@ def run_rank(
     """Returns the run's folder and its summary. `held` is that folder, if it exists already and this is rank 0."""
     config = plan.config
     with ExitStack() as outer, ExitStack() as actors:
-        trainer = _open_trainer(plan, group, local_rank, outer)
-        factory = SourceFactory(plan, trainer, actors, lambda: signals.received)
+        trainers = _open_trainers(plan, group, local_rank, outer)
+        factory = SourceFactory(plan, trainers, actors, lambda: signals.received)
         pids = group.gather(os.getpid())  # every rank has passed its checks
-        writer = _open_writer(plan, trainer, held, outer) if group.rank == 0 else None
+        writer = _open_writer(plan, trainers, held, outer) if group.rank == 0 else None
         path = Path(group.broadcast(writer and os.path.abspath(writer.folder.path)))
         progress = Progress(config.run, plan.checkpoint and plan.checkpoint["run"], lambda: signals.received)
         evaluator = None
         if writer and config.evaluation.wanted:
-            evaluator = Evaluator(plan, trainer.policy, writer, lambda: signals.received, progress.episodes)
+            evaluator = Evaluator(plan, trainers.first.policy, writer, lambda: signals.received, progress.episodes)
             outer.callback(evaluator.close)
         plan.forget_checkpoint()
         profile_folder = path / "profile" if config.run.profiled else None
         name = f"rank-{group.rank}-learner" if group.rank else "learner"
         profile = profiles.Profile(profile_folder, name, config.run, progress.version, trace=True)
-        hooks = RankHooks(progress, trainer, writer, ProcessList(group, pids, writer), evaluator, profile)
-        ending = RunEnding(progress, trainer, hooks.checkpointer, writer)
+        hooks = RankHooks(progress, trainers, writer, ProcessList(group, pids, writer), evaluator, profile)
+        ending = RunEnding(progress, trainers, hooks.checkpointer, writer)
         guard = partial(InlineGuard, imports.name_of(config.env.env), lambda: signals.received, ending.abandon)
         source = Source()
         failure: BaseException | None = None
         try:
             source = factory.start(profile_folder, hooks.process_list.set_actors, progress, guard)
             with closing(profile):
-                learn(source, trainer, group, progress, hooks.in_order(source, callbacks))
+                learn(source, trainers, group, progress, hooks.in_order(source, callbacks))
         except BaseException as error:
             failure = _with_advice(error, writer.folder.path if writer else path)
         progress.rollouts.by_rank[group.rank] = source.counts(progress.version - progress.rollouts.first_version)
@@ -91,25 +91,25 @@ class RankHooks:
     def __init__(
         self,
         progress: Progress,
-        trainer: Trainer,
+        trainers: Trainers,
         writer: RunWriter | None,
         process_list: ProcessList,
         evaluator: Evaluator | None,
         profile: profiles.Profile,
     ) -> None:
         self._progress = progress
-        self._trainer = trainer
+        self._trainers = trainers
         self._writer = writer
         self._evaluator = evaluator
         self._profile = profile
         self.process_list = process_list
-        self.checkpointer = Checkpointer(progress, trainer, writer)
+        self.checkpointer = Checkpointer(progress, trainers, writer)
         self.peak = writer and PeakKeeper(progress, self.checkpointer.light_state, writer)
 
     def in_order(self, source: Source, callbacks: Sequence[Callback]) -> Hooks:
-        progress, trainer, writer, checkpointer = self._progress, self._trainer, self._writer, self.checkpointer
-        reporter = Reporter(progress, trainer, source, writer)
-        run = Run(progress, trainer, checkpointer, writer) if writer else None
+        progress, trainers, writer, checkpointer = self._progress, self._trainers, self._writer, self.checkpointer
+        reporter = Reporter(progress, trainers, source, writer)
+        run = Run(progress, trainers, checkpointer, writer) if writer else None
         hooks = [
             self._evaluator and writer and Evaluation(self._evaluator, reporter, checkpointer.light_state, writer),
             self.process_list,
@@ -123,22 +123,25 @@ class RankHooks:
         return Hooks([hook for hook in hooks if hook])
 
 
-def _open_trainer(plan: Plan, group: Group, local_rank: int, stack: ExitStack) -> Trainer:
+def _open_trainers(plan: Plan, group: Group, local_rank: int, stack: ExitStack) -> Trainers:
     compute = plan.config.compute
     device = hardware.device(compute.device, turn=local_rank)
     group.use_device(device)
     stack.enter_context(hardware.computing(compute.threads))
     stack.enter_context(hardware.kernels(compute, device))
     with group.without_timeout():
-        trainer = Trainer(plan.config, first_policy(plan), device, group)
+        trainers = Trainers(
+            {name: Trainer(plan.config, first_policy(plan, name), device, group) for name in plan.policy_spaces}
+        )
         if plan.checkpoint:
-            trainer.load_state_dict(plan.checkpoint)
-    if fast.is_all_native(trainer.algorithm):  # idle threads of torch and BLAS spin, on the kernels' cores
+            trainers.load_state_dict(plan.checkpoint["policies"])
+    # Idle threads of torch and BLAS spin, on the kernels' cores.
+    if all(fast.is_all_native(trainer.algorithm) for trainer in trainers.values()):
         stack.enter_context(hardware.computing(1))
-    return trainer
+    return trainers
 
 
-def _open_writer(plan: Plan, trainer: Trainer, held: Folder | None, stack: ExitStack) -> RunWriter:
+def _open_writer(plan: Plan, trainers: Trainers, held: Folder | None, stack: ExitStack) -> RunWriter:
     config, env = plan.config, imports.name_of(plan.config.env.env)
     algo = imports.name_of(config.algorithm.algo).rpartition(":")[2]
     if held is None:
@@ -146,8 +149,9 @@ def _open_writer(plan: Plan, trainer: Trainer, held: Folder | None, stack: ExitS
         held = Folder(Path(wanted).expanduser() if wanted else folder.new_path(env, algo))
         stack.callback(held.close)
         folder.refuse_if_taken(held.path)
+    trainer = trainers.first
     actor, device = config.actor, trainer.policy.device
-    count = sum(parameter.numel() for optimiser in trainer.optimisers for parameter in optimiser.parameters)
+    count = sum(parameter.numel() for optimiser in trainers.optimisers for parameter in optimiser.parameters)
     acting = f"{actor.envs_per_actor} envs {'an actor' if actor.actors else 'inline'}"
     acting = f"{actor.actors} x {actor.envs_per_actor} envs" if actor.actors and plan.mode == "train" else acting
     ranks = f" on each of {trainer.group.size} ranks" if trainer.group.size > 1 else ""

@@ -16,6 +16,7 @@ from actorlearner.envs.backends import probe, require_separate_copies
 from actorlearner.errors import UsageError
 from actorlearner.launch.options import complete
 from actorlearner.policy.frontend import Frontend, understood
+from actorlearner.rollout import POLICY
 from actorlearner.runs import checkpoints
 from actorlearner.spaces import Spaces
 from actorlearner.transport.sockets import DEFAULT_BIND
@@ -24,8 +25,8 @@ log = logging.getLogger(__name__)
 _REFERENCES = ("env", "eval_env", "wrappers", "algo", "optimiser", *POLICY_REFERENCES)
 
 
-def resolve(given: Mapping[str, Any], mode: str, local_ranks: int | None = None) -> tuple[Config, Spaces]:
-    """Returns the config and the spaces. `local_ranks` is how many ranks share this machine, if not all."""
+def resolve(given: Mapping[str, Any], mode: str, local_ranks: int | None = None) -> tuple[Config, dict[str, Spaces]]:
+    """Returns the config and each policy's spaces. `local_ranks` is how many ranks share this machine, if not all."""
     given = anchored(complete(given))
     algorithm = registry.find(given.get("algo", "impala"))
     device = hardware.device(given.get("device", "auto"))
@@ -80,7 +81,7 @@ def resolve(given: Mapping[str, Any], mode: str, local_ranks: int | None = None)
         log.warning("--cuda-graphs will have no effect without a CUDA device")
     for notice in (*registry.notices(config, defaults), *combinations.notices(config, defaults, task.atari)):
         log.warning(notice)
-    return config, spaces
+    return config, {POLICY: spaces}
 
 
 def anchored(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import logging
 import os
 import shlex
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -28,7 +28,7 @@ from actorlearner.runs.profiles import Profile
 from actorlearner.runs.progress import Progress
 from actorlearner.sources import Actors, Inline, Relay, Source
 from actorlearner.spaces import Spaces
-from actorlearner.trainer import Trainer
+from actorlearner.trainer import Trainers
 from actorlearner.transport import keys, sockets
 from actorlearner.transport.members import START_SECONDS, Terms
 from actorlearner.transport.pacing import Snapshot
@@ -40,18 +40,21 @@ log = logging.getLogger(__name__)
 class SourceFactory:
     """Checks the memory and binds the socket; `start` starts the rest. `stack` closes all that it opens."""
 
-    def __init__(self, plan: Plan, trainer: Trainer, stack: ExitStack, signal: Callable[[], int]) -> None:
+    def __init__(self, plan: Plan, trainers: Trainers, stack: ExitStack, signal: Callable[[], int]) -> None:
         """`signal` returns the signal that is stopping the run, or 0."""
         self._signal = signal
         self._plan = plan
-        self._trainer = trainer
+        self._trainers = trainers
         self._stack = stack
         self.finished = False  # whether remote actors are to exit, and not wait for the run's resumption
-        self._group = trainer.group
+        self._group = trainers.group
         config = plan.config
         self._has_own = config.cluster.rank_data == "own" or self._group.rank == 0
         self._local = config.actor.actors if plan.mode == "train" else 0
-        self._spec = trainer.policy.rollout_spec(config.actor.rollout_length, config.actor.envs_per_actor)
+        self._specs = {
+            name: policy.rollout_spec(config.actor.rollout_length, config.actor.envs_per_actor)
+            for name, policy in trainers.policies.items()
+        }
         self._check_memory()
         processes.reserve_files(self._local)
         self._listener: sockets.Listener | None = None
@@ -91,7 +94,7 @@ class SourceFactory:
         if self._listener:
             source = self._actors(self._listener, profile, on_change)
         elif self._has_own:
-            identity = ActorIdentity(0, self._group.rank, str(self._trainer.policy.device), self._version)
+            identity = ActorIdentity(0, self._group.rank, str(self._trainers.first.policy.device), self._version)
             drawn = torch.get_rng_state()
             processes.seed_globals(identity.first_seed(config))
             if self._version and not identity.rank:  # it has just come from the checkpoint
@@ -100,36 +103,41 @@ class SourceFactory:
         source.call_envs(self._env_calls)
         if config.cluster.rank_data == "own" or self._group.size == 1:
             return source
-        return Relay(source, config, bool(self._trainer.policy.state_size), self._group)
+        return Relay(source, config, bool(self._trainers.first.policy.state_size), self._group)
 
     def _inline(self, identity: ActorIdentity, guard: InlineGuard) -> Source:
         def beat() -> None:
             guard.beat()
             self._group.beat()
 
-        config, policy = self._plan.config, self._trainer.policy
+        config, policy = self._plan.config, self._trainers.first.policy
         with guard.watching(max(config.actor.actor_timeout, START_SECONDS)):
             collector = self._stack.enter_context(closing(collector_for(policy, config, identity, beat)))
-        return Inline(collector, policy, config, self._group, guard)
+        return Inline(collector, self._trainers.policies.values(), config, self._group, guard)
 
     def _actors(
         self, listener: sockets.Listener, profile: Path | None, on_change: Callable[[list[int]], None]
     ) -> Source:
-        config, trainer, rank, stack = self._plan.config, self._trainer, self._group.rank, self._stack
+        config, trainers, rank, stack = self._plan.config, self._trainers, self._group.rank, self._stack
         prefix = f"rank-{rank}-" if rank else ""
         welcome = {
             "options": plain(config.options()),
-            "blueprint": trainer.policy.blueprint.describe(),
-            "fixed": fixed_weights(trainer.policy).snapshot()(),
-            "precision": trainer.precision,
+            "policies": {
+                name: {"blueprint": policy.blueprint.describe(), "fixed": fixed_weights(policy).snapshot()()}
+                for name, policy in trainers.policies.items()
+            },
+            "precision": trainers.first.precision,
             "rank": rank,
             "prefix": prefix,
             "start_version": self._version,
         }
         terms = Terms(
-            welcome, self._spec, partial(_objection, self._plan.spaces, trainer.weights.fingerprint), self._local
+            welcome,
+            self._specs,
+            partial(_objection, self._plan.policy_spaces, trainers.weights.fingerprint),
+            self._local,
         )
-        first = Snapshot(self._version, trainer.weights.snapshot(), self._env_calls)
+        first = Snapshot(self._version, trainers.weights.snapshot(), self._env_calls)
         queuer = Queuer(
             listener, config.actor, terms, first, Profile(profile, f"{prefix}queuer", config.run, self._version)
         )
@@ -155,23 +163,24 @@ class SourceFactory:
     def _check_memory(self) -> None:
         actor = self._plan.config.actor
         rollouts = self._local * (actor.credits + 1) + (actor.queue_size + 1) * actor.batch_rollouts
-        needed, memory = self._spec.nbytes * rollouts, hardware.memory()
-        if needed > memory or (actor.actors and self._spec.nbytes > 2**30):
+        size = sum(spec.nbytes for spec in self._specs.values())
+        needed, memory = size * rollouts, hardware.memory()
+        if needed > memory or (actor.actors and size > 2**30):
             raise UsageError(
-                f"a rollout takes {self._spec.nbytes / 1e9:,.2f} GB, "
+                f"a rollout takes {size / 1e9:,.2f} GB, "
                 f"and the {rollouts} under way {needed / 1e9:,.1f} GB. "
                 f"An actor can send 1 GB at once, and this machine has {memory / 1e9:.1f} GB of memory. "
                 "Lower --envs-per-actor, --rollout-length or --batch-rollouts."
             )
 
 
-def _objection(ours: Spaces, fingerprint: str, spaces: Any, theirs: Any) -> str | None:
+def _objection(ours: Mapping[str, Spaces], fingerprint: str, spaces: Any, theirs: Any) -> str | None:
     try:
-        same_spaces = isinstance(spaces, dict) and ours.matches(spaces)
-    except ValueError:  # it holds arrays, which no description does
+        same_spaces = spaces.keys() == ours.keys() and all(ours[name].matches(spaces[name]) for name in ours)
+    except (ValueError, TypeError, AttributeError):  # it is no description of any
         same_spaces = False
     if not same_spaces:
-        return f"its env has other spaces than the learner's, which has {ours}."
+        return f"its env has other spaces than the learner's, which has {'; '.join(map(str, ours.values()))}."
     if str(theirs) != fingerprint:
         return "its network differs from the learner's. Use the same code on both sides."
     return None

@@ -30,10 +30,22 @@ class TorchActing:
         self._epsilon = hardware.tensor(self.policy.epsilons(self._positions), self.policy.device)
         self._log_probs: list[Tensor] = []
 
-    def prepare(self, raw: Mapping[str, np.ndarray], first: np.ndarray) -> Arrays:
+    def prepare(self, raw: Mapping[str, np.ndarray], first: np.ndarray, slots: np.ndarray | None = None) -> Arrays:
+        if slots is not None:
+            return self._prepare_some(raw, first, slots)
         if self.policy.state_size:
             self._state = self._state.masked_fill(torch.from_numpy(first).to(self._state.device)[:, None], 0)
         prepared, self._history = self.policy.frontend.prepare(raw, self._history, first)
+        return prepared
+
+    def _prepare_some(self, raw: Mapping[str, np.ndarray], first: np.ndarray, slots: np.ndarray) -> Arrays:
+        if self.policy.state_size:
+            self._state[slots[first]] = 0
+        prepared, stacks = self.policy.frontend.prepare(raw, tuple(array[slots] for array in self._history), first)
+        if not self._history:
+            self._history = tuple(np.zeros((len(self._positions), *each.shape[1:]), each.dtype) for each in stacks)
+        for array, stack in zip(self._history, stacks, strict=True):
+            array[slots] = stack
         return prepared
 
     def prepare_final(self, raw: Mapping[str, np.ndarray], slots: np.ndarray) -> Arrays:
@@ -42,25 +54,37 @@ class TorchActing:
             return self.policy.frontend.prepare(raw, history, np.zeros(len(slots), bool))[0]
 
     @torch.no_grad()
-    def submit(self, observations: Mapping[str, np.ndarray]) -> None:
+    def submit(self, observations: Mapping[str, np.ndarray], slots: np.ndarray | None = None) -> None:
         head, obs = self.policy.head, self._tensors(observations)
-        outputs, _, self._state = self.policy(obs, self._state)
-        outputs, mask = bounded(outputs), obs.get(MASK)
+        outputs, mask = bounded(self._forward(obs, slots)), obs.get(MASK)
         if self._deterministic:
             actions = head.mode(outputs, mask)
         else:
-            actions = head.sample(outputs, mask, self._epsilon, self._generator)
+            actions = head.sample(
+                outputs, mask, self._epsilon if slots is None else self._epsilon[slots], self._generator
+            )
             self._log_probs.append(head.score(outputs, actions, mask)[0])
         self._actions = {name: tensor.cpu().numpy() for name, tensor in actions.items()}
 
     def result(self) -> Arrays:
         return self._actions
 
+    def log_probs(self) -> np.ndarray:
+        return bounded(self._log_probs[-1]).cpu().numpy()
+
     def state(self) -> np.ndarray:
         return self._state.cpu().numpy().copy()
 
     def finish(self, rollout: Rollout) -> None:
         rollout.log_prob[:] = bounded(torch.stack(self._log_probs)).cpu().numpy() if self._log_probs else 0
+
+    def _forward(self, obs: Mapping[str, Tensor], slots: np.ndarray | None) -> Tensor:
+        """Returns the network's outputs, and moves the recurrent state on."""
+        if slots is None:
+            outputs, _, self._state = self.policy(obs, self._state)
+        else:
+            outputs, _, self._state[slots] = self.policy(obs, self._state[slots])
+        return outputs
 
     def _tensors(self, observations: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
         return {key: hardware.tensor(array, self._state.device) for key, array in observations.items()}

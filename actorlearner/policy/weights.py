@@ -2,7 +2,7 @@
 
 import hashlib
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -80,6 +80,22 @@ class Weights:
             block.view(dtype).as_strided(shape, strides, start // dtype.itemsize)
             for start, dtype, shape, strides in self._layout
         ]
+
+
+class NamedWeights:
+    """Holds the weights of a run's policies, which travel together."""
+
+    def __init__(self, parts: Mapping[str, Weights]) -> None:
+        self._parts = parts
+        self.fingerprint = " ".join(part.fingerprint for part in parts.values())
+
+    def snapshot(self) -> Callable[[], dict[str, np.ndarray]]:
+        copies = {name: part.snapshot() for name, part in self._parts.items()}
+        return lambda: {name: copy() for name, copy in copies.items()}
+
+    def load(self, blocks: Mapping[str, np.ndarray]) -> None:
+        for name, part in self._parts.items():
+            part.load(blocks[name])
 
 
 def synced_weights(policy: Policy, precision: torch.dtype | None = None, cast: bool = False) -> Weights:

@@ -9,24 +9,25 @@ import numpy as np
 from actorlearner import imports
 from actorlearner.envs import calls
 from actorlearner.envs.calls import EnvCall
+from actorlearner.errors import UsageError
 from actorlearner.policy.policy import Policy
 from actorlearner.runs.checkpointing import Checkpointer
 from actorlearner.runs.hooks import Hook
 from actorlearner.runs.progress import Progress
 from actorlearner.runs.reporting import Reporter
 from actorlearner.runs.writer import RunWriter
-from actorlearner.trainer import Trainer
+from actorlearner.trainer import Trainers
 
 
 class Run:
     """Lets a callback steer the run. It is given to a callback that has a parameter named `run`."""
 
-    def __init__(self, progress: Progress, trainer: Trainer, checkpointer: Checkpointer, writer: RunWriter) -> None:
+    def __init__(self, progress: Progress, trainers: Trainers, checkpointer: Checkpointer, writer: RunWriter) -> None:
         self._progress = progress
-        self._trainer = trainer
+        self._trainers = trainers
         self._checkpointer = checkpointer
         self._writer = writer
-        self._copy: tuple[int, Policy] | None = None
+        self._copies: tuple[int, dict[str, Policy]] | None = None
 
     @property
     def run_dir(self) -> Path:
@@ -35,9 +36,16 @@ class Run:
     @property
     def policy(self) -> Policy:
         """Returns a copy of the present policy, on the CPU."""
-        if self._copy is None or self._copy[0] != self._progress.version:
-            self._copy = self._progress.version, self._trainer.policy_copy()
-        return self._copy[1]
+        if len(self._trainers) > 1:
+            raise UsageError(f"this run has the policies {', '.join(self._trainers)}. Use run.policies[NAME].")
+        return next(iter(self.policies.values()))
+
+    @property
+    def policies(self) -> dict[str, Policy]:
+        """Returns such a copy of each of a game's policies, by name."""
+        if self._copies is None or self._copies[0] != self._progress.version:
+            self._copies = self._progress.version, {name: each.policy_copy() for name, each in self._trainers.items()}
+        return self._copies[1]
 
     def call_envs(self, method: str, /, *args: Any, **kwargs: Any) -> None:
         """Has a method called on every training env, and on those that are made later. It does not wait for that."""

@@ -9,15 +9,15 @@ from actorlearner.runs.hooks import Hook
 from actorlearner.runs.progress import Progress
 from actorlearner.runs.reporting import Reporter
 from actorlearner.runs.writer import RunWriter
-from actorlearner.trainer import Trainer
+from actorlearner.trainer import Trainers
 
 
 class Checkpointer:
     """Saves the run as it is. Only rank 0 has a `writer`."""
 
-    def __init__(self, progress: Progress, trainer: Trainer, writer: RunWriter | None) -> None:
+    def __init__(self, progress: Progress, trainers: Trainers, writer: RunWriter | None) -> None:
         self._progress = progress
-        self._trainer = trainer
+        self._trainers = trainers
         self._writer = writer
         self.saved_at = time.monotonic()
         self.saved_steps = progress.env_steps
@@ -27,7 +27,7 @@ class Checkpointer:
         self.saved_at = time.monotonic()
         self.saved_steps = self._progress.env_steps
         if self._writer:
-            with self._trainer.group.without_timeout():
+            with self._trainers.group.without_timeout():
                 self._writer.save(self.state, self._progress.episodes.mean(), must=new_epoch)
 
     def save_last(self) -> None:
@@ -46,12 +46,13 @@ class Checkpointer:
         return epoch is not None and self._progress.env_steps // epoch > self.saved_steps // epoch
 
     def state(self) -> dict[str, Any]:
-        return {"run": self._progress.state(), **self._trainer.state_dict()}
+        return {"run": self._progress.state(), "policies": self._trainers.state_dict()}
 
     def light_state(self) -> dict[str, Any]:
         """Returns the state without the replay buffer, which is too large to copy often."""
         state = self.state()
-        state["feed"].pop("buffer", None)
+        for policy in state["policies"].values():
+            policy["feed"].pop("buffer", None)
         return state
 
 

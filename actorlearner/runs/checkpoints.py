@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 FORMAT = 2
 _MARK = b"sha256:"
 _TRAILER = 2 + len(_MARK) + 64  # the comment's length, and the comment
-_PARTS = {"options", "policies", "parts", "algorithm", "rewards", "feed", "random", "run"}
+_PARTS = {"options", "policies", "run"}
 
 
 class Damaged(UsageError):

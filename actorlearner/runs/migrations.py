@@ -6,7 +6,10 @@ import numpy as np
 
 
 def from_format_1(state: dict[str, Any]) -> None:
-    """Moves the optimiser among the parts, names the head and the loss's form, and makes replay's rewards raw."""
+    """Moves the optimiser among the parts, names the head and the loss's form, and makes replay's rewards raw.
+
+    What trains the one policy moves into that policy's entry.
+    """
     options, old = state["options"], state.pop("optimiser")
     moments = {"exp_avg": "first", "exp_avg_sq": "second"} if old["first"] else {"square_avg": "second"}
     rule = {
@@ -27,6 +30,7 @@ def from_format_1(state: dict[str, Any]) -> None:
         mean, variance = (np.frombuffer(state["rewards"][name])[0] for name in ("mean", "variance"))
         spread = np.sqrt(variance + (mean / 3) ** 2 + 1e-16) if options["normalise_rewards"] else 1
         buffer["reward"] = buffer.pop("rewards") * float(spread / options["reward_scale"])
+    state["policies"]["main"] |= {name: state.pop(name) for name in ("parts", "algorithm", "rewards", "feed", "random")}
 
 
 STEPS = {1: from_format_1}

@@ -4,6 +4,7 @@ import logging
 import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ _BY_RANK = ("queuer/", "steps_per_second", "actor_steps_per_second/")
 
 class Period:
     def __init__(self) -> None:
-        self._updates: deque[Mapping[str, Any]] = deque(maxlen=_UPDATES)
+        self._updates: dict[str, deque[Mapping[str, Any]]] = defaultdict(lambda: deque(maxlen=_UPDATES))  # by policy
         self._sums: Counter[str] = Counter()
         self._max_lag = 0
         self._faults = 0
@@ -29,7 +30,7 @@ class Period:
     def add(self, update: Update, version: int) -> None:
         """Takes in an update of the policy that had learned from `version` batches."""
         rollout = update.batch
-        self._updates.append(update.metrics)
+        self._updates[rollout.policy].append(update.metrics)
         lag = version - (rollout.version if rollout.mean_version is None else rollout.mean_version)
         self._sums.update({"batches": 1, "lag": lag, "steps": int(rollout.counted.sum()), "rows": rollout.valid.size})
         self._sums.update({"env": rollout.env_seconds, "inference": rollout.inference_seconds, "busy": update.seconds})
@@ -45,7 +46,7 @@ class Period:
     def take(self, seconds: float, spent: Mapping[str, float]) -> dict[str, float]:
         """Returns the figures, and starts anew. `spent` is from the rank's source."""
         sums, values = self._sums, defaultdict(list)
-        for update in self._updates:
+        for update in chain(*self._updates.values()):
             for name, value in update.items():
                 values[name].append(float(value))
         figures = {"steps_per_second": sums["steps"] / max(seconds, 1e-9), "actor/bad_numbers": self._faults}

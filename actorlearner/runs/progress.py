@@ -11,7 +11,7 @@ import numpy as np
 from actorlearner.config.schema import RunConfig
 from actorlearner.envs.calls import EnvCall
 from actorlearner.group import Group
-from actorlearner.rollout import Rollout, join_episodes
+from actorlearner.rollout import Rollouts, join_episodes
 from actorlearner.runs.episodes import Episodes
 
 _LEAST_WAIT = 30.0  # for a first rollout, before --max-seconds ends a run that has not begun
@@ -65,12 +65,12 @@ class Progress:
     def share(self) -> float:
         return min(1.0, self.env_steps / self.config.steps)
 
-    def vote(self, batch: Rollout | None) -> Vote:
+    def vote(self, batch: Rollouts | None) -> Vote:
         if batch:
             self.clock.start(ago=batch.env_seconds + batch.inference_seconds)
         vote = Vote(self._received_signal(), self.clock.has_passed(self.config.max_seconds))
         if batch:
-            vote.steps = int(batch.counted.sum())
+            vote.steps = batch.steps
             vote.lag = self.version - batch.version
             vote.episodes = batch.episodes
         return vote

@@ -6,7 +6,7 @@ from actorlearner.runs.hooks import Hook
 from actorlearner.runs.period import Period, merged
 from actorlearner.runs.progress import Progress
 from actorlearner.runs.writer import RunWriter
-from actorlearner.trainer import Trainer, Update
+from actorlearner.trainer import Trainers, Update
 
 # By default the time between reports is a share of the time so far, so that a short run has a curve too.
 _SHARE = 1 / 8
@@ -27,14 +27,14 @@ class Reporter(Hook):
 
     key = "report"
 
-    def __init__(self, progress: Progress, trainer: Trainer, source: Traffic, writer: RunWriter | None) -> None:
+    def __init__(self, progress: Progress, trainers: Trainers, source: Traffic, writer: RunWriter | None) -> None:
         self.env_steps = progress.env_steps  # at the last report
         self.row: dict[str, float] = {}  # the last that was written
         self.pending: dict[str, float] = {}  # figures for the next row
         self.holds_rows = False  # until `release_row`, so that callbacks can add to them
         self.progress = progress
-        self.group = trainer.group
-        self._trainer = trainer
+        self.group = trainers.group
+        self._trainers = trainers
         self._source = source
         self._writer = writer
         self._period = Period()
@@ -69,7 +69,7 @@ class Reporter(Hook):
             return
         if not self.progress.config.report_steps:
             return self.report()
-        for optimiser in self._trainer.optimisers:  # a report here would make the callbacks depend on the clock
+        for optimiser in self._trainers.optimisers:  # a report here would make the callbacks depend on the clock
             optimiser.check()
         self.progress.rollouts.by_rank = dict(enumerate(self.group.gather(self._counts())))
 
@@ -79,15 +79,15 @@ class Reporter(Hook):
 
     def report(self) -> None:
         """Makes a report. All ranks call this together."""
-        progress, trainer, source, seconds = self.progress, self._trainer, self._source, self._seconds()
-        mine = self._period.take(seconds, source.spent()) | trainer.figures() | source.metrics()
-        ranks = trainer.group.gather([mine, self._counts()])
+        progress, trainers, source, seconds = self.progress, self._trainers, self._source, self._seconds()
+        mine = self._period.take(seconds, source.spent()) | trainers.figures() | source.metrics()
+        ranks = trainers.group.gather([mine, self._counts()])
         progress.rollouts.by_rank = dict(enumerate(counts for _, counts in ranks))
         figures = {
             "env_steps": progress.env_steps,
             "seconds": progress.clock.seconds,
             "steps_per_second": (progress.env_steps - self.env_steps) / max(seconds, 1e-9),
-            "updates": trainer.feed.updates(progress.version, trainer.gradient_steps),
+            "updates": trainers.updates(progress.version),
             **progress.episodes.take(),
             **merged([metrics for metrics, _ in ranks]),
             **self.pending,
@@ -98,7 +98,7 @@ class Reporter(Hook):
         self._last = progress.clock.started and progress.clock.now
         self.env_steps = progress.env_steps
         if self._writer:
-            self.row = self._writer.report(figures, seconds, trainer.policy) or self.row
+            self.row = self._writer.report(figures, seconds, trainers.named_parameters()) or self.row
         if not self.holds_rows:
             self.release_row()
 

@@ -4,11 +4,11 @@ import json
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor
 
 from actorlearner.config import toml
 from actorlearner.config.schema import Config, plain
@@ -51,7 +51,9 @@ class RunWriter:
         self.bottleneck = Bottleneck(config, setup)
         self.display = Display(run.steps, run.max_seconds, run.quiet)
 
-    def report(self, figures: Mapping[str, float], seconds: float, policy: nn.Module) -> dict[str, float]:
+    def report(
+        self, figures: Mapping[str, float], seconds: float, parameters: Iterable[tuple[str, Tensor]]
+    ) -> dict[str, float]:
         """Returns the row that `write_row` will write. It is empty if the run has taken no step since the last."""
         self.bottleneck.add(figures, seconds)
         self._lately.add(figures, seconds)
@@ -64,7 +66,7 @@ class RunWriter:
         with self._if_there_is_room():
             if time.monotonic() >= self._histograms_at:
                 self._histograms_at = time.monotonic() + self._config.histogram_seconds
-                self._metrics.histograms(policy.named_parameters(), step)
+                self._metrics.histograms(parameters, step)
         return self._row
 
     def write_row(self) -> None:

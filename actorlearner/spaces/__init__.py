@@ -83,6 +83,17 @@ class Spaces:
         return f"observations {_short(self.observation_space)} and actions {_short(self.action_space)}{mask}"
 
 
+def describe_all(by_policy: Mapping[str, Spaces]) -> dict[str, Any]:
+    return {name: spaces.describe() for name, spaces in by_policy.items()}
+
+
+def difference(found: Mapping[str, Spaces], expected: Mapping[str, Spaces]) -> str | None:
+    """Says how the spaces of a run's policies differ from those that are expected, if they do."""
+    if found.keys() != expected.keys():
+        return f"agents for the policies {', '.join(found)}, not {', '.join(expected)}"
+    return next(filter(None, (found[name].differs_from(expected[name]) for name in found)), None)
+
+
 def _short(space: gym.Space) -> str:
     text = " ".join(str(space).split())
     return text if len(text) <= 300 else f"{text[:200]} ... {text[-95:]}"

@@ -92,7 +92,8 @@ class Tuner:
         self.start = Sizing(*(self._options[name] for name in Sizing._fields))
         self._cpus = max(1, hardware.cpus() // config.cluster.learners)
         # A Gaussian with a narrow spread needs the digits.
-        bf16 = hardware.has_bf16(device := hardware.device(config.compute.device)) and not spaces.actions.continuous
+        continuous = any(each.actions.continuous for each in spaces.values())
+        bf16 = hardware.has_bf16(device := hardware.device(config.compute.device)) and not continuous
         self.start = self.start._replace(precision=hardware.precision(self.start.precision, device))
         self._precisions = ["fp32", "bf16"] if bf16 else ["fp32"]
         self._ranks_with_actors = config.cluster.learners if config.cluster.rank_data == "own" else 1

@@ -89,10 +89,10 @@ class Link:
             self._take(self._receive(self._beat_seconds))
             self.beat()
 
-    def send(self, rollout: Mapping[str, Any], compress: bool) -> None:
+    def send(self, rollouts: list[dict[str, Any]], compress: bool) -> None:
         self._drain()  # first, so that the learner learns of the newest weights that have arrived
         self._sequence += 1
-        self._send("rollout", compress, sequence=self._sequence, rollout=rollout)
+        self._send("rollout", compress, sequence=self._sequence, rollouts=rollouts)
 
     def beat(self) -> None:
         """Tells the learner of progress. It is cheap enough to call after every env step."""

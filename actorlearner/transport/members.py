@@ -30,7 +30,7 @@ class Terms:
     """Holds what a learner tells its actors, and what it expects of them."""
 
     welcome: Mapping[str, Any]
-    spec: RolloutSpec
+    specs: Mapping[str, RolloutSpec]  # by policy
     # Given an actor's spaces and the fingerprint of its weights, says why it cannot take part.
     objection: Callable[[Any, Any], str | None]
     local_actors: int = 0  # the ids below this are kept for them
@@ -49,6 +49,8 @@ class Members:
         self.delivered: dict[int, float] = {}  # when each id last sent a good rollout
         self._arrivals: Counter[int] = Counter()
         self._notices = 0
+        # Each step may add a final observation, and each episode its info.
+        self._most_bytes = min(wire.MAX_BYTES, 3 * sum(spec.nbytes for spec in terms.specs.values()) + 2**28)
         self.pacing = (
             FreeLag(config, first, self._grant, self._drop_stale)
             if config.lag == "free"
@@ -62,8 +64,7 @@ class Members:
     def handle(self, route: bytes, frames: Sequence[Any]) -> None:
         member = self.by_route.get(route)
         try:
-            # Each step may add a final observation, and each episode its info.
-            message = wire.decode(frames, min(wire.MAX_BYTES, 3 * self._terms.spec.nbytes + 2**28))
+            message = wire.decode(frames, self._most_bytes)
             if not isinstance(message, dict) or not isinstance(kind := message.get("kind"), str):
                 raise BadMessage("is not one of ours")
             if kind == "hello":
@@ -148,7 +149,7 @@ class Members:
             self._ledger.reject("duplicate")
             raise BadMessage("is a rollout that came twice, or without a credit")
         try:
-            rollout = rollouts.from_message(message.get("rollout"), self._terms.spec, member.id)
+            rollout = rollouts.unpack(message.get("rollouts"), self._terms.specs, member.id)
             if not 0 <= rollout.version <= self.version:
                 raise BadMessage("is a rollout from weights that were never sent")
         except BadMessage as error:
@@ -170,7 +171,7 @@ class Members:
             seconds["restarts"] = max(0, member.heard - self.delivered[member.id] - seconds["away"])
         self.delivered[member.id] = member.heard
         with self._ledger.lock:
-            self._ledger.receive(member.id, int(rollout.valid.sum()))
+            self._ledger.receive(member.id, rollout.steps)
             self._ledger.spend(**seconds)
             self.pacing.add(member, rollout)
 

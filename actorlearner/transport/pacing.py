@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from actorlearner.config.schema import ActorConfig
-from actorlearner.rollout import Rollout
+from actorlearner.rollout import Rollouts
 
 
 @dataclass(eq=False)
@@ -51,8 +51,8 @@ class FreeLag:
         self._grant = grant
         self._drop = drop
         self._members: set[Member] = set()
-        self._waiting: deque[tuple[Member, Rollout]] = deque()
-        self._filling: list[Rollout] = []
+        self._waiting: deque[tuple[Member, Rollouts]] = deque()
+        self._filling: list[Rollouts] = []
 
     @property
     def held(self) -> int:
@@ -65,7 +65,7 @@ class FreeLag:
     def leave(self, member: Member) -> None:
         self._members.discard(member)
 
-    def add(self, member: Member, rollout: Rollout) -> None:
+    def add(self, member: Member, rollout: Rollouts) -> None:
         self._waiting.append((member, rollout))
 
     def publish(self, snapshot: Snapshot) -> None:
@@ -74,7 +74,7 @@ class FreeLag:
         for member in [member for member in self._members if member.credits > 1]:
             self._offer(member, 0)
 
-    def batch(self, version: int) -> list[Rollout] | None:
+    def batch(self, version: int) -> list[Rollouts] | None:
         """Returns the rollouts that the policy of `version` will learn from, once there are enough."""
         config = self._config
         under_way = len(self._members) * config.credits // config.batch_rollouts + config.queue_size
@@ -111,7 +111,7 @@ class FixedLag:
         self._start = first.version
         self._snapshots = {first.version: first}
         self._members: dict[int, Member] = {}
-        self._waiting: list[deque[Rollout]] = [deque() for _ in range(config.actors)]
+        self._waiting: list[deque[Rollouts]] = [deque() for _ in range(config.actors)]
         self._delivered = [0] * config.actors
 
     @property
@@ -125,7 +125,7 @@ class FixedLag:
     def leave(self, member: Member) -> None:
         self._members.pop(member.id, None)
 
-    def add(self, member: Member, rollout: Rollout) -> None:
+    def add(self, member: Member, rollout: Rollouts) -> None:
         self._waiting[member.id].append(rollout)
         self._delivered[member.id] += 1
 
@@ -135,7 +135,7 @@ class FixedLag:
         for member in list(self._members.values()):
             self._offer(member)
 
-    def batch(self, version: int) -> list[Rollout] | None:
+    def batch(self, version: int) -> list[Rollouts] | None:
         if any(len(waiting) < self._each for waiting in self._waiting):
             return None
         return [waiting.popleft() for waiting in self._waiting for _ in range(self._each)]

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import zmq
 
 from actorlearner.config.schema import ActorConfig
-from actorlearner.rollout import Rollout, stack
+from actorlearner.rollout import Rollouts
 from actorlearner.transport.ledger import Ledger
 from actorlearner.transport.members import Members, Terms
 from actorlearner.transport.pacing import Snapshot
@@ -36,7 +36,7 @@ class Queuer:
         self._socket = listener.socket
         self._config = config
         self._next_version = first.version
-        self._batches: queue.SimpleQueue[Rollout] = queue.SimpleQueue()
+        self._batches: queue.SimpleQueue[Rollouts] = queue.SimpleQueue()
         self._snapshots: deque[Snapshot] = deque()
         self._wake_reader, self._wake_writer = socket.socketpair()
         self._finished: bool | None = None
@@ -45,7 +45,7 @@ class Queuer:
         self._thread = threading.Thread(target=self._main, name="queuer", daemon=True)
         self._thread.start()
 
-    def get(self, timeout: float) -> Rollout | None:
+    def get(self, timeout: float) -> Rollouts | None:
         """Returns the next batch, if one comes in time."""
         if self._error:
             raise self._error
@@ -135,5 +135,5 @@ class Queuer:
                 rollouts = self.members.pacing.batch(self._next_version)
                 if rollouts is None:
                     return
-                self._batches.put(stack(rollouts))
+                self._batches.put(Rollouts.stacked(rollouts))
                 self._next_version += 1

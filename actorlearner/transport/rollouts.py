@@ -6,11 +6,24 @@ from typing import Any
 import numpy as np
 
 from actorlearner import frames
-from actorlearner.rollout import AXES, POLICY, Rollout, RolloutSpec
+from actorlearner.rollout import AXES, Rollout, Rollouts, RolloutSpec
 from actorlearner.spaces.observations import MASK, Leaf
 from actorlearner.transport.wire import BadMessage
 
 MAX_INFO_KEYS = 4096
+
+
+def pack(rollouts: Rollouts, specs: Mapping[str, RolloutSpec], frames_once: bool = False) -> list[dict[str, Any]]:
+    return [to_message(rollouts[name], spec, frames_once) for name, spec in specs.items()]
+
+
+def unpack(messages: Any, specs: Mapping[str, RolloutSpec], actor_id: int) -> Rollouts:
+    """Undoes `pack`, and raises BadMessage for anything that the learner could not use."""
+    _require(type(messages) is list and len(messages) == len(specs), "does not hold a rollout for each policy")
+    found = [from_message(message, spec, actor_id) for message, spec in zip(messages, specs.values(), strict=True)]
+    _require([each.policy for each in found] == list(specs), "names no policy of this run")
+    _require(len({each.version for each in found}) == 1, "holds rollouts of different versions")
+    return Rollouts(zip(specs, found, strict=True))
 
 
 def to_message(rollout: Rollout, spec: RolloutSpec, frames_once: bool = False) -> dict[str, Any]:
@@ -79,7 +92,7 @@ def _check_values(rollout: Rollout, spec: RolloutSpec) -> None:
 
 def _check_notes(rollout: Rollout, spec: RolloutSpec) -> None:
     episodes, seconds = rollout.episodes, (rollout.env_seconds, rollout.inference_seconds)
-    _require(type(rollout.version) is int and str(rollout.policy) == POLICY, "names no policy of this run")
+    _require(type(rollout.version) is int and type(rollout.policy) is str, "names no version of a policy")
     _require(rollout.mean_version is None, "is a batch, not a rollout")
     _require(all(type(each) is float and 0 <= each < 1e9 for each in seconds), "has times that are no times")
     _require(

@@ -132,7 +132,9 @@ class Compared(Several):
 def test_ranks_start_from_the_same_weights_and_keep_them(train):
     result = train(env="CartPole-v1", algo=Compared, encoder=unseeded, learners=2, **BRIEF)
     assert metrics(result.run_dir)[-1]["gap"] == 0
-    assert {"shared", "apart", "second", "third", "fixed"} <= checkpoint(result.run_dir)["parts"].keys()
+    assert {"shared", "apart", "second", "third", "fixed"} <= checkpoint(result.run_dir)["policies"]["main"][
+        "parts"
+    ].keys()
 
 
 def test_a_module_that_is_made_too_late_gets_a_warning(train, messages):

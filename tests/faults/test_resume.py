@@ -45,10 +45,10 @@ def test_a_reloaded_learner_updates_as_the_original_does(tmp_path, options):
     for rollout in rollouts[:3]:
         update(original, rollout)
         original.policy.observe(rollout, original.group.all_reduce_sum)
-    checkpoints.write(tmp_path / "saved.pt", {"options": {}, "run": {}, **original.state_dict()})
+    checkpoints.write(tmp_path / "saved.pt", {"options": {}, "run": {}, "policies": {"main": original.state_dict()}})
     saved = checkpoints.read(tmp_path / "saved.pt")
-    copy = trainer_for(Plan(plan.config, plan.spaces, "train", checkpoint=saved))
-    copy.load_state_dict(saved)
+    copy = trainer_for(Plan(plan.config, plan.policy_spaces, "train", checkpoint=saved))
+    copy.load_state_dict(saved["policies"]["main"])
     for learner in (original, copy):
         update(learner, rollouts[3])
 
@@ -116,7 +116,8 @@ def test_a_damaged_checkpoint_is_reported_and_the_one_before_is_used(train, mess
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
     path = tmp_path_factory.mktemp("checkpoint") / "whole.pt"
-    checkpoints.write(path, {"options": {}, "run": {}, **trainer_for(plan_for(env=toys.Toy, hidden=[4])).state_dict()})
+    policies = {"main": trainer_for(plan_for(env=toys.Toy, hidden=[4])).state_dict()}
+    checkpoints.write(path, {"options": {}, "run": {}, "policies": policies})
     return path
 
 

@@ -26,7 +26,7 @@ class Bench:
     def __init__(self, stack, address=None, key=None, **options):
         self.stack, (self.rollout, self.layout) = stack, sample(env=toys.Toy)
         listener = stack.enter_context(closing(sockets.Listener(address or f"inproc://{uuid.uuid4()}", key)))
-        terms = Terms({"options": {"actor_timeout": 60}}, self.layout, lambda spaces, fingerprint: None)
+        terms = Terms({"options": {"actor_timeout": 60}}, {"main": self.layout}, lambda spaces, fingerprint: None)
         self.address, self.version = listener.address, 0
         self.queuer = queuer.Queuer(listener, ActorConfig(**options), terms, Snapshot(0, lambda: "weights 0"))
         self.ledger = self.queuer.ledger
@@ -45,13 +45,13 @@ class Bench:
             assert grant["weights"] == f"weights {link.version}"
 
     def send(self, link, **changes):
-        link.send(to_message(replace(self.rollout, version=link.version, **changes), self.layout), False)
+        link.send([to_message(replace(self.rollout, version=link.version, **changes), self.layout)], False)
 
     def learn(self):
         batch = until(lambda: self.queuer.get(0.1))
         self.version += 1
         self.queuer.publish(self.version, lambda version=self.version: f"weights {version}")
-        return batch
+        return batch["main"]
 
     def cycle(self, link):
         self.credit(link)
@@ -164,7 +164,7 @@ def test_another_protocol_is_refused_with_the_reason_on_both_sides(bench, messag
 
 
 def test_the_queuers_own_error_reaches_the_learner(bench, monkeypatch):
-    monkeypatch.setattr(queuer, "stack", lambda rollouts: 1 / 0)
+    monkeypatch.setattr(queuer.Rollouts, "stacked", lambda rollouts: 1 / 0)
     bench = bench()
     with pytest.raises(ZeroDivisionError):
         bench.cycle(bench.join())

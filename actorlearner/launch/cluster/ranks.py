@@ -31,7 +31,7 @@ from actorlearner.launch.rank import run_rank
 from actorlearner.launch.request import Outcome, Request
 from actorlearner.runs import checkpoints, folder
 from actorlearner.runs.console import print_messages
-from actorlearner.spaces import Spaces
+from actorlearner.spaces import Spaces, describe_all
 
 log = logging.getLogger(__name__)
 _SUSPECT_SECONDS = 5.0  # that a silent rank 0 is waited for, when it may be the rank that was lost
@@ -101,16 +101,16 @@ def _join(request: Request, info: RankInfo, stack: ExitStack, signals: Signals |
             make_plan(replace(request, options=options), stack, info.local_size) if info.rank == 0 else (None, None)
         )
     told = group.broadcast(
-        plan and [plain(plan.config.options()), plan.spaces.describe(), plan.mode, plain(plan.checkpoint_path)]
+        plan
+        and [plain(plan.config.options()), describe_all(plan.policy_spaces), plan.mode, plain(plan.checkpoint_path)]
     )
     if plan is None:
         objects = {name: value for name, value in options.items() if imports.UNIMPORTABLE in str(told[0].get(name))}
         path = told[3] and Path(told[3])
         with group.without_timeout():
             saved = checkpoints.read(path) if path else None
-        plan = Plan(
-            Config.of(complete(loading.restore(told[0]) | objects)), Spaces.rebuild(told[1]), told[2], path, saved
-        )
+        spaces = {name: Spaces.rebuild(described) for name, described in told[1].items()}
+        plan = Plan(Config.of(complete(loading.restore(told[0]) | objects)), spaces, told[2], path, saved)
     return Outcome(*run_rank(plan, group, held, signals, info.local_rank, request.callbacks), info.rank)
 
 
