@@ -165,5 +165,6 @@ def test_links_lead_somewhere_and_flags_exist(page):
     scripts = [*ROOT.glob("actorlearner/cli/*.py"), *ROOT.glob("bench/*.py"), *ROOT.glob("examples/*.py")]
     known = {name for script in scripts for name in re.findall(r'"(--[a-z-]+)"', script.read_text())}
     known |= {flag(prefix + name) for name in OPTIONS | registry.all_options() for prefix in ("", "no_")}
-    known |= {"--no-", "--check", "--logdir", "--nproc-per-node", "--signal"}  # mostly those of other programs
+    known |= {flag(name) for script in scripts for name in re.findall(r"(\w+): .* = option\(", script.read_text())}
+    known |= {"--no-", "--check", "--logdir", "--nproc-per-node", "--signal", "--kill-on-bad-exit"}  # of other programs
     assert set(re.findall(r"--[a-z][a-z0-9-]+", text)) <= known

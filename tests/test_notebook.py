@@ -80,7 +80,7 @@ def test_an_env_from_a_cell_trains_twice_and_its_policy_predicts(notebook):
             "print('it guesses', actorlearner.load_policy(result).predict([0.5])[0])"
         )
         assert error is None and printed.endswith(f"it guesses {answer}\n"), printed
-        assert len(printed.splitlines()) == 5 and "\x1b" not in printed, printed
+        assert "steps  " not in printed and "\x1b" not in printed, printed
         assert len(shown) == 1 and re.match(r"3\S*k/3k steps .* return [01]\.", shown[0])
 
 

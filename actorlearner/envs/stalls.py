@@ -75,6 +75,8 @@ class StallTimer:
             stack = traceback.extract_stack(frame)
             if not any(entry.filename.endswith("bdb.py") or "pydevd" in entry.filename for entry in stack):  # debuggers
                 raise Stalled(_innermost_frames(stack))
+        elif callable(self._handler_before):  # the ranks' watchdog, or another timer, sends the same signal
+            self._handler_before(number, frame)
 
 
 def _innermost_frames(stack: traceback.StackSummary) -> str:

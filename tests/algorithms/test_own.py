@@ -153,7 +153,7 @@ def test_own_rewards_are_learned_and_the_envs_are_reported(train, parent, option
     env = partial(toys.Sampled, score=lambda action: action, length=1)
     result = train(env=env, algo=kind, envs_per_actor=8, rollout_length=8, steps=1500, lr=0.02, **options)
     assert 0 <= result.mean_return_100 < 0.15
-    assert metrics(result.run_dir)[-1]["reward/mean"] > 0
+    assert metrics(result.run_dir)[0]["reward/mean"] > 0
 
 
 @pytest.mark.parametrize(

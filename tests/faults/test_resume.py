@@ -100,7 +100,7 @@ def test_a_second_signal_exits_at_once(commands, tmp_path):
 def test_a_damaged_checkpoint_is_reported_and_the_one_before_is_used(train, messages):
     run = train(**SMALL, **OFTEN).run_dir
     *_, earlier, newest = paths = list(checkpoints.listed(run).values())
-    assert all(torch.load(path, weights_only=True)["format"] == 1 for path in paths)
+    assert all(torch.load(path, weights_only=True)["format"] == checkpoints.FORMAT for path in paths)
     newest.write_bytes(newest.read_bytes()[: newest.stat().st_size // 2])
     assert resume(run) == 0
     assert any("step-320.pt is damaged" in line for line in messages)

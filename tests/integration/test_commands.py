@@ -110,11 +110,12 @@ def test_profiles_cover_the_learner_the_queuer_and_each_actor(train, messages):
 
 
 def test_a_profile_and_its_trace_cover_only_their_window(train):
-    result = train("cartpole", actors=1, steps=100_000, profile_start=10, profile_updates=3, profile_torch=True)
+    window = {"profile_start": 10, "profile_updates": 3, "profile_torch": True}
+    result = train("cartpole", actors=1, steps=40_000, fast=False, **window)
     folder = result.run_dir / "profile"
     assert {path.name for path in folder.glob("*.html")} == {"learner.html", "queuer.html", "actor-0.html"}
     events = json.loads((folder / "learner.trace.json").read_text())["traceEvents"]
-    assert sum(event.get("name") == "aten::_fused_adam_" for event in events) == 3
+    assert sum(event.get("name") == "Optimizer.step#Adam.step" for event in events) == 3
 
 
 def test_a_run_that_ends_before_the_profiles_window_says_so(train, messages):

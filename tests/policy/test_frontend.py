@@ -3,6 +3,8 @@
 import shutil
 from functools import partial
 
+from copy import deepcopy
+
 import numpy as np
 import pytest
 import torch
@@ -78,7 +80,7 @@ def test_normalisers_hold_the_moments_of_all_that_was_seen():
 def test_screens_are_centred_on_a_mean_for_each_pixel():
     env = toys.Large(40)
     env.frame[:] = np.random.default_rng(0).integers(200, size=env.frame.shape)
-    plan = plan_for(env=lambda: env)
+    plan = plan_for(env=lambda: deepcopy(env))
     policy = first_policy(plan)
     policy.observe(rollouts_of(plan)[0], Group().all_reduce_sum)
     assert set(policy.inputs[0](torch.from_numpy(env.frame[None] + 32)).flatten().tolist()) == {1}
