@@ -80,7 +80,9 @@ class Algorithm(ABC):
     @classmethod
     def default_options(cls, task: Task) -> dict[str, Any]:
         """Returns the defaults that it changes, of any options. The schema's own are IMPALA's on flat observations."""
-        return shared_defaults(task, {}, grids={"envs_per_actor": 32}, continuous={"lr": 1e-3})
+        # A Gaussian's mean has further to go than a logit, so it needs more, smaller batches.
+        flat = {"envs_per_actor": 16, "separate_critic": True} if task.continuous else {}
+        return shared_defaults(task, flat, grids={"envs_per_actor": 32}, continuous={"lr": 1e-3})
 
     @classmethod
     def check_options(cls, options: Any, task: Task) -> Iterator[str]:

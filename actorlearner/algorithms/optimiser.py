@@ -81,6 +81,7 @@ class Optimiser:
         self.group = group
         self.scales_loss = scales_loss
         self.lr = config.lr
+        self.lr_factors: dict[Tensor, float] = {}  # for parameters whose rate is a multiple of `lr`
         self.updates = 0
         self.only_own_gradients = False  # whether a backward pass may skip all other parameters
         if not self.parameters:
@@ -134,13 +135,20 @@ class Optimiser:
         divisor = scale * (norm / limit).clamp(min=1) if limit else scale.clone()
         if self._device.type in ("cpu", "mps"):
             if math.isfinite(size := norm.item()):
-                self.rule.apply(reached, self.lr, divisor, None)
+                self._apply_rule(reached, divisor, None)
             self.count_steps([size])
         else:
             bad = ~norm.isfinite()
-            self.rule.apply(reached, self.lr, divisor, bad)
+            self._apply_rule(reached, divisor, bad)
             self._count(bad)
         return norm
+
+    def _apply_rule(self, reached: list[Tensor], divisor: Tensor, bad: Tensor | None) -> None:
+        """Lengthens the rule's own step by `lr_factors`, which works for any rule."""
+        starts = {parameter: parameter.clone() for parameter in self.lr_factors}
+        self.rule.apply(reached, self.lr, divisor, bad)
+        for parameter, start in starts.items():
+            parameter.lerp_(start, 1 - self.lr_factors[parameter])
 
     def count_steps(self, norms: Iterable[float]) -> None:
         """Counts the steps that were skipped, given each one's gradient norm. Raises if the run has diverged."""
