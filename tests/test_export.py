@@ -78,6 +78,7 @@ COMBINED = {
 SHAPES = {
     "combined": COMBINED,
     "masked dqn": {"env": partial(toys.Masked, (2, 7, 4)), "algo": "dqn", "transforms": ["stack=2"]},
+    "sac": {"env": partial(toys.Sampled, box(3), box(2, low=-3, high=5)), "algo": "sac"},
     "own": {"env": SHIFTED, "policy": Own},
     "lstm": {"env": SHIFTED, "core": "lstm"},
     "gru": {"env": SHIFTED, "core": "gru", "core_layers": 3, "separate_critic": True, "activation": "gelu"},
@@ -94,7 +95,7 @@ SHAPES = {
     },
     **{name: {"env": partial(toys.Sampled, space, ACTIONS["box"])} for name, space in OBSERVATIONS.items()},
 }
-QUICK = [("combined", ".onnx"), ("masked dqn", ".pt2"), ("own", ".pt2")]
+QUICK = [("combined", ".onnx"), ("masked dqn", ".pt2"), ("own", ".pt2"), ("sac", ".pt2")]
 CASES = [(name, suffix) for name in SHAPES for suffix in formats.FORMATS]
 
 

@@ -113,7 +113,8 @@ def _layout(
     fixed = options["lag"] != "free"
     # More actors than these would change how the defaults learn: by the batch with a fixed lag, or else by the lag.
     actors = given.get("actors", min(4 if fixed else 8, cpus if costly and cpus <= 2 else max(1, cpus - 1)))
-    idle = cpus if options["lag"] == 0 else cpus - actors * options["actor_threads"]
+    waiting = options["lag"] == 0 or options["updates_per_step"] >= 1  # actors, for most of the time of an update
+    idle = cpus if waiting else cpus - actors * options["actor_threads"]
     # In torch, a small network is slower on several threads.
     return {
         "actors": actors,

@@ -13,12 +13,17 @@ import numpy as np
 WORKLOAD, ENVS, DEVICE = (os.environ[f"TRIAL_{name}"] for name in ("WORKLOAD", "ENVS", "DEVICE"))
 SEED, _FOLDER = int(os.environ["TRIAL_SEED"]), os.environ["TRIAL_FOLDER"]
 _BEGAN = time.time()
+SAC_SIZES = {"small": (64, 100), "usual": (256, 256)}  # of both hidden layers, and of a minibatch
 
 
 def trained(steps: int) -> None:
     """Call after each update, with the real env steps learned from so far."""
     with open(f"{_FOLDER}/metrics.jsonl", "a") as file:
         print(json.dumps({"seconds": time.time() - _BEGAN, "env_steps": int(steps)}), file=file)
+
+
+def solved() -> None:
+    os.makedirs(f"{_FOLDER}/solved", exist_ok=True)
 
 
 class _Scored(gym.Wrapper):
@@ -34,7 +39,7 @@ class _Scored(gym.Wrapper):
             self.returns.append(self.score)
             self.score = 0.0
             if len(self.returns) == 100 and sum(self.returns) >= 475 * 100:
-                os.makedirs(f"{_FOLDER}/solved", exist_ok=True)
+                solved()
         return result
 
 

@@ -37,10 +37,11 @@ def resume(run, line=""):
         {"algo": "impala", "optimiser": "rmsprop"},
         {"algo": "ppo", "minibatch_size": 8, "precision": "fp16"},
         {"algo": "dqn", **REPLAY, "prioritised": True, "save_replay": True, "target_period": 3},
+        {"algo": "sac", **REPLAY, "save_replay": True, "env": "Pendulum-v1", "hidden": [8], "updates_per_step": 0.1},
     ],
 )
 def test_a_reloaded_learner_updates_as_the_original_does(tmp_path, options):
-    plan = plan_for(env=toys.Counting, normalise_rewards=False, **options)
+    plan = plan_for(**{"env": toys.Counting, "normalise_rewards": False} | options)
     original, rollouts = trainer_for(plan), rollouts_of(plan, count=4)
     for rollout in rollouts[:3]:
         update(original, rollout)

@@ -120,11 +120,12 @@ def sections(groups: Sequence[RunGroup]) -> dict[str, list[Chart]]:
     speed = [Chart(title, key, groups) for key, title in _SPEED.items() if key in keys]
     if measured := [group for group in groups if shares(group.runs)]:
         speed.append(Chart("Share of the time", _BOTTLENECK, measured))
+    learner = "gradient_norm", "explained", "mean_q", "entropy", "temperature"
     return {
         "Return": list(of_each_env("Return", "episode/return", always=True)),
         "Evaluation": [*of_each_env("Evaluation", "eval/return", always=False), *starting("eval/success_rate")],
         "Speed": speed,
         "Losses": starting("loss/"),
-        "Learning": starting("learner/gradient_norm", "learner/explained", "learner/mean_q", "ppo/approx", "ppo/clip"),
+        "Learning": starting(*(f"learner/{name}" for name in learner), "ppo/approx", "ppo/clip"),
         "Episodes": starting("episode/length", "info/"),
     }
