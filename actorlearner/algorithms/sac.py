@@ -63,14 +63,14 @@ class SAC(Algorithm):
         critic_layer_norm: bool = option(True, "Normalise each hidden layer of the critics.", fixed=True)
         pessimism: float = option(1.0, "1 takes the lower of the two critics, and 0 their mean.", least=0, most=1)
         tau: float = option(0.005, "How far the target critics move to the critics at each update.", above=0, most=1)
-        policy_delay: int = option(1, "Updates of the critics for each one of the policy.", least=1)
+        policy_delay: int = option(2, "Updates of the critics for each one of the policy.", least=1)
         initial_temperature: float = option(0.01, "The weight of the entropy, before it is tuned.", above=0)
         target_entropy: float = option(-1.0, "The entropy that the temperature aims for, for each value of an action.")
 
     @classmethod
     def default_options(cls, task: Task) -> dict[str, Any]:
-        acting = {"steps": 100_000, "actors": 1, "envs_per_actor": 1, "rollout_length": 32, "episode_window": 10}
-        replay = {"replay_size": 1_000_000, "replay_start": 1_000, "updates_per_step": 1.0, "minibatch_size": 256}
+        acting = {"steps": 100_000, "actors": 1, "envs_per_actor": 1, "rollout_length": 16, "episode_window": 10}
+        replay = {"replay_size": 1_000_000, "replay_start": 1_000, "updates_per_step": 2.0, "minibatch_size": 128}
         network = {"hidden": _HIDDEN, "activation": "relu", "lr": 1e-3, "optimiser_eps": 1e-8, "max_grad_norm": None}
         images = {"lr": 3e-4, "replay_size": 100_000, "updates_per_step": 0.5}
         flat = acting | replay | network

@@ -15,7 +15,7 @@ _OURS = {
     "n_epochs": "{epochs}",
     "learning_rate": "{lr}, with {lr_schedule}",
     "gae_lambda": "{lam}",
-    "ent_coef": "{entropy_coef}",
+    "ent_coef": "{entropy_coef}, or {initial_temperature} for SAC",
     "vf_coef": "{value_coef}",
     "clip_range": "{clip}",
     "clip_range_vf": "{value_clip}",

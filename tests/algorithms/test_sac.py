@@ -21,6 +21,7 @@ from tests.policy.test_custom import Both, Whole, viewer
 from tests.toys import box
 
 SMALL = {"algo": "sac", "hidden": [16], "replay_start": 16, "replay_size": 1000, "minibatch_size": 16}
+SMALL |= {"policy_delay": 1}
 BRIEF = SMALL | {"envs_per_actor": 2, "rollout_length": 8, "steps": 48, "updates_per_step": 0.125}
 STEERING = toys.Steered.action_space
 
@@ -63,7 +64,14 @@ def test_a_target_is_the_reward_and_the_soft_value_unless_the_episode_has_termin
 
 @pytest.mark.parametrize("fast", [True, False])
 def test_actions_are_uniform_until_the_first_update(fast):
-    plan = plan_for(env=toys.Steered, **SMALL | {"replay_start": 990}, rollout_length=125, log_std_init=-5, fast=fast)
+    plan = plan_for(
+        env=toys.Steered,
+        **SMALL | {"replay_start": 990},
+        rollout_length=125,
+        updates_per_step=0.1,
+        log_std_init=-5,
+        fast=fast,
+    )
     trainer = trainer_for(plan)
     for _ in range(2):
         (rollout,) = rollouts_of(plan, trainer.policy)
@@ -78,7 +86,16 @@ def test_the_best_action_is_learned_in_any_finite_bounds_and_the_entropy_reaches
     actions = spaces.Box(low, high, dtype=np.float64)
     env = partial(toys.Sampled, None, actions, lambda x: -np.square((x - best) / (high - low)).sum(), 1)
     options = {"hidden": [32, 32], "minibatch_size": 64, "envs_per_actor": 8, "lr": 5e-3, "replay_start": 256}
-    result = train(env=env, algo="sac", steps=2500, report_seconds=1e-6, target_entropy=-0.5, **options)
+    result = train(
+        env=env,
+        algo="sac",
+        steps=2500,
+        updates_per_step=1,
+        policy_delay=1,
+        report_seconds=1e-6,
+        target_entropy=-0.5,
+        **options,
+    )
     assert (load_policy(result).predict([0.0])[0] - best) / (high - low) == pytest.approx([0] * 3, abs=0.05)
     assert metrics(result.run_dir)[-1]["learner/entropy"] == pytest.approx(-1.5, abs=0.5)
 

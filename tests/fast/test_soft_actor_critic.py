@@ -76,6 +76,14 @@ def test_threads_agree_with_plain_torch_and_give_the_same_bits_every_time(kernel
     assert all(map(torch.equal, *map(learned, runs)))
 
 
+def test_the_value_output_learns_as_in_plain_torch(kernels):
+    options = SMALL | {"optimiser_eps": 1e-12, "policy_delay": 1}  # a large epsilon would hide its small gradient
+    plain, native = trainer_for(options, fast=False), trainer_for(options)
+    start = plain.policy.network.output.weight[-1].clone()
+    assert_same_learning(plain, native)
+    assert_near(*(each.policy.network.output.weight[-1] - start for each in (native, plain)), 1e-2)
+
+
 def test_a_hook_on_a_critic_sends_the_updates_back_to_torch(kernels):
     trainer, seen = trainer_for(SMALL), []
     trainer.algorithm.critics.register_forward_hook(lambda *arguments: seen.append(1))
