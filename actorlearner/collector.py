@@ -14,6 +14,7 @@ from actorlearner.envs import calls
 from actorlearner.envs.backends import PROBES, open_batch
 from actorlearner.envs.batch import EnvBatch
 from actorlearner.envs.calls import EnvCall
+from actorlearner.envs.goals import outcomes_of, with_outcomes
 from actorlearner.rollout import POLICY, Rollout, Rollouts, RolloutSpec, join, join_episodes, stack
 from actorlearner.spaces import Spaces
 
@@ -63,6 +64,7 @@ class RolloutWriter:
         self._spec = spec
         self._slots = slots
         self._seed = seed
+        self._next_step = seed % 2**30 << 32  # far from the numbers of any actor that had these slots before
         self._first_obs = envs.reset(seed)  # prepared only once the caller has compared the spaces
         self._obs: Arrays = {}
 
@@ -79,6 +81,7 @@ class RolloutWriter:
         rollout = self._rollout = self._spec.allocate()  # new each time, since ZeroMQ may still be reading the last
         rollout.state[:] = self._acting.state()
         rollout.slots[:] = self._slots
+        rollout.first_step[:] = self._next_step
         rollout.version = version
         self._finals = [(rollout.final_obs, rollout.final_state, rollout.final_index)]
         self._episodes: list[Arrays] = []
@@ -99,6 +102,9 @@ class RolloutWriter:
         rollout, start = self._rollout, time.perf_counter()
         step = self.envs.recv()
         stepped = time.perf_counter()
+        if rollout.outcomes:
+            for name, array in outcomes_of(self.envs, step, self._spec).items():
+                rollout.outcomes[name][t] = array
         rollout.reward[t] = step.reward
         rollout.terminated[t] = step.terminated
         rollout.truncated[t] = step.truncated
@@ -121,6 +127,7 @@ class RolloutWriter:
         rollout.faults = self.envs.faults[:10]
         self.envs.faults = []
         rollout = rollout if length == len(rollout.valid) else rollout.head(length)
+        self._next_step += length
         self._acting.finish(rollout)
         rollout.inference_seconds += time.perf_counter() - start
         return rollout
@@ -142,7 +149,7 @@ class Collector:
         make_acting: MakeActing,
         on_progress: Callable[[], None] = lambda: None,
     ) -> None:
-        self.spec = spec
+        self.spec = spec = spec if identity.evaluates else with_outcomes(spec, config)
         self._identity = identity
         self._on_progress = on_progress
         self._writers: list[RolloutWriter] = []

@@ -54,6 +54,10 @@ def _actions(spec: "RolloutSpec") -> dict[str, Any]:
     return {name: ((size,), dtype) for name, (size, dtype) in spec.actions.layout().items()}
 
 
+def _outcomes(spec: "RolloutSpec") -> dict[str, Any]:
+    return {leaf.key: (leaf.shape, leaf.dtype) for leaf in spec.outcomes}
+
+
 def _state(spec: "RolloutSpec") -> Any:
     return (spec.state_size,), np.float32
 
@@ -66,14 +70,18 @@ class Rollout:
     actions: dict[str, Array] = _array(Axes.STEP, _actions, replayed=True)  # "discrete", "continuous" or both
     log_prob: Array = _array(Axes.STEP, ((), np.float32))  # of the behaviour policy
     reward: Array = _array(Axes.STEP, ((), np.float32), replayed=True)
-    terminated: Array = _array(Axes.STEP, ((), bool), replayed=True)
+    terminated: Array = _array(Axes.STEP, ((), bool))
     truncated: Array = _array(Axes.STEP, ((), bool))
     valid: Array = _array(Axes.STEP, ((), bool))  # false for an autoreset filler, or a step that held a NaN
     state: Array = _array(Axes.SLOT, _state)  # the recurrent state before step 0
     slots: Array = _array(Axes.SLOT, ((), np.int64))  # which of the learner's envs each column is
+    # The number of each column's step 0. Steps of one slot followed each other if, and only if, their numbers do.
+    first_step: Array = _array(Axes.SLOT, ((), np.int64))
     final_obs: dict[str, Array] = _array(Axes.FINAL, _observations)
     final_state: Array = _array(Axes.FINAL, _state)  # the recurrent state that meets the final observation
     final_index: Array = _array(Axes.FINAL, ((2,), np.int64))  # step and column
+    # For hindsight replay: the goal that each step achieved, even if it ended its episode, and numbers of its info.
+    outcomes: dict[str, Array] = _array(Axes.STEP, _outcomes, replayed=True, default_factory=dict)
     extras: dict[str, Array] = _array(Axes.STEP, {}, default_factory=dict)  # added in the learner
     # The episodes that ended, in order: "step", "slot", "return", "length" and "info/<key>" (NaN where absent).
     episodes: dict[str, np.ndarray] = field(default_factory=dict)
@@ -188,6 +196,7 @@ class RolloutSpec:
     leaves: Sequence[Leaf]  # the mask's too
     actions: Actions
     state_size: int
+    outcomes: Sequence[Leaf] = ()
 
     @cached_property
     def arrays(self) -> list[ArraySpec]:
@@ -216,6 +225,7 @@ class RolloutSpec:
                 arrays[each.field] = np.empty(shape, each.dtype)
             else:
                 arrays.setdefault(each.field, {})[each.key] = np.empty(shape, each.dtype)
+        arrays["first_step"].fill(0)  # which follows nothing
         return Rollout(**arrays)
 
 

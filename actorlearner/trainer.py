@@ -54,7 +54,7 @@ class Trainer:
             config.actor.rollout_length, config.actor.envs_per_actor * config.actor.batch_rollouts
         )
         rewards = RewardScaler(config.algorithm, group.all_reduce_sum)
-        self.feed = type(self.algorithm).feed(config, spec, DeviceMover(device), rewards, seed)
+        self.feed = type(self.algorithm).feed(config, spec, DeviceMover(device), rewards, seed, group)
         self.weights = synced_weights(policy)
         self._checked_parts = False
         if group.rank:  # the weights were drawn from the same seed on every rank, and nothing else should be
@@ -65,7 +65,8 @@ class Trainer:
         for optimiser in self.optimisers:
             optimiser.schedule(progress)
         metrics = self.algorithm.update(self.feed.batch(self._rewarded(rollout), progress), progress)
-        self.policy.observe(rollout, self.group.all_reduce_sum)
+        self.feed.after_update()
+        self.policy.observe(self.feed.as_learned_from(rollout), self.group.all_reduce_sum)
         return Update(rollout, metrics or {}, time.monotonic() - start)
 
     @torch.no_grad()

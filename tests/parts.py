@@ -24,8 +24,8 @@ def trainer_for(plan, device="cpu", group=None):
     return Trainer(plan.config, first_policy(plan), torch.device(device), group or Group())
 
 
-def rollouts_of(plan, policy=None, count=1):
-    with closing(collector_for(policy or first_policy(plan), plan.config, ActorIdentity())) as collector:
+def rollouts_of(plan, policy=None, count=1, identity=None):
+    with closing(collector_for(policy or first_policy(plan), plan.config, identity or ActorIdentity())) as collector:
         return [collector.collect(0) for _ in range(count)]
 
 
@@ -44,4 +44,6 @@ def stir(policy, size=0.1):
 
 def update(trainer, rollout):
     """Learns from a rollout, and leaves the normalisers of the observations as they are."""
-    return trainer.algorithm.update(trainer.feed.batch(rollout, 0.0), 0.0)
+    metrics = trainer.algorithm.update(trainer.feed.batch(rollout, 0.0), 0.0)
+    trainer.feed.after_update()
+    return metrics

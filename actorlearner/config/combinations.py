@@ -77,6 +77,7 @@ def notices(config: Config, usual: Mapping[str, Any], atari: bool) -> Iterator[s
         "--eval-every or --test-episodes": (config.evaluation.wanted, ["eval_envs", "eval_stochastic", "eval_video"]),
         "evaluations or a final test, except in `eval`": (config.evaluation.wanted, ["eval_env", "eval_env_kwargs"]),
         "--report-steps none": (not options["report_steps"], ["report_seconds"]),
+        "--hindsight": (options["hindsight"], ["hindsight_share", "hindsight_info", "compute_reward"]),
         "--fast": (options["fast"], ["compile", "cuda_graphs"]),
     }
     for need, (met, names) in needs.items():

@@ -149,6 +149,10 @@ class ReplayConfig:
     priority_alpha: float = option(0.6, "Exponent of the priorities.", least=0, most=1)
     priority_beta: float = option(0.4, "Exponent of the importance weights; it rises to 1 at --steps.", least=0, most=1)
     save_replay: bool = option(False, "Keep the replay buffer in checkpoints.")
+    hindsight: bool = option(False, "For goal envs: also learn as if goals that were achieved had been desired.")
+    hindsight_share: float = option(0.8, "The share of sampled steps that get such a goal.", above=0, most=1)
+    hindsight_info: tuple[str, ...] = option((), "Keys of the step's info that compute_reward reads.")
+    compute_reward: Reference | None = option(None, "A function to use in place of the env's compute_reward.")
 
 
 @dataclass(frozen=True)

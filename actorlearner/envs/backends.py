@@ -4,7 +4,7 @@ import logging
 import os
 import shlex
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -125,6 +125,22 @@ def probe(config: EnvConfig, seed: int, offered: Mapping[str, Any] | None = None
             # Only masks in `info` depend on it. If it fails in actors too, the run reports it with its traceback.
             log.debug("the env's first reset failed", exc_info=True)
         return batch.spaces
+
+
+def methods_of(config: EnvConfig, names: Sequence[str], seed: int) -> dict[str, Any]:
+    """Returns those of the named methods that an env or its wrappers have, of a copy that has been reset and closed.
+
+    That copy is a plain Gymnasium env if there is such a form, whichever back end steps the others.
+    """
+    try:
+        single = maker_for(config).has_single_form()
+    except UsageError:  # only its back end knows this env
+        return {}
+    config = replace(config, env_backend="sync" if single else "auto", env_workers=None)
+    with _starting(config), closing(open_batch(config, 1, seed)) as batch:
+        batch.reset(seed)
+        ask = batch.adapter.ask
+        return {name: ask("get_attr", [0], name)[0] for name in names if ask("has_attr", [0], name)[0]}
 
 
 def require_separate_copies(config: EnvConfig, size: int) -> None:

@@ -35,6 +35,7 @@ class Step:
     valid: np.ndarray
     # [K, ...], for the slots that were truncated and not terminated, in order.
     final_obs: Observations | None = None
+    infos: Any = None  # as the adapter gave them
 
 
 class EnvBatch:
@@ -84,7 +85,7 @@ class EnvBatch:
         cut = (step.truncated > step.terminated).nonzero()[0] if len(slots) else slots
         if self._has_fillers and (len(slots) or self.episodes):
             self._pass_fillers(step, ended)
-        step.obs = self._observations(infos)
+        step.obs, step.infos = self._observations(infos), infos
         if len(cut):
             step.final_obs = self._final_observations(infos, step.obs, cut)
         self._score(step, slots, infos)

@@ -1,191 +1,211 @@
-"""The replay buffer: a ring of rows, each an observation and the step that was taken from it.
+"""The replay buffer: a ring of rows, each an observation and the step that was taken from it, if there was one.
 
 A row is known by its serial number, which is never used again; its place is that number modulo the capacity.
 Successors are always younger than their predecessors, so a row that is still there has its successors too.
+A rollout's last observation waits in a row without a step, which the slot's next rollout fills in.
 """
 
+import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from actorlearner import frames
+from actorlearner.feeds.columns import Column, StackedColumn
+from actorlearner.feeds.episode_index import EpisodeIndex
 from actorlearner.feeds.sum_tree import SumTree
 from actorlearner.rollout import Rollout, RolloutSpec
-from actorlearner.spaces.observations import Leaf
+
+NO_STEP = -1
+MOST_ROWS = 2**31 - 1
 
 
-def rows_for(transitions: int, length: int) -> int:
-    """Counts the rows that transitions need. A rollout's last observation has one too."""
-    return transitions * (length + 1) // length
-
-
-def frames_for(transitions: int) -> int:
-    """Counts a frame for each step, and some for the whole stacks with which episodes start."""
-    return transitions + transitions // 20
-
-
-class Column:
-    """Stores one leaf of the observations."""
-
-    def __init__(self, leaf: Leaf, capacity: int) -> None:
-        self.leaf = leaf
-        self.arrays = {"values": np.zeros((capacity, *leaf.shape), leaf.dtype)}
-
-    def write(self, places: np.ndarray, obs: np.ndarray, final: np.ndarray, slots: np.ndarray) -> None:
-        self.arrays["values"][places] = np.concatenate([obs.reshape(-1, *self.leaf.shape), final])
-
-    def read(self, places: np.ndarray) -> np.ndarray:
-        return self.arrays["values"][places]
-
-    def lost(self, places: np.ndarray) -> np.ndarray | bool:
-        return False
-
-
-class StackedColumn(Column):
-    """Stores a frame stack, with each frame once, in a ring of its own."""
-
-    def __init__(self, leaf: Leaf, capacity: int, pool: int) -> None:
-        self.leaf = leaf
-        size = int(np.prod(leaf.shape)) // leaf.frames
-        self.arrays = {
-            "pool": np.zeros((pool, size), leaf.dtype),
-            "numbers": np.zeros((capacity, leaf.frames), np.int64),
-            "written": np.zeros((), np.int64),
-        }
-        self._last = np.zeros((0, leaf.frames), np.int64)  # the numbers of each slot's newest stack
-
-    def write(self, places: np.ndarray, obs: np.ndarray, final: np.ndarray, slots: np.ndarray) -> None:
-        pool, written, count = self.arrays["pool"], self.arrays["written"], self.leaf.frames
-        if (missing := slots.max() + 1 - len(self._last)) > 0:
-            self._last = np.pad(self._last, ((0, missing), (0, 0)))
-        planes, last = frames.planes(obs, count, 2), self._last[slots]
-        moved = frames.continues(planes)
-        recent = (last[:, 0] >= written - len(pool) // 4) & (last[:, -1] < written)
-        moved[0] = recent & (pool[last % len(pool)] == planes[0]).all(axis=(1, 2))
-        new, numbers = frames.number(moved, count, last, int(written))
-        added = np.concatenate([planes[new], frames.planes(final, count, 1).reshape(-1, pool.shape[1])])
-        serials = written + np.arange(len(added))
-        pool[serials % len(pool)] = added
-        self.arrays["numbers"][places] = np.concatenate([numbers.ravel(), serials[new.sum() :]]).reshape(-1, count)
-        self._last[slots] = numbers[-1]
-        written += len(added)
-
-    def read(self, places: np.ndarray) -> np.ndarray:
-        pool = self.arrays["pool"]
-        return frames.restack(pool, self.arrays["numbers"][places] % len(pool), self.leaf.shape)
-
-    def lost(self, places: np.ndarray) -> np.ndarray | bool:
-        """Says which rows have had a frame overwritten. That happens first where episodes are short."""
-        return self.arrays["numbers"][places, 0] < self.arrays["written"] - len(self.arrays["pool"])
+def buffer_bytes(spec: RolloutSpec, capacity: int, prioritised: bool, by_episode: bool) -> int:
+    """Returns about how much memory a full buffer takes."""
+    row = 4 + 8.3 * prioritised + 12 * by_episode
+    row += sum(math.prod(each.shape) * each.dtype.itemsize for each in spec.arrays if each.replayed)
+    for leaf in spec.leaves:
+        size = math.prod(leaf.shape) * leaf.dtype.itemsize
+        row += 1.05 * size / leaf.frames + 8 * leaf.frames if leaf.frames > 1 else size
+    return int(row * capacity)
 
 
 class Buffer:
-    def __init__(self, spec: RolloutSpec, transitions: int) -> None:
-        """Takes the `spec` of the batches that will be added."""
-        self.capacity = capacity = rows_for(transitions, spec.length)
-        self.tree = SumTree(capacity)
-        pool, rows = frames_for(transitions), (spec.length + 1) * spec.width
+    def __init__(self, spec: RolloutSpec, capacity: int, prioritised: bool = False, by_episode: bool = False) -> None:
+        """Takes the `spec` of the batches that will be added. `by_episode` keeps an index of the episodes."""
+        self.capacity = capacity
+        rows = (spec.length + 1) * spec.width
         self.columns = {
-            leaf.key: StackedColumn(leaf, capacity, max(pool, 2 * rows * leaf.frames))
-            if leaf.frames > 1
-            else Column(leaf, capacity)
+            leaf.key: StackedColumn(leaf, capacity, rows) if leaf.frames > 1 else Column(leaf, capacity)
             for leaf in spec.leaves
         }
+        self._stacked = [column for column in self.columns.values() if isinstance(column, StackedColumn)]
         self._replayed = [each for each in spec.arrays if each.replayed]
         self.steps = {each.name: np.zeros((capacity, *each.shape), each.dtype) for each in self._replayed}
-        self.successor = np.zeros(capacity, np.int64)  # the place of the next observation
-        self.goes_on = np.zeros(capacity, bool)  # whether the successor is a transition of the same episode
-        self.serials = np.full(capacity, -1)
+        # The place of the next observation. A step that terminates has none, and is its own successor.
+        self.successor = np.full(capacity, NO_STEP, np.int32)
+        self.tree = SumTree(capacity) if prioritised else None
+        self.episodes = EpisodeIndex(capacity) if by_episode else None
         self.written = 0
         self.transitions = 0
+        # For each slot, the serial of the row that waits for a step (or -1), and the number that this step must have.
+        self._waiting = np.zeros((0, 2), np.int64)
 
-    def add(self, rollout: Rollout, priority: float) -> None:
-        (length, width), finals = rollout.valid.shape, len(rollout.final_index)
-        serials = self.written + np.arange((length + 1) * width + finals)
-        places = serials % self.capacity
-        steps = places[: length * width]
-        successor = places[width : (length + 1) * width].reshape(length, width).copy()
-        successor[tuple(rollout.final_index.T)] = places[(length + 1) * width :]
-        goes_on = ~rollout.resets
-        goes_on[:-1] &= rollout.valid[1:]
-        goes_on[-1] = False
-        for key, column in self.columns.items():
-            column.write(places, rollout.obs[key], rollout.final_obs[key], rollout.slots)
+    def add(self, rollout: Rollout, priority: float = 1.0) -> None:
+        slots = rollout.slots.tolist()
+        if len(set(slots)) == len(slots):
+            return self._add(rollout, priority)
+        # The batch has several rollouts of one actor, which may follow each other.
+        seen: Counter[int] = Counter()
+        turns = np.zeros(len(slots), int)
+        for column, slot in enumerate(slots):
+            turns[column] = seen[slot]
+            seen[slot] += 1
+        for turn in range(turns.max() + 1):
+            self._add(rollout.columns(np.flatnonzero(turns == turn)), priority)
+
+    def _add(self, rollout: Rollout, priority: float) -> None:
+        valid, ended = rollout.valid, rollout.terminated | rollout.truncated
+        goes_on = valid & ~ended
+        kept = np.zeros((len(valid) + 1, valid.shape[1]), bool)
+        kept[:-1] = valid
+        kept[1:] |= goes_on
+        serials, joined, count = self._number(rollout, kept)
+        fresh = self._clear(count + len(rollout.final_index))
+        places, final_places = serials % self.capacity, fresh[count:]
+        successor = np.where(goes_on, places[1:], places[:-1])
+        successor[tuple(rollout.final_index.T)] = final_places
+        for column in self.columns.values():
+            column.write(rollout, kept, places[kept], final_places)
+        steps = places[:-1][valid]
         for each in self._replayed:
-            self.steps[each.name][steps] = each.of(rollout).reshape(len(steps), *each.shape)
-        self.successor[steps] = successor.ravel()
-        self.goes_on[steps] = goes_on.ravel()
-        self.serials[places] = serials
-        self.written += len(serials)
-        self._weigh(places, np.pad(rollout.valid.ravel() * priority, (0, width + finals)))
+            self.steps[each.name][steps] = each.of(rollout)[valid]
+        self.successor[steps] = successor[valid]
+        self.transitions += len(steps)
+        self._wait_for_more(rollout, serials, goes_on)
+        if self.tree:
+            self.tree.set(np.concatenate([fresh, steps]), np.repeat([0, priority], [len(fresh), len(steps)]))
+        if self.episodes:
+            follows = np.concatenate([joined[None], goes_on[:-1]])
+            self.episodes.add(rollout, serials[:-1], follows, fresh, self.written)
 
-    def sample(self, shape: tuple[int, int], rng: np.random.Generator, by_priority: bool) -> np.ndarray:
+    def _number(self, rollout: Rollout, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
+        """Returns the kept rows' serials, which columns begin in a row that was waiting, and the count of new rows."""
+        if (missing := rollout.slots.max() + 1 - len(self._waiting)) > 0:
+            self._waiting = np.pad(self._waiting, ((0, missing), (0, 0)), constant_values=-1)
+        row, step = self._waiting[rollout.slots].T
+        oldest = self.written + np.count_nonzero(kept) + len(rollout.final_index) - self.capacity
+        joined = kept[0] & (step == rollout.first_step) & (row >= max(0, oldest))
+        new = kept.T.copy()  # column by column, so that the rows of a window lie together in memory
+        new[:, 0] &= ~joined
+        serials = new.cumsum().reshape(new.shape).T + (self.written - 1)
+        count = int(serials[-1, -1]) + 1 - self.written
+        serials[0, joined] = row[joined]
+        return serials, joined, count
+
+    def _clear(self, count: int) -> np.ndarray:
+        """Takes the oldest rows for new ones, and returns their places."""
+        places = np.arange(self.written, self.written + count) % self.capacity
+        self.written += count
+        self._forget(places)
+        return places
+
+    def _forget(self, places: np.ndarray) -> None:
+        self.transitions -= int(np.count_nonzero(self.successor[places] != NO_STEP))
+        self.successor[places] = NO_STEP
+
+    def _wait_for_more(self, rollout: Rollout, serials: np.ndarray, goes_on: np.ndarray) -> None:
+        columns = np.flatnonzero(rollout.valid.any(0))
+        after = len(goes_on) - rollout.valid[::-1].argmax(0)[columns]  # the row after the column's last step
+        slots = rollout.slots[columns]
+        self._waiting[slots, 0] = np.where(goes_on[after - 1, columns], serials[after, columns], -1)
+        self._waiting[slots, 1] = rollout.first_step[columns] + after
+
+    def sample(self, shape: tuple[int, int], rng: np.random.Generator) -> np.ndarray:
         """Draws the places of [minibatches, N] transitions."""
         while True:
-            if by_priority:
+            if self.tree:
                 shares = (np.arange(shape[1]) + rng.random(shape)) / shape[1]
-                places = self.tree.find(shares.ravel()).reshape(shape)
+                places = self.tree.find(shares.ravel())
             else:
-                places = self._uniform(shape[0] * shape[1], rng).reshape(shape)
-            if not np.any([np.any(column.lost(places)) for column in self.columns.values()]):
-                return places
-            everywhere = np.arange(self.capacity)
-            for column in self.columns.values():
-                self._weigh(
-                    everywhere[np.flatnonzero(column.lost(everywhere) & (self.tree.weights[everywhere] > 0))], 0.0
-                )
+                places = self._uniform(shape[0] * shape[1], rng)
+            if not any(column.lost(places).any() for column in self._stacked):
+                return places.reshape(shape)
+            for column in self._stacked:
+                held = np.flatnonzero(self.successor != NO_STEP)
+                self._forget(lost := held[column.lost(held)])
+                if self.tree:
+                    self.tree.set(lost, 0.0)
 
     def _uniform(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Draws rows and keeps those that are transitions, which is many times faster than the sum tree."""
+        """Draws rows and keeps those that are transitions."""
         filled, places = min(self.written, self.capacity), np.zeros(0, np.int64)
         while len(places) < count:
             drawn = rng.integers(filled, size=min(count * filled // self.transitions + 64, 16 * count))
-            places = np.concatenate([places, drawn[self.tree.weights[drawn] > 0]])
+            places = np.concatenate([places, drawn[self.successor.take(drawn) != NO_STEP]])
         return places[:count]
 
     def window(self, places: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the places of up to `steps` transitions in a row, [steps, N], and how many each window has, [N].
+        """Returns the places of up to `steps` transitions in a row, and which is each window's last, both [steps, N].
 
-        A window that is cut short, by its episode's or its rollout's end, repeats its last transition.
+        A window that is cut short, because its episode has ended or the next step is not there, repeats its last place.
         """
-        rows, lengths = [places], np.ones(len(places), int)
-        for _ in range(steps - 1):
-            goes_on = self.goes_on[rows[-1]]
-            rows.append(np.where(goes_on, self.successor[rows[-1]], rows[-1]))
-            lengths += goes_on
-        return np.stack(rows), lengths
+        rows = np.empty((steps, len(places)), np.int64)
+        last = np.ones(rows.shape, bool)
+        rows[0] = places
+        for step in range(1, steps):
+            following = self.successor.take(rows[step - 1])
+            rows[step] = np.where(self.successor.take(following) == NO_STEP, rows[step - 1], following)
+        np.equal(rows[:-1], rows[1:], out=last[:-1])
+        last[1:] &= ~last[:-1]
+        return rows, last
 
     def observations(self, places: np.ndarray) -> dict[str, np.ndarray]:
         return {key: column.read(places) for key, column in self.columns.items()}
 
+    def serials(self, places: np.ndarray) -> np.ndarray:
+        return self.written - 1 - (self.written - 1 - places) % self.capacity
+
     def prioritise(self, serials: np.ndarray, priorities: np.ndarray) -> None:
         """Sets priorities, except of rows that have been overwritten since they were sampled."""
+        assert self.tree
         places = serials % self.capacity
-        still = (self.serials[places] == serials) & (self.tree.weights[places] > 0)
+        still = (serials >= self.written - self.capacity) & (self.successor[places] != NO_STEP)
         self.tree.set(places[still], priorities[still])
 
-    def _weigh(self, places: np.ndarray, weights: Any) -> None:
-        before = np.count_nonzero(self.tree.weights[places])
-        self.tree.set(places, weights)
-        self.transitions += int(np.count_nonzero(self.tree.weights[places]) - before)
-
     def arrays(self) -> Iterator[tuple[str, np.ndarray]]:
-        """Yields all that it holds, by name."""
+        """Yields the arrays that hold its rows, by name."""
         yield from self.steps.items()
-        for name in ("successor", "goes_on", "serials"):
-            yield name, getattr(self, name)
-        yield "priorities", self.tree.weights[: self.capacity]
+        yield "successor", self.successor
+        if self.tree:
+            yield "priorities", self.tree.weights[: self.capacity]
         for key, column in self.columns.items():
             yield from ((f"{key}.{name}", array) for name, array in column.arrays.items())
 
-    def restore(self, saved: Mapping[str, np.ndarray]) -> None:
-        for key, column in self.columns.items():
-            if "pool" in column.arrays:  # a frame's place depends on the size that the pool had
-                column.arrays["pool"] = np.empty_like(saved[f"{key}.pool"])
+    def state(self) -> dict[str, Any]:
+        """Returns views of all that it holds, without the rows and frames that are still empty."""
+        arrays = dict(self.arrays())
+        for name, array in arrays.items():
+            filled = arrays[name.removesuffix("pool") + "written"] if name.endswith(".pool") else self.written
+            arrays[name] = array[: int(filled)] if array.ndim else array
+        sizes = {"capacity": self.capacity, "written": self.written}
+        sizes |= {f"{column.leaf.key}.frames": len(column.arrays["pool"]) for column in self._stacked}
+        return arrays | sizes | {"waiting": self._waiting} | (self.episodes.state() if self.episodes else {})
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        """Takes back the `state` of a buffer of the same capacity, which need not have had priorities."""
+        for column in self._stacked:  # a frame's place depends on the size that the pool had
+            pool = column.arrays["pool"]
+            column.arrays["pool"] = np.zeros((saved[f"{column.leaf.key}.frames"], pool.shape[1]), pool.dtype)
         for name, array in self.arrays():
-            array[... if array.ndim == 0 else slice(len(saved[name]))] = saved[name]
-        everywhere = np.arange(self.capacity)
-        self.tree.set(everywhere, self.tree.weights[everywhere])
-        self.written = int(self.serials.max()) + 1
-        self.transitions = int(np.count_nonzero(self.tree.weights))
+            if name != "priorities":
+                array[... if array.ndim == 0 else slice(len(saved[name]))] = saved[name]
+        self.written = saved["written"]
+        self._waiting = saved["waiting"].copy()
+        held = np.flatnonzero(self.successor != NO_STEP)
+        self.transitions = len(held)
+        if self.tree:
+            self.tree.set(held, saved["priorities"][held] if "priorities" in saved else 1.0)
+        if self.episodes:
+            self.episodes.restore(saved)

@@ -1,81 +1,37 @@
-"""The feed of off-policy algorithms: rollouts go into replay, and each earns a set number of sampled batches."""
+"""The feed of off-policy algorithms: rollouts go into replay, and each earns a set number of sampled batches.
+
+Every rank stores the rollouts of all ranks. They therefore owe the same updates, and rank 0's checkpoint is whole.
+"""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import fields
+import socket
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from actorlearner import hardware, returns
+from actorlearner import hardware
 from actorlearner.config.schema import Config, ReplayConfig
+from actorlearner.envs.goals import GoalRules, with_outcomes
 from actorlearner.errors import UsageError
-from actorlearner.feeds.buffer import Buffer, frames_for, rows_for
+from actorlearner.feeds.buffer import MOST_ROWS, Buffer, buffer_bytes
 from actorlearner.feeds.device import DeviceMover
+from actorlearner.feeds.hindsight import Hindsight
+from actorlearner.feeds.priorities import Priorities
 from actorlearner.feeds.queue import QueueFeed
 from actorlearner.feeds.rewards import RewardScaler
-from actorlearner.rollout import Rollout, RolloutSpec
+from actorlearner.feeds.samples import Samples, Transitions
+from actorlearner.group import Group
+from actorlearner.rollout import AXES, Rollout, RolloutSpec
+from actorlearner.spaces.observations import DESIRED
 
-_LEAST_ERROR = 1e-6
+__all__ = ["ReplayFeed", "Samples", "Transitions"]
+
 _DRAWN_AT_ONCE = 64  # minibatches
-
-
-class _Transitions(NamedTuple):
-    obs: dict[str, Tensor]  # [N, ...]
-    actions: Any  # [N, n]; a dict of "discrete" and "continuous" where the action has both
-    rewards: Tensor  # [n, N]; the rows after a window's last are to be ignored
-    last: Tensor  # [n, N], true at the window's last step
-    terminated: Tensor  # [N], at that step
-    next_obs: dict[str, Tensor]  # [N, ...], after that step
-    weights: Tensor  # [N], that undo the bias of priorities
-    errors: list[Tensor]  # the algorithm appends the size of each transition's error
-
-
-class Transitions(_Transitions):
-    """Holds N sampled windows of up to n steps. `fields` has every replayed field of their first steps, as stored."""
-
-    fields: dict[str, Tensor]
-
-    @property
-    def reward(self) -> Tensor:
-        """Returns the reward of each window's first step, [N]."""
-        return self.rewards[0]
-
-    def targets(self, next_values: Tensor, gamma: float) -> Tensor:
-        """Returns the n-step targets, [N], given the values of `next_obs`."""
-        steps = {"rewards": self.rewards, "bootstrap_values": next_values.expand_as(self.rewards)}
-        ends = {"terminated": self.last & self.terminated, "truncated": self.last}
-        return returns.n_step_targets(**steps, **ends, gamma=gamma, n=len(self.rewards))[0]
-
-
-class Samples(Iterator[Transitions]):
-    """Yields the minibatches that a batch of rollouts has earned, each of `size` transitions."""
-
-    def __init__(self, draw: Callable[[int], Iterator[Transitions]], size: int) -> None:
-        self.size = size
-        self._draw = draw
-        self._one_by_one = draw(1)
-
-    def __next__(self) -> Transitions:
-        return next(self._one_by_one)
-
-    def joined(self, most: int) -> Iterator[Transitions]:
-        """Yields the same minibatches instead, but up to `most` of them end to end, which takes less time."""
-        return self._draw(most)
-
-
-def replay_bytes(spec: RolloutSpec, transitions: int) -> int:
-    rows = rows_for(transitions, spec.length)
-    total = rows * (32 + sum(int(np.prod(each.shape)) * each.dtype.itemsize for each in spec.arrays if each.replayed))
-    for leaf in spec.leaves:
-        size = int(np.prod(leaf.shape)) * leaf.dtype.itemsize
-        total += (
-            frames_for(transitions) * size // leaf.frames + 8 * leaf.frames * rows if leaf.frames > 1 else rows * size
-        )
-    return total
 
 
 class ReplayFeed(QueueFeed):
@@ -84,36 +40,42 @@ class ReplayFeed(QueueFeed):
     options = tuple(entry.name for entry in fields(ReplayConfig))
     speed_advice = "lower --updates-per-step"
 
-    def __init__(self, config: Config, spec: RolloutSpec, mover: DeviceMover, rewards: RewardScaler, seed: int) -> None:
-        super().__init__(config, spec, mover, rewards, seed)
+    def __init__(
+        self, config: Config, spec: RolloutSpec, mover: DeviceMover, rewards: RewardScaler, seed: int, group: Group
+    ) -> None:
+        super().__init__(config, spec, mover, rewards, seed, group)
         self._config = replay = config.replay
-        needed = replay_bytes(spec, replay.replay_size) * (1 + replay.save_replay)
-        memory = hardware.memory()
-        if needed > memory:
-            raise UsageError(
-                f"a replay buffer of {replay.replay_size:,} needs {needed / 1e9:,.1f} GB"
-                f"{' with its copy for saving' * replay.save_replay}, and this machine has {memory / 1e9:.1f} GB. "
-                "Lower --replay-size."
-            )
-        self.buffer = Buffer(spec, replay.replay_size)
+        self._group = group
+        self._rank_data = config.cluster.rank_data
+        self._spec = spec = with_outcomes(spec, config)
+        _require_memory(spec, config, group)
+        self.buffer = Buffer(spec, replay.replay_size, replay.prioritised, replay.hindsight)
         self._size = config.algorithm.minibatch_size or 1
         self._kinds = list(spec.actions.layout())
         self._rng = np.random.default_rng(seed)
+        self._priorities = Priorities(replay, group)
+        self._hindsight = Hindsight(config, spec, _goal_rules(config, group), self._rng) if replay.hindsight else None
         self._entered = 0
         self._owed = 0.0
-        self._top_priority = 1.0
-        self._beta = replay.priority_beta
+
+    @staticmethod
+    def default_options(options: Mapping[str, Any]) -> dict[str, Any]:
+        return {"normalise_rewards": False} if options["hindsight"] else {}
 
     @staticmethod
     def problems(config: Config) -> Iterator[str]:
-        actor, replay = config.actor, config.replay
+        actor, replay, cluster = config.actor, config.replay, config.cluster
         if config.policy.core != "none":
             yield "replay holds single transitions, so it takes no --core: use --transforms stack=4, or another --algo."
-        if config.cluster.learners > 1:
-            yield "replay has one buffer and one learner: drop --learners, and add --actors."
         if config.algorithm.minibatch_size is None:
             yield "replay needs a --minibatch-size."
+        if replay.hindsight and config.algorithm.normalise_rewards:
+            yield (
+                "--normalise-rewards goes by the real returns, which may all be zero while those of --hindsight are "
+                "not: give --no-normalise-rewards, and --reward-scale if the rewards are far from 1 in size."
+            )
         rows = actor.rollout_length * actor.envs_per_actor * actor.batch_rollouts
+        rows *= cluster.learners if cluster.rank_data == "own" else 1
         if replay.replay_size < max(replay.replay_start, 2 * rows):
             yield (
                 f"--replay-size ({replay.replay_size}) must hold --replay-start ({replay.replay_start}) and two "
@@ -128,84 +90,127 @@ class ReplayFeed(QueueFeed):
     def batch(self, rollout: Rollout, progress: float) -> Samples:
         """Returns the samples that a batch has earned. Actors wait meanwhile, so the ratio holds for any number."""
         self.rewards.observe(rollout)
-        config, steps = self._config, int(rollout.valid.sum())
-        self.buffer.add(rollout, self._top_priority)
+        config, steps = self._config, 0
+        for each in self._of_all_ranks(rollout):
+            if self._hindsight:
+                self._hindsight.observe(each)
+            self.buffer.add(each, self._priorities.top)
+            steps += int(np.count_nonzero(each.valid))
         self._entered += steps
         self._owed += config.updates_per_step * min(steps, max(0, self._entered - config.replay_start))
-        self._beta = config.priority_beta + (1 - config.priority_beta) * progress
+        self._priorities.anneal(progress)
         due = int(self._owed + 1e-9) if self.buffer.transitions else 0
         self._owed -= due
         return Samples(partial(self._samples, due), self._size)
 
-    def _samples(self, count: int, together: int) -> Iterator[Transitions]:
-        errors: list[Tensor] = []
-        serials = []
-        for first in range(0, count, _DRAWN_AT_ONCE):
-            drawn = self.buffer.sample(
-                (min(_DRAWN_AT_ONCE, count - first), self._size), self._rng, self._config.prioritised
-            )
-            serials.append(self.buffer.serials[drawn.ravel()])
-            for start in range(0, len(drawn), together):
-                yield self._gather(drawn[start : start + together], errors)
-        if self._config.prioritised and errors:  # all at once, since reading them makes a GPU catch up
-            sizes = torch.cat(errors).cpu().numpy().astype(float)
-            good = np.isfinite(sizes)
-            priorities = (sizes[good] + _LEAST_ERROR) ** self._config.priority_alpha
-            self.buffer.prioritise(np.concatenate(serials)[: len(good)][good], priorities)
-            self._top_priority = float(priorities.max(initial=self._top_priority))
+    def _of_all_ranks(self, rollout: Rollout) -> list[Rollout]:
+        group = self._group
+        if group.size == 1 or self._rank_data == "shared":
+            return [rollout]
+        if self._rank_data == "own":  # each rank counts its slots from 0
+            rollout = replace(rollout, slots=rollout.slots * group.size + group.rank)
+        return [Rollout(**arrays) for arrays in group.gather({name: getattr(rollout, name) for name in AXES})]
 
-    def _gather(self, drawn: np.ndarray, errors: list[Tensor]) -> Transitions:
+    def _samples(self, count: int, together: int) -> Iterator[Transitions]:
+        for first in range(0, count, _DRAWN_AT_ONCE):
+            drawn = self.buffer.sample((min(_DRAWN_AT_ONCE, count - first), self._size), self._rng)
+            for start in range(0, len(drawn), together):
+                yield self._gather(drawn[start : start + together])
+
+    def _gather(self, drawn: np.ndarray) -> Transitions:
         """Returns the minibatches at the places `drawn` [minibatches, N], end to end."""
-        buffer, places = self.buffer, drawn.ravel()
-        rows, lengths = buffer.window(places, self._config.n_step)
-        weights = np.ones(len(places), np.float32)
-        if self._config.prioritised:
-            priorities = buffer.tree.weights[drawn]
-            weights[:] = (priorities.min(1, keepdims=True) / priorities).ravel() ** self._beta
+        buffer, places, errors = self.buffer, drawn.ravel(), list[Tensor]()
+        rows, last = buffer.window(places, self._config.n_step)
+        new = self._hindsight.relabel(buffer, places) if self._hindsight else None
+        if new:  # their windows are one step long, since the next action was chosen for another goal
+            rows[:, new.which] = places[new.which]
+            last[:, new.which] = (np.arange(len(rows)) == 0)[:, None]
+        successors = buffer.successor.take(rows[-1])
+        obs, next_obs = buffer.observations(places), buffer.observations(successors)
+        rewards, terminated = buffer.steps["reward"].take(rows), successors == rows[-1]
+        if new:
+            obs[DESIRED][new.which] = next_obs[DESIRED][new.which] = new.goals
+            rewards[0, new.which] = new.rewards
+            terminated[new.which] |= new.terminated
+        weights = self._priorities.hand_out(buffer, drawn, errors) if buffer.tree else np.ones(len(places), np.float32)
         with self.mover.moving() as move:
-            obs, next_obs = (
-                {key: move(array) for key, array in buffer.observations(each).items()}
-                for each in (places, buffer.successor[rows[-1]])
-            )
-            last = np.arange(1, len(rows) + 1)[:, None] == lengths
-            first = {name: move(array[places]) for name, array in buffer.steps.items()}
+            first = {name: move(array.take(places, 0)) for name, array in buffer.steps.items()}
+            first["terminated"] = move(buffer.successor.take(places) == places)
             actions = {kind: first[f"actions/{kind}"] for kind in self._kinds}
             transitions = Transitions(
-                obs=obs,
+                obs={key: move(array) for key, array in obs.items()},
                 actions=actions if len(actions) > 1 else actions[self._kinds[0]],
-                rewards=move(self.rewards.scaled(buffer.steps["reward"][rows])),
+                rewards=move(self.rewards.scaled(rewards)),
                 last=move(last),
-                terminated=move(buffer.steps["terminated"][rows[-1]]),
-                next_obs=next_obs,
+                terminated=move(terminated),
+                next_obs={key: move(array) for key, array in next_obs.items()},
                 weights=move(weights),
                 errors=errors,
             )
         transitions.fields = first
         return transitions
 
+    def after_update(self) -> None:
+        if self._config.prioritised:
+            self._priorities.settle(self.buffer)
+
+    def as_learned_from(self, rollout: Rollout) -> Rollout:
+        return self._hindsight.with_mixed_goals(rollout) if self._hindsight else rollout
+
     def updates(self, batches: int, gradient_steps: int) -> int:
         return gradient_steps
 
     def metrics(self) -> dict[str, float]:
-        beta = {"schedule/priority_beta": self._beta} if self._config.prioritised else {}
+        beta = {"schedule/priority_beta": self._priorities.beta} if self._config.prioritised else {}
         return {"replay/transitions": self.buffer.transitions, **beta}
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"rng": json.dumps(self._rng.bit_generator.state)}
+        if self._hindsight:
+            state["hindsight"] = dict(self._hindsight.counts)
         if self._config.save_replay:
-            buffer = self.buffer
-            filled = {
-                name: a[: buffer.written] if a.shape[:1] == (buffer.capacity,) and not name.endswith(".pool") else a
-                for name, a in buffer.arrays()
+            state |= {"entered": self._entered, "owed": self._owed, "top_priority": self._priorities.top}
+            held = self.buffer.state()
+            state["buffer"] = {
+                name: torch.from_numpy(x) if isinstance(x, np.ndarray) else x for name, x in held.items()
             }
-            state |= {"entered": self._entered, "owed": self._owed, "top_priority": self._top_priority}
-            state["buffer"] = {name: torch.from_numpy(array) for name, array in filled.items()}
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._rng.bit_generator.state = json.loads(state["rng"])
+        config, bits = self._config, self._rng.bit_generator
+        bits.state = json.loads(state["rng"])
+        if self._group.rank:  # the saved state is rank 0's
+            bits.state = np.random.PCG64([int(bits.random_raw()), self._group.rank]).state
+        if self._hindsight:
+            self._hindsight.counts.update(state.get("hindsight", {}))
         if "buffer" in state:
-            self.buffer.restore({name: tensor.numpy() for name, tensor in state["buffer"].items()})
+            saved = {name: x.numpy() if isinstance(x, Tensor) else x for name, x in state["buffer"].items()}
+            self.buffer = Buffer(self._spec, int(saved["capacity"]), config.prioritised, config.hindsight)
+            self.buffer.restore(saved)
             self._entered = state["entered"]
             self._owed = state["owed"]
-            self._top_priority = state["top_priority"]
+            self._priorities.top = state["top_priority"]
+
+
+def _require_memory(spec: RolloutSpec, config: Config, group: Group) -> None:
+    replay, memory = config.replay, hardware.memory()
+    ranks = group.gather(host := socket.gethostname()).count(host)  # on this machine
+    needed = buffer_bytes(spec, replay.replay_size, replay.prioritised, replay.hindsight) * (ranks + replay.save_replay)
+    if needed > memory:
+        raise UsageError(
+            f"a replay buffer of {replay.replay_size:,} needs {needed / 1e9:,.1f} GB"
+            f"{f' on {ranks} ranks' * (ranks > 1)}{' with its copy for saving' * replay.save_replay}, "
+            f"and this machine has {memory / 1e9:.1f} GB. Lower --replay-size."
+        )
+    if replay.replay_size > MOST_ROWS:
+        raise UsageError(f"--replay-size can be {MOST_ROWS:,} at most.")
+
+
+def _goal_rules(config: Config, group: Group) -> GoalRules:
+    """Has the ranks open their copies of the env in turn, since all have the same `env_index`."""
+    for _ in range(group.rank):
+        group.gather(None)
+    rules = GoalRules(config)
+    for _ in range(group.rank, group.size):
+        group.gather(None)
+    return rules

@@ -21,6 +21,7 @@ from actorlearner.spaces import Spaces, difference
 
 log = logging.getLogger(__name__)
 _FIXED = {entry.name for entry in fields(PolicyConfig)} | {"algo", "optimiser", "warm_start"}
+_FIXED_BY_REPLAY = {"replay_size", "max_entities", "hindsight", "hindsight_info"}  # if the buffer was saved
 _UNSAVED = ("run_dir", "resume_if_exists")
 
 
@@ -89,7 +90,7 @@ def _changed(checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> dict[st
     before = plain(registry.defaults(kind, Task()) | saved)
     changes = {name: value for name, value in plain(given).items() if name not in _UNSAVED and value != before[name]}
     has_buffer = any("buffer" in policy["feed"] for policy in checkpoint["policies"].values())
-    fixed = _FIXED | ({"replay_size", "rollout_length", "max_entities"} if has_buffer else set())
+    fixed = _FIXED | (_FIXED_BY_REPLAY if has_buffer else set())
     fixed |= {name for name, entry in own.items() if entry.metadata.get("fixed")}
     loading.refuse(
         [

@@ -22,7 +22,7 @@ from actorlearner.spaces import Spaces
 from actorlearner.transport.sockets import DEFAULT_BIND
 
 log = logging.getLogger(__name__)
-_REFERENCES = ("env", "eval_env", "wrappers", "algo", "optimiser", *POLICY_REFERENCES)
+_REFERENCES = ("env", "eval_env", "wrappers", "algo", "optimiser", "compute_reward", *POLICY_REFERENCES)
 
 
 def resolve(given: Mapping[str, Any], mode: str, local_ranks: int | None = None) -> tuple[Config, dict[str, Spaces]]:
@@ -47,6 +47,7 @@ def resolve(given: Mapping[str, Any], mode: str, local_ranks: int | None = None)
     is_atari = atari.is_atari(given["env"])
     task = Task(images, screens or not leaves, discrete, continuous, is_atari, spaces.actions.unbounded)
     defaults = registry.defaults(algorithm, task)
+    defaults |= algorithm.feed.default_options(defaults | given)
     if given.get("env_backend") == "process" and not given.get("env_workers"):  # each env is a process
         defaults["envs_per_actor"] = min(16, defaults["envs_per_actor"])
     options = defaults | given

@@ -17,6 +17,7 @@ from actorlearner import hardware, processes
 from actorlearner.actor import Actor
 from actorlearner.collector import ActorIdentity
 from actorlearner.config.schema import plain
+from actorlearner.envs.goals import with_outcomes
 from actorlearner.envs.stalls import InlineGuard
 from actorlearner.errors import UsageError
 from actorlearner.inference.local import collector_for
@@ -52,7 +53,7 @@ class SourceFactory:
         self._has_own = config.cluster.rank_data == "own" or self._group.rank == 0
         self._local = config.actor.actors if plan.mode == "train" else 0
         self._specs = {
-            name: policy.rollout_spec(config.actor.rollout_length, config.actor.envs_per_actor)
+            name: with_outcomes(policy.rollout_spec(config.actor.rollout_length, config.actor.envs_per_actor), config)
             for name, policy in trainers.policies.items()
         }
         self._check_memory()

@@ -3,10 +3,11 @@
 from typing import Any
 
 import numpy as np
+import torch
 
 
 def from_format_1(state: dict[str, Any]) -> None:
-    """Moves the optimiser among the parts, names the head and the loss's form, and makes replay's rewards raw.
+    """Moves the optimiser among the parts, names the head and the loss's form, and lays replay out anew.
 
     What trains the one policy moves into that policy's entry.
     """
@@ -30,7 +31,19 @@ def from_format_1(state: dict[str, Any]) -> None:
         mean, variance = (np.frombuffer(state["rewards"][name])[0] for name in ("mean", "variance"))
         spread = np.sqrt(variance + (mean / 3) ** 2 + 1e-16) if options["normalise_rewards"] else 1
         buffer["reward"] = buffer.pop("rewards") * float(spread / options["reward_scale"])
+        _link_rows(buffer, options)
     state["policies"]["main"] |= {name: state.pop(name) for name in ("parts", "algorithm", "rewards", "feed", "random")}
+
+
+def _link_rows(buffer: dict[str, Any], options: dict[str, Any]) -> None:
+    """Says by each row's successor alone whether it holds a step, and whether that terminated."""
+    successor, serials, length = buffer["successor"], buffer.pop("serials"), options["rollout_length"]
+    successor = torch.where(buffer.pop("terminated"), torch.arange(len(successor)), successor)
+    buffer["successor"] = torch.where(buffer["priorities"] > 0, successor, -1).int()
+    del buffer["goes_on"]
+    buffer |= {f"{name.removesuffix('.pool')}.frames": len(x) for name, x in buffer.items() if name.endswith(".pool")}
+    buffer |= {"capacity": options["replay_size"] * (length + 1) // length, "written": int(serials.max()) + 1}
+    buffer["waiting"] = torch.zeros(0, 2, dtype=torch.int64)
 
 
 STEPS = {1: from_format_1}

@@ -13,6 +13,7 @@ from actorlearner.spaces.conversion import as_array
 from actorlearner.spaces.description import HUGE, RULES, Path, spell, walk
 
 MASK = "action_mask"
+ACHIEVED, DESIRED = "achieved_goal", "desired_goal"  # the keys of a goal env
 # The smallest side that the Nature CNN can take. Images below it are grids.
 SCREEN_SIDE = 36
 # A normalised screen of bytes is divided by this share of its range: by 32 where that is 255. Screens are mostly a

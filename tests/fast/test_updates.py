@@ -121,7 +121,8 @@ def test_dqn_learns_as_in_plain_torch(kernels, seed):
     plain, native = trained_alike(options, kernels)
     assert kernels.calls == ["QUpdate"] * 3
     assert_near(flat(native.algorithm.target.parameters()), flat(plain.algorithm.target.parameters()), 1e-4)
-    assert native.feed.buffer.tree.weights == pytest.approx(plain.feed.buffer.tree.weights, abs=2e-3)
+    if options["prioritised"]:
+        assert native.feed.buffer.tree.weights == pytest.approx(plain.feed.buffer.tree.weights, abs=2e-3)
 
 
 def own_encoder(observation_space):

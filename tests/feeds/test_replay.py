@@ -67,7 +67,8 @@ def test_a_late_priority_for_an_overwritten_row_is_ignored_and_weights_undo_the_
     feed, rollouts = trainer_for(plan).feed, rollouts_of(plan, count=8)
     for rollout in rollouts:
         feed.buffer.add(rollout, 1.0)
-    fresh = feed.buffer.written - 36
+    fresh = np.flatnonzero(feed.buffer.successor >= 0)
+    fresh = feed.buffer.serials(fresh).max()
     feed.buffer.prioritise(np.array([0, fresh]), np.array([1e6, 100.0]))
     assert feed.buffer.tree.weights.max() == 100
     assert sorted(set(next(feed.batch(rollouts[0], 0)).weights.tolist())) == pytest.approx([0.1, 1])
@@ -78,11 +79,13 @@ def test_frames_are_stored_once_and_come_back_whole():
     env = partial(toys.Sampled, toys.image(84, 84, 1), length=40)
     plan = plan_for(env=env, transforms=["stack=4"], **DQN | {"replay_size": 2000})
     buffer = trainer_for(plan).feed.buffer
-    for rollout in rollouts_of(plan, count=70):
-        first = buffer.written
+    for number, rollout in enumerate(rollouts_of(plan, count=70)):
+        rollout.reward[:] = number * 32 + np.arange(1, 33).reshape(8, 4)  # by which its steps are found again
         buffer.add(rollout, 1.0)
-        stored = buffer.observations((first + np.arange(36)) % buffer.capacity)["observation"]
-        assert np.array_equal(stored, rollout.obs["observation"].reshape(stored.shape))
+        places = np.argsort(buffer.steps["reward"])[-32:].reshape(8, 4)
+        assert np.array_equal(buffer.observations(places)["observation"], rollout.obs["observation"][:-1])
+        after, goes_on = buffer.observations(buffer.successor[places])["observation"], ~rollout.terminated
+        assert np.array_equal(after[goes_on], rollout.obs["observation"][1:][goes_on])
     assert sum(array.nbytes for _, array in buffer.arrays()) / buffer.transitions < 8500
 
 

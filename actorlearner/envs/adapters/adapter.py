@@ -14,7 +14,7 @@ from actorlearner.envs.adapters.infos import Info, Infos, numbers_in
 from actorlearner.envs.adapters.step_arrays import StepArrays, all_leaves
 from actorlearner.errors import UsageError
 from actorlearner.spaces.actions import Actions
-from actorlearner.spaces.observations import MASK, Leaf
+from actorlearner.spaces.observations import ACHIEVED, MASK, Leaf
 
 Seeds = list[int | None]
 Options = list[dict[str, Any] | None]
@@ -124,8 +124,12 @@ class LocalAdapter(Adapter):
         return kept
 
     def _finals_to_keep(self) -> np.ndarray:
-        """Returns which envs' final observations are wanted. Nothing is bootstrapped from a terminal one."""
-        return self.arrays.truncated > self.arrays.terminated if self.for_training else self.arrays.ended()
+        """Returns which envs' final observations are wanted."""
+        return self.arrays.ended() if self._keeps_terminal() else self.arrays.truncated > self.arrays.terminated
+
+    def _keeps_terminal(self) -> bool:
+        """Says whether terminal ones are. Nothing is bootstrapped from them, but hindsight replay reads their goals."""
+        return not self.for_training or ACHIEVED in self.arrays.observations.arrays
 
 
 def layers(env: Any, inner: str = "env") -> list[Any]:

@@ -89,7 +89,7 @@ class PlainAdapter(LocalAdapter):
             self._ended.add(row)
             return observation, info
         # Both are copied before the reset, which may overwrite them in place.
-        if not (self.for_training and terminated):
+        if not terminated or self._keeps_terminal():
             self.arrays.final_observations.write_row(row, observation)
             self.arrays.has_final[row] = True
         final_info = self._final_info(row, info)

@@ -1,0 +1,263 @@
+"""Hindsight replay, on an env whose relabelled steps are known in advance."""
+
+import runpy
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+from actorlearner import UsageError
+from actorlearner.cli import main
+from actorlearner.errors import EnvFault
+from actorlearner.feeds import episode_index
+from tests import toys
+from tests.commands import ROOT, metrics
+from tests.envs.test_episodes import vector
+from tests.integration.test_inproc import with_threads
+from tests.parts import plan_for, rollouts_of, trainer_for
+
+OPTIONS = {"algo": "dqn", "hindsight": True, "replay_start": 1, "replay_size": 150, "n_step": 3, "hidden": [8]}
+OPTIONS |= {"minibatch_size": 2000, "rollout_length": 3, "updates_per_step": 1}
+
+
+class Walk(toys.Toy):
+    """Achieves (a mark of its episode, step). It desires (-1, 0), which never comes, or else the step `wants`."""
+
+    observation_space = spaces.Dict(observation=toys.box(1), achieved_goal=toys.box(2), desired_goal=toys.box(2))
+
+    def __init__(self, length=5, truncates=False, wants=None, stops=False):
+        super().__init__(length, truncates)
+        self.wants, self.stops = wants, stops
+
+    def observe(self):
+        self.mark = self.mark if self.t else self.np_random.random()
+        desired = (-1, 0) if self.wants is None else (self.mark, self.wants)
+        parts = {"observation": [self.t], "achieved_goal": [self.mark, self.t], "desired_goal": desired}
+        return {key: np.array(part, np.float32) for key, part in parts.items()}
+
+    def step(self, action):
+        obs, _, terminated, truncated, info = super().step(action)
+        reward = float(self.compute_reward(obs["achieved_goal"], obs["desired_goal"], info))
+        return obs, reward, terminated or (self.stops and self.t == self.wants), truncated, info
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return (achieved_goal == desired_goal).all(-1) - 1.0
+
+
+class Sample:
+    """Holds one large sample from after the ring has wrapped, split into its relabelled steps and the rest."""
+
+    def __init__(self, env=Walk, count=20, **options):
+        plan = plan_for(env=env, **OPTIONS | options)
+        self.trainer = trainer_for(plan)
+        for rollout in rollouts_of(plan, count=count):
+            samples = self.trainer.feed.batch(rollout, 0)
+        self.whole = whole = next(samples)
+        self.new = new = whole.obs["desired_goal"][:, 0] != -1
+        self.step, self.goal = whole.obs["observation"][new, 0], whole.obs["desired_goal"][new, 1]
+        self.hit = self.goal == self.step + 1
+        self.paid = self.hit.float() - 1
+        self.reward, self.terminated = whole.reward[new], whole.terminated[new]
+
+    def assert_goals_come_from_later_in_the_episode(self, length=5):
+        whole, new = self.whole, self.new
+        assert torch.equal(whole.obs["desired_goal"][new, 0], whole.obs["achieved_goal"][new, 0])
+        assert torch.equal(whole.obs["desired_goal"], whole.next_obs["desired_goal"])
+        pairs = set(zip(self.step.tolist(), self.goal.tolist(), strict=True))
+        assert pairs == {(step, goal) for step in range(length) for goal in range(step + 1, length + 1)}
+
+
+def as_vec_env(env):
+    return lambda num_envs: pytest.importorskip("stable_baselines3.common.vec_env").DummyVecEnv([env] * num_envs)
+
+
+@pytest.mark.parametrize("truncates", [False, True])
+@pytest.mark.parametrize(
+    ("form", "options"),
+    [
+        (lambda env: env, {}),
+        (lambda env: env, {"double_buffer": True, "wrappers": [gym.wrappers.RecordEpisodeStatistics]}),
+        *[(partial(vector, mode), {}) for mode in ("NextStep", "SameStep", "Disabled")],
+        pytest.param(as_vec_env, {}, marks=pytest.mark.slow),
+        pytest.param(lambda env: env, {"env_backend": "process", "env_workers": 2}, marks=pytest.mark.slow),
+    ],
+)
+def test_goals_and_infos_are_those_of_the_steps_on_every_back_end(form, options, truncates, messages):
+    sample = Sample(form(partial(Tiring, truncates=truncates)), hindsight_info=["cost/of_step"], **options)
+    sample.assert_goals_come_from_later_in_the_episode()
+    assert torch.equal(sample.reward, sample.paid - (sample.step + 1) / 8)
+    assert torch.equal(sample.terminated, (sample.step == 4) & (not truncates))
+    assert not [line for line in messages if "compute_reward" in line]
+
+
+class Tiring(Walk):
+    def info(self):
+        return {"cost": {"of_step": self.t / 8}, "name": "text"}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return super().compute_reward(achieved_goal, desired_goal, info) - info["cost"]["of_step"]
+
+
+def test_the_set_share_is_relabelled_evenly_and_only_the_rest_has_long_windows():
+    sample = Sample(hindsight_share=0.6, minibatch_size=20_000)
+    whole, new = sample.whole, sample.new
+    assert new.float().mean() == pytest.approx(0.6, abs=0.02)
+    assert np.bincount(sample.goal[sample.step == 1].int())[2:] / (sample.step == 1).sum().item() == pytest.approx(
+        [0.25] * 4, abs=0.04
+    )
+    step, targets = whole.obs["observation"][:, 0], whole.targets(torch.full((20_000,), 8.0), gamma=0.5)
+    assert torch.equal(targets[new], sample.paid + 4 * (sample.step < 4))
+    assert torch.equal(targets[~new], torch.tensor([-0.75, -0.75, -1.75, -1.5, -1])[step[~new].long()])
+    assert torch.equal(whole.next_obs["observation"][new & (step < 4), 0], step[new & (step < 4)] + 1)
+
+
+class Stopping(Walk):
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        return bool(np.array_equal(achieved_goal, desired_goal))
+
+
+class NeverStopping(Walk):
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        return False
+
+
+class Undecided(Walk):
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        raise NotImplementedError
+
+
+@pytest.mark.parametrize(
+    ("env", "stops"),
+    [
+        (Stopping, True),
+        (NeverStopping, False),
+        (partial(Walk, wants=4, stops=True), True),
+        (partial(Undecided, wants=4, stops=True), True),
+        (partial(Walk, wants=4), False),
+    ],
+)
+def test_reaching_a_new_goal_terminates_if_reaching_a_real_one_does(env, stops):
+    sample = Sample(partial(env, truncates=True), n_step=1)
+    assert sample.hit[sample.step < 3].any()
+    assert torch.equal(sample.terminated, sample.hit & stops)
+
+
+def test_an_episode_that_never_ends_is_relabelled_in_pieces(monkeypatch):
+    monkeypatch.setattr(episode_index, "LONGEST", 5)
+    sample = Sample(partial(Walk, length=10**9))
+    assert sample.new.float().mean() > 0.7
+    assert set((sample.goal - sample.step).tolist()) == {1, 2, 3, 4, 5}
+
+
+@pytest.mark.parametrize(
+    ("function", "slow"),
+    [
+        (lambda a, g, info: (a == g).all(1) - 1.0 - np.array([each["cost"]["of_step"] for each in info]), False),
+        (lambda a, g, info: (a == g).all() - 1.0 - info["cost"]["of_step"], True),  # wrong for a batch, in silence
+        (lambda a, g, info: (0 if a[0] == g[0] and a[1] == g[1] else -1) - info["cost"]["of_step"], True),
+    ],
+)
+def test_a_reward_function_is_called_in_the_way_that_it_was_written_for(function, slow, messages, caplog):
+    caplog.set_level("INFO", "actorlearner")
+    sample = Sample(Tiring, hindsight_info=["cost/of_step"], compute_reward=function)
+    assert torch.equal(sample.reward, sample.paid - (sample.step + 1) / 8)
+    assert any("step by step" in line for line in messages) == slow
+
+
+class Doubled(gym.RewardWrapper):
+    def reward(self, reward):
+        return 2 * reward
+
+
+class DoubledForAllGoals(Doubled):
+    def compute_reward(self, *arguments):
+        return 2 * self.env.get_wrapper_attr("compute_reward")(*arguments)
+
+
+def test_a_wrappers_own_compute_reward_is_used():
+    sample = Sample(wrappers=[DoubledForAllGoals])
+    assert torch.equal(sample.reward, 2 * sample.paid)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"env": toys.Toy}, UsageError, "needs a Dict observation"),
+        ({"env": partial(toys.Sampled, Walk.observation_space)}, UsageError, "needs a function compute_reward"),
+        ({"normalise_rewards": True}, UsageError, "give --no-normalise-rewards"),
+        ({"transforms": ["stack=2"]}, UsageError, "--transforms would change"),
+        ({"wrappers": [Doubled]}, UsageError, "gives -1 for a step whose reward was -2.*wrapper"),
+        ({"env": Tiring}, UsageError, r"reads info\['cost'\].*--hindsight-info"),
+        ({"env": Tiring, "hindsight_info": ["name"]}, EnvFault, "names name, but step's info has no finite number"),
+    ],
+)
+def test_what_would_be_relabelled_wrongly_is_refused(options, error, words):
+    with pytest.raises(error, match=words):
+        Sample(**options)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"env": partial(Walk, wants=2), "compute_reward": lambda a, g, info: 5 * (a == g).all(-1) - 1}, "be wrong"),
+        ({"compute_reward": lambda a, g, info: -np.ones(a.shape[:-1]), "count": 90}, "cannot help"),
+    ],
+)
+def test_a_doubtful_reward_function_gets_one_warning(options, words, messages):
+    Sample(**options)
+    assert sum(words in line for line in messages) == 1
+
+
+def test_the_normaliser_of_a_constant_desired_goal_tells_relabelled_goals_apart():
+    plan = plan_for(env=Walk, **OPTIONS | {"minibatch_size": 4, "updates_per_step": 0.1})
+    trainer = trainer_for(plan)
+    for rollout in rollouts_of(plan, count=10):
+        trainer.update(rollout, 0)
+    seen = trainer.policy.input_of["desired_goal"](torch.tensor([[-1, 0], [0.5, 1], [0.5, 2], [0.5, 5]]))
+    assert seen.abs().max() < 4
+    assert (rollout.obs["desired_goal"] == [-1, 0]).all()
+
+
+def test_a_relabelled_steps_error_is_its_rows_priority():
+    sample = Sample(prioritised=True, priority_alpha=1)
+    feed, buffer = sample.trainer.feed, sample.trainer.feed.buffer
+    sample.whole.errors.append(sample.whole.obs["observation"][:, 0] + 1)
+    feed.after_update()
+    places = np.flatnonzero(buffer.successor >= 0)
+    assert buffer.tree.weights[places] == pytest.approx(buffer.observations(places)["observation"][:, 0] + 1, abs=1e-5)
+
+
+def test_episodes_are_relabelled_from_a_saved_buffer():
+    original = Sample(save_replay=True).trainer
+    plan = plan_for(env=Walk, **OPTIONS, save_replay=True)
+    copy, (rollout,) = trainer_for(plan), rollouts_of(plan)
+    copy.load_state_dict(original.state_dict())
+    first, second = (next(trainer.feed.batch(rollout, 0)).obs["desired_goal"] for trainer in (original, copy))
+    assert torch.equal(first, second)
+    assert (second[:, 0] != -1).float().mean() > 0.7
+
+
+def test_a_run_with_remote_actors_resumes_but_not_without_hindsight(tmp_path):
+    options = OPTIONS | {"env": f"{__name__}:Tiring", "hindsight_info": ["cost/of_step"], "save_replay": True}
+    options |= {"minibatch_size": 8, "envs_per_actor": 2, "steps": 60, "test_episodes": 0}
+    assert with_threads(tmp_path, 2, **options)["updates"] == 59
+    assert main(["resume", str(tmp_path), "--steps", "90", "--no-hindsight"]) == 2
+
+
+@pytest.mark.slow
+def test_two_learners_relabel_and_resume(train):
+    run = train(env=Walk, **OPTIONS | {"minibatch_size": 8}, steps=96, learners=2, save_replay=True).run_dir
+    assert main(["resume", str(run), "--steps", "192"]) == 0
+    assert metrics(run)[-1]["updates"] == 191
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algo", ["dqn", "sac"])
+def test_a_sparse_task_is_solved_with_hindsight_and_not_without(algo, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    success = runpy.run_path(str(ROOT / "bench" / "hindsight.py"))["success"]
+    assert success(algo, hindsight=True, seed=0) > 0.9
+    assert success(algo, hindsight=False, seed=0) < 0.1
