@@ -6,13 +6,27 @@ from typing import TYPE_CHECKING, Any
 from actorlearner.errors import RunFailed, UsageError
 
 if TYPE_CHECKING:
-    from actorlearner.launch.api import Result, load_policy, train
+    from actorlearner.launch.api import Result, load_policy, make_policy, save_policy, train
+    from actorlearner.tools.api import evaluate, export
 
-__all__ = ["Result", "RunFailed", "UsageError", "load_policy", "train"]
+__all__ = [
+    "Result",
+    "RunFailed",
+    "UsageError",
+    "evaluate",
+    "export",
+    "load_policy",
+    "make_policy",
+    "save_policy",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:
     # On first use, so that `--help` and env workers import neither torch nor the trainer.
     if name in __all__:
-        return getattr(import_module("actorlearner.launch.api"), name)
+        layer = "tools" if name in ("evaluate", "export") else "launch"
+        return getattr(import_module(f"actorlearner.{layer}.api"), name)
+    if name == "sb3":
+        return import_module("actorlearner.sb3")
     raise AttributeError(f"module 'actorlearner' has no attribute {name!r}")

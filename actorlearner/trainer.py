@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,12 +15,13 @@ from actorlearner.algorithms.base import Algorithm, Metrics
 from actorlearner.algorithms.optimiser import Optimiser
 from actorlearner.algorithms.parts import Parts
 from actorlearner.config import keywords
-from actorlearner.config.schema import Config
+from actorlearner.config.schema import Config, plain
 from actorlearner.errors import UsageError
 from actorlearner.feeds.device import DeviceMover
 from actorlearner.feeds.rewards import RewardScaler
 from actorlearner.group import Group
 from actorlearner.policy.policy import PRECISIONS, Policy
+from actorlearner.policy.record import Record
 from actorlearner.policy.weights import NamedWeights, synced_weights
 from actorlearner.rollout import Rollout, Rollouts
 
@@ -38,6 +40,8 @@ class Trainer:
         """Starts every rank from rank 0's weights, so all ranks make their trainers together."""
         self.policy = policy.to(device).train()
         self.group = group
+        self._config = config
+        earlier, policy.record = policy.record, Record()  # of a warm start
         self.precision = hardware.precision(config.compute.precision, device)
         policy.precision = PRECISIONS[self.precision]
         policy.epsilon.zero_()  # a warm start may have brought another algorithm's
@@ -48,12 +52,15 @@ class Trainer:
         self.algorithm.generator.manual_seed(seed)
         parts = Parts(self.algorithm)
         parts.adopt()
+        if earlier.options.get("algo") == plain(config.algorithm.algo):
+            parts.take_over(earlier.parts)
         self.path = fast.accelerate(self.algorithm, config.compute)
         self.optimisers = [each for each in parts.optimisers.values() if each.parameters and each.rule]
         spec = policy.rollout_spec(
             config.actor.rollout_length, config.actor.envs_per_actor * config.actor.batch_rollouts
         )
         rewards = RewardScaler(config.algorithm, group.all_reduce_sum)
+        rewards.load_state_dict(earlier.rewards)
         self.feed = type(self.algorithm).feed(config, spec, DeviceMover(device), rewards, seed, group)
         self.weights = synced_weights(policy)
         self._checked_parts = False
@@ -100,15 +107,17 @@ class Trainer:
         with torch.random.fork_rng(devices=[]):
             policy = Policy(self.policy.blueprint)
         policy.load_state_dict(self.policy.state_dict())
+        policy.duelling = self.policy.duelling
+        saved = {"parts": Parts(self.algorithm).state_dict(), "rewards": self.feed.rewards.state_dict()}
+        policy.record = deepcopy(Record.of(plain(self._config.options()), saved))
         return policy.eval()
 
     def state_dict(self) -> dict[str, Any]:
         random = {"torch": torch.get_rng_state(), "algorithm": self.algorithm.generator.get_state()}
         if self.policy.device.type == "cuda":
             random["cuda"] = torch.cuda.get_rng_state(self.policy.device)
-        policy = {"blueprint": self.policy.blueprint.describe(), "weights": dict(self.policy.state_dict())}
         others = {name: part.state_dict() for name, part in self._stateful().items()}
-        return {**policy, "random": random, **others}
+        return {**self.policy.describe(), "random": random, **others}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, part in self._stateful().items():

@@ -69,6 +69,11 @@ def test_an_example_learns_and_its_command_runs(commands, tmp_path, name, said):
     assert summary(tmp_path / "run")["stop_reason"] == "steps"
 
 
+def test_a_clone_plays_like_its_expert_and_fine_tuning_betters_it(script):
+    untrained, cloned, tuned = map(int, re.findall(r": (\d+)", script("cloning.py")))
+    assert untrained < 100 < cloned < tuned
+
+
 def test_the_numba_game_trains_with_our_own_command(train):
     pytest.importorskip("numba")
     assert train(env=f"{EXAMPLES}/numba_game.py:make", actors=1, envs_per_actor=256, steps=100_000).episodes > 0

@@ -71,6 +71,7 @@ class DQN(Algorithm):
         # It shares the policy's normalisers, so that both networks see the same inputs.
         self.target = deepcopy(policy.network).requires_grad_(False).eval()
         policy.epsilon.fill_(config.epsilon_start if config.exploration == "schedule" else config.epsilon_end)
+        policy.duelling = config.duelling
         spread_epsilons(policy, config)
 
     def declared_loss(self, progress: float) -> QLoss:

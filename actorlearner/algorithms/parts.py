@@ -81,6 +81,15 @@ class Parts:
     def state_dict(self) -> dict[str, Any]:
         return {name: x.detach() if isinstance(x, Tensor) else x.state_dict() for name, x in self._all.items()}
 
+    def take_over(self, state: Mapping[str, Any]) -> None:
+        """Loads those modules and tensors of an earlier run that fit."""
+        own = self.state_dict()
+        for name in state.keys() & own.keys():
+            if _shapes(state[name]) == _shapes(own[name]):
+                self.load_state_dict({name: state[name]})
+            else:
+                log.warning(f"the warm start's {name} has another shape, so self.{name} starts anew")
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Leaves a part as it is if the checkpoint lacks it."""
         for name in state.keys() - self._all.keys():
@@ -102,6 +111,12 @@ def _attributes(named: Mapping[str, Any], depth: int = 3) -> Iterator[tuple[str,
         elif depth and (isinstance(value, dict) or type(value) in (list, tuple)):
             items = value.items() if isinstance(value, dict) else enumerate(value)
             yield from _attributes({f"{name}[{key!r}]": item for key, item in items}, depth - 1)
+
+
+def _shapes(state: Any) -> Any:
+    if isinstance(state, Mapping):
+        return {key: _shapes(each) for key, each in state.items()}
+    return getattr(state, "shape", None)
 
 
 def _parameters_of(optimiser: torch.optim.Optimizer) -> list[Tensor]:

@@ -12,6 +12,12 @@ from actorlearner.config.schema import OPTIONS, SECTIONS, flag
 from actorlearner.errors import UsageError, suggestion
 
 _SWITCHES = {flag(name): entry for name, entry in OPTIONS.items() if entry.type is bool}
+# The options that `--help` shows. `--help-all` shows the rest too.
+_COMMON = (
+    *("env", "env_kwargs", "wrappers", "actors", "envs_per_actor", "rollout_length", "hidden", "core"),
+    *("algo", "gamma", "minibatch_size", "lr", "device", "steps", "max_seconds", "stop_at_return", "seed"),
+    *("run_dir", "warm_start", "quiet", "eval_every", "test_episodes"),
+)
 
 
 class Parser(argparse.ArgumentParser):
@@ -22,6 +28,7 @@ class Parser(argparse.ArgumentParser):
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
         words, others = list(args), None
         if self.get_default("algorithm_options") is not None:
+            words = self._with_help_chosen(words)
             words, others = self._without_algorithm_options(words)
         arguments, rest = self.parse_known_args(words, namespace)
         if others:
@@ -31,6 +38,12 @@ class Parser(argparse.ArgumentParser):
         if rest:
             self.error(f"did not expect {' '.join(rest)}")
         return arguments
+
+    def _with_help_chosen(self, words: list[str]) -> list[str]:
+        """Hides the rarer options from the help, unless all are asked for."""
+        for name in () if "--help-all" in words else OPTIONS.keys() - _COMMON:
+            self._option_string_actions[flag(name)].help = argparse.SUPPRESS
+        return ["--help" if word == "--help-all" else word for word in words]
 
     def _without_algorithm_options(self, words: list[str]) -> tuple[list[str], dict[str, Any]]:
         """Takes out the flags that only an algorithm may know, which are read once torch has been imported."""
@@ -73,6 +86,7 @@ def _is_switch(name: str, algo: str | None) -> bool:
 def add_options(parser: argparse.ArgumentParser, only: Collection[str] = OPTIONS) -> None:
     if only is OPTIONS:
         parser.set_defaults(algorithm_options={})
+        parser.add_argument("--help-all", action="help", help=f"show all {len(OPTIONS)} options, not only the common")
     for kind in SECTIONS:
         if entries := [entry for entry in fields(kind) if entry.name in only]:
             _add_flags(parser.add_argument_group(kind.__doc__), entries)

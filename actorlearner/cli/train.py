@@ -11,7 +11,7 @@ from actorlearner.launch.options import gather
 def configure(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s [SOURCE] [options]"
     parser.epilog = (
-        "Each algorithm has further options: see `--algo ppo --help`, for example. "
+        "`--help-all` lists every option that all runs have, and `--algo ppo --help` adds an algorithm's own. "
         "Defaults in brackets are IMPALA's on flat observations; a run's config.toml has those that applied."
     )
     parser.add_argument("source", nargs="?", metavar="SOURCE", help="A preset's name or a TOML file.")

@@ -200,7 +200,7 @@ class RunConfig:
     seed: int = option(0, "Seeds the weights, the envs and all sampling.", least=0, most=2**63 - 1)
     run_dir: str | None = option(None, "The run folder. Default: a new one under runs/.")
     resume_if_exists: bool = option(False, "Go on with the run in --run-dir if there is one.")
-    warm_start: str | None = option(None, "Start from the weights of this run or checkpoint.")
+    warm_start: str | None = option(None, "Start from this run or checkpoint: its network, weights and statistics.")
     report_seconds: float | None = option(None, "Seconds between reports; none: 0.05 at first, growing to 2.", above=0)
     report_steps: int | None = option(None, "Report, and call callbacks, by env steps in place of seconds.", least=1)
     histogram_seconds: float = option(60.0, "Seconds between histograms of the parameters.", above=0)

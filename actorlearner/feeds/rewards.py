@@ -10,6 +10,12 @@ from actorlearner.moments import AllReduce, Moments
 from actorlearner.rollout import Rollout
 
 
+def spread_of(returns: Moments) -> float:
+    """Returns what normalised rewards are divided by."""
+    # The mean has a share, so that returns which are large and all but equal are not blown up.
+    return float(np.sqrt(returns.variance + (returns.mean / 3) ** 2 + 1e-16)[0])
+
+
 class RewardScaler:
     """Clips, normalises and scales, in that order. Only the user's limits clip, so a rare reward keeps its weight."""
 
@@ -22,9 +28,7 @@ class RewardScaler:
     def scaled(self, reward: np.ndarray) -> np.ndarray:
         reward = self._clipped(reward)
         if self._config.normalise_rewards:
-            # The mean has a share, so that returns which are large and all but equal are not blown up.
-            spread = float(np.sqrt(self._moments.variance + (self._moments.mean / 3) ** 2 + 1e-16)[0])
-            reward = reward / np.float32(spread)
+            reward = reward / np.float32(spread_of(self._moments))
         return reward * np.float32(self._config.reward_scale)
 
     def _clipped(self, reward: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Defines `actorlearner.train` and `actorlearner.load_policy`."""
+"""Defines `actorlearner.train`, and the functions that make, save and load a policy."""
 
 import os
 import signal
@@ -51,16 +51,18 @@ def train(
     each = tuple(callbacks) if isinstance(callbacks, Iterable) else () if callbacks is None else (callbacks,)
     if not all(map(callable, each)):
         raise UsageError(f"callbacks takes a function of one report, or a list of them, not {callbacks!r}.")
-    outcome = start(gather(source, options), "train", callbacks=each)
+    outcome = start(_gathered(source, options), "train", callbacks=each)
     if number := outcome.summary.get("signal"):
         signal.raise_signal(number)
     return Result(outcome.folder, outcome.summary)
 
 
-def load_policy(run: "str | os.PathLike[str] | Result", /, name: str | None = None, **objects: Any) -> "Policy":
+def load_policy(
+    run: "str | os.PathLike[str] | Result", /, name: str | None = None, *, best: bool = False, **objects: Any
+) -> "Policy":
     """Returns the policy of a run folder's newest good checkpoint, or of a checkpoint file, on the CPU.
 
-    `name` picks one of a game's several policies.
+    `best` takes the run's best checkpoint instead, and `name` picks one of a game's several policies.
     A class of the user's that the checkpoint names is imported. One that has no import path is passed again here,
     under its option's name: `policy`, `encoder`, `encoders`, `transforms`, `frozen_encoder` or `distribution`.
     """
@@ -68,7 +70,33 @@ def load_policy(run: "str | os.PathLike[str] | Result", /, name: str | None = No
     from actorlearner.runs import checkpoints
 
     path = run.run_dir if isinstance(run, Result) else Path(run).expanduser()
-    return saved_policy(checkpoints.newest(path)[1], objects, name).eval()
+    return saved_policy(checkpoints.chosen(path, best)[1], objects, name).eval()
+
+
+def make_policy(source: str | os.PathLike[str] | None = None, /, **options: Any) -> "Policy":
+    """Returns the untrained policy that `train` would start from with these options, on the CPU."""
+    from actorlearner.launch.policies import untrained_policy
+
+    return untrained_policy(_gathered(source, options))
+
+
+def save_policy(policy: "Policy", path: str | os.PathLike[str], /) -> None:
+    """Writes a policy as a file that `load_policy`, `warm_start`, `eval` and `export` take."""
+    from actorlearner.launch import warm_start
+
+    warm_start.save(policy, Path(path).expanduser())
+
+
+def _gathered(source: str | os.PathLike[str] | None, options: dict[str, Any]) -> dict[str, Any]:
+    """Gathers options from Python, where `warm_start` may also be a result or a policy."""
+    first = options.get("warm_start")
+    if isinstance(first, Result):
+        return gather(source, options | {"warm_start": first.run_dir})
+    if first is None or isinstance(first, str | os.PathLike):
+        return gather(source, options)
+    from actorlearner.launch import warm_start
+
+    return warm_start.with_policy(gather(source, options | {"warm_start": None}), first)
 
 
 def start(

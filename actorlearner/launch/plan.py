@@ -66,7 +66,7 @@ def make_plan(request: Request, stack: ExitStack, local_ranks: int | None = None
         log.warning(f"the run in {home} ended before its first checkpoint, so it starts again from step 0")
         return Plan(*resolve(given, mode, local_ranks), mode), held
     path, checkpoint = checkpoints.newest(start)
-    config, spaces = resolve(_changed(checkpoint, given), mode, local_ranks)
+    config, spaces = resolve(_changed(checkpoint, given), mode, local_ranks, resumes=True)
     # The run goes on with the saved spaces, since its policy and its replay buffer are laid out by them.
     saved = {
         name: Spaces.rebuild({**policy["blueprint"]["spaces"], "max_entities": config.env.max_entities})

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,16 @@ import torch
 
 from actorlearner.config.schema import POLICY_REFERENCES, PolicyConfig, plain
 from actorlearner.errors import UsageError, suggestion
+from actorlearner.group import Group
 from actorlearner.launch.plan import Plan
+from actorlearner.launch.resolve import resolve
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.policy import Policy
+from actorlearner.policy.record import Record
 from actorlearner.rollout import POLICY
 from actorlearner.runs import checkpoints
+from actorlearner.spaces import Spaces
+from actorlearner.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +36,8 @@ def saved_policy(
     with torch.random.fork_rng(devices=[]):
         policy = Policy(Blueprint.rebuild(saved["blueprint"], objects))
     _load(policy, saved["weights"], "the checkpoint")
+    policy.duelling = saved["duelling"]
+    policy.record = Record.of(checkpoint["options"], saved)
     return policy
 
 
@@ -41,6 +49,8 @@ def first_policy(plan: Plan, name: str = POLICY) -> Policy:
         policy = Policy(Blueprint(config.policy, spaces, saved["blueprint"]["origin"]))
         _load(policy, saved["weights"], "the checkpoint")
         return policy
+    if config.run.warm_start:
+        return _warm_policy(config.policy, spaces, Path(config.run.warm_start), name)
     earlier = _earlier_encoder(config.policy)
     try:
         policy = Policy(Blueprint(config.policy, spaces, earlier[0] if earlier else None))
@@ -52,13 +62,31 @@ def first_policy(plan: Plan, name: str = POLICY) -> Policy:
     if earlier:
         assert policy.frontend.frozen
         policy.frontend.frozen.load_state_dict(earlier[1])
-    if config.run.warm_start:
-        path, checkpoint = checkpoints.newest(Path(config.run.warm_start))
-        _load(
-            policy,
-            _entry(checkpoint, name if len(checkpoint["policies"]) > 1 else None)["weights"],
-            f"--warm-start {path}",
-        )
+    return policy
+
+
+def untrained_policy(given: Mapping[str, Any]) -> Policy:
+    """Returns the policy that a run with these options starts from, as its algorithm sets it up."""
+    plan = Plan(*resolve(given, "train"), "train")
+    if len(plan.policy_spaces) > 1:
+        raise UsageError(f"make_policy makes one policy, but this game has {', '.join(plan.policy_spaces)}.")
+    config = plan.config
+    plain_torch = replace(config, compute=replace(config.compute, fast=False, precision="fp32"))
+    with torch.random.fork_rng(devices=[]):
+        first = first_policy(plan, *plan.policy_spaces)
+        policy = Trainer(plain_torch, first, torch.device("cpu"), Group()).policy_copy()
+    policy.epsilon.zero_()
+    policy.record = replace(policy.record, options=plain(config.options()), parts={})
+    return policy
+
+
+def _warm_policy(config: PolicyConfig, spaces: Spaces, run: Path, name: str) -> Policy:
+    path, checkpoint = checkpoints.newest(run)
+    saved = _entry(checkpoint, name if len(checkpoint["policies"]) > 1 else None)
+    policy = Policy(Blueprint(config, spaces, saved["blueprint"]["origin"]))
+    _load(policy, saved["weights"], f"--warm-start {path}")
+    _tell_of_dropout(policy)
+    policy.record = Record.of(checkpoint["options"], saved)
     return policy
 
 

@@ -14,10 +14,10 @@ from actorlearner.config.schema import POLICY_REFERENCES, Config, EnvConfig, Pol
 from actorlearner.envs import atari
 from actorlearner.envs.backends import probe, require_separate_copies
 from actorlearner.errors import UsageError
+from actorlearner.launch import warm_start
 from actorlearner.launch.options import complete
 from actorlearner.policy.frontend import Frontend, understood
 from actorlearner.rollout import POLICY
-from actorlearner.runs import checkpoints
 from actorlearner.spaces import Spaces
 from actorlearner.transport.sockets import DEFAULT_BIND
 
@@ -25,10 +25,14 @@ log = logging.getLogger(__name__)
 _REFERENCES = ("env", "eval_env", "wrappers", "algo", "optimiser", "compute_reward", *POLICY_REFERENCES)
 
 
-def resolve(given: Mapping[str, Any], mode: str, local_ranks: int | None = None) -> tuple[Config, dict[str, Spaces]]:
+def resolve(
+    given: Mapping[str, Any], mode: str, local_ranks: int | None = None, resumes: bool = False
+) -> tuple[Config, dict[str, Spaces]]:
     """Returns the config and each policy's spaces. `local_ranks` is how many ranks share this machine, if not all."""
     given = anchored(complete(given))
     algorithm = registry.find(given.get("algo", "impala"))
+    if given.get("warm_start") and not resumes:
+        given = warm_start.inherited_options(Path(given["warm_start"]), algorithm) | given
     device = hardware.device(given.get("device", "auto"))
     spaces = probe(
         section(EnvConfig, given),
@@ -37,8 +41,6 @@ def resolve(given: Mapping[str, Any], mode: str, local_ranks: int | None = None)
     )
     if spaces.left_out:
         log.warning(f"{', '.join(spaces.left_out)} is text, and is left out of what the policy sees")
-    if given.get("warm_start") and "input_rules" not in given:  # those that its weights were trained with
-        given["input_rules"] = checkpoints.newest(Path(given["warm_start"]))[1]["options"].get("input_rules", 1)
     seeing = section(PolicyConfig, given)
     leaves = [] if seeing.frozen_encoder else Frontend(understood(spaces, seeing).leaves, seeing, None).leaves
     images, screens = any(leaf.axes for leaf in leaves), any(leaf.is_screen for leaf in leaves)

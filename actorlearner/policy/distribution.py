@@ -65,6 +65,11 @@ class CustomHead(Head):
             entropy = -(distribution.log_prob(distribution.rsample()) if distribution.has_rsample else log_prob)
         return _rows(log_prob).sum(1), _rows(entropy).sum(1)
 
+    def probabilities(self, outputs: Tensor, mask: Tensor | None, epsilon: Tensor) -> Tensor:
+        if not isinstance(distribution := self.distribution(outputs, mask), torch.distributions.Categorical):
+            raise UsageError("action_probabilities needs a --distribution that gives a Categorical. Use log_prob.")
+        return _rows(distribution.probs)
+
     def mode(self, outputs: Tensor, mask: Tensor | None) -> dict[str, Tensor]:
         if hasattr(self.module, "mode"):
             return self._named(self.module.mode(outputs.T, **self._mask_argument(mask)))

@@ -66,6 +66,14 @@ class Head(nn.Module):
             scores.append((-0.5 * noise.square().sum(0) - spread, (spread + 0.5 * len(log_std)).expand(noise.shape[1])))
         return scores[0] if len(scores) == 1 else (scores[0][0] + scores[1][0], scores[0][1] + scores[1][1])
 
+    def probabilities(self, outputs: Tensor, mask: Tensor | None, epsilon: Tensor) -> Tensor:
+        """Returns the chance that `sample` takes each value of each discrete choice, [N, logits]."""
+        return self._by_logit(self.choices(outputs, mask).softmax(1))
+
+    def _by_logit(self, choices: Tensor) -> Tensor:
+        """Undoes `choices`, and returns [N, logits]."""
+        return (choices.flatten(0, 1) if self.cells is None else choices[self.real[..., 0]]).T
+
     def mode(self, outputs: Tensor, mask: Tensor | None) -> dict[str, Tensor]:
         """Returns the likeliest actions."""
         actions = {"discrete": self.choices(outputs, mask).argmax(1).T} if self.actions.sizes else {}
@@ -97,6 +105,18 @@ class EpsilonGreedy(Head):
 
     A duelling network adds the same to every value of a choice, so its largest output is its best action too.
     """
+
+    def probabilities(self, outputs: Tensor, mask: Tensor | None, epsilon: Tensor) -> Tensor:
+        choices = self.choices(outputs, mask)
+        best = torch.zeros_like(choices).scatter_(1, choices.argmax(1, keepdim=True), 1.0)
+        return self._by_logit(best).lerp(super().probabilities(torch.zeros_like(outputs), mask, epsilon), epsilon)
+
+    def best_values(self, outputs: Tensor, values: Tensor | None, mask: Tensor | None) -> Tensor:
+        """Returns the worth of the best legal action, [N]. `values` are the state values of a duelling network."""
+        best = self.choices(outputs, mask).amax(1).sum(0)
+        if values is None:
+            return best
+        return values + best - sum(outputs[choice].mean(0) for choice in self.actions.choices)
 
     def sample(
         self, outputs: Tensor, mask: Tensor | None, epsilon: Tensor, generator: torch.Generator | None = None

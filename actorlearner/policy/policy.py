@@ -1,6 +1,5 @@
 """The policy that actors, learners and users share."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -12,23 +11,26 @@ import torch
 from torch import Tensor, nn
 
 from actorlearner import hardware
-from actorlearner.errors import EnvFault, UsageError
+from actorlearner.errors import UsageError
 from actorlearner.moments import AllReduce
 from actorlearner.policy import modes
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.distribution import head_for
-from actorlearner.policy.frontend import Frontend, understood
+from actorlearner.policy.frontend import Frontend, History, understood
 from actorlearner.policy.frozen import EarlierRunEncoder, PretrainedEncoder
-from actorlearner.policy.heads import bounded
+from actorlearner.policy.heads import EpsilonGreedy, bounded
 from actorlearner.policy.inputs import input_for
 from actorlearner.policy.network import CustomNetwork, Network, Tower
 from actorlearner.policy.outputs import Output, Outputs, ScoredOutputs
+from actorlearner.policy.reading import Given, read_actions, read_observations
+from actorlearner.policy.record import Record
 from actorlearner.rollout import Rollout, RolloutSpec
 from actorlearner.spaces.actions import one_of
 from actorlearner.spaces.observations import MASK, Leaf
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _STATISTICS_ROWS = 256  # of each batch, about, that move the statistics of batch norm
+State = tuple[np.ndarray, ...]  # the core's, and then the frame stacks
 
 
 class Policy(nn.Module):
@@ -56,6 +58,8 @@ class Policy(nn.Module):
         self.state_size: int = self.network.state_size
         self.num_features: int = self.network.features
         self.precision = torch.float32  # of the hidden layers
+        self.duelling = False  # whether action values are the value plus the centred outputs
+        self.record = Record()
         self._running_statistics = modes.layers_with_statistics(self)
 
     @property
@@ -68,6 +72,10 @@ class Policy(nn.Module):
         for module in modes.custom_modules(self):
             modes.as_in_actors(module)
         return self
+
+    def describe(self) -> dict[str, Any]:
+        """Returns the policy as a checkpoint holds it."""
+        return {"blueprint": self.blueprint.describe(), "weights": dict(self.state_dict()), "duelling": self.duelling}
 
     def rollout_spec(self, length: int, width: int) -> RolloutSpec:
         return RolloutSpec(length, width, self.leaves + self.spaces.mask_leaves, self.spaces.actions, self.state_size)
@@ -163,52 +171,105 @@ class Policy(nn.Module):
     def predict(
         self,
         obs: Any,
-        state: tuple[np.ndarray, ...] | None = None,
+        state: State | None = None,
         episode_start: Any = None,
         deterministic: bool = True,
         action_masks: Any = None,
-    ) -> tuple[Any, tuple[np.ndarray, ...] | None]:
+    ) -> tuple[Any, State | None]:
         """Returns actions that are ready for `env.step`, for one raw observation or a batch, and the next state.
 
         `episode_start` says where to clear the state. `action_masks` is for masks that are not in the observation.
         """
-        raw, batched = self._read(obs, action_masks)
-        count = len(next(iter(raw.values())))
-        if state is not None and len(state[0]) != count:
-            raise UsageError(f"the state is for {len(state[0])} envs, but there are {count} observations.")
-        fresh = np.zeros(count, bool) | np.asarray(False if episode_start is None else episode_start, bool).ravel()
-        prepared, history = self.frontend.prepare(raw, tuple(state[1:]) if state else (), fresh)
-        core = np.where(fresh[:, None], 0, state[0]) if state else np.zeros((count, self.state_size))
-        tensors = {key: hardware.tensor(np.array(array, order="C"), self.device) for key, array in prepared.items()}
-        outputs, _, after = self(tensors, torch.tensor(core, dtype=torch.float32, device=self.device))
-        outputs, mask = bounded(outputs), tensors.get(MASK)
+        given = read_observations(self.spaces, obs, action_masks, "predict")
+        (outputs, _, after), mask, history = self._step(given, state, episode_start)
+        outputs = bounded(outputs)
         drawn = self.head.mode(outputs, mask) if deterministic else self.head.sample(outputs, mask, self.epsilon)
         actions = self.spaces.actions.for_env({name: tensor.cpu().numpy() for name, tensor in drawn.items()})
         state = (after.cpu().numpy(), *history) if self.state_size or history else None
-        return actions if batched else one_of(actions, 0), state
+        return actions if given.batched else one_of(actions, 0), state
 
-    def _read(self, obs: Any, masks: Any) -> tuple[dict[str, np.ndarray], bool]:
-        """Returns a user's observations as a batch of leaves, and whether they were a batch."""
-        spaces = self.spaces
-        try:
-            leaves = spaces.actor_leaves
-            batch = leaves[0].batch_of(leaves[0].pick(obs))
-            raw = {leaf.key: _checked(leaf, obs, batch) for leaf in leaves}
-            if masks is None and spaces.mask == "observation":
-                masks = obs[MASK]
-            if masks is not None:
-                raw[MASK] = np.atleast_2d(spaces.actions.flat_mask(masks, batch))
-                if spaces.actions.nothing_legal(raw[MASK]).any():
-                    raise EnvFault("the action mask allows nothing.")
-            elif spaces.mask:
-                warnings.warn(
-                    "this policy was trained with action masks: pass `action_masks` to predict.", stacklevel=4
-                )
-        except (EnvFault, ValueError) as error:
-            raise UsageError(
-                f"predict: {error} It takes observations as the env gives them, without the info."
-            ) from None
-        return raw, bool(batch)
+    @torch.no_grad()
+    def value(self, obs: Any, state: State | None = None, episode_start: Any = None, action_masks: Any = None) -> Any:
+        """Returns the discounted return that the critic expects, in the env's reward units: a float, or [N].
+
+        The arguments are those of `predict`. For DQN it is the value of the best legal action.
+        """
+        if not self.record.has_values:
+            raise UsageError("this policy has not learned the values of states here. Train it further first.")
+        if self.state_size and state and self.spaces.leaves != self.spaces.actor_leaves:
+            raise UsageError("with --critic-only, the state from predict lacks the critic's memory. Pass no state.")
+        head: Any = self.head
+        chooses = isinstance(head, EpsilonGreedy)
+        given = read_observations(self.spaces, obs, action_masks, "value", for_critic=True, needs_mask=chooses)
+        (outputs, values, _), mask, _ = self._step(given, state, episode_start)
+        if chooses:
+            values = head.best_values(outputs, values if self.duelling else None, mask)
+        scaled = values.cpu().numpy() * self.record.reward_unit
+        return scaled if given.batched else float(scaled[0])
+
+    @torch.no_grad()
+    def action_probabilities(
+        self, obs: Any, state: State | None = None, episode_start: Any = None, action_masks: Any = None
+    ) -> np.ndarray:
+        """Returns the chance of each discrete action when sampling, [actions] or [N, actions]; 0 for a masked one.
+
+        The arguments are those of `predict`. The values of several choices stand side by side, as in a mask.
+        """
+        if not self.spaces.actions.sizes:
+            raise UsageError("action_probabilities needs discrete actions. For a density, use log_prob.")
+        given = read_observations(self.spaces, obs, action_masks, "action_probabilities")
+        (outputs, _, _), mask, _ = self._step(given, state, episode_start)
+        probabilities = self.head.probabilities(bounded(outputs), mask, self.epsilon).cpu().numpy()
+        return probabilities if given.batched else probabilities[0]
+
+    def log_prob(self, obs: Any, actions: Any, episode_start: Any = None, action_masks: Any = None) -> Tensor:
+        """Returns the log-probability of actions as the env takes them, [] or [N], with gradients.
+
+        For a policy with memory the rows are consecutive steps, and `episode_start` [N] marks where episodes begin.
+        A backward pass also moves the normalisers towards `obs`, so that cloning learns them as training does.
+        """
+        given = read_observations(self.spaces, obs, action_masks, "log_prob")
+        taken = self._tensors(read_actions(self.spaces, actions, given))
+        prepared, resets = self._in_order(given, episode_start)
+        tensors = self._tensors(prepared)
+        outputs = self(tensors, self.epsilon.new_zeros(1, self.state_size), resets).outputs
+        log_prob = self.head.score(outputs, taken, tensors.get(MASK))[0] - self.spaces.actions.log_volume
+
+        def observe(gradient: Tensor) -> None:
+            for key in prepared.keys() & self.input_of.keys():
+                self.input_of[key].observe(prepared[key][None], np.ones((1, given.count), bool), lambda sums: sums)
+
+        if log_prob.requires_grad:
+            log_prob.register_hook(observe)
+        return log_prob if given.batched else log_prob[0]
+
+    def _step(self, given: Given, state: State | None, episode_start: Any) -> tuple[Output, Tensor | None, History]:
+        """Takes one step of each of several envs. Returns the output, the mask and the frame stacks."""
+        if state is not None and len(state[0]) != given.count:
+            raise UsageError(f"the state is for {len(state[0])} envs, but there are {given.count} observations.")
+        fresh = given.flags(episode_start)
+        prepared, history = self.frontend.prepare(given.leaves, tuple(state[1:]) if state else (), fresh)
+        core = np.where(fresh[:, None], 0, state[0]) if state else np.zeros((given.count, self.state_size))
+        tensors = self._tensors(prepared)
+        return self(tensors, torch.tensor(core, dtype=torch.float32, device=self.device)), tensors.get(MASK), history
+
+    def _in_order(self, given: Given, episode_start: Any) -> tuple[dict[str, np.ndarray], Tensor | None]:
+        """Prepares observations as consecutive steps of one env. Returns them, and the core's resets."""
+        first = given.flags(episode_start)
+        prepared, history = self.frontend.prepare(given.leaves, (), first)
+        if (history or self.state_size) and episode_start is None and given.count > 1:
+            raise UsageError("this policy has memory, so log_prob needs episode_start, with the steps in order.")
+        if history:
+            steps, history = [], ()
+            for t in range(given.count):
+                row = {key: array[t : t + 1] for key, array in given.leaves.items()}
+                step, history = self.frontend.prepare(row, history, first[t : t + 1])
+                steps.append(step)
+            prepared = {key: np.concatenate([step[key] for step in steps]) for key in prepared}
+        return prepared, hardware.tensor(np.roll(first, -1)[:, None], self.device) if self.state_size else None
+
+    def _tensors(self, arrays: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
+        return {key: hardware.tensor(np.array(array, order="C"), self.device) for key, array in arrays.items()}
 
 
 class Encoder(nn.Module):
@@ -236,10 +297,3 @@ def frontend_of(blueprint: Blueprint) -> Frontend:
     elif blueprint.config.frozen_encoder is not None:
         frozen = partial(PretrainedEncoder, blueprint.config.frozen_encoder)
     return Frontend(understood(blueprint.spaces, blueprint.config).leaves, blueprint.config, frozen)
-
-
-def _checked(leaf: Leaf, obs: Any, batch: tuple[int, ...]) -> np.ndarray:
-    array = leaf.check(leaf.pick(obs), batch).astype(leaf.dtype).reshape(-1, *leaf.shape)
-    if leaf.outside(array).any():
-        raise EnvFault(f"{leaf.name} lies outside its space.")
-    return array

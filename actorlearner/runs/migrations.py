@@ -21,6 +21,7 @@ def from_format_1(state: dict[str, Any]) -> None:
     options["input_rules"] = 1
     options |= {"huber_delta": 1.0} if "target" in state["algorithm"] else {"advantage_memory": 0}
     for policy in state["policies"].values():
+        policy["duelling"] = "target" in state["algorithm"] and options["duelling"]
         blueprint = policy["blueprint"]
         blueprint["options"]["distribution"] = "epsilon_greedy" if blueprint.pop("greedy") else "auto"
         for described in filter(None, (blueprint, blueprint["origin"])):

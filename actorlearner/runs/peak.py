@@ -71,6 +71,8 @@ class PeakKeeper(Hook):
         episodes, saver = self._progress.episodes, self._writer.saver
         if (last := episodes.mean()) is None or (best := saver.best) is None or saver.judge:
             return
+        if self._progress.env_calls:  # a curriculum lowers the return on purpose
+            return
         peak, noise = saver.best_score, math.hypot(self._noise, episodes.standard_error())
         if peak - last > max((peak - min(self._lowest, last)) / 4, 5 * noise, abs(peak) / 50):
             log.warning(

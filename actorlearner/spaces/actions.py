@@ -1,6 +1,8 @@
 """Keeps actions as two flat arrays: `discrete` [N, D] of indices and `continuous` [N, C], bounded by -1 and 1."""
 
 from collections.abc import Iterator, Mapping
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -107,6 +109,31 @@ class Actions:
         if space.dtype.kind != "f":
             values = values.round()
         return values.clip(space.low, space.high).astype(space.dtype)
+
+    def from_env(self, actions: Any, count: int) -> dict[str, np.ndarray]:
+        """Undoes `for_env`, for `count` actions. Continuous ones are not clipped."""
+        flat = {name: np.zeros((count, width), dtype) for name, (width, dtype) in self.layout().items()}
+        space: Any
+        for path, space in walk(self.space, declared=True):
+            name, columns, shape = spell("action", path), self.columns[path], (count, *space.shape)
+            try:
+                values = as_array(reduce(getitem, path, actions)).astype(float).reshape(shape)
+            except (LookupError, TypeError, ValueError):
+                raise EnvFault(f"{name} must have the shape {shape}, with a row for each observation.") from None
+            if path in self.affine:
+                centre, half_range = self.affine[path]
+                flat["continuous"][:, columns] = ((values - centre) / half_range.clip(1e-30)).reshape(count, -1)
+                continue
+            index = (values - getattr(space, "start", 0)).reshape(count, -1)
+            if ((index < 0) | (index >= self.sizes[columns]) | (index != index.round())).any():
+                raise EnvFault(f"{name} lies outside its space, {space}.")
+            flat["discrete"][:, columns] = index
+        return flat
+
+    @property
+    def log_volume(self) -> float:
+        """Returns by how much a log-density is lower in the env's units than between -1 and 1."""
+        return sum(float(np.log(half[half > 0]).sum()) for _, half in self.affine.values())
 
     def flat_mask(self, mask: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
         """Returns a mask as one bool for each logit. It may come flat, or in one piece for each part of the action."""

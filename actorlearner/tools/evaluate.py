@@ -16,6 +16,7 @@ from actorlearner.evaluation.score import Score
 from actorlearner.evaluation.scoring import capped_if_endless, evaluate
 from actorlearner.evaluation.watching import watch
 from actorlearner.launch.policies import saved_policy
+from actorlearner.policy.policy import Policy
 from actorlearner.runs import checkpoints
 
 log = logging.getLogger(__name__)
@@ -39,13 +40,26 @@ def score_checkpoint(
     checkpoint: Mapping[str, Any], options: Mapping[str, Any], video: Path | None = None, window: str | None = None
 ) -> Score:
     """Plays a checkpoint's policy, with `options` in place of the run's. `window` is the title of one to play in."""
-    config = Config.of({**loading.restore(checkpoint["options"]), **options})
+    may_be_endless = not checkpoint["run"]["episodes"]["count"]
+    return score_policy(saved_policy(checkpoint), options, video, window, may_be_endless)
+
+
+def score_policy(
+    policy: Policy,
+    options: Mapping[str, Any],
+    video: Path | None = None,
+    window: str | None = None,
+    may_be_endless: bool = False,
+) -> Score:
+    """Plays a policy as `score_checkpoint` does. `may_be_endless` says that no episode ended in its training."""
+    config = Config.of({**loading.restore(policy.record.options), **options})
+    if config.env.env is None:
+        raise UsageError("this policy comes from no run, so it needs --env.")
     if not options.keys() & {"env", "env_kwargs"}:
         config = config.for_evaluation()
     with hardware.computing(1), ExitStack() as stack:
         stack.enter_context(exit_as_failure(imports.name_of(config.env.env)))
-        policy = saved_policy(checkpoint)
-        if not checkpoint["run"]["episodes"]["count"] and "eval_max_episode_steps" not in options:
+        if may_be_endless and "eval_max_episode_steps" not in options:
             config = capped_if_endless(policy, config)
         shown = [stack.enter_context(screens.video(video.expanduser()))] if video else []
         shown += [stack.enter_context(screens.window(window))] if window else []

@@ -6,20 +6,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
+from stable_baselines3.common.vec_env import VecEnv
 
 from actorlearner.envs.pool.pool import EnvSource, WorkerPool
-
-try:
-    from stable_baselines3.common.vec_env import VecEnv
-except ModuleNotFoundError as error:
-    if (error.name or "").partition(".")[0] != "stable_baselines3":
-        raise
-    raise ModuleNotFoundError(
-        "actorlearner.sb3 needs Stable-Baselines3, from the `sb3` extra: in the checkout, pip install '.[sb3]'.",
-        name=error.name,
-    ) from None
-
-__all__ = ["DistributedVecEnv"]
 
 Indices = int | Iterable[int] | None
 

@@ -1,0 +1,70 @@
+"""Lets a new run start from a policy or from another run."""
+
+import hashlib
+import io
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from actorlearner import imports
+from actorlearner.algorithms import Algorithm, registry
+from actorlearner.config import loading
+from actorlearner.config.schema import PolicyConfig, plain
+from actorlearner.errors import UsageError
+from actorlearner.launch.options import complete
+from actorlearner.policy.policy import Policy
+from actorlearner.rollout import POLICY
+from actorlearner.runs import checkpoints
+from actorlearner.runs.saver import copied
+
+
+def inherited_options(run: Path, algorithm: type[Algorithm]) -> dict[str, Any]:
+    """Returns the options of an earlier run without which its weights would not fit, or would mean something else."""
+    saved = checkpoints.newest(run)[1]["options"]
+    own = registry.own_options(algorithm)
+    names = {entry.name for entry in fields(PolicyConfig)} | {"normalise_rewards", "reward_scale"}
+    names |= {name for name, entry in own.items() if entry.metadata.get("fixed")}
+    if algorithm.head is not None or saved.get("distribution") == "epsilon_greedy":
+        names.remove("distribution")
+    return loading.parse_rest(loading.restore({name: saved[name] for name in names & saved.keys()}), own)
+
+
+def with_policy(given: Mapping[str, Any], policy: Any) -> dict[str, Any]:
+    """Returns options that start from a policy. It is saved beside the run, where every rank and job can read it."""
+    state = _as_checkpoint(policy, "warm_start takes a run, a checkpoint or")
+    objects = {name: x for name, x in vars(policy.blueprint.config).items() if imports.UNIMPORTABLE in str(plain(x))}
+    options = {"algo": policy.record.options.get("algo", "impala"), **objects, **given}
+    complete(options)  # so that a misspelt option leaves no file behind
+    torch.save(state["policies"][POLICY]["weights"], weights := io.BytesIO())
+    digest = hashlib.sha256(weights.getvalue() + repr(state["options"]).encode()).hexdigest()[:12]
+    beside = Path(given["run_dir"]).expanduser().absolute().parent if given.get("run_dir") else Path("runs")
+    _write(state, path := beside / "warm-starts" / f"policy-{digest}.pt")
+    return options | {"warm_start": str(path)}
+
+
+def save(policy: Any, path: Path) -> None:
+    _write(_as_checkpoint(policy, "save_policy takes"), path)
+
+
+def _as_checkpoint(policy: Any, taker: str) -> dict[str, Any]:
+    if not isinstance(policy, Policy):
+        raise UsageError(
+            f"{taker} one of our policies, not a {type(policy).__name__}. "
+            "For a Stable-Baselines3 model, pass actorlearner.sb3.convert(model)."
+        )
+    return {
+        "options": {**policy.record.options, **policy.blueprint.describe()["options"]},
+        "policies": {POLICY: copied(policy.describe() | policy.record.describe())},
+        "run": {"env_steps": 0, "episodes": {"count": 0}},
+    }
+
+
+def _write(state: Mapping[str, Any], path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        checkpoints.write(path, state)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror or error}.") from None

@@ -1,0 +1,42 @@
+"""What a policy keeps of the training that made it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from torch import Tensor
+
+from actorlearner.feeds.rewards import spread_of
+from actorlearner.moments import Moments
+
+
+@dataclass(frozen=True)
+class Record:
+    """Lets a policy give values in the env's units, be scored on its env, and be trained further."""
+
+    options: Mapping[str, Any] = field(default_factory=dict)  # the run's, as plain data
+    rewards: Mapping[str, Any] = field(default_factory=lambda: Moments(1).state())  # of the discounted returns
+    parts: Mapping[str, Any] = field(default_factory=dict)  # the weights of the algorithm's own modules, by name
+    has_values: bool = False
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any], saved: Mapping[str, Any]) -> Self:
+        """Takes it from a policy's entry in a checkpoint, and leaves out the optimisers."""
+        parts = {
+            name: part
+            for name, part in saved["parts"].items()
+            if isinstance(part, Tensor) or all(isinstance(each, Tensor) for each in part.values())
+        }
+        return cls(options, saved["rewards"], parts, saved.get("has_values", True))
+
+    def describe(self) -> dict[str, Any]:
+        """Returns what `of` takes from an entry."""
+        return {"rewards": dict(self.rewards), "parts": dict(self.parts), "has_values": self.has_values}
+
+    @property
+    def reward_unit(self) -> float:
+        """Returns how much of the env's reward a learned value of 1 stands for."""
+        returns = Moments(1)
+        returns.restore(self.rewards)
+        normalised = returns.count and self.options.get("normalise_rewards")
+        return (spread_of(returns) if normalised else 1.0) / self.options.get("reward_scale", 1.0)

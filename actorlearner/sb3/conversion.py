@@ -1,0 +1,192 @@
+"""Copies a Stable-Baselines3 model into a policy, and checks that the two act alike."""
+
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.torch_layers import NatureCNN
+from torch import Tensor, nn
+
+from actorlearner.algorithms.sac import Critics
+from actorlearner.config.schema import PolicyConfig, Reference, plain
+from actorlearner.feeds.rewards import spread_of
+from actorlearner.moments import Moments
+from actorlearner.policy.blueprint import Blueprint
+from actorlearner.policy.inputs import Normalised
+from actorlearner.policy.policy import Policy
+from actorlearner.policy.record import Record
+from actorlearner.sb3 import reading
+from actorlearner.sb3.reading import Layers, refuse
+from actorlearner.spaces import Spaces
+
+_HEADS = {"dqn": "epsilon_greedy", "sac": "squashed_gaussian"}
+_TRIALS = 64
+
+
+@torch.no_grad()
+def convert(model: Any, vec_normalize: Any = None) -> Policy:
+    """Returns a policy that acts as a PPO, A2C, DQN or SAC model does, on observations that are not normalised.
+
+    `vec_normalize` is for a model whose env does not hold its `VecNormalize`.
+    """
+    layers = reading.layers_of(model)
+    normaliser = reading.normaliser_of(model, vec_normalize, layers.algo)
+    statistics = reading.statistics_of(normaliser)
+    known = Spaces(reading.observation_space_of(model), model.action_space)
+    returns, factor = _returns(normaliser)
+    with torch.random.fork_rng(devices=[]):
+        policy = Policy(Blueprint(_config(layers, known, statistics), known)).eval()
+        _copy_statistics(policy, statistics, normaliser)
+        _copy_hidden_layers(policy, layers)
+        _copy_output_layer(policy, layers, model, factor)
+        parts = _soft_critics(policy, layers, model, factor) if layers.algo == "sac" else {}
+    options = {"algo": layers.algo, "gamma": float(model.gamma), "normalise_rewards": bool(returns.count)}
+    options |= {"dqn": {"duelling": True}, "sac": {"critic_layer_norm": False}}.get(layers.algo, {})
+    options |= plain(vars(policy.blueprint.config))
+    policy.record = Record(options, returns.state(), parts, has_values=layers.algo != "sac")
+    _compare(policy, model, normaliser)
+    return policy
+
+
+def _config(layers: Layers, known: Spaces, statistics: dict[str, Any]) -> PolicyConfig:
+    shared: dict[str, Any] = {"activation": layers.activation, "distribution": _HEADS.get(layers.algo, "auto")}
+    if isinstance(layers.extractor, NatureCNN):
+        if statistics:
+            refuse("its VecNormalize normalises an image")
+        # The first rules never pool the feature map of a large image.
+        return PolicyConfig(encoder=Reference("nature"), normalise_observations=False, input_rules=1, **shared)
+    kinds = {leaf.key: "table" if leaf.key in statistics else "raw" for leaf in known.leaves if not leaf.sizes}
+    return PolicyConfig(
+        hidden=layers.hidden,
+        separate_critic=layers.algo in ("ppo", "a2c"),
+        normalise_observations=bool(statistics),
+        observation_kinds=kinds,
+        **shared,
+    )
+
+
+def _returns(normaliser: Any) -> tuple[Moments, float]:
+    """Returns the statistics of the discounted return, and what turns the model's values into values on our scale."""
+    returns = Moments(1)
+    if normaliser is None or not normaliser.norm_reward:
+        return returns, 1.0
+    _fill_moments(returns, normaliser.ret_rms, normaliser.epsilon)
+    return returns, float(returns.variance[0]) ** 0.5 / spread_of(returns)
+
+
+def _fill_moments(moments: Moments, theirs: Any, epsilon: float) -> None:
+    moments.count = float(theirs.count)
+    moments.mean = np.array(theirs.mean, float).ravel()
+    moments.variance = np.array(theirs.var, float).ravel() + epsilon
+
+
+def _copy_statistics(policy: Policy, statistics: dict[str, Any], normaliser: Any) -> None:
+    for key, theirs in statistics.items():
+        if not isinstance(ours := policy.input_of[key], Normalised):
+            refuse(f"its VecNormalize normalises {key}, which holds only flags")
+        _fill_moments(ours.moments, theirs, normaliser.epsilon)
+        ours.mean.copy_(torch.tensor(ours.moments.mean).view_as(ours.mean))
+        ours.scale.copy_(torch.tensor(ours.moments.variance**-0.5).view_as(ours.scale))
+
+
+def _fill(ours: nn.Linear, weight: Tensor, bias: Tensor, first_row: int = 0) -> None:
+    """Writes some rows of a layer. The further units of a wider layer keep their random weights, and go unread."""
+    rows = slice(first_row, first_row + len(weight))
+    ours.weight[rows] = 0
+    ours.weight[rows, : weight.shape[1]] = weight.cpu()
+    ours.bias[rows] = bias.cpu()
+
+
+def _in_our_order(policy: Policy, layers: Layers, weight: Tensor) -> Tensor:
+    """Sorts a first layer's columns as our keys are. Columns after those of the observation stay where they are."""
+    widths = {key: int(np.prod(each.shape)) for key, each in policy.input_of.items()}
+    keys = list(getattr(layers.extractor, "extractors", widths))
+    *columns, rest = weight.tensor_split(np.cumsum([widths[key] for key in keys]).tolist(), 1)
+    return torch.cat([*(columns[keys.index(key)] for key in widths), rest], 1)
+
+
+def _weights(policy: Policy, layers: Layers, stack: list[Any]) -> list[tuple[Tensor, Tensor]]:
+    found = [(layer.weight.cpu(), layer.bias.cpu()) for layer in stack]
+    if not isinstance(layers.extractor, NatureCNN):
+        found[0] = _in_our_order(policy, layers, found[0][0]), found[0][1]
+    return found
+
+
+def _copy_hidden_layers(policy: Policy, layers: Layers) -> None:
+    network: Any = policy.network
+    encoders = [tower.branches[0].encoder for tower in network.towers]
+    if isinstance(layers.extractor, NatureCNN):
+        theirs: Any = layers.extractor
+        encoders[0].convolutions.load_state_dict(theirs.cnn.state_dict())
+        dense = theirs.linear[0]  # whose inputs have their channels first, and ours last
+        _fill(encoders[0].dense[0], dense.weight.view(512, 64, -1).mT.flatten(1), dense.bias)
+        return
+    for encoder, stack in zip(encoders, [layers.actor, *layers.critics], strict=False):
+        for ours, (weight, bias) in zip(list(encoder)[::2], _weights(policy, layers, stack)[:-1], strict=True):
+            _fill(ours, weight, bias)
+
+
+def _copy_output_layer(policy: Policy, layers: Layers, model: Any, factor: float) -> None:
+    output: Any = policy.network.output
+    weight, bias = _weights(policy, layers, layers.actor)[-1]
+    if layers.algo == "dqn":  # with their mean as the state value, a duelling network gives the same action values
+        weight, bias = weight * factor, bias * factor
+        value = weight.mean(0, keepdim=True), bias.mean(0, keepdim=True)
+        policy.duelling = True
+        policy.epsilon.fill_(model.exploration_rate)
+    elif layers.algo == "sac":
+        spread = model.policy.actor.log_std
+        _fill(output, spread.weight, spread.bias, len(weight))
+        value = torch.zeros_like(weight[:1]), torch.zeros(1)
+    else:
+        value_weight, value_bias = _weights(policy, layers, layers.critics[0])[-1]
+        value = value_weight * factor, value_bias * factor
+        if policy.head.log_std is not None:  # their Gaussian is in the env's units
+            centre, half = (torch.tensor(each).flatten().float() for each in policy.spaces.actions.affine[()])
+            weight, bias = weight / half[:, None], (bias - centre) / half
+            policy.head.log_std.copy_(model.policy.log_std.cpu() - half.log())
+        elif isinstance(model.action_space, spaces.MultiBinary):  # one logit for each, where we have two
+            weight, bias = (torch.stack([0 * each, each], 1).flatten(0, 1) for each in (weight, bias))
+    _fill(output, weight, bias)
+    _fill(output, *value, policy.head.outputs)
+
+
+def _soft_critics(policy: Policy, layers: Layers, model: Any, factor: float) -> dict[str, Any]:
+    """Returns SAC's critics and temperature as our SAC saves them."""
+    critics = Critics(policy, layer_norm=False)
+    twins: list[Any] = list(critics.twins)
+    for twin, stack in zip(twins, layers.critics, strict=True):
+        *hidden, (weight, bias) = _weights(policy, layers, stack)
+        for ours, theirs in zip(list(twin)[::2], [*hidden, (weight * factor, bias * factor)], strict=True):
+            _fill(ours, *theirs)
+    temperature = model.ent_coef_tensor if model.log_ent_coef is None else model.log_ent_coef.exp()
+    log_temperature = (temperature.cpu().reshape(()) * factor).clamp(min=1e-8).log()
+    return {"critics": critics.state_dict(), "target": critics.state_dict(), "log_temperature": log_temperature}
+
+
+def _compare(policy: Policy, model: Any, normaliser: Any) -> None:
+    """Refuses a model that acts otherwise on random observations. A near tie may fall either way."""
+    rng, statistics = np.random.default_rng(0), reading.statistics_of(normaliser)
+
+    def sample(key: str, space: Any) -> np.ndarray:
+        if isinstance(space, spaces.Box) and np.dtype(space.dtype).kind == "f":
+            mean, variance = (statistics[key].mean, statistics[key].var) if key in statistics else (0, 1)
+            values = mean + variance**0.5 * rng.standard_normal((_TRIALS, *space.shape))
+            return values.clip(space.low, space.high).astype(space.dtype)
+        space = deepcopy(space)
+        space.seed(0)
+        return np.stack([space.sample() for _ in range(_TRIALS)])
+
+    space = policy.observation_space
+    obs: Any
+    if isinstance(space, spaces.Dict):
+        obs = {key: sample(key, part) for key, part in space.items()}
+    else:
+        obs = sample("observation", space)
+    theirs = model.predict(normaliser.normalize_obs(obs) if normaliser else obs, deterministic=True)[0]
+    ours = policy.predict(obs)[0]
+    tolerance = 1e-3 * np.abs(ours).max(initial=1) if ours.dtype.kind == "f" else 0
+    if (np.abs(ours - theirs.reshape(ours.shape)) > tolerance).reshape(_TRIALS, -1).any(1).sum() > 1:
+        refuse("the copy acts otherwise, so the model has something that convert does not know")

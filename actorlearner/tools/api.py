@@ -1,0 +1,100 @@
+"""Defines `actorlearner.evaluate` and `actorlearner.export`."""
+
+import logging
+import os
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from actorlearner.config import loading
+from actorlearner.config.schema import OPTIONS, plain
+from actorlearner.errors import UsageError
+from actorlearner.evaluation.score import Score
+from actorlearner.launch.api import Result, load_policy
+from actorlearner.launch.resolve import anchored
+from actorlearner.policy.policy import Policy
+from actorlearner.tools.evaluate import score_policy
+
+log = logging.getLogger(__name__)
+RunOrPolicy = str | os.PathLike[str] | Result | Policy
+# The keywords of `evaluate`, and the options that they stand for.
+_KEYWORDS = {"episodes": "eval_episodes", "envs": "eval_envs", "max_episode_steps": "eval_max_episode_steps"}
+_KEYWORDS |= {name: name for name in ("env", "env_kwargs", "env_backend", "wrappers", "sticky_actions", "seed")}
+
+
+def evaluate(
+    run_or_policy: RunOrPolicy,
+    /,
+    env: Any = None,
+    episodes: int = 20,
+    *,
+    deterministic: bool = True,
+    best: bool = False,
+    **options: Any,
+) -> Score:
+    """Plays whole episodes, on the run's evaluation env unless `env` names another, and returns their score.
+
+    `env_kwargs` updates those of the run's env. The other `options` are `envs`, `max_episode_steps`, `seed`,
+    `wrappers`, `env_backend` and `sticky_actions`.
+    """
+    problems: list[str] = []
+    table = {keyword: OPTIONS[name] for keyword, name in _KEYWORDS.items()}
+    given = loading.parse_all({"env": env, "episodes": episodes, **options}, problems, str, table=table)
+    loading.refuse(problems)
+    given = {_KEYWORDS[keyword]: value for keyword, value in anchored(given).items()}
+    policy = _policy_of(run_or_policy, best)
+    given |= _env_options(policy.record.options, given) | {"eval_stochastic": not deterministic}
+    with _keeping_random_state():
+        return score_policy(policy, given)
+
+
+def export(run_or_policy: RunOrPolicy, path: str | os.PathLike[str], /, *, best: bool = False) -> Path:
+    """Writes a policy as one .onnx or .pt2 file that needs no actorlearner, checks it, and returns its path."""
+    from actorlearner.tools.export import writing
+
+    path = Path(path).expanduser()
+    log.info(writing.export(_policy_of(run_or_policy, best), path))
+    return path
+
+
+def _policy_of(run_or_policy: Any, best: bool) -> Policy:
+    """Returns a policy on the CPU that is not the caller's own object."""
+    if isinstance(run_or_policy, str | os.PathLike | Result):
+        return load_policy(run_or_policy, best=best)
+    if not isinstance(run_or_policy, Policy):
+        raise UsageError(
+            f"expected a run, a checkpoint or one of our policies, not a {type(run_or_policy).__name__}. "
+            "For a Stable-Baselines3 model, pass actorlearner.sb3.convert(model)."
+        )
+    if best:
+        raise UsageError("best=True chooses among a run's checkpoints, but this is one policy already.")
+    return deepcopy(run_or_policy).cpu()
+
+
+def _env_options(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the env and its keywords. One of the run's envs keeps its own keywords, and another env has none."""
+    run = loading.restore(saved)
+    trained, scored = run.get("env_kwargs", {}), run.get("eval_env_kwargs", {})
+    kwargs_by_env = {run.get("env"): trained if run.get("eval_env") else trained | scored}
+    kwargs_by_env |= {run["eval_env"]: scored} if run.get("eval_env") else {}
+    if (env := given["env"] or run.get("eval_env") or run.get("env")) is None:
+        raise UsageError("this policy comes from no run, so evaluate needs an env.")
+    return {"env": env, "env_kwargs": kwargs_by_env.get(plain(env), {}) | given.get("env_kwargs", {})}
+
+
+@contextmanager
+def _keeping_random_state() -> Iterator[None]:
+    """Undoes the seeding of the global generators, which the caller or a run's inline envs may draw from."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
