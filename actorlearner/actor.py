@@ -16,6 +16,8 @@ from actorlearner.config import keywords, loading
 from actorlearner.config.schema import POLICY_REFERENCES, Config
 from actorlearner.envs.registration import Registration
 from actorlearner.errors import RunFailed
+from actorlearner.inference.client import CentralPolicies
+from actorlearner.processes import resources
 from actorlearner.rollout import POLICY
 from actorlearner.runs.profiles import Profile
 from actorlearner.spaces import describe_all, difference
@@ -68,10 +70,20 @@ class Actor:
                 log.warning(f"{lost}; joining again")
 
     def _stay(self, link: Link, welcome: Mapping[str, Any]) -> None:
+        central = welcome["options"].get("inference") == "central"
         if self.allowed is not None:
             _check_imports([welcome["options"], welcome["policies"]], self.allowed)
+        config = Config.of(loading.restore(welcome["options"]) | dict(self.own))
+        compress = config.cluster.compress == "on" or (
+            config.cluster.compress == "auto" and self.address.startswith("tcp")
+        )
         with ExitStack() as stack:
-            config, policies, device = self._with_own_policies(welcome, stack)
+            policies: Policies
+            if central:
+                stack.enter_context(resources.computing(config.actor.actor_threads))
+                policies, device = CentralPolicies(link, welcome["served"], compress), "cpu"
+            else:
+                policies, device = self._own_policies(welcome, config, stack)
             identity = ActorIdentity(
                 welcome["id"], welcome["rank"], device, welcome["start_version"], welcome["incarnation"]
             )
@@ -87,22 +99,19 @@ class Actor:
                 log.warning(f"this actor's env has {other}")
                 link.wait_for_credit(in_order=True)  # the learner answers with its refusal
             if self.id is None:
-                log.info(f"actor {identity.actor_id} of {self.address}: {config.actor.envs_per_actor} envs on {device}")
-            compress = config.cluster.compress == "on" or (
-                config.cluster.compress == "auto" and self.address.startswith("tcp")
-            )
+                where = "with central inference" if central else f"on {device}"
+                log.info(f"actor {identity.actor_id} of {self.address}: {config.actor.envs_per_actor} envs {where}")
             act(link, collector, policies, config.actor.lag != "free", compress, profile)
 
-    def _with_own_policies(self, welcome: Mapping[str, Any], stack: ExitStack) -> tuple[Config, Policies, str]:
-        """Returns the options, policies that run in this process, and their device."""
+    def _own_policies(self, welcome: Mapping[str, Any], config: Config, stack: ExitStack) -> tuple[Policies, str]:
+        """Returns policies that run in this process, and their device."""
         from actorlearner import hardware
         from actorlearner.inference.local import LocalPolicies
 
-        config = Config.of(loading.restore(welcome["options"]) | dict(self.own))
         turn = welcome["rank"] * config.actor.actors + welcome["id"]
         device = hardware.device(config.actor.actor_device, "--actor-device", turn)
         stack.enter_context(hardware.computing(config.actor.actor_threads))
-        return config, LocalPolicies(welcome, config, self.own, device), str(device)
+        return LocalPolicies(welcome, config, self.own, device), str(device)
 
 
 def _check_imports(value: Any, allowed: tuple[str, ...], named: bool = False) -> None:

@@ -1,8 +1,6 @@
 """What this machine offers, and the settings of a process that computes."""
 
-import ctypes
 import os
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import psutil
 import torch
-from threadpoolctl import threadpool_limits
 
 from actorlearner.config.schema import ComputeConfig
 from actorlearner.errors import UsageError
+from actorlearner.processes import resources
 
 # A CUDA graph capture fails if another thread waits for the device meanwhile, so each holds this lock.
 CAPTURE_LOCK = threading.Lock()
@@ -92,15 +90,8 @@ def autocast_dtype(device: str) -> torch.dtype:
 @contextmanager
 def computing(threads: int) -> Iterator[None]:
     """Limits torch's and BLAS's threads, and has freed memory kept for reuse."""
-    if sys.platform == "linux":
-        # glibc gives large blocks back to the kernel, so each rollout and activation would fault its pages in anew.
-        with suppress(AttributeError, OSError):
-            mallopt, trim_threshold, mmap_threshold, top_pad = ctypes.CDLL(None).mallopt, -1, -3, -2
-            mallopt(mmap_threshold, 2**25)
-            mallopt(trim_threshold, 2**28)
-            mallopt(top_pad, 2**26)
     before = torch.get_num_threads()
-    with threadpool_limits(threads, user_api="blas"):
+    with resources.computing(threads):
         torch.set_num_threads(threads)
         try:
             yield

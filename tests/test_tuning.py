@@ -19,7 +19,8 @@ def test_every_layout_in_reach_has_the_same_batch(lag):
         new = set(OPTIONS(fresh.pop(), lag=lag)) - found
         found, fresh = found | new, fresh + list(new)
     assert {each.envs_per_actor * each.batch_rollouts for each in found} == {128}
-    assert all(len({getattr(each, name) for each in found}) > 1 for name in Sizing._fields)
+    varied = {name for name in Sizing._fields if len({getattr(each, name) for each in found}) > 1}
+    assert varied == set(Sizing._fields) - (set() if lag == "free" else {"inference"})
 
 
 def test_it_climbs_to_the_best_layout():
@@ -27,6 +28,14 @@ def test_it_climbs_to_the_best_layout():
         return min(layout.actors, 4) * (1 + (layout.precision == "bf16")) / layout.threads
 
     assert list(climb(START, OPTIONS, speed).items())[-1] == (START._replace(actors=4, precision="bf16"), 8)
+
+
+def test_it_moves_to_central_inference_and_then_to_more_actors_than_it_would_give_a_policy():
+    def speed(layout):
+        return 1.5 * layout.actors if layout.inference == "central" else layout.actors
+
+    best = list(climb(START, partial(OPTIONS, cpus=2), speed))[-1]
+    assert (best.inference, best.actors) == ("central", 32)
 
 
 @pytest.mark.parametrize("measured", [[90, 100, 110, 100], [100, 200]])
@@ -40,7 +49,7 @@ def test_tune_gives_a_slow_env_more_actors_and_writes_a_file_that_trains(command
     (tmp_path / "slow.toml").write_text(
         'env = "tests.toys:Slow"\nenv_kwargs = {seconds = 0.01}\nactors = 1\nrollout_length = 4\nsteps = 64'
     )
-    pinned = "--envs-per-actor 2 --threads 1 --precision fp32"
+    pinned = "--envs-per-actor 2 --threads 1 --precision fp32 --inference actor"
     tune = commands.start(
         f"tune slow.toml {pinned} --seconds 200", prefix=["taskset", "-c", str(min(os.sched_getaffinity(0)))]
     )

@@ -20,13 +20,14 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from actorlearner import hardware
     from actorlearner.actor import Actor
     from actorlearner.runs import profiles
     from actorlearner.transport import keys
 
     own = {"env": arguments.env} if arguments.env else {}
     if arguments.device:
+        from actorlearner import hardware
+
         hardware.device(arguments.device)  # refuses a wrong one now; the card is chosen once the actor has its id
         own["actor_device"] = arguments.device
     key = keys.read(arguments.key, "actor") if arguments.key else None

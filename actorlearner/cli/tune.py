@@ -11,7 +11,7 @@ from actorlearner import processes
 from actorlearner.cli import flags, train
 from actorlearner.config import toml
 from actorlearner.errors import RunFailed, UsageError
-from actorlearner.launch.local import PRELOAD
+from actorlearner.launch.local import PRELOAD, PRELOAD_WITHOUT_TORCH
 from actorlearner.launch.options import complete, gather
 from actorlearner.runs import files
 from actorlearner.runs.console import log, print_messages
@@ -21,7 +21,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, metavar="FILE", help="A new TOML file. [tuned.toml]")
     parser.add_argument("--seconds", type=flags.seconds, default=50, metavar="TIME", help="The time to take. [50]")
     train.configure(parser)
-    parser.epilog = "It tries --actors, --envs-per-actor, --threads and --precision, less those that you give as flags."
+    parser.epilog = "It tries --actors, --envs-per-actor, --threads, --precision and --inference, unless given."
 
 
 def run(arguments: Namespace) -> int:
@@ -29,6 +29,7 @@ def run(arguments: Namespace) -> int:
     out = _new_file(arguments.out)
     pinned = gather(None, flags.options_in(arguments), as_flags=True)
     given = gather(arguments.source, flags.options_in(arguments), as_flags=True)
+    processes.preload(PRELOAD_WITHOUT_TORCH, pristine=True)
     processes.preload(PRELOAD, pristine=True)
     from actorlearner.launch.local.signals import Signals
     from actorlearner.tools.tuning import Sizing, Tuner, climb
@@ -69,4 +70,4 @@ def _new_file(out: Path | None) -> Path:
 
 
 def _row(*cells: object) -> str:
-    return "  ".join(f"{cell:>{width}}" for cell, width in zip(cells, (6, 14, 14, 7, 9, 10), strict=True))
+    return "  ".join(f"{cell:>{width}}" for cell, width in zip(cells, (6, 14, 14, 7, 9, 9, 10), strict=True))

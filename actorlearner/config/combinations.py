@@ -23,6 +23,8 @@ def problems(config: Config) -> Iterator[str]:
         yield "--actors 0 cannot overlap acting and learning: use --lag 0, or --actors 1."
     if actor.actors == 0 and cluster.bind:
         yield "--actors 0 steps envs inline and takes no other actors: drop --bind, or use --actors 1."
+    if actor.actors == 0 and actor.inference == "central":
+        yield "--inference central serves actor processes, and --actors 0 has none: drop one of the two."
     if actor.double_buffer and actor.envs_per_actor % 2:
         yield f"--double-buffer needs an even --envs-per-actor, not {actor.envs_per_actor}."
     if workers := config.env.env_workers:
@@ -78,6 +80,8 @@ def notices(config: Config, usual: Mapping[str, Any], atari: bool) -> Iterator[s
         "evaluations or a final test, except in `eval`": (config.evaluation.wanted, ["eval_env", "eval_env_kwargs"]),
         "--report-steps none": (not options["report_steps"], ["report_seconds"]),
         "--hindsight": (options["hindsight"], ["hindsight_share", "hindsight_info", "compute_reward"]),
+        "--inference central": (options["inference"] == "central", ["inference_batch", "inference_wait_seconds"]),
+        "--inference actor": (options["inference"] == "actor", ["actor_device"]),
         "--fast": (options["fast"], ["compile", "cuda_graphs"]),
     }
     for need, (met, names) in needs.items():

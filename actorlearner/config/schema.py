@@ -62,6 +62,13 @@ class ActorConfig:
     )
     publish_every: int = option(1, "Batches learned from between pushes of new weights.", least=1)
     double_buffer: bool = option(False, "Step half of an actor's envs while the policy acts on the other half.")
+    inference: Literal["actor", "central"] = option(
+        "actor", "Where actions are chosen: in each actor, or for all of them in batches on the learner's device."
+    )
+    inference_batch: int = option(512, "Central inference: the most observations in a batch.", least=1)
+    inference_wait_seconds: float = option(
+        0.002, "Central inference: the longest that an observation waits for its batch to fill.", least=0, most=1
+    )
     actor_device: str = option("cpu", "Where actor processes run the policy.")
     actor_threads: int = option(1, "Torch and BLAS threads of each actor process.", least=1)
     actor_timeout: float = option(120.0, "Seconds without an env step after which an actor counts as stuck.", above=0)

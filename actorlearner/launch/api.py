@@ -12,7 +12,7 @@ from actorlearner import processes
 from actorlearner.config import loading
 from actorlearner.errors import UsageError
 from actorlearner.launch.cluster import slurm
-from actorlearner.launch.local import PRELOAD
+from actorlearner.launch.local import PRELOAD, PRELOAD_WITHOUT_TORCH
 from actorlearner.launch.options import gather
 from actorlearner.launch.request import Callback, Outcome, Request
 from actorlearner.runs.console import print_messages
@@ -123,7 +123,11 @@ def start(
             )
         return send(Request(options, mode, resume), known)
     scored = known.get("eval_every") or known.get("test_episodes")
-    if scored or (mode == "train" and (known.get("actors") != 0 or known.get("learners", 1) > 1)):
+    several = known.get("learners", 1) > 1
+    without_torch = mode == "train" and known.get("inference") == "central" and not several
+    if without_torch:
+        processes.preload(PRELOAD_WITHOUT_TORCH, pristine=pristine)
+    if scored or (mode == "train" and (known.get("actors") != 0 or several) and not without_torch):
         processes.preload(PRELOAD, pristine=pristine)  # before this process imports torch
     from actorlearner.launch.cluster.ranks import launched
 

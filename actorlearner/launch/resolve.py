@@ -119,8 +119,11 @@ def _layout(
     waiting = options["lag"] == 0 or options["updates_per_step"] >= 1  # actors, for most of the time of an update
     idle = cpus if waiting else cpus - actors * options["actor_threads"]
     # In torch, a small network is slower on several threads.
+    # While the server chooses for one half of an actor's envs, the other half can step.
+    halves = options["envs_per_actor"] % 2 == (options["env_workers"] or 0) % 2 == 0
     return {
         "actors": actors,
+        "double_buffer": options["inference"] == "central" and halves,
         "batch_rollouts": max(1, actors) if fixed else 1,
         "threads": max(1, min(idle, 16)) if costly or native else 1,
     }

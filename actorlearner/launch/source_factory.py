@@ -20,7 +20,9 @@ from actorlearner.config.schema import plain
 from actorlearner.envs.goals import with_outcomes
 from actorlearner.envs.stalls import InlineGuard
 from actorlearner.errors import UsageError
+from actorlearner.inference.client import without_networks
 from actorlearner.inference.local import collector_for
+from actorlearner.inference.server import InferenceServer
 from actorlearner.launch.local.children import start_actor
 from actorlearner.launch.local.supervisor import Supervisor
 from actorlearner.launch.plan import Plan
@@ -132,11 +134,19 @@ class SourceFactory:
             "prefix": prefix,
             "start_version": self._version,
         }
+        own, server = config.options(), None
+        if config.actor.inference == "central":
+            profiled = Profile(profile, f"{prefix}inference", config.run, self._version)
+            server = InferenceServer(welcome, config, trainers.first.policy.device, profiled)
+            stack.callback(server.close)
+            own = without_networks(own)
+            welcome |= {"options": plain(own), "policies": None, "served": server.description}
         terms = Terms(
             welcome,
             self._specs,
             partial(_objection, self._plan.policy_spaces, trainers.weights.fingerprint),
             self._local,
+            server,
         )
         first = Snapshot(self._version, trainers.weights.snapshot(), self._env_calls)
         queuer = Queuer(
@@ -151,7 +161,7 @@ class SourceFactory:
         if not self._local:
             return Actors(queuer, config)
         address = listener.local or listener.address or ""
-        actor = Actor(address, profile=profile, own=config.options(), registration=self._plan.registration)
+        actor = Actor(address, profile=profile, own=own, registration=self._plan.registration)
         start = self._start_actor
         supervisor = Supervisor(
             lambda number: start(replace(actor, id=number)), config, queuer.members, on_change, self._signal

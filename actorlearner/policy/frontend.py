@@ -17,14 +17,13 @@ from actorlearner.policy.encoders import ENCODER_NAMES, IMAGE_ENCODERS
 from actorlearner.policy.heads import HEADS, Head
 from actorlearner.spaces import Spaces
 from actorlearner.spaces.actions import Actions
+from actorlearner.spaces.arrangement import FAR, Arrangement, channels_last
 from actorlearner.spaces.kinds import image_axes
 from actorlearner.spaces.observations import Leaf, SequenceLeaf
 
 Observations = dict[str, np.ndarray]
 # One entry for each frame stack. Empty before the first step.
 History = tuple[np.ndarray, ...]
-# An infinite reading becomes this where no normaliser would clip it.
-_FAR = 1000.0
 
 
 def understood(spaces: Spaces, config: PolicyConfig) -> Spaces:
@@ -88,7 +87,6 @@ class Frontend(nn.Module):
         images = [leaf for leaf in acted_on if leaf.axes]
         if frozen and not images:
             raise UsageError("--frozen-encoder turns images into features, but the observation has no image.")
-        self._raw = list(leaves)
         self.normalise = config.normalise_observations
         self.steps = [transforms.parse(reference) for reference in config.transforms]
         changeable = images or [leaf for leaf in acted_on if not isinstance(leaf, SequenceLeaf)]
@@ -96,11 +94,13 @@ class Frontend(nn.Module):
         if self.steps and not changeable:
             raise UsageError("--transforms do not apply to a Sequence. For memory, use --core.")
         computes = frozen or not all(isinstance(step, transforms.Stack) for step in self.steps)
-        self._capped = [
+        capped = [
             leaf.key
             for leaf in leaves
             if leaf.may_be_infinite and ((computes and leaf in changeable) or not leaf.is_normalised(self.normalise))
         ]
+        self.arrange = Arrangement({leaf.key: leaf.axes for leaf in leaves if leaf.axes}, capped)
+        self.needs_torch = bool(self._changed)
         self.own = nn.ModuleList(step for step in self.steps if isinstance(step, nn.Module))
         self.frozen: nn.Module | None = None
         self.register_buffer("_place", torch.zeros(0), persistent=False)
@@ -114,13 +114,7 @@ class Frontend(nn.Module):
         self, obs: Mapping[str, np.ndarray], history: History, fresh: np.ndarray
     ) -> tuple[Observations, History]:
         """Returns what a rollout stores. `fresh` [N] says which observations are the first of their episode."""
-        prepared = dict(obs)
-        for leaf in self._raw:
-            if leaf.axes and leaf.key in obs:
-                prepared[leaf.key] = _channels_last(obs[leaf.key], leaf.axes)
-        for key in self._capped:
-            if key in obs and (infinite := np.isinf(prepared[key])).any():
-                prepared[key] = np.where(infinite, np.sign(prepared[key]) * _FAR, prepared[key])
+        prepared = self.arrange(obs)
         if not self._changed:
             return prepared, ()
         device = self.get_buffer("_place").device
@@ -141,7 +135,7 @@ class Frontend(nn.Module):
 
     def capped(self, key: str, x: Tensor) -> Tensor:
         """Replaces infinite readings as `prepare` does, in torch."""
-        return torch.where(x.abs() == math.inf, x.sign() * _FAR, x) if key in self._capped else x
+        return torch.where(x.abs() == math.inf, x.sign() * FAR, x) if key in self.arrange.capped else x
 
     def transform(self, key: str, x: Tensor, push: Callable[[transforms.Stack, Tensor], Tensor]) -> Tensor:
         """Runs one channels-last leaf through the transforms and the frozen encoder. `push` keeps the stacks."""
@@ -191,17 +185,7 @@ def _after(step: Callable[[Tensor], Tensor], leaf: Leaf) -> Leaf:
 def _laid_out(leaf: Leaf) -> Leaf:
     if not leaf.axes:
         return leaf
-    shape = _channels_last(np.zeros((1, *leaf.shape), leaf.dtype), leaf.axes).shape[1:]
+    shape = channels_last(np.zeros((1, *leaf.shape), leaf.dtype), leaf.axes).shape[1:]
     frames = leaf.shape[0] if leaf.axes == "SHWC" else leaf.frames
     leaf = replace(leaf, low=np.min(leaf.low), high=np.max(leaf.high))
     return replace(leaf, shape=shape, axes="HWC", frames=frames if shape[-1] % frames == 0 else 1)
-
-
-def _channels_last(images: np.ndarray, axes: str) -> np.ndarray:
-    if axes == "HW":
-        return images[..., None]
-    if axes == "CHW":  # plane by plane: far faster than a copy of the transposed view
-        return np.stack([images[:, channel] for channel in range(images.shape[1])], -1)
-    if axes == "SHWC":
-        return np.concatenate([images[:, frame] for frame in range(images.shape[1])], -1)
-    return images

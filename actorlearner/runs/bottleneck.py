@@ -10,6 +10,8 @@ PARTS = ("env", "inference", "network", "learner", "restarts")
 # Work that is over sooner than this is mostly the cost of its calls, which a larger batch spreads.
 _QUICK_STEP, _QUICK_UPDATE = 5e-4, 0.01
 _SMALL = 50_000  # parameters, below which neither a GPU nor more threads help
+_MANY_ACTORS = 8  # from which a large network gains by central inference even on a CPU
+_SATURATED = 0.7  # the share of its time from which the inference server counts as always busy
 
 
 def shares(spent: Mapping[str, float], busy: float) -> dict[str, float]:
@@ -85,15 +87,33 @@ class Bottleneck:
             if actor.lag != "free":
                 return "try --lag 1" if actor.lag == 0 else "try --lag free"
             return "raise --credits" if actor.credits < 4 else "raise --publish-every"
+        if self.part == "inference" and actor.inference == "central":
+            return self._for_server()
         if self.part == "inference":
             if self._figures.get("actor/inference_microseconds", 0) * actor.envs_per_actor < 1e6 * _QUICK_STEP:
                 return "raise --envs-per-actor"
+            many = self._figures.get("actors", actor.actors) >= _MANY_ACTORS
+            if many and self._setup.parameters >= _SMALL:
+                return "try --inference central"
             if self._setup.on_gpu and actor.actors and actor.actor_device == "cpu":
                 return "try --actor-device cuda"
         if actor.lag == "free" and not self._setup.starts_actors:
             return "start more actors"
         more = "raise --actors" if actor.lag == "free" else "raise --actors and --batch-rollouts"
         return more if self._spare or not (actor.actors and self._setup.starts_actors) else f"{more}, on more cores"
+
+    def _for_server(self) -> str:
+        """Advises a run whose actors wait for central inference: for the server's work, or else for the round trip."""
+        actor, figures = self._config.actor, self._figures
+        if self._setup.parameters < _SMALL:
+            return "try --inference actor"
+        if figures.get("inference/busy_share", 0) < _SATURATED:
+            if not actor.double_buffer and actor.envs_per_actor % 2 == 0:
+                return "try --double-buffer"
+            return "raise --envs-per-actor"
+        if figures.get("inference/batch_size", 0) > 0.75 * actor.inference_batch:
+            return "raise --inference-batch"
+        return "raise --envs-per-actor" if self._setup.on_gpu else "try --device cuda"
 
     def _for_learner(self) -> str:
         config = self._config

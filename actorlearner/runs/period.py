@@ -16,7 +16,16 @@ log = logging.getLogger(__name__)
 _MOST_FAULTS = 10  # printed; the rest are counted
 _UPDATES = 32  # that a reported loss is the mean of, at most
 
-_SUMMED = ("loss/", "actors", "actor/bad_numbers", "queuer/received", "queuer/dropped", "queuer/bad", "queuer/bytes")
+_SUMMED = (
+    "loss/",
+    "actors",
+    "inference/actors",
+    "actor/bad_numbers",
+    "queuer/received",
+    "queuer/dropped",
+    "queuer/bad",
+    "queuer/bytes",
+)
 _BY_RANK = ("queuer/", "steps_per_second", "actor_steps_per_second/")
 
 

@@ -19,6 +19,7 @@ class Actions:
     def __init__(self, space: Space, rules: int = RULES, any_finite_bound: bool = False) -> None:
         """Takes a huge bound for none, unless `any_finite_bound` is to count."""
         self.space = space
+        self.scaling = (rules, any_finite_bound)  # with the space, all that it is made from
         self.unbounded = False  # whether a continuous value has an infinite bound
         self._any_finite_bound = any_finite_bound
         self.sizes: list[int] = []  # of each discrete choice

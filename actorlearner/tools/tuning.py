@@ -36,18 +36,22 @@ class Sizing(NamedTuple):
     batch_rollouts: int
     threads: int
     precision: str
+    inference: str = "actor"
 
 
 def neighbours(layout: Sizing, cpus: int, lag: object, precisions: Collection[str]) -> Iterator[Sizing]:
     """Yields the layouts that differ in one respect and have as many steps in a batch."""
-    actors, envs, rollouts, threads, _ = layout
+    actors, envs, rollouts, threads, _, inference = layout
     width = envs * rollouts
+    most = cpus * (16 if inference == "central" else 2)  # actors that hold no policy cost little
     # With no lag, the learner may as well step the envs itself.
     for count in (2 * actors, actors + 1, actors // 2, actors - 1):
-        if int(lag != 0) <= count <= 2 * cpus:
+        if int(lag != 0) <= count <= most:
             parts = rollouts if lag == "free" else max(1, count)
             if width % parts == 0:
                 yield layout._replace(actors=count, envs_per_actor=width // parts, batch_rollouts=parts)
+    if lag == "free":  # a fixed lag is reproducible only with inference in the actors
+        yield layout._replace(inference="actor" if inference == "central" else "central")
     yield from (layout._replace(precision=precision) for precision in precisions)
     yield from (layout._replace(threads=count) for count in (min(2 * threads, cpus), max(1, threads // 2)))
     for size in (2 * envs, envs // 2):
@@ -84,7 +88,8 @@ class Tuner:
         self._given = {name: value for name, value in given.items() if not name.startswith(_LEFT_OUT)}
         self._given |= _TRIAL | ({} if given.get("launcher", "local") == "local" else {"learners": 1})
         config, spaces = resolve(self._given, "train")
-        self._options = config.options()
+        # Each trial decides on double-buffering for itself, unless the user has.
+        self._options = config.options() | {"double_buffer": given.get("double_buffer", False)}
         if (
             "replay_start" in registry.find(config.algorithm.algo).feed.options
         ):  # or the trials would time only the filling of the buffer

@@ -36,6 +36,8 @@ class Link:
         self._patient = patient
         self._socket = sockets.connect(address, key)
         self._grants: deque[dict[str, Any]] = deque()
+        self._answers: dict[int, dict[str, Any]] = {}
+        self._requests = 0
         self._run: str | None = None
         self._credits = 0
         self._sequence = 0
@@ -94,6 +96,18 @@ class Link:
         self._sequence += 1
         self._send("rollout", compress, sequence=self._sequence, rollouts=rollouts)
 
+    def request(self, request: Mapping[str, Any], compress: bool) -> int:
+        """Asks the learner's inference server for something, and returns the number of its answer."""
+        self._requests += 1
+        self._send("request", compress, request={**request, "number": self._requests})
+        return self._requests
+
+    def wait_for_answer(self, number: int) -> dict[str, Any]:
+        while number not in self._answers:
+            self._take(self._receive(self._beat_seconds))
+            self.beat()
+        return self._answers.pop(number)
+
     def beat(self) -> None:
         """Tells the learner of progress. It is cheap enough to call after every env step."""
         if time.monotonic() - self._last_sent >= self._beat_seconds:
@@ -116,6 +130,8 @@ class Link:
             case "grant" if message:
                 self._grants.append(message)
                 self._version = message.get("version", self._version)
+            case "answer" if message:
+                self._answers[message["number"]] = message
             case "again":
                 self._credits += 1
             case "stop":
@@ -145,7 +161,7 @@ class Link:
         try:
             self._socket.send_multipart(wire.encode(header | fields, compress), zmq.NOBLOCK, copy=False)
         except zmq.Again:
-            if kind == "rollout":  # nobody is reading
+            if kind in ("rollout", "request"):  # nobody is reading
                 self._drain()  # it may have just finished
                 raise Lost("the learner takes no messages") from None
         self._last_sent = time.monotonic()

@@ -4,10 +4,10 @@ import logging
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import count
-from typing import Any
+from typing import Any, Protocol
 
 import zmq
 
@@ -25,6 +25,17 @@ _MOST_REJECTED = 100
 _FAREWELL_SECONDS = 2.0
 
 
+class Server(Protocol):
+    """Chooses actions for the actors, on a thread of its own. It gets the weights in their place."""
+
+    def publish(self, snapshot: Snapshot) -> None: ...
+    def put(self, member: Member, message: Any) -> None: ...
+    def forget(self, member: Member) -> None: ...
+    def fileno(self) -> int: ...  # readable when there are answers
+    def answers(self) -> Iterable[tuple[Member, dict[str, Any]]]: ...
+    def metrics(self) -> dict[str, float]: ...
+
+
 @dataclass(frozen=True)
 class Terms:
     """Holds what a learner tells its actors, and what it expects of them."""
@@ -34,6 +45,7 @@ class Terms:
     # Given an actor's spaces and the fingerprint of its weights, says why it cannot take part.
     objection: Callable[[Any, Any], str | None]
     local_actors: int = 0  # the ids below this are kept for them
+    server: Server | None = None
 
 
 class Members:
@@ -51,6 +63,7 @@ class Members:
         self._notices = 0
         # Each step may add a final observation, and each episode its info.
         self._most_bytes = min(wire.MAX_BYTES, 3 * sum(spec.nbytes for spec in terms.specs.values()) + 2**28)
+        first = self._for_actors(first)
         self.pacing = (
             FreeLag(config, first, self._grant, self._drop_stale)
             if config.lag == "free"
@@ -59,7 +72,11 @@ class Members:
 
     def publish(self, snapshot: Snapshot) -> None:
         self.version = snapshot.version
-        self.pacing.publish(snapshot)
+        self.pacing.publish(self._for_actors(snapshot))
+
+    def send_answers(self, server: Server) -> None:
+        for member, answer in server.answers():
+            self._send(member.route, "answer", **answer)
 
     def handle(self, route: bytes, frames: Sequence[Any]) -> None:
         member = self.by_route.get(route)
@@ -100,6 +117,13 @@ class Members:
         while remote and time.monotonic() < deadline and self._socket.poll(100):
             self._socket.recv_multipart(copy=False)
 
+    def _for_actors(self, snapshot: Snapshot) -> Snapshot:
+        """Hands a snapshot to the server if there is one. Then the actors are told of it, but get no weights."""
+        if not self._terms.server:
+            return snapshot
+        self._terms.server.publish(snapshot)
+        return replace(snapshot, weights=lambda: None)
+
     def _hello(self, route: bytes, message: Mapping[str, Any]) -> None:
         if (theirs := message.get("protocol")) != wire.PROTOCOL or type(theirs) is not int:
             versions = f"it speaks protocol {theirs!r:.20} and the learner {wire.PROTOCOL}."
@@ -127,6 +151,12 @@ class Members:
             member.has_calls = max(0, has_calls)
         if kind == "rollout":
             self._rollout(member, message)
+        elif kind == "request" and member.ready and self._terms.server:
+            try:
+                self._terms.server.put(member, message.get("request"))
+            except BadMessage as error:  # the actor would wait for ever
+                self._refuse(member.route, f"it sent a request for inference that {error}.")
+                self._forget(member, None)
         elif kind == "ready" and not member.ready:
             if reason := self._terms.objection(message.get("spaces"), message.get("fingerprint")):
                 self._refuse(member.route, reason)
@@ -203,6 +233,8 @@ class Members:
     def _forget(self, member: Member, what: str | None) -> None:
         del self.by_route[member.route], self.by_id[member.id]
         self.pacing.leave(member)
+        if self._terms.server:
+            self._terms.server.forget(member)
         if what and member.id >= self._terms.local_actors:
             log.log(logging.INFO if what == "left" else logging.WARNING, f"actor {member.id} {what}")
 

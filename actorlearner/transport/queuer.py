@@ -34,6 +34,7 @@ class Queuer:
         self.ledger = Ledger()
         self.members = Members(listener.socket, config, terms, first, self.ledger)
         self._socket = listener.socket
+        self._server = terms.server
         self._config = config
         self._next_version = first.version
         self._batches: queue.SimpleQueue[Rollouts] = queue.SimpleQueue()
@@ -78,7 +79,7 @@ class Queuer:
 
     def metrics(self) -> dict[str, Any]:
         depth = {"queuer/depth": self._batches.qsize(), "queuer/rollouts_waiting": self.members.pacing.held}
-        return self.ledger.metrics() | depth
+        return self.ledger.metrics() | depth | (self._server.metrics() if self._server else {})
 
     def close(self, finished: bool) -> None:
         if self._finished is None:
@@ -101,6 +102,8 @@ class Queuer:
         ticked = time.monotonic()
         poller.register(self._socket, zmq.POLLIN)
         poller.register(self._wake_reader.fileno(), zmq.POLLIN)
+        if self._server:
+            poller.register(self._server.fileno(), zmq.POLLIN)
         while self._finished is None:
             if self._profile:
                 self._profile.at(self.members.version)
@@ -111,6 +114,8 @@ class Queuer:
             self.ledger.queue_full += full * (now - before)
             if self._wake_reader.fileno() in events:
                 self._wake_reader.recv(4096)
+            if self._server and self._server.fileno() in events:
+                self.members.send_answers(self._server)
             while self._snapshots:
                 self.members.publish(self._snapshots.popleft())
             if self._socket in events:

@@ -19,10 +19,10 @@ def pack(rollouts: Rollouts, specs: Mapping[str, RolloutSpec], frames_once: bool
 
 def unpack(messages: Any, specs: Mapping[str, RolloutSpec], actor_id: int) -> Rollouts:
     """Undoes `pack`, and raises BadMessage for anything that the learner could not use."""
-    _require(type(messages) is list and len(messages) == len(specs), "does not hold a rollout for each policy")
+    require(type(messages) is list and len(messages) == len(specs), "does not hold a rollout for each policy")
     found = [from_message(message, spec, actor_id) for message, spec in zip(messages, specs.values(), strict=True)]
-    _require([each.policy for each in found] == list(specs), "names no policy of this run")
-    _require(len({each.version for each in found}) == 1, "holds rollouts of different versions")
+    require([each.policy for each in found] == list(specs), "names no policy of this run")
+    require(len({each.version for each in found}) == 1, "holds rollouts of different versions")
     return Rollouts(zip(specs, found, strict=True))
 
 
@@ -54,71 +54,69 @@ def from_message(message: Any, spec: RolloutSpec, actor_id: int) -> Rollout:
 
 
 def _restacked(packed: Mapping[str, np.ndarray], leaf: Leaf, spec: RolloutSpec) -> np.ndarray:
-    _expect("the frame numbers", packed["moved"], (spec.length + 1, spec.width), bool)
-    _require(not packed["moved"][0].any(), "starts with a frame stack that it does not hold")
+    expect_array("the frame numbers", packed["moved"], (spec.length + 1, spec.width), bool)
+    require(not packed["moved"][0].any(), "starts with a frame stack that it does not hold")
     new, numbers = frames.number(packed["moved"], leaf.frames)
-    _expect("the frames", packed["frames"], (new.sum(), np.prod(leaf.shape) // leaf.frames), leaf.dtype)
+    expect_array("the frames", packed["frames"], (new.sum(), np.prod(leaf.shape) // leaf.frames), leaf.dtype)
     return frames.restack(packed["frames"], numbers, leaf.shape)
 
 
 def _check_arrays(rollout: Rollout, spec: RolloutSpec) -> None:
     for each, shape in spec.shapes(len(rollout.final_index)):
-        _expect(each.name, array := each.of(rollout), shape, each.dtype)
+        expect_array(each.name, array := each.of(rollout), shape, each.dtype)
         if array.dtype.kind == "f" and not np.isfinite(array).all():
             leaf = next(
                 (leaf for leaf in spec.leaves if each.field in ("obs", "final_obs") and leaf.key == each.key), None
             )
-            _require(leaf and not leaf.faulty(array).any(), f"has a NaN or an infinity in {each.name}")
+            require(leaf and not leaf.faulty(array).any(), f"has a NaN or an infinity in {each.name}")
     values = [getattr(rollout, name) for name in AXES]
     count = sum(len(value) if type(value) is dict else 1 for value in values)
-    _require(count == len(spec.arrays), "has arrays that this run does not use")
+    require(count == len(spec.arrays), "has arrays that this run does not use")
 
 
 def _check_values(rollout: Rollout, spec: RolloutSpec) -> None:
     cut = np.argwhere(rollout.truncated & ~rollout.terminated)
     index = rollout.final_index
-    _require(np.array_equal(index[np.lexsort(index.T[::-1])], cut), "lacks a final observation, or has one too many")
+    require(np.array_equal(index[np.lexsort(index.T[::-1])], cut), "lacks a final observation, or has one too many")
     for leaf in spec.leaves:
         if leaf.sizes:
             outside = leaf.outside(rollout.obs[leaf.key]).any() or leaf.outside(rollout.final_obs[leaf.key]).any()
-            _require(not outside, f"has {leaf.name} outside its space")
+            require(not outside, f"has {leaf.name} outside its space")
     if spec.actions.sizes:
         chosen = rollout.actions["discrete"]
-        _require(chosen.min() >= 0 and (chosen < spec.actions.sizes).all(), "has an action outside the space")
+        require(chosen.min() >= 0 and (chosen < spec.actions.sizes).all(), "has an action outside the space")
         if MASK in rollout.obs:
             logits = chosen + [choice.start for choice in spec.actions.choices]
-            _require(np.take_along_axis(rollout.obs[MASK][:-1], logits, 2).all(), "has an action that its mask forbids")
+            require(np.take_along_axis(rollout.obs[MASK][:-1], logits, 2).all(), "has an action that its mask forbids")
 
 
 def _check_notes(rollout: Rollout, spec: RolloutSpec) -> None:
     episodes, seconds = rollout.episodes, (rollout.env_seconds, rollout.inference_seconds)
-    _require(type(rollout.version) is int and type(rollout.policy) is str, "names no version of a policy")
-    _require(rollout.mean_version is None, "is a batch, not a rollout")
-    _require(all(type(each) is float and 0 <= each < 1e9 for each in seconds), "has times that are no times")
-    _require(
+    require(type(rollout.version) is int and type(rollout.policy) is str, "names no version of a policy")
+    require(rollout.mean_version is None, "is a batch, not a rollout")
+    require(all(type(each) is float and 0 <= each < 1e9 for each in seconds), "has times that are no times")
+    require(
         type(rollout.faults) is list and all(type(fault) is str for fault in rollout.faults),
         "has faults that are no text",
     )
-    _require(type(episodes) is dict and len(episodes) <= MAX_INFO_KEYS, "has too many info keys")
+    require(type(episodes) is dict and len(episodes) <= MAX_INFO_KEYS, "has too many info keys")
     if episodes:
         count = len(episodes["return"])
-        _require(
+        require(
             count <= spec.length * spec.width and {"step", "slot", "length"} <= episodes.keys(),
             "has stray episodes",
         )
         for key, values in episodes.items():
             named = key in ("step", "slot", "return", "length") or key.startswith("info/")
-            _require(
-                named and values.shape == (count,) and values.dtype.kind in "if", "has episodes of the wrong shape"
-            )
+            require(named and values.shape == (count,) and values.dtype.kind in "if", "has episodes of the wrong shape")
 
 
-def _expect(name: str, array: Any, shape: tuple[Any, ...], dtype: Any) -> None:
+def expect_array(name: str, array: Any, shape: tuple[Any, ...], dtype: Any) -> None:
     if not isinstance(array, np.ndarray) or array.shape != shape or array.dtype != dtype:
         found = f"{array.dtype} {array.shape}" if isinstance(array, np.ndarray) else type(array).__name__
         raise BadMessage(f"has {name} as {found}, not {np.dtype(dtype)} {tuple(map(int, shape))}")
 
 
-def _require(condition: Any, problem: str) -> None:
+def require(condition: Any, problem: str) -> None:
     if not condition:
         raise BadMessage(problem)

@@ -15,6 +15,7 @@ from actorlearner.runs.bottleneck import PARTS, Bottleneck, Setup, shares
 from tests import toys
 from tests.commands import free_port, metrics, summary
 
+CENTRAL = {"inference": "central"}
 BRIEF = {"envs_per_actor": 2, "rollout_length": 4, "max_seconds": 2, "report_seconds": 0.5, "threads": 1}
 
 
@@ -103,6 +104,12 @@ def test_shares_follow_who_waits_for_whom(spent, busy, expected):
         ("learner", {"advice": "lower --updates-per-step"}, {}, "lower --updates-per-step"),
         ("inference", {}, {"actor/inference_microseconds": 1}, "raise --envs-per-actor"),
         ("learner", {"parameters": 5000}, {"learner/seconds_per_batch": 0.5}, "raise --batch-rollouts"),
+        ("inference", {"actors": 16}, {"actor/inference_microseconds": 100}, "try --inference central"),
+        ("inference", CENTRAL | {"parameters": 5000}, {}, "try --inference actor"),
+        ("inference", CENTRAL, {"inference/busy_share": 0.2}, "try --double-buffer"),
+        ("inference", CENTRAL | {"double_buffer": True}, {"inference/busy_share": 0.2}, "raise --envs-per-actor"),
+        ("inference", CENTRAL, {"inference/busy_share": 1, "inference/batch_size": 500}, "raise --inference-batch"),
+        ("inference", CENTRAL, {"inference/busy_share": 1, "inference/batch_size": 50}, "try --device cuda"),
         ("env", {"lag": 0}, {}, "raise --actors and --batch-rollouts"),
         ("env", {"bind": "ipc://socket"}, {}, "start more actors"),
         ("network", {"lag": 0}, {}, "try --lag 1"),

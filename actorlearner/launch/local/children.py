@@ -9,16 +9,17 @@ from multiprocessing.connection import Connection
 from actorlearner import processes
 from actorlearner.actor import Actor
 from actorlearner.envs.stalls import CLOSING_THREAD
-from actorlearner.launch.local import PRELOAD
+from actorlearner.launch.local import PRELOAD, PRELOAD_WITHOUT_TORCH
 from actorlearner.runs.console import print_messages
 
 
-def start_child(work: Callable[[Connection], None], name: str) -> processes.Process:
-    return processes.Process(_main, work, name=name, module=PRELOAD)
+def start_child(work: Callable[[Connection], None], name: str, module: str = PRELOAD) -> processes.Process:
+    return processes.Process(_main, work, name=name, module=module)
 
 
 def start_actor(actor: Actor) -> processes.Process:
-    return start_child(lambda connection: actor.run(), f"actor-{actor.id}")
+    module = PRELOAD_WITHOUT_TORCH if actor.own.get("inference") == "central" else PRELOAD
+    return start_child(lambda connection: actor.run(), f"actor-{actor.id}", module)
 
 
 def _main(connection: Connection, work: Callable[[Connection], None]) -> None:
