@@ -141,6 +141,9 @@ class RolloutWriter:
 class Collector:
     """Holds an actor's envs in one batch or, double-buffered, in two: one steps while the policy acts on the other."""
 
+    writer_class: Callable[..., RolloutWriter] = RolloutWriter
+    open_batch: Callable[..., EnvBatch] = staticmethod(open_batch)
+
     def __init__(
         self,
         config: Config,
@@ -162,12 +165,12 @@ class Collector:
             for first in range(0, spec.width, size):
                 seed = identity.first_seed(config) + first
                 offered["env_index"] = identity.first_env_index(config) + first
-                envs = open_batch(config.env, size, seed, offered, workers, on_progress, overlap=count > 1)
+                envs = self.open_batch(config.env, size, seed, offered, workers, on_progress, overlap=count > 1)
                 opened.callback(envs.close)
                 envs.first_slot = first
                 slots = identity.actor_id * spec.width + first + np.arange(size)
                 acting = make_acting(slots, seed)
-                self._writers.append(RolloutWriter(envs, acting, replace(spec, width=size), slots, seed))
+                self._writers.append(self.writer_class(envs, acting, replace(spec, width=size), slots, seed))
             self._opened = opened.pop_all()
         self.spaces = self._writers[0].envs.spaces
         self.specs = {POLICY: spec}

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
@@ -66,10 +67,20 @@ def precision(name: str, where: torch.device) -> str:
     return name if name != "auto" else "bf16" if has_bf16(where) else "fp32"
 
 
-def tensor(array: np.ndarray, where: torch.device) -> torch.Tensor:
-    """Puts an array on a device. Only the CPU gets float64: networks take float32, and MPS has nothing wider."""
-    narrowed = array.astype(np.float32) if array.dtype == np.float64 and where.type != "cpu" else array
-    return torch.from_numpy(narrowed).to(where)
+def dtype(kind: Any, where: torch.device) -> torch.dtype:
+    """Returns torch's dtype for NumPy's. Only the CPU gets float64: networks take float32, and MPS has no wider."""
+    return torch.float32 if kind == np.float64 and where.type != "cpu" else getattr(torch, np.dtype(kind).name)
+
+
+def tensor(array: np.ndarray | torch.Tensor, where: torch.device) -> torch.Tensor:
+    """Puts an array on a device, without waiting for a CUDA device to finish what it is doing."""
+    found = array if isinstance(array, torch.Tensor) else torch.from_numpy(array)
+    if where.type == "cpu" or not found.is_cpu:
+        return found.to(where)
+    found = found.float() if found.dtype == torch.float64 else found
+    if where.type == "cuda":
+        found = torch.empty(found.shape, dtype=found.dtype, pin_memory=True).copy_(found)
+    return found.to(where, non_blocking=where.type != "mps")
 
 
 @contextmanager

@@ -125,6 +125,8 @@ class Rollout:
         take = (lambda array: array.take(index, 1)) if isinstance(index, np.ndarray) else lambda array: array[:, index]
         part = self.map(take, Axes.STEP, Axes.OBSERVATION)
         part = part.map(lambda array: array[index], Axes.SLOT)
+        if not len(self.final_index):  # picking among finals makes the host wait for a GPU
+            return replace(part, episodes={})
         matches = self.final_index[:, 1:] == index
         part = part.map(lambda array: array[matches.any(1)], Axes.FINAL)
         part.final_index[:, 1] = (matches * 1).argmax(1)[matches.any(1)]

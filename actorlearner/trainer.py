@@ -82,11 +82,12 @@ class Trainer:
         if (rewards := type(self.algorithm).rewards) is Algorithm.rewards:
             return rollout
         with self.feed.mover.moving() as move:
-            batch = replace(rollout, reward=rollout.reward.copy()).map(move)  # which may be changed in place
+            batch = replace(rollout, reward=rollout.reward + 0).map(move)  # a copy, to be changed in place
         reward = rewards(self.algorithm, batch)
-        if (shape := tuple(getattr(reward, "shape", ()))) != rollout.reward.shape:
-            raise UsageError(f"rewards must return a tensor of shape [T, B], here {rollout.reward.shape}, not {shape}.")
-        return replace(rollout, reward=torch.as_tensor(reward).float().cpu().numpy())
+        if (shape := tuple(getattr(reward, "shape", ()))) != (wanted := tuple(rollout.reward.shape)):
+            raise UsageError(f"rewards must return a tensor of shape [T, B], here {wanted}, not {shape}.")
+        reward = torch.as_tensor(reward).float()
+        return replace(rollout, reward=reward if torch.is_tensor(rollout.reward) else reward.cpu().numpy())
 
     @property
     def gradient_steps(self) -> int:

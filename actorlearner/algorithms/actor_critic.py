@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -76,7 +77,7 @@ class ActorCritic(Algorithm):
             normalise_advantages=config.normalise_advantages,
             advantage_memory=config.advantage_memory,
             advantage_floor=config.advantage_floor,
-            variance=self._variance.cpu().numpy(),
+            variance=self._variance.numpy() if self._variance.is_cpu else np.zeros(2),  # the kernels need a CPU
             value_coef=config.value_coef,
             entropy_coef=annealed(config.entropy_coef, config.entropy_floor, progress),
         )

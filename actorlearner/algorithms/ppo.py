@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from actorlearner import hardware
 from actorlearner.algorithms.actor_critic import ActorCritic, approximate_kl
 from actorlearner.algorithms.base import Algorithm, Metrics, Task, annealed, shared_defaults
 from actorlearner.algorithms.declarations import ActorCriticLoss
@@ -127,12 +128,12 @@ class PPO(ActorCritic):
         """Returns a batch whose columns are what minibatches draw: sequences with a core, or else single steps."""
         if self.policy.state_size:
             return batch
-        (length, width), successors = batch.valid.shape, batch.next_obs
+        length, successors = len(batch.valid), batch.next_obs
         steps = batch.map(lambda array: array.flatten(0, 1)[None], Axes.STEP)
         steps = steps.map(lambda array: torch.cat([array] * length), Axes.SLOT)
         obs = {key: torch.stack([array[:-1], successors[key]]).flatten(1, 2) for key, array in batch.obs.items()}
-        t, column = batch.final_index.T
-        return replace(steps, obs=obs, final_index=torch.stack([0 * t, t * width + column], 1))
+        # Each step is followed by its true successor now, so no final observation is needed.
+        return replace(steps.map(lambda array: array[:0], Axes.FINAL), obs=obs)
 
     def minibatch_count(self, batch: Rollout) -> int:
         """Returns the same count on every rank. Minibatches are made equal, so that none is a stray step or two."""
@@ -171,8 +172,7 @@ class PPO(ActorCritic):
         return self.policy(obs, state, resets), obs.get(MASK)
 
     def _on_device(self, drawn: Tensor) -> Tensor:
-        device = self.policy.device
-        return drawn.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else drawn.to(device)
+        return hardware.tensor(drawn, self.policy.device)
 
 
 def _mean(values: list) -> Tensor | float:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from actorlearner import hardware
 from actorlearner.algorithms.base import Algorithm, Metrics, Task, shared_defaults
 from actorlearner.algorithms.declarations import SoftActorCriticLoss
 from actorlearner.algorithms.optimiser import Optimiser
@@ -118,7 +119,7 @@ class SAC(Algorithm):
         """Takes a gradient step on each sample, and returns the latest figures."""
         metrics: Metrics = {}
         for transitions in batch:
-            next_noise, noise = self.draw_noise(len(transitions.actions)).to(self.policy.device)
+            next_noise, noise = hardware.tensor(self.draw_noise(len(transitions.actions)), self.policy.device)
             metrics |= self._train_critics(transitions, next_noise)
             if self.critic_optimiser.updates % self.config.policy_delay == 0:
                 metrics |= self._train_policy(transitions, noise)

@@ -6,6 +6,9 @@ from typing import Any
 from actorlearner.config import sb3_names
 from actorlearner.config.schema import Config, flag
 
+_WITH_TENSOR_ENVS = {"actors": 0, "batch_rollouts": 1, "double_buffer": False, "rank_data": "own"}
+_WITH_TENSOR_ENVS |= {"terminal_on_life_loss": False}
+
 
 def problems(config: Config) -> Iterator[str]:
     actor, algorithm, policy, cluster = config.actor, config.algorithm, config.policy, config.cluster
@@ -27,6 +30,10 @@ def problems(config: Config) -> Iterator[str]:
         yield "--inference central serves actor processes, and --actors 0 has none: drop one of the two."
     if actor.double_buffer and actor.envs_per_actor % 2:
         yield f"--double-buffer needs an even --envs-per-actor, not {actor.envs_per_actor}."
+    if config.env.env_backend == "tensor":
+        options = config.options()
+        for name in (name for name, value in _WITH_TENSOR_ENVS.items() if options[name] != value):
+            yield f"with --env-backend tensor each learner steps one batch of envs on its device: drop {flag(name)}."
     if workers := config.env.env_workers:
         if config.env.env_backend != "process":
             yield "--env-workers applies only to --env-backend process."

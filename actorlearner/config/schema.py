@@ -30,8 +30,8 @@ class EnvConfig:
     """Environment"""
 
     env: Reference | None = option(None, "A Gymnasium id, module:EnvId, module:callable or path/file.py:callable.")
-    env_backend: Literal["auto", "sync", "native", "process", "envpool"] = option(
-        "auto", "How envs are stepped. auto takes the env's own vector form if it has one, or else sync."
+    env_backend: Literal["auto", "sync", "native", "process", "envpool", "tensor"] = option(
+        "auto", "How envs are stepped. auto takes the env's own vector form, or else sync. tensor is for torch envs."
     )
     env_kwargs: dict[str, Any] = option({}, "Keyword arguments for the env.")
     wrappers: tuple[Reference, ...] = option((), "Wrappers by import path, innermost first.")

@@ -61,7 +61,7 @@ def open_batch(
     closers: Closers = [partial(_return_to, os.getcwd())]
     try:
         adapter = ThreadedAdapter(opener, closers, on_progress) if threaded else opener(closers, on_progress)
-        return EnvBatch(adapter, _spaces_of(adapter, config), closers, config.terminal_on_life_loss)
+        return EnvBatch(adapter, spaces_of(adapter, config), closers, config.terminal_on_life_loss)
     except BaseException:
         close_in_time(closers)
         raise
@@ -101,7 +101,7 @@ def _return_to(folder: str) -> None:
         os.chdir(folder)
 
 
-def _spaces_of(adapter: Adapter, config: EnvConfig) -> Spaces:
+def spaces_of(adapter: Adapter, config: EnvConfig) -> Spaces:
     """Describes the envs by questions that every adapter answers, so that all back ends describe an env alike."""
     frames = config.env_kwargs.get("stack_num", atari.FRAMES) if atari.is_atari(config.env) else 1
     if adapter.ask("has_attr", [0], "stack_size")[0]:  # Gymnasium's FrameStackObservation
@@ -114,7 +114,7 @@ def _spaces_of(adapter: Adapter, config: EnvConfig) -> Spaces:
 
 def probe(config: EnvConfig, seed: int, offered: Mapping[str, Any] | None = None) -> Spaces:
     """Returns the spaces of one env that is made for the purpose."""
-    with _starting(config), closing(open_batch(config, 1, seed, offered)) as batch:
+    with starting(config), closing(open_batch(config, 1, seed, offered)) as batch:
         try:
             batch.reset(seed)
         except UsageError:
@@ -154,7 +154,7 @@ def require_separate_copies(config: EnvConfig, size: int) -> None:
 def sharing_problem(config: EnvConfig, size: int, always_try: bool = False) -> str | None:
     """Returns a message if the back end would put several of `size` envs in one process, and they share their state."""
     maker, backend = maker_for(config), config.env_backend
-    if size <= ((config.env_workers or size) if backend == "process" else 1) or backend == "envpool":
+    if size <= ((config.env_workers or size) if backend == "process" else 1) or backend in ("envpool", "tensor"):
         return None
     if not maker.has_single_form() or (backend != "sync" and maker.is_vectorised()):
         return None
@@ -162,7 +162,7 @@ def sharing_problem(config: EnvConfig, size: int, always_try: bool = False) -> s
     try:
         if not (always_try or sharing.may_share_state((maker.factory(), *maker.kwargs.values()))):
             return None
-        with _starting(config), ExitStack() as opened:
+        with starting(config), ExitStack() as opened:
             pair = [opened.enter_context(closing(open_batch(config, 1, 0, {"env_index": i}))) for i in range(PROBES)]
             if not sharing.disturbs(*pair):
                 return None
@@ -177,7 +177,7 @@ def sharing_problem(config: EnvConfig, size: int, always_try: bool = False) -> s
 
 
 @contextmanager
-def _starting(config: EnvConfig) -> Iterator[None]:
+def starting(config: EnvConfig) -> Iterator[None]:
     """Says what is being waited for if it takes long."""
     name = imports.name_of(config.env)
     waiting = threading.Timer(10, log.warning, [f"waiting for env {name} to start and reset"])

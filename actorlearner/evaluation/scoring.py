@@ -20,6 +20,7 @@ from actorlearner.evaluation.score import Score
 from actorlearner.inference.local import collector_for
 from actorlearner.policy.policy import Policy
 from actorlearner.runs.episodes import SUCCESS
+from actorlearner.tensor.host import on_host
 
 log = logging.getLogger(__name__)
 # No actor has these incarnations, so their seeds are not those that the policy was trained on.
@@ -44,7 +45,7 @@ def evaluate(
 ) -> Score:
     """Plays what `config.evaluation` asks for. `watch` is called before each step, and False ends it all."""
     settings, played = config.evaluation, list[Episode]()
-    env = replace(config.env, terminal_on_life_loss=False, env_workers=None)
+    env = replace(on_host(config.env), terminal_on_life_loss=False, env_workers=None)
     config = replace(config, env=env)
     # A run with one env in each process has not been asked whether copies of it can share one.
     if config.actor.envs_per_actor == 1 and sharing_problem(env, min(settings.eval_envs, settings.eval_episodes)):

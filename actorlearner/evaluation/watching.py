@@ -19,11 +19,12 @@ from actorlearner.evaluation.score import Score
 from actorlearner.evaluation.scoring import evaluate
 from actorlearner.evaluation.screens import Screen
 from actorlearner.policy.policy import Policy
+from actorlearner.tensor.host import on_host
 
 
 def watch(policy: Policy, config: Config, screens: Sequence[Screen], live: bool = False, **settings: Any) -> Score:
     """Scores a policy and shows each frame. With `live`, an env that can only draw in its own window may do that."""
-    camera = _Camera(config.env, screens, live)
+    camera = _Camera(on_host(config.env), screens, live)
     config = replace(config, env=camera.config, evaluation=replace(config.evaluation, eval_envs=1))
     # An env that draws with pygame would look for a display and a sound card, and complain on a server.
     drivers = () if camera.mode == "human" else ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER")

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from actorlearner import hardware
+from actorlearner.rollout import Array
 
 
 class DeviceMover:
@@ -19,18 +19,20 @@ class DeviceMover:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     @contextmanager
-    def moving(self) -> Iterator[Callable[[np.ndarray], Tensor]]:
-        """Gives the function that moves one array. Its results may be used once the block has ended."""
+    def moving(self) -> Iterator[Callable[[Array], Tensor]]:
+        """Gives the function that moves one array or tensor. Its results may be used once the block has ended."""
         if self._stream is None:
-            yield torch.from_numpy if self.device.type == "cpu" else partial(hardware.tensor, where=self.device)
+            yield partial(hardware.tensor, where=self.device)
             return
         main = torch.cuda.current_stream(self.device)
 
-        def move(array: np.ndarray) -> Tensor:
-            moved = torch.from_numpy(np.ascontiguousarray(array)).pin_memory().to(self.device, non_blocking=True)
+        def move(array: Array) -> Tensor:
+            if isinstance(array, Tensor) and array.device == self.device:  # from a tensor env
+                return array
+            with torch.cuda.stream(self._stream):
+                moved = hardware.tensor(array, self.device)
             moved.record_stream(main)  # or its memory could be reused while the update reads it
             return moved
 
-        with torch.cuda.stream(self._stream):
-            yield move
+        yield move
         main.wait_stream(self._stream)

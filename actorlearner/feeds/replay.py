@@ -27,6 +27,7 @@ from actorlearner.feeds.rewards import RewardScaler
 from actorlearner.feeds.samples import Samples, Transitions
 from actorlearner.group import Group
 from actorlearner.rollout import AXES, Rollout, RolloutSpec
+from actorlearner.spaces.conversion import as_array
 from actorlearner.spaces.observations import DESIRED
 
 __all__ = ["ReplayFeed", "Samples", "Transitions"]
@@ -89,6 +90,7 @@ class ReplayFeed(QueueFeed):
 
     def batch(self, rollout: Rollout, progress: float) -> Samples:
         """Returns the samples that a batch has earned. Actors wait meanwhile, so the ratio holds for any number."""
+        rollout = rollout.map(as_array)  # the buffer is on the host
         self.rewards.observe(rollout)
         config, steps = self._config, 0
         for each in self._of_all_ranks(rollout):

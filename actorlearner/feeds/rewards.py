@@ -7,7 +7,8 @@ import numpy as np
 
 from actorlearner.config.schema import AlgorithmConfig
 from actorlearner.moments import AllReduce, Moments
-from actorlearner.rollout import Rollout
+from actorlearner.rollout import Array, Rollout
+from actorlearner.spaces.conversion import as_array
 
 
 def spread_of(returns: Moments) -> float:
@@ -25,29 +26,30 @@ class RewardScaler:
         self._moments = Moments(1)
         self._returns = np.zeros(0)  # discounted, so far, by slot
 
-    def scaled(self, reward: np.ndarray) -> np.ndarray:
+    def scaled(self, reward: Array) -> Array:
         reward = self._clipped(reward)
         if self._config.normalise_rewards:
-            reward = reward / np.float32(spread_of(self._moments))
-        return reward * np.float32(self._config.reward_scale)
+            reward = reward / spread_of(self._moments)
+        return reward * self._config.reward_scale
 
-    def _clipped(self, reward: np.ndarray) -> np.ndarray:
+    def _clipped(self, reward: Array) -> Array:
         low, high = self._config.reward_min, self._config.reward_max
-        return reward if low is None and high is None else np.clip(reward, low, high)
+        return reward if low is None and high is None else reward.clip(low, high)
 
     def observe(self, rollout: Rollout) -> None:
         """Moves the statistics of the discounted return."""
         if not self._config.normalise_rewards:
             return
-        if (missing := rollout.slots.max() + 1 - len(self._returns)) > 0:
+        reward, resets, counted, slots = map(as_array, (rollout.reward, rollout.resets, rollout.counted, rollout.slots))
+        if (missing := slots.max() + 1 - len(self._returns)) > 0:
             self._returns = np.pad(self._returns, (0, missing))
-        returns, decay = self._clipped(rollout.reward).astype(float), self._config.gamma * ~rollout.resets
-        carried = self._returns[rollout.slots]
+        returns, decay = self._clipped(reward).astype(float), self._config.gamma * ~resets
+        carried = self._returns[slots]
         for row, factor in zip(returns, decay, strict=True):
             row += carried
             carried = row * factor
-        self._returns[rollout.slots] = carried
-        self._moments.add(returns[rollout.counted][:, None], self._all_reduce)
+        self._returns[slots] = carried
+        self._moments.add(returns[counted][:, None], self._all_reduce)
 
     def state_dict(self) -> dict[str, Any]:
         return self._moments.state()

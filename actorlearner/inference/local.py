@@ -15,6 +15,7 @@ from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.policy import PRECISIONS, Policy
 from actorlearner.policy.weights import NamedWeights, fixed_weights, synced_weights
 from actorlearner.rollout import RolloutSpec
+from actorlearner.tensor.collector import TensorCollector
 
 
 class LocalPolicies:
@@ -62,6 +63,8 @@ def collector_for(
     deterministic: bool = False,
 ) -> Collector:
     """Opens an actor's envs, to be played by a local policy."""
+    if config.env.env_backend == "tensor":
+        return TensorCollector(policy, config, identity, on_progress)
     spec = policy.rollout_spec(config.actor.rollout_length, config.actor.envs_per_actor)
     return Collector(config, identity, spec, partial(_acting, policy, config, deterministic), on_progress)
 

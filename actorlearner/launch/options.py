@@ -28,6 +28,8 @@ def complete(given: Mapping[str, Any], problems: list[str] | None = None) -> dic
 
     problems = [] if problems is None else problems
     options = loading.parse_rest(given, registry.all_options(registry.find(given.get("algo", "impala"))), problems)
+    if options.get("env_backend") == "tensor":
+        options = {"actors": 0} | options
     if problems and "env" in options:  # otherwise these are checked once the env has been looked at
         problems += registry.problems(registry.provisional(options))
     loading.refuse(problems)

@@ -18,6 +18,7 @@ from actorlearner.launch.resolve import anchored, resolve
 from actorlearner.runs import checkpoints, folder
 from actorlearner.runs.folder import Folder
 from actorlearner.spaces import Spaces, difference
+from actorlearner.tensor.opening import keeping_probe
 
 log = logging.getLogger(__name__)
 _FIXED = {entry.name for entry in fields(PolicyConfig)} | {"algo", "optimiser", "warm_start"}
@@ -49,6 +50,7 @@ class Plan:
 
 def make_plan(request: Request, stack: ExitStack, local_ranks: int | None = None) -> tuple[Plan, Folder | None]:
     """Returns the plan and, if it holds the run already, its folder: locked, and not changed yet."""
+    stack.enter_context(keeping_probe())
     given, start = anchored(request.options), request.resume
     wanted = Path(given["run_dir"]).expanduser() if given.get("run_dir") else None
     if start is None and not (wanted and folder.goes_on(wanted, given.get("resume_if_exists", False))):

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from actorlearner import fast, hardware
 from actorlearner.algorithms import Task, registry
 from actorlearner.config import combinations, loading
@@ -19,6 +21,9 @@ from actorlearner.launch.options import complete
 from actorlearner.policy.frontend import Frontend, understood
 from actorlearner.rollout import POLICY
 from actorlearner.spaces import Spaces
+from actorlearner.tensor import opening
+from actorlearner.tensor.host import on_host
+from actorlearner.tensor.interfaces import privileged_keys
 from actorlearner.transport.sockets import DEFAULT_BIND
 
 log = logging.getLogger(__name__)
@@ -34,11 +39,11 @@ def resolve(
     if given.get("warm_start") and not resumes:
         given = warm_start.inherited_options(Path(given["warm_start"]), algorithm) | given
     device = hardware.device(given.get("device", "auto"))
-    spaces = probe(
-        section(EnvConfig, given),
-        given.get("seed", 0) % 2**30,
-        {"device": str(device)} if given.get("actors") == 0 else {},
-    )
+    if given.get("env_backend") == "tensor":
+        spaces, given = _probe_tensor_env(given, device)
+    else:
+        offered = {"device": str(device)} if given.get("actors") == 0 else {}
+        spaces = probe(section(EnvConfig, given), given.get("seed", 0) % 2**30, offered)
     if spaces.left_out:
         log.warning(f"{', '.join(spaces.left_out)} is text, and is left out of what the policy sees")
     seeing = section(PolicyConfig, given)
@@ -77,7 +82,7 @@ def resolve(
         config = Config.of(options | {"distribution": algorithm.head})
     require_separate_copies(config.env, config.actor.envs_per_actor)
     if (scored := config.for_evaluation().env).env is not config.env.env or config.evaluation.eval_env_kwargs:
-        if difference := probe(scored, config.run.seed % 2**30).differs_from(spaces):
+        if difference := probe(on_host(scored), config.run.seed % 2**30).differs_from(spaces):
             raise UsageError(f"the env of evaluations has {difference}. It needs the spaces of the training env.")
         require_separate_copies(scored, config.evaluation.eval_envs if config.actor.envs_per_actor > 1 else 1)
     if config.compute.cuda_graphs and device.type != "cuda":
@@ -85,6 +90,14 @@ def resolve(
     for notice in (*registry.notices(config, defaults), *combinations.notices(config, defaults, task.atari)):
         log.warning(notice)
     return config, {POLICY: spaces}
+
+
+def _probe_tensor_env(given: dict[str, Any], device: torch.device) -> tuple[Spaces, dict[str, Any]]:
+    """Returns the spaces, and the options with those that follow from the envs that have now been made."""
+    config = registry.provisional(given)
+    loading.refuse(list(combinations.problems(config)))
+    spaces = opening.probe(config, device)
+    return spaces, {"envs_per_actor": config.actor.envs_per_actor, "critic_only": privileged_keys(spaces)} | given
 
 
 def anchored(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,8 @@ from actorlearner.acting import Arrays
 from actorlearner.policy.frontend import History
 from actorlearner.policy.heads import bounded
 from actorlearner.policy.policy import Policy
-from actorlearner.rollout import Rollout
+from actorlearner.rollout import Array, Rollout
+from actorlearner.spaces.conversion import as_array
 from actorlearner.spaces.observations import MASK
 
 
@@ -34,7 +35,7 @@ class TorchActing:
         if slots is not None:
             return self._prepare_some(raw, first, slots)
         if self.policy.state_size:
-            self._state = self._state.masked_fill(torch.from_numpy(first).to(self._state.device)[:, None], 0)
+            self._state = self._state.masked_fill(hardware.tensor(first, self._state.device)[:, None], 0)
         prepared, self._history = self.policy.frontend.prepare(raw, self._history, first)
         return prepared
 
@@ -64,10 +65,11 @@ class TorchActing:
                 outputs, mask, self._epsilon if slots is None else self._epsilon[slots], self._generator
             )
             self._log_probs.append(head.score(outputs, actions, mask)[0])
-        self._actions = {name: tensor.cpu().numpy() for name, tensor in actions.items()}
+        self._actions: dict[str, Array] = actions
 
     def result(self) -> Arrays:
-        return self._actions
+        """Returns the actions, which is the one wait for the device in a step."""
+        return {name: as_array(each) for name, each in self._actions.items()}
 
     def log_probs(self) -> np.ndarray:
         return bounded(self._log_probs[-1]).cpu().numpy()

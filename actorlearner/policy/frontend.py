@@ -24,6 +24,7 @@ from actorlearner.spaces.observations import Leaf, SequenceLeaf
 Observations = dict[str, np.ndarray]
 # One entry for each frame stack. Empty before the first step.
 History = tuple[np.ndarray, ...]
+_ORDER = {"CHW": (0, 2, 3, 1), "SHWC": (0, 2, 3, 1, 4)}
 
 
 def understood(spaces: Spaces, config: PolicyConfig) -> Spaces:
@@ -132,6 +133,18 @@ class Frontend(nn.Module):
                 x = torch.tensor(np.ascontiguousarray(prepared[key]), device=device)
                 prepared[key] = self.transform(key, x, push).cpu().numpy()
         return prepared, tuple(stacks)
+
+    def prepare_tensors(
+        self, obs: Mapping[str, Tensor], push: Callable[[transforms.Stack, Tensor], Tensor]
+    ) -> dict[str, Tensor]:
+        """Does what `prepare` does, in torch alone. `push` keeps the stacks."""
+        prepared = dict(obs)
+        for leaf in (leaf for leaf in self._raw if leaf.key in obs):
+            x = self.capped(leaf.key, obs[leaf.key])
+            x = x[..., None] if leaf.axes == "HW" else x
+            x = x.permute(_ORDER[leaf.axes]).flatten(3) if leaf.axes in _ORDER else x
+            prepared[leaf.key] = self.transform(leaf.key, x, push)
+        return prepared
 
     def capped(self, key: str, x: Tensor) -> Tensor:
         """Replaces infinite readings as `prepare` does, in torch."""

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from actorlearner import hardware
 from actorlearner.moments import AllReduce, Moments
+from actorlearner.spaces.conversion import as_array
 from actorlearner.spaces.observations import SCREEN_DEVIATION, Leaf, SequenceLeaf
 
 CLIP = 10.0
@@ -73,10 +74,10 @@ class Normalised(Input):
 
     def observe(self, values: np.ndarray, counted: np.ndarray, all_reduce: AllReduce) -> None:
         size = math.prod(self._leaf.shape)
-        rows = _thinned(np.flatnonzero(counted), max(4, _MOST_VALUES // size))
+        rows = _thinned(np.flatnonzero(as_array(counted)), max(4, _MOST_VALUES // size))
         sample = rows if self.moments.count < _SETTLED else _thinned(rows, 256)
         # The sample stands for all the rows, or the run's first batches would outweigh the later ones.
-        self._add(values.reshape(-1, size).take(sample, 0), all_reduce, len(rows) / max(1, len(sample)))
+        self._add(as_array(values.reshape(-1, size)[sample]), all_reduce, len(rows) / max(1, len(sample)))
 
     def _add(self, rows: np.ndarray, all_reduce: AllReduce, weight: float) -> None:
         if rows.dtype.kind == "f" and np.isinf(rows).any():
@@ -142,5 +143,4 @@ def _thinned(rows: np.ndarray, most: int) -> np.ndarray:
 
 
 def _assign(buffer: Tensor, values: Any) -> None:
-    host = torch.from_numpy(np.array(values, np.float32).reshape(buffer.shape))
-    buffer.copy_(host.pin_memory() if buffer.is_cuda else host, non_blocking=buffer.is_cuda)
+    buffer.copy_(hardware.tensor(np.array(values, np.float32).reshape(buffer.shape), buffer.device))

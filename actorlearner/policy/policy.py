@@ -26,6 +26,7 @@ from actorlearner.policy.reading import Given, read_actions, read_observations
 from actorlearner.policy.record import Record
 from actorlearner.rollout import Rollout, RolloutSpec
 from actorlearner.spaces.actions import one_of
+from actorlearner.spaces.conversion import as_array
 from actorlearner.spaces.observations import MASK, Leaf
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -157,11 +158,11 @@ class Policy(nn.Module):
         return first * (last / first) ** positions if first else np.full(len(positions), self.epsilon.item())
 
     def observe(self, rollout: Rollout, all_reduce: AllReduce) -> None:
-        """Moves the normalisers towards a rollout of NumPy arrays."""
+        """Moves the normalisers towards a rollout. Of one in tensors, they read a sample."""
         for key, normalise in self.input_of.items():
             normalise.observe(rollout.obs[key], rollout.counted, all_reduce)
         if self._running_statistics:
-            steps = tuple(index[:: len(index) // _STATISTICS_ROWS | 1] for index in rollout.counted.nonzero())
+            steps = tuple(index[:: len(index) // _STATISTICS_ROWS | 1] for index in as_array(rollout.counted).nonzero())
             obs = {key: hardware.tensor(array[steps], self.device) for key, array in rollout.obs.items()}
             with modes.moving_statistics(self._running_statistics, all_reduce), hardware.without_autotuning():
                 if len(steps[0]) > 1:

@@ -27,6 +27,8 @@ class Stack:
         if history is None:
             return torch.cat([new] * self.frames, -1)
         stack = torch.cat([history[..., new.shape[-1] :], new], -1)
+        if not fresh.is_cpu:  # asking which are fresh would wait for the device
+            return torch.where(fresh.view(-1, *[1] * (new.ndim - 1)), torch.cat([new] * self.frames, -1), stack)
         if fresh.any():
             stack[fresh] = torch.cat([new[fresh]] * self.frames, -1)
         return stack

@@ -81,6 +81,8 @@ class Bottleneck:
         actor = self._config.actor
         if self.part == "learner":
             return self._for_learner()
+        if self._config.env.env_backend == "tensor":
+            return "raise --envs-per-actor, or --learners"
         if self.part == "restarts":
             return "mend what ends the actors; the warnings name it"
         if self.part == "network":

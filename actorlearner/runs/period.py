@@ -7,8 +7,6 @@ from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
 
-import numpy as np
-
 from actorlearner.runs import bottleneck
 from actorlearner.trainer import Update
 
@@ -39,11 +37,12 @@ class Period:
     def add(self, update: Update, version: int) -> None:
         """Takes in an update of the policy that had learned from `version` batches."""
         rollout = update.batch
+        rows = math.prod(rollout.valid.shape)
         self._updates[rollout.policy].append(update.metrics)
         lag = version - (rollout.version if rollout.mean_version is None else rollout.mean_version)
-        self._sums.update({"batches": 1, "lag": lag, "steps": int(rollout.counted.sum()), "rows": rollout.valid.size})
+        self._sums.update({"batches": 1, "lag": lag, "steps": int(rollout.counted.sum()), "rows": rows})
         self._sums.update({"env": rollout.env_seconds, "inference": rollout.inference_seconds, "busy": update.seconds})
-        self._sums.update({"reward": float(np.vdot(rollout.reward, rollout.counted))})
+        self._sums.update({"reward": float((rollout.reward * rollout.counted).sum())})
         self._max_lag = max(self._max_lag, version - rollout.version)
         for fault in rollout.faults:
             self._faults += 1

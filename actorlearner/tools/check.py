@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -16,17 +17,23 @@ from actorlearner.policy.frontend import Frontend, explain, understood
 from actorlearner.runs.console import number
 from actorlearner.spaces import Spaces
 from actorlearner.spaces.description import walk
+from actorlearner.tensor.host import on_host
+from actorlearner.tensor.interfaces import privileged_keys
 
 _SECONDS, _REPEATED_STEPS = 2.0, 20
 
 
 def check(config: EnvConfig, size: int, say: Callable[[str], None], policy: PolicyConfig) -> int:
     """Says what it finds, and returns the number of problems. One that ends the trial is raised."""
+    config, is_tensor = on_host(config), config.env_backend == "tensor"
     with _opened(config, size) as envs:
         obs = envs.reset(0)
         spaces, rng = envs.spaces, np.random.default_rng(0)
         mode = envs.adapter.description.autoreset_mode.name
         kind = "plain envs in a loop" if isinstance(envs.adapter, PlainAdapter) else f"a vector env in {mode} mode"
+        if is_tensor:
+            kind = "a tensor env, whose steps are copied to the host for this check"
+            policy = replace(policy, critic_only=policy.critic_only or privileged_keys(spaces))
         seen = understood(spaces, policy)
         say("\n".join([str(spaces), *explain(Frontend(seen.leaves, policy, None), seen), f"back end: {kind}"]))
         trace, returns, steps, spent = [_copy(obs)], [], 0, 0.0

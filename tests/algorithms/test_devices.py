@@ -2,23 +2,33 @@
 
 import sys
 import threading
+from contextlib import closing, contextmanager
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from actorlearner import hardware, load_policy
+from actorlearner.algorithms import PPO
 from actorlearner.algorithms.registry import BUILT_IN
+from actorlearner.collector import ActorIdentity
 from actorlearner.fast.graphs import Graphed
 from actorlearner.fast.modules import accelerate_policy
 from actorlearner.group import Group
+from actorlearner.inference.local import collector_for
+from actorlearner.launch.policies import first_policy
+from actorlearner.policy.acting import TorchActing
 from actorlearner.policy.weights import Weights
 from tests import toys
+from tests.commands import ROOT
 from tests.envs.test_spaces import ACTIONS, BRIEF, NESTED, REPLAY
 from tests.integration.test_inproc import with_threads
 from tests.parts import plan_for, rollouts_of, trainer_for, update
+from tests.tensor.envs import Constant
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -31,13 +41,137 @@ def options_for(algo):
     return {"env": partial(toys.Sampled, NESTED, ACTIONS["mixed"]), "algo": algo, "core": "lstm", **shift}
 
 
+class NoWaits(TorchDispatchMode):
+    """Raises for the waits that `meta` lets pass: a blocking copy from the host, and writing through a mask."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result, name = function(*args, **(kwargs or {})), function.overloadpacket.__name__
+        if any(torch.is_tensor(each) and each.is_meta for each in tree_leaves(result)):
+            given = [each for each in tree_leaves((args, kwargs)) if torch.is_tensor(each)]
+            from_host = any(each.is_cpu and (each.ndim or name == "_to_copy") for each in given)
+            non_blocking = (kwargs or {}).get("non_blocking") or (name == "copy_" and args[2:] == (True,))
+            assert non_blocking or not from_host, f"{name} copies from the host, and waits for the device first"
+            assert name != "lift_fresh" or not result.ndim, "a tensor is made of a list, which is such a copy"
+            assert not name.startswith("index_put") or all(getattr(x, "dtype", 0) != torch.bool for x in args[1])
+        return result
+
+
+@contextmanager
+def no_waits(device):
+    if device == "meta":
+        with NoWaits():
+            yield
+        return
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+class HostGenerator(torch.Generator):
+    def __new__(cls, device=None):
+        return super().__new__(cls)
+
+
+@pytest.fixture(params=["meta", pytest.param("cuda", marks=cuda)])
+def device(request, monkeypatch):
+    if request.param == "meta":  # which has no generator of its own
+        monkeypatch.setattr(torch, "Generator", HostGenerator)
+    return request.param
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        lambda x: x.sum().item(),
+        lambda x: x.nonzero(),
+        lambda x: x[x > 0],
+        lambda x: x.index_put_((x > 0,), x[:1]),
+        lambda x: 1 if x.any() else 0,
+        lambda x: x.cpu(),
+        lambda x: x[np.arange(2)],
+        lambda x: torch.ones(2).to(x.device),
+        lambda x: x.new_tensor([1.0, 2.0]),
+    ],
+)
+def test_each_kind_of_wait_is_caught(wait, device):
+    x = torch.ones(2, device=device)
+    with pytest.raises((RuntimeError, AssertionError)), no_waits(device):
+        wait(x)
+
+
+ACTING = {
+    "core and stack": {"core": "lstm", "transforms": ["stack=2"]},
+    "masks": {"algo": "dqn", "exploration": "spread"},
+    "sac": {"algo": "sac"},
+}
+
+
+@pytest.mark.parametrize("case", ACTING)
+def test_no_step_of_a_tensor_env_waits_for_the_device(case, device):
+    observations = spaces.Dict(**NESTED, action_mask=spaces.MultiBinary(12)) if case == "masks" else NESTED
+    actions = {"masks": ACTIONS["multi-discrete"], "sac": toys.box(2, low=-1, high=1)}.get(case, ACTIONS["mixed"])
+    plan = plan_for(env=partial(Constant, observations, actions), env_backend="tensor", **ACTING[case])
+    steps_without_a_wait(plan, device)
+
+
+def test_no_step_of_the_example_env_waits_for_the_device(device):
+    steps_without_a_wait(plan_for(env=f"{ROOT}/examples/tensor_env.py:Drones", env_backend="tensor"), device)
+
+
+def steps_without_a_wait(plan, device):
+    policy = trainer_for(plan, device).policy.eval()
+    with closing(collector_for(policy, plan.config, ActorIdentity(device=device))) as collector, no_waits(device):
+        (writer,) = collector._writers
+        writer.begin(0)
+        for t in range(collector.spec.length):
+            writer.act(t)
+            writer.observe(t)
+        writer._acting.finish(writer._rollout)
+    assert {each.of(writer._rollout).device.type for each in collector.spec.arrays} == {device}
+
+
+@cuda
+@pytest.mark.parametrize("algo", ["ppo", "impala", "sac"])
+def test_a_cuda_tensor_env_is_learned_from_and_scored(train, algo):
+    options = {"env": f"{ROOT}/examples/tensor_env.py:Drones", "env_backend": "tensor", "device": "cuda"}
+    result = train(**options, algo=algo, envs_per_actor=16, steps=4000, test_episodes=2)
+    assert result.episodes and result.test["mean_return"] > 0
+
+
+class Predicting(PPO):
+    def extra_losses(self, batch, outputs):
+        following = self.policy.evaluate(batch.next_obs).values
+        return {"change": (outputs.values - following).square().mean()}
+
+
+def test_extra_losses_add_no_wait(device):
+    plan = plan_for(env=toys.Sampled, algo=Predicting, minibatch_size=8)
+    learner, (rollout,) = trainer_for(plan, device), rollouts_of(plan)
+    assert len(rollout.final_index)
+    with no_waits(device):
+        assert "loss/change" in learner.update(rollout, 0).metrics
+
+
+def test_acting_for_an_ordinary_env_waits_only_for_its_actions(device):
+    plan = plan_for(env=partial(toys.Sampled, NESTED, ACTIONS["mixed"]), core="gru")
+    acting = TorchActing(first_policy(plan).to(device), np.zeros(4), 0, deterministic=False)
+    acting.policy.epsilons = np.zeros_like  # which are read once in a rollout
+    acting.begin()
+    raw = {leaf.key: np.full((4, *leaf.shape), leaf.low, leaf.dtype) for leaf in plan.spaces.leaves}
+    with no_waits(device):
+        acting.submit(acting.prepare(raw, np.ones(4, bool)))
+    assert acting._state.device.type == device
+
+
 @pytest.mark.parametrize("optimiser", ["adam", "rmsprop", "sgd"])
 @pytest.mark.parametrize("algo", BUILT_IN)
 def test_an_update_stays_on_its_device_and_never_waits_for_it(algo, optimiser):
     plan = plan_for(**options_for(algo), optimiser=optimiser)
     learner, (rollout,) = trainer_for(plan, "meta"), rollouts_of(plan)
-    found = update(learner, rollout)
-    learner.policy.observe(rollout, learner.group.all_reduce_sum)
+    with no_waits("meta"):
+        found = learner.update(rollout, 0).metrics
     assert found["loss/total"].is_meta
     assert all(tensor.is_meta for tensor in [*learner.policy.parameters(), *learner.policy.buffers()])
 
@@ -49,13 +183,9 @@ def test_cuda_gives_the_cpus_loss_without_a_sync(algo):
     (rollout,), learner = rollouts_of(plan), trainer_for(plan, "cuda")
     expected = update(trainer_for(plan), rollout)["loss/total"]
     torch.testing.assert_close(update(learner, rollout)["loss/total"].cpu(), expected, atol=1e-2, rtol=1e-2)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        update(learner, rollout)
-        learner.policy.observe(rollout, learner.group.all_reduce_sum)
+    with no_waits("cuda"):
+        learner.update(rollout, 0)
         learner.weights.snapshot()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 def test_tf32_is_set_for_a_run_and_yields_to_a_scripts_own_choice(commands):

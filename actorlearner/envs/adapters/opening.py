@@ -48,6 +48,8 @@ def open_vector(maker: EnvMaker, size: int, closers: Closers, for_training: bool
     env = maker.vector(size)
     if hasattr(env, "close"):
         closers.append(env.close)
+    if hasattr(env, "get_observations") and hasattr(env, "num_actions"):
+        raise UsageError(f"env {maker.name} is a VecEnv of rsl_rl: add --env-backend tensor.")
     has_spaces = hasattr(env, "single_observation_space") or (hasattr(env, "num_envs") and hasattr(env, "action_space"))
     if not has_spaces or getattr(env, "num_envs", size) != size:
         raise UsageError(

@@ -13,8 +13,6 @@ from actorlearner.policy.policy import Policy
 from actorlearner.spaces.description import Path, walk
 from actorlearner.spaces.observations import MASK
 
-_ORDER = {"CHW": (0, 2, 3, 1), "SHWC": (0, 2, 3, 1, 4)}
-
 
 class Standalone(nn.Module):
     """Takes the observation's leaves, the mask and the state; gives the action's leaves and the next state.
@@ -50,7 +48,6 @@ class Standalone(nn.Module):
         return results[0] if len(results) == 1 else tuple(results)
 
     def _prepare(self, raw: dict[str, Tensor], state: Tensor) -> tuple[dict[str, Tensor], list[Tensor]]:
-        prepared = {}
         stacks = list[Tensor]()
 
         def push(frames: int, new: Tensor) -> Tensor:
@@ -62,11 +59,7 @@ class Standalone(nn.Module):
             stacks.append(torch.where(state[:, -1:] > 0, shifted, torch.cat([floats] * frames, -1).flatten(1)))
             return stacks[-1].reshape(-1, *shape).to(new.dtype)
 
-        for leaf in self.policy.spaces.actor_leaves:
-            x = self.policy.frontend.capped(leaf.key, raw[leaf.key])
-            x = x[..., None] if leaf.axes == "HW" else x
-            x = x.permute(_ORDER[leaf.axes]).flatten(3) if leaf.axes in _ORDER else x
-            prepared[leaf.key] = self.policy.frontend.transform(leaf.key, x, lambda step, new: push(step.frames, new))
+        prepared = self.policy.frontend.prepare_tensors(raw, lambda step, new: push(step.frames, new))
         return prepared, [*stacks, torch.ones_like(state[:, -1:])] if stacks else []
 
     def _actions(self, chosen: dict[str, Tensor]) -> Iterator[Tensor]:
