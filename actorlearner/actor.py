@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,15 +18,16 @@ from actorlearner.envs.registration import Registration
 from actorlearner.errors import RunFailed
 from actorlearner.inference.client import CentralPolicies
 from actorlearner.processes import resources
+from actorlearner.games.collecting import GameCollector
 from actorlearner.rollout import POLICY
 from actorlearner.runs.profiles import Profile
-from actorlearner.spaces import describe_all, difference
+from actorlearner.spaces import describe_all, difference, is_game
 from actorlearner.transport.keys import Key
 from actorlearner.transport.link import Finished, Link, Lost
 from actorlearner.transport.rollouts import pack
 
 log = logging.getLogger(__name__)
-_IMPORTED = ("wrappers", *POLICY_REFERENCES, keywords.IMPORT)
+_IMPORTED = ("wrappers", "opponents", *POLICY_REFERENCES, keywords.IMPORT)
 
 
 def act(
@@ -37,6 +38,7 @@ def act(
         if grant := link.wait_for_credit(in_order):
             policies.load(grant)
         collector.call_envs(link.env_calls)
+        collector.set_opponents(link.opponents)
         profile.at(policies.version)
         link.send(pack(collector.rollouts(policies.version), collector.specs, frames_once=compress), compress)
 
@@ -72,7 +74,7 @@ class Actor:
     def _stay(self, link: Link, welcome: Mapping[str, Any]) -> None:
         central = welcome["options"].get("inference") == "central"
         if self.allowed is not None:
-            _check_imports([welcome["options"], welcome["policies"]], self.allowed)
+            _check_imports([welcome["options"], welcome["policies"], welcome["opponents"]], self.allowed)
         config = Config.of(loading.restore(welcome["options"]) | dict(self.own))
         compress = config.cluster.compress == "on" or (
             config.cluster.compress == "auto" and self.address.startswith("tcp")
@@ -91,9 +93,7 @@ class Actor:
             profile = stack.enter_context(closing(Profile(self.profile, name, config.run, identity.start_version)))
             if threading.current_thread() is threading.main_thread():  # or they are not this actor's alone
                 processes.seed_globals(identity.first_seed(config))
-            spec = policies.rollout_spec(POLICY, config.actor.rollout_length, config.actor.envs_per_actor)
-            collector = Collector(config, identity, spec, partial(policies.acting, POLICY), link.beat)
-            stack.callback(collector.close)
+            collector = stack.enter_context(closing(_collector(config, identity, policies, link.beat)))
             link.ready(describe_all(collector.policy_spaces), policies.fingerprint)
             if other := difference(collector.policy_spaces, policies.spaces):
                 log.warning(f"this actor's env has {other}")
@@ -112,6 +112,13 @@ class Actor:
         device = hardware.device(config.actor.actor_device, "--actor-device", turn)
         stack.enter_context(hardware.computing(config.actor.actor_threads))
         return LocalPolicies(welcome, config, self.own, device), str(device)
+
+
+def _collector(config: Config, identity: ActorIdentity, policies: Policies, beat: Callable[[], None]) -> Collecting:
+    if is_game(policies.spaces):
+        return GameCollector(config, identity, policies, beat)
+    spec = policies.rollout_spec(POLICY, config.actor.rollout_length, config.actor.envs_per_actor)
+    return Collector(config, identity, spec, partial(policies.acting, POLICY), beat)
 
 
 def _check_imports(value: Any, allowed: tuple[str, ...], named: bool = False) -> None:

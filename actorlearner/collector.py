@@ -1,10 +1,10 @@
 """Steps envs and writes down what happens. Actors, inline learners and evaluation all use it. It imports no torch."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -51,6 +51,7 @@ class Collecting(Protocol):
     policy_spaces: dict[str, Spaces]  # as the envs have them
 
     def call_envs(self, so_far: Sequence[EnvCall]) -> None: ...
+    def set_opponents(self, opponents: Mapping[str, Any]) -> None: ...
     def rollouts(self, version: int, enough: Callable[[int], bool] = ...) -> Rollouts: ...
     def close(self) -> None: ...
 
@@ -178,6 +179,9 @@ class Collector:
 
     def close(self) -> None:
         self._opened.close()
+
+    def set_opponents(self, opponents: Mapping[str, Any]) -> None:
+        """Does nothing, since one agent has none."""
 
     def rollouts(self, version: int, enough: Callable[[int], bool] = lambda steps: False) -> Rollouts:
         return Rollouts({POLICY: self.collect(version, enough)})

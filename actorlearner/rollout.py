@@ -62,6 +62,14 @@ def _state(spec: "RolloutSpec") -> Any:
     return (spec.state_size,), np.float32
 
 
+class Result(NamedTuple):
+    """Says how a match against an opponent went for the learner: 1, 0 or -1. A test is not learned from."""
+
+    opponent: str
+    outcome: int
+    is_test: bool
+
+
 @dataclass
 class Rollout:
     """Holds T steps of B slots. Step t goes from obs[t] to obs[t + 1], unless it ends an episode."""
@@ -91,6 +99,7 @@ class Rollout:
     env_seconds: float = 0.0
     inference_seconds: float = 0.0
     faults: list[str] = field(default_factory=list)  # what the envs gave that had to be left out
+    results: list[Result] = field(default_factory=list)  # of the matches that ended
 
     @property
     def resets(self) -> Array:
@@ -247,6 +256,7 @@ def stack(rollouts: Sequence[Rollout]) -> Rollout:
         env_seconds=sum(each.env_seconds for each in rollouts),
         inference_seconds=sum(each.inference_seconds for each in rollouts),
         faults=[fault for each in rollouts for fault in each.faults],
+        results=[result for each in rollouts for result in each.results],
     )
 
 

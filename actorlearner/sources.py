@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -26,6 +26,7 @@ class Source:
     """Gives nothing, and is the interface of those that do."""
 
     _env_calls: tuple[EnvCall, ...] = ()
+    opponents: Callable[[], Mapping[str, Any]] = dict  # returns a league's, as actors are told of them
 
     @property
     def actors(self) -> int:
@@ -79,7 +80,7 @@ class Actors(Source):
 
     def publish_if_due(self, version: int, weights: NamedWeights) -> None:
         if version % self._config.publish_every == 0:
-            self._queuer.publish(version, weights.snapshot(), self._env_calls)
+            self._queuer.publish(version, weights.snapshot(), self._env_calls, self.opponents())
 
     def counts(self, batches: int) -> dict[str, int]:
         ledger, each = self._queuer.ledger, self._config.batch_rollouts
@@ -122,6 +123,7 @@ class Inline(Source):
         try:
             with self._guard.watching(self._config.actor_timeout):
                 self._collector.call_envs(self._env_calls)
+                self._collector.set_opponents(self.opponents())
                 rollouts = [self._collector.rollouts(version, self._late) for _ in range(self._config.batch_rollouts)]
         except EnvCutOff as error:  # the run stops for the signal, with no more batches
             log.warning(str(error))
@@ -169,13 +171,15 @@ class Relay(Source):
     def get(self, version: int) -> Rollouts | None:
         whole = self._own.get(version)
         sent = self._group.broadcast(
-            whole and [{**vars(each), "episodes": {}, "faults": []} for each in whole.values()]
+            whole and [{**vars(each), "episodes": {}, "faults": [], "results": []} for each in whole.values()]
         )
         if not sent:
             return None
         parts = Rollouts({fields["policy"]: self._share(Rollout(**fields), version) for fields in sent})
         for name, rollout in (whole or {}).items():
-            parts[name] = replace(parts[name], episodes=rollout.episodes, faults=rollout.faults)
+            parts[name] = replace(
+                parts[name], episodes=rollout.episodes, faults=rollout.faults, results=rollout.results
+            )
         return parts
 
     def _share(self, batch: Rollout, version: int) -> Rollout:

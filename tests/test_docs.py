@@ -30,6 +30,7 @@ QUICK = {
     "algorithms.md",
     "own-algorithm.md",
     "scaling.md",
+    "several-agents.md",
 }
 # Only Python blocks and `actorlearner` commands are run: never pip, torchrun, a server or a script, and examples have
 # tests of their own. Nor are those that need another host, a cluster, a GPU or a screen, or that choose an address.

@@ -21,6 +21,7 @@ def configure(parser: ArgumentParser) -> None:
     add("--envs", type=positive, default=8, metavar="N", help="Envs to step at once; one if it is drawn. [8]")
     add("--max-episode-steps", type=positive, metavar="N", help=f"Cut an episode off here. [the run's, or {cap}]")
     add("--stochastic", action="store_true", help="Sample actions as in training, and do not take the best.")
+    add("--against", metavar="NAME", help="Play each side of a game against random, a run folder or a function.")
     add("--best", action="store_true", help="Take the best checkpoint, and not the newest.")
     add("--all", action="store_true", help="Score every checkpoint, in a table by step that marks the best.")
     add("--render", action="store_true", help="Show the episodes in a window.")
@@ -44,7 +45,11 @@ def run(arguments: Namespace) -> int:
     window = str(arguments.run) if arguments.render else None
     with redirect_stdout(sys.stderr):  # what an env prints would spoil the JSON
         scores = [
-            (path, checkpoint["run"]["env_steps"], score_checkpoint(checkpoint, given, arguments.video, window))
+            (
+                path,
+                checkpoint["run"]["env_steps"],
+                score_checkpoint(checkpoint, given, arguments.video, window, arguments.against),
+            )
             for path, checkpoint in checkpoints_of(arguments.run.expanduser(), arguments.best, arguments.all)
         ]
     rows = [{"checkpoint": str(path), "env_steps": step, **score.describe()} for path, step, score in scores]
@@ -60,10 +65,12 @@ def run(arguments: Namespace) -> int:
 def _table(rows: list[dict[str, Any]], best: dict[str, Any]) -> str:
     judged = any("success_rate" in row for row in rows)
     lines = [f"{'step':>13}  {'mean return':>11}  {'95% interval':>22}  episodes  capped" + "  success" * judged]
+    lines[0] += "   wins  draws  losses" * ("wins" in best)
     for row in rows:
         mean = "-" if row["mean_return"] is None else number(row["mean_return"])
         interval = " to ".join(map(number, row["interval"])) if row["interval"] else "-"
         line = f"{row['env_steps']:>13,}  {mean:>11}  {interval:>22}  {row['episodes']:>8}  {row['capped']:>6}"
         line += f"  {row.get('success_rate', 0):>7.0%}" * judged
+        line += f"  {row['wins']:>5}  {row['draws']:>5}  {row['losses']:>6}" if "wins" in row else ""
         lines.append(line + f"  best: {row['checkpoint']}" * (row is best))
     return "\n".join(lines)

@@ -69,6 +69,11 @@ def problems(config: Config) -> Iterator[str]:
         yield f"--rank-data {cluster.rank_data} needs an env for each rank: raise --envs-per-actor."
     if config.compute.cuda_graphs and config.compute.compile:
         yield "--cuda-graphs and --compile each take over the network's passes: keep one."
+    for entry in config.game.policy_map:
+        if not (all(entry.rpartition("=")) or config.game.policy_map in (("shared",), ("separate",))):
+            yield f"--policy-map takes shared, separate, or pairs such as 'prey_*=prey', not {entry!r}."
+    if config.game.has_opponents and config.options().get("inference") == "central":
+        yield "--self-play and --opponents run opponents in the actors: drop --inference central."
     if config.run.resume_if_exists and not config.run.run_dir:
         yield "--resume-if-exists needs --run-dir, to know where to look."
     if "lr" in config.optimiser.optimiser_kwargs:
@@ -89,6 +94,7 @@ def notices(config: Config, usual: Mapping[str, Any], atari: bool) -> Iterator[s
         "--hindsight": (options["hindsight"], ["hindsight_share", "hindsight_info", "compute_reward"]),
         "--inference central": (options["inference"] == "central", ["inference_batch", "inference_wait_seconds"]),
         "--inference actor": (options["inference"] == "actor", ["actor_device"]),
+        "--self-play": (options["self_play"], ["league_size", "league_share"]),
         "--fast": (options["fast"], ["compile", "cuda_graphs"]),
     }
     for need, (met, names) in needs.items():

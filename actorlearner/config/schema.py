@@ -45,6 +45,31 @@ class EnvConfig:
 
 
 @dataclass(frozen=True)
+class GameConfig:
+    """Several agents"""
+
+    tuple_agents: bool = option(False, "The Gymnasium env's spaces are Tuples with an entry for each agent.")
+    policy_map: tuple[str, ...] = option(
+        (), "shared, separate, or PATTERN=NAME for each group. Default: one policy for agents with equal spaces."
+    )
+    max_agents: int | None = option(
+        None, "The most agents of one policy that are alive at once in an env; none: all that it lists.", least=1
+    )
+    central_critic: bool = option(False, "The critic also sees the env's state(), or else all agents' observations.")
+    self_play: bool = option(False, "One policy plays against itself and a league of its past selves.")
+    opponents: tuple[Reference, ...] = option((), "Fixed opponents: random, a run folder, or a function.")
+    league_size: int = option(16, "The most past selves in the league. The easiest leaves first.", least=1)
+    league_every: int | None = option(None, "Env steps between past selves; none: a fiftieth of --steps.", least=1)
+    league_share: float = option(
+        0.5, "The share of self-play's matches that are against past selves and --opponents.", above=0, most=1
+    )
+
+    @property
+    def has_opponents(self) -> bool:
+        return self.self_play or bool(self.opponents)
+
+
+@dataclass(frozen=True)
 class ActorConfig:
     """Actors and pacing"""
 
@@ -253,6 +278,7 @@ class EvalConfig:
 @dataclass(frozen=True)
 class Config:
     env: EnvConfig
+    game: GameConfig
     actor: ActorConfig
     policy: PolicyConfig
     algorithm: AlgorithmConfig

@@ -103,11 +103,7 @@ class EnvBatch:
 
     def random_actions(self, obs: Observations, rng: np.random.Generator) -> Any:
         """Returns a legal action for each env."""
-        actions = self.spaces.actions
-        scores = rng.random((self.size, actions.logits)) + obs.get(MASK, 0)
-        discrete = np.array([scores[:, choice].argmax(1) for choice in actions.choices]).T
-        continuous = rng.uniform(-1, 1, (self.size, actions.continuous))
-        return actions.for_env({"discrete": discrete, "continuous": continuous})
+        return self.spaces.actions.for_env(self.spaces.actions.random(self.size, obs.get(MASK), rng))
 
     def _pass_fillers(self, step: Step, ended: np.ndarray) -> None:
         """Ignores the steps that follow an episode's end, and notices an env whose steps there are real."""

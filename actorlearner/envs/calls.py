@@ -2,7 +2,8 @@
 
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypedDict
 
 from actorlearner.config import keywords
@@ -10,6 +11,7 @@ from actorlearner.envs.adapters.adapter import Adapter
 from actorlearner.errors import UsageError
 
 log = logging.getLogger(__name__)
+_NO_METHOD = "call_envs: neither the env nor a wrapper around it has a method {!r}."
 
 
 class EnvCall(TypedDict):
@@ -30,11 +32,27 @@ def encode(method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> EnvCa
 
 def apply(call: EnvCall, adapter: Adapter) -> None:
     """Calls the method on each of an adapter's envs."""
+    with _making(call) as method:
+        if not adapter.ask("has_attr", [0], method)[0] or adapter.ask("is_data", [0], method)[0]:
+            raise UsageError(_NO_METHOD.format(method))
+        adapter.ask("call", None, method, *_arguments(call))
+
+
+def apply_to_each(call: EnvCall, envs: Sequence[Any]) -> None:
+    """Calls the method on each of some PettingZoo envs."""
+    with _making(call) as method:
+        for env in envs:
+            if not callable(found := getattr(env, method, None) or getattr(env.unwrapped, method, None)):
+                raise UsageError(_NO_METHOD.format(method))
+            args, kwargs = _arguments(call)
+            found(*args, **kwargs)
+
+
+@contextmanager
+def _making(call: EnvCall) -> Iterator[str]:
     method = call["method"]
     try:
-        if not adapter.ask("has_attr", [0], method)[0] or adapter.ask("is_data", [0], method)[0]:
-            raise UsageError(f"call_envs: neither the env nor a wrapper around it has a method {method!r}.")
-        adapter.ask("call", None, method, *_arguments(call))
+        yield method
     except Exception as error:
         if not call["restored"]:
             error.add_note(f"(in call_envs({method!r}), from a callback)")

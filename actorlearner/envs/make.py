@@ -12,6 +12,10 @@ from actorlearner.envs import atari, old_api
 from actorlearner.errors import UsageError
 
 
+class IsAGame(UsageError):
+    """A PettingZoo env was found where a Gymnasium env was asked for."""
+
+
 @dataclass(frozen=True)
 class EnvMaker:
     """Makes single envs or natively vectorised batches of one env. It can be sent to a child process."""
@@ -34,19 +38,32 @@ class EnvMaker:
 
     def one(self) -> gym.Env:
         """Makes a single env, wrapped."""
-        source = self._source()
-        if not isinstance(source, str):
-            env = self._call(source)
-        elif atari.is_atari(source):
-            env = atari.one(source, self.sticky_actions, self.kwargs)
-        else:
-            env = self._registered(gym.make, source, disable_env_checker=True)
+        if _is_pettingzoo(env := self._made()):
+            getattr(env, "close", lambda: None)()
+            raise IsAGame(
+                f"env {self.name} is a PettingZoo env. Only actors step those, so it takes no --env-backend or "
+                "--tuple-agents, and is for no vector env."
+            )
         if not isinstance(env := old_api.modernised(env), gym.Env):
             raise UsageError(
                 f"env {self.name} returned a {type(env).__name__}, not a gymnasium.Env. "
                 "A factory that returns a vector env must take `num_envs`."
             )
         return self._wrapped(env)
+
+    def game(self) -> Any:
+        """Makes a PettingZoo env, wrapped."""
+        if not _is_pettingzoo(env := self._made()):
+            raise UsageError(f"the run is of a PettingZoo env, but env {self.name} returned a {type(env).__name__}.")
+        return self._wrapped(env)
+
+    def _made(self) -> Any:
+        source = self._source()
+        if not isinstance(source, str):
+            return self._call(source)
+        if atari.is_atari(source):
+            return atari.one(source, self.sticky_actions, self.kwargs)
+        return self._registered(gym.make, source, disable_env_checker=True)
 
     def has_single_form(self) -> bool:
         """Returns whether `one` can be called."""
@@ -142,6 +159,11 @@ class EnvMaker:
         return env
 
 
+def _is_pettingzoo(env: Any) -> bool:
+    """Goes by what sets its API apart, and so needs no import: the spaces are methods that take an agent."""
+    return callable(getattr(type(env), "action_space", None)) and not isinstance(env, gym.Env)
+
+
 def _entry_point(entry: Any) -> Any:
     return gym.envs.registration.load_env_creator(entry) if isinstance(entry, str) else entry
 
@@ -149,6 +171,8 @@ def _entry_point(entry: Any) -> Any:
 def _wrap(wrapper: Any, env: Any, kwargs: dict[str, Any]) -> Any:
     name, named = imports.name_of(wrapper), imports.parameters(wrapper)
     if isinstance(wrapper, type) and issubclass(wrapper, gym.Wrapper) and not isinstance(env, gym.Env):
+        if _is_pettingzoo(env):
+            raise UsageError(f"the wrapper {name} is for Gymnasium envs. Use one of PettingZoo's or SuperSuit's.")
         raise UsageError(f"the wrapper {name} is for single envs, and this is a vector env. Use a VectorWrapper.")
     try:
         if named:

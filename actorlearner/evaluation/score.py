@@ -16,6 +16,21 @@ class Score:
     lengths: list[int] = field(default_factory=list)
     capped: int = 0  # how many of them were cut off
     success_rate: float | None = None  # if any ended with info["is_success"]
+    policy_returns: dict[str, float] = field(default_factory=dict)  # the means in a game with several policies
+    against: str | None = None
+    outcomes: dict[str, list[int]] = field(default_factory=dict)  # against that opponent, by the policy's side
+
+    @property
+    def wins(self) -> int:
+        return sum(each.count(1) for each in self.outcomes.values())
+
+    @property
+    def draws(self) -> int:
+        return sum(each.count(0) for each in self.outcomes.values())
+
+    @property
+    def losses(self) -> int:
+        return sum(each.count(-1) for each in self.outcomes.values())
 
     @property
     def mean_return(self) -> float | None:
@@ -33,8 +48,26 @@ class Score:
         """Returns the success rate by its name, if there is one."""
         return {} if self.success_rate is None else {"success_rate": self.success_rate}
 
+    def rates(self) -> dict[str, float]:
+        """Returns the rates of wins, draws and losses by their names, if there was an opponent."""
+        counts = {"win": self.wins, "draw": self.draws, "loss": self.losses} if self.outcomes else {}
+        return {f"{kind}_rate": count / len(self.returns) for kind, count in counts.items()}
+
     def describe(self) -> dict[str, Any]:
-        head = {"episodes": len(self.returns), "mean_return": self.mean_return, "interval": self.interval}
+        head: dict[str, Any] = {
+            "episodes": len(self.returns),
+            "mean_return": self.mean_return,
+            "interval": self.interval,
+        }
+        head |= {"policy_returns": self.policy_returns} if self.policy_returns else {}
+        if self.outcomes:
+            head |= {"against": self.against, "wins": self.wins, "draws": self.draws, "losses": self.losses}
+            for name, rate in self.rates().items():
+                head |= {name: rate, f"{name}_interval": _wilson(rate, len(self.returns))}
+            head["sides"] = {
+                side: {"wins": each.count(1), "draws": each.count(0), "losses": each.count(-1)}
+                for side, each in self.outcomes.items()
+            }
         return head | self.success() | {"capped": self.capped, "returns": self.returns, "lengths": self.lengths}
 
     def __str__(self) -> str:
@@ -45,7 +78,27 @@ class Score:
         if interval := self.interval:
             spread = f"deviation {number(statistics.pstdev(self.returns))}, from {min(self.returns):g}"
             text += f" (95% interval {' to '.join(map(number, interval))}; {spread} to {max(self.returns):g})"
-        return text if self.success_rate is None else f"{text}; success rate {self.success_rate:.0%}"
+        text += "" if self.success_rate is None else f"; success rate {self.success_rate:.0%}"
+        text += "".join(f"; {name} {number(mean)}" for name, mean in self.policy_returns.items())
+        return f"{text}\n{self._results()}" if self.outcomes else text
+
+    def _results(self) -> str:
+        parts = []
+        for word, count in (("wins", self.wins), ("draws", self.draws), ("losses", self.losses)):
+            low, high = _wilson(rate := count / len(self.returns), len(self.returns))
+            parts.append(f"{count} {word} ({rate:.1%}, 95% interval {low:.1%} to {high:.1%})")
+        sides = [
+            f"  as {side}: {each.count(1)} wins, {each.count(0)} draws, {each.count(-1)} losses"
+            for side, each in self.outcomes.items()
+        ]
+        return "\n".join([f"against {self.against}: {', '.join(parts)}", *sides])
+
+
+def _wilson(rate: float, count: int) -> list[float]:
+    """Returns Wilson's 95% interval of a share, which holds near 0 and 1 too."""
+    pull = statistics.NormalDist().inv_cdf(0.975) ** 2 / count
+    half = math.sqrt(pull * rate * (1 - rate) + pull**2 / 4)
+    return [min(1.0, max(0.0, (rate + pull / 2 + side * half) / (1 + pull))) for side in (-1, 1)]
 
 
 def _student(freedom: int) -> float:

@@ -16,6 +16,7 @@ from actorlearner.collector import ActorIdentity, Collector
 from actorlearner.config.schema import Config, EvalConfig
 from actorlearner.envs.backends import sharing_problem
 from actorlearner.errors import UsageError
+from actorlearner.evaluation.matches import Contest, play
 from actorlearner.evaluation.score import Score
 from actorlearner.inference.local import collector_for
 from actorlearner.policy.policy import Policy
@@ -37,13 +38,15 @@ class Episode(NamedTuple):
 
 
 def evaluate(
-    policy: Policy,
+    policy: Policy | Contest,
     config: Config,
     seeds: int = TEST,
     on_progress: Callable[[], None] = lambda: None,
     watch: Callable[[], bool] | None = None,
 ) -> Score:
     """Plays what `config.evaluation` asks for. `watch` is called before each step, and False ends it all."""
+    if isinstance(policy, Contest):
+        return play(policy, config, seeds, on_progress, watch)
     settings, played = config.evaluation, list[Episode]()
     env = replace(on_host(config.env), terminal_on_life_loss=False, env_workers=None)
     config = replace(config, env=env)
@@ -76,7 +79,7 @@ def evaluate(
 
 
 def capped_if_endless(
-    policy: Policy, config: Config, seeds: int = TEST, on_progress: Callable[[], None] = lambda: None
+    policy: Policy | Contest, config: Config, seeds: int = TEST, on_progress: Callable[[], None] = lambda: None
 ) -> Config:
     """Returns the config for a run in which no episode has ended, with ENDLESS_STEPS in place of the default cap.
 

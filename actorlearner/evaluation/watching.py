@@ -15,6 +15,7 @@ from actorlearner.config.schema import Config, EnvConfig
 from actorlearner.envs import atari
 from actorlearner.envs.backends import maker_for
 from actorlearner.errors import UsageError
+from actorlearner.evaluation.matches import Contest
 from actorlearner.evaluation.score import Score
 from actorlearner.evaluation.scoring import evaluate
 from actorlearner.evaluation.screens import Screen
@@ -22,9 +23,11 @@ from actorlearner.policy.policy import Policy
 from actorlearner.tensor.host import on_host
 
 
-def watch(policy: Policy, config: Config, screens: Sequence[Screen], live: bool = False, **settings: Any) -> Score:
+def watch(
+    policy: Policy | Contest, config: Config, screens: Sequence[Screen], live: bool = False, **settings: Any
+) -> Score:
     """Scores a policy and shows each frame. With `live`, an env that can only draw in its own window may do that."""
-    camera = _Camera(on_host(config.env), screens, live)
+    camera = _Camera(on_host(config.env), screens, live, isinstance(policy, Contest), config.game.tuple_agents)
     config = replace(config, env=camera.config, evaluation=replace(config.evaluation, eval_envs=1))
     # An env that draws with pygame would look for a display and a sound card, and complain on a server.
     drivers = () if camera.mode == "human" else ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER")
@@ -36,15 +39,20 @@ def watch(policy: Policy, config: Config, screens: Sequence[Screen], live: bool 
 
 
 class _Camera:
-    def __init__(self, config: EnvConfig, screens: Sequence[Screen], live: bool) -> None:
+    def __init__(
+        self, config: EnvConfig, screens: Sequence[Screen], live: bool, is_game: bool, tuple_agents: bool
+    ) -> None:
         self._name = imports.name_of(config.env)
         self._screens = screens
+        self._is_game = is_game
         self._watched = True
         self._size: tuple[int, int] | None = None
         maker = maker_for(config)
-        with closing(maker.one() if maker.has_single_form() else maker.vector(1)) as env:
-            modes = env.metadata.get("render_modes") or ()
-            self._rate = env.metadata.get("render_fps") or 30
+        one = maker.game if is_game and not tuple_agents else maker.one
+        with closing(one() if maker.has_single_form() else maker.vector(1)) as env:
+            metadata = getattr(env, "metadata", {})  # PettingZoo's classes have none of their own
+            modes = metadata.get("render_modes") or ()
+            self._rate = metadata.get("render_fps") or 30
         if atari.is_atari(config.env):
             self._rate = 60 / config.env_kwargs.get("frameskip", 4)
         self.mode = "human" if live and "human" in modes and "rgb_array" not in modes else "rgb_array"
@@ -62,7 +70,7 @@ class _Camera:
             inner = getattr(env, "unwrapped", env)
             for each in getattr(inner, "envs", [inner]):
                 each.unwrapped.render_mode = self.mode
-        return _LastFrame(env, self.shoot) if isinstance(env, gym.Env) else env
+        return _LastFrame(env, self.shoot) if isinstance(env, gym.Env) and not self._is_game else env
 
     def shoot(self) -> bool:
         """Shows the present frame, and returns whether to go on."""
@@ -79,7 +87,7 @@ class _Camera:
             drawn = None
         except (gym.error.DependencyNotInstalled, ImportError) as error:
             raise UsageError(f"env {self._name} cannot draw: {error}. The `video` extra has pygame.") from None
-        pixels = np.asarray(drawn if drawn is None or isinstance(self._env, gym.Env) else drawn[0])
+        pixels = np.asarray(drawn if drawn is None or self._is_game or isinstance(self._env, gym.Env) else drawn[0])
         if pixels.dtype.kind not in "iuf" or pixels.ndim < 2 or pixels.shape[2:] not in ((), (3,), (4,)):
             raise UsageError(
                 f'env {self._name} cannot draw. With render_mode="rgb_array", its render() must return an image '

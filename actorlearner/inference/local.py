@@ -1,6 +1,7 @@
 """Runs policies in the process that needs their actions."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,12 +14,42 @@ from actorlearner.collector import ActorIdentity, Collector
 from actorlearner.config.schema import Config, PolicyConfig
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.policy import PRECISIONS, Policy
-from actorlearner.policy.weights import NamedWeights, fixed_weights, synced_weights
+from actorlearner.policy.weights import NamedWeights, fixed_weights, synced_weights, whole_weights
 from actorlearner.rollout import RolloutSpec
 from actorlearner.tensor.collector import TensorCollector
 
 
-class LocalPolicies:
+class PolicyGroup:
+    """Acts with policies that this process holds, by name."""
+
+    def __init__(self, by_name: Mapping[str, Policy], config: Config, deterministic: bool = False) -> None:
+        self.by_name = dict(by_name)
+        self.spaces = {name: policy.spaces for name, policy in by_name.items()}
+        self._config = config
+        self._deterministic = deterministic
+
+    def rollout_spec(self, policy: str, length: int, envs: int) -> RolloutSpec:
+        return self.by_name[policy].rollout_spec(length, envs)
+
+    def acting(self, policy: str, slots: np.ndarray, seed: int) -> Acting:
+        return _acting(self.by_name[policy], self._config, self._deterministic, slots, seed)
+
+    def greedy(self) -> "PolicyGroup":
+        return PolicyGroup(self.by_name, self._config, deterministic=True)
+
+    def frozen(self, told: Mapping[str, Any]) -> "PolicyGroup":
+        """Builds an opponent's policies. One that comes without a blueprint is a past self of the same name."""
+        built = {}
+        for name, each in told.items():
+            blueprint = Blueprint.rebuild(each["blueprint"]) if "blueprint" in each else self.by_name[name].blueprint
+            with torch.random.fork_rng(devices=[]):
+                policy = Policy(replace(blueprint, config=replace(blueprint.config, orthogonal_init=False)))
+            whole_weights(policy).load(each["weights"])
+            built[name] = policy.to(next(iter(self.by_name.values())).device).eval().requires_grad_(False)
+        return PolicyGroup(built, self._config)
+
+
+class LocalPolicies(PolicyGroup):
     """Holds copies of a learner's policies, which are built from its welcome."""
 
     def __init__(
@@ -29,8 +60,7 @@ class LocalPolicies:
         objects["orthogonal_init"] = False  # slow, and the learner's weights replace the result
         sent = welcome["precision"]
         used = hardware.precision(config.compute.precision, device) if sent == "bf16" else sent
-        self._config = config
-        self.by_name: dict[str, Policy] = {}
+        by_name = {}
         weights = {}
         for name, told in welcome["policies"].items():
             policy = Policy(Blueprint.rebuild(told["blueprint"], objects)).to(device).eval().requires_grad_(False)
@@ -38,17 +68,11 @@ class LocalPolicies:
             policy.precision = PRECISIONS[used]
             weights[name] = synced_weights(policy, PRECISIONS[sent], cast=used == sent)
             fast.accelerate_actor(policy, config.compute)
-            self.by_name[name] = policy
+            by_name[name] = policy
+        super().__init__(by_name, config)
         self._weights = NamedWeights(weights)
         self.fingerprint = self._weights.fingerprint
         self.version = -1
-        self.spaces = {name: policy.spaces for name, policy in self.by_name.items()}
-
-    def rollout_spec(self, policy: str, length: int, envs: int) -> RolloutSpec:
-        return self.by_name[policy].rollout_spec(length, envs)
-
-    def acting(self, policy: str, slots: np.ndarray, seed: int) -> Acting:
-        return _acting(self.by_name[policy], self._config, False, slots, seed)
 
     def load(self, grant: Mapping[str, Any]) -> None:
         self._weights.load(grant["weights"])

@@ -69,8 +69,11 @@ def load_policy(
     from actorlearner.launch.policies import saved_policy
     from actorlearner.runs import checkpoints
 
-    path = run.run_dir if isinstance(run, Result) else Path(run).expanduser()
-    return saved_policy(checkpoints.chosen(path, best)[1], objects, name).eval()
+    return saved_policy(checkpoints.chosen(path_of(run), best)[1], objects, name).eval()
+
+
+def path_of(run: "str | os.PathLike[str] | Result") -> Path:
+    return run.run_dir if isinstance(run, Result) else Path(run).expanduser()
 
 
 def make_policy(source: str | os.PathLike[str] | None = None, /, **options: Any) -> "Policy":

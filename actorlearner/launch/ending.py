@@ -9,7 +9,8 @@ from actorlearner.algorithms.optimiser import Diverged
 from actorlearner.errors import RunFailed
 from actorlearner.runs import checkpoints
 from actorlearner.runs.checkpointing import Checkpointer
-from actorlearner.runs.console import number
+from actorlearner.runs.console import number, standing
+from actorlearner.runs.league import League
 from actorlearner.runs.progress import Progress
 from actorlearner.runs.writer import RunWriter
 from actorlearner.trainer import Trainers
@@ -21,12 +22,18 @@ class RunEnding:
     """Ends one rank's part of a run. Only rank 0 has a `writer`, and saves."""
 
     def __init__(
-        self, progress: Progress, trainers: Trainers, checkpointer: Checkpointer, writer: RunWriter | None
+        self,
+        progress: Progress,
+        trainers: Trainers,
+        checkpointer: Checkpointer,
+        writer: RunWriter | None,
+        league: League | None,
     ) -> None:
         self._progress = progress
         self._trainers = trainers
         self._checkpointer = checkpointer
         self._writer = writer
+        self._league = league
         self._on_main_thread = threading.current_thread() is threading.main_thread()
 
     def conclude(self, failure: BaseException | None) -> dict[str, Any]:
@@ -51,6 +58,7 @@ class RunEnding:
         steps, writer = self._trainers.gradient_steps, self._writer
         updates = self._trainers.updates(self._progress.version)
         summary = self._progress.summary() | {"updates": updates, "gradient_steps": steps}
+        summary |= {"league": self._league.figures()} if self._league else {}
         summary |= {"test": test} if test else {}
         summary |= {"stop_reason": "error", "error": str(failure) or type(failure).__name__} if failure else {}
         if writer:
@@ -78,6 +86,7 @@ class RunEnding:
 
 def _say_how_it_went(summary: dict[str, Any], writer: RunWriter) -> None:
     score = "" if summary["mean_return_100"] is None else f", mean return {number(summary['mean_return_100'])}"
+    score = f", {told}" if (told := standing(summary.get("league", {}))) else score
     log.info(
         f"stopped ({summary['stop_reason']}): {summary['env_steps']:,} steps in {summary['train_seconds']:.1f} s, "
         f"{summary['steps_per_second']:,.0f} steps/s{score}. Saved in {writer.folder.path}"

@@ -22,7 +22,9 @@ from actorlearner.tensor.opening import keeping_probe
 
 log = logging.getLogger(__name__)
 _FIXED = {entry.name for entry in fields(PolicyConfig)} | {"algo", "optimiser", "warm_start"}
-_FIXED_BY_REPLAY = {"replay_size", "max_entities", "hindsight", "hindsight_info"}  # if the buffer was saved
+_FIXED |= {"tuple_agents", "policy_map", "central_critic"}
+# These are fixed too if the buffer was saved.
+_FIXED_BY_REPLAY = {"replay_size", "max_entities", "max_agents", "hindsight", "hindsight_info"}
 _UNSAVED = ("run_dir", "resume_if_exists")
 
 
@@ -70,10 +72,11 @@ def make_plan(request: Request, stack: ExitStack, local_ranks: int | None = None
     path, checkpoint = checkpoints.newest(start)
     config, spaces = resolve(_changed(checkpoint, given), mode, local_ranks, resumes=True)
     # The run goes on with the saved spaces, since its policy and its replay buffer are laid out by them.
-    saved = {
-        name: Spaces.rebuild({**policy["blueprint"]["spaces"], "max_entities": config.env.max_entities})
-        for name, policy in checkpoint["policies"].items()
-    }
+    saved = {}
+    for name, policy in checkpoint["policies"].items():
+        described = policy["blueprint"]["spaces"]
+        room = spaces[name].storage() if name in spaces else {}
+        saved[name] = Spaces.rebuild({**described, **room, "frames": described["frames"]})
     if other := difference(spaces, saved):
         raise UsageError(f"cannot resume: --env now has {other}. Start a new run.")
     log.info(f"resuming from {path}, at step {checkpoint['run']['env_steps']:,}")

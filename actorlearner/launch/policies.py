@@ -41,6 +41,10 @@ def saved_policy(
     return policy
 
 
+def saved_policies(checkpoint: Mapping[str, Any]) -> dict[str, Policy]:
+    return {name: saved_policy(checkpoint, name=name).eval() for name in checkpoint["policies"]}
+
+
 def first_policy(plan: Plan, name: str = POLICY) -> Policy:
     config, spaces = plan.config, plan.policy_spaces[name]
     torch.manual_seed(config.run.seed + list(plan.policy_spaces).index(name))

@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from actorlearner import fast, hardware, imports
+from actorlearner.config.schema import Config
 from actorlearner.envs.stalls import InlineGuard
 from actorlearner.group import Group, RankLost
 from actorlearner.launch.ending import RunEnding
 from actorlearner.launch.local.evaluator import Evaluator
 from actorlearner.launch.local.signals import Signals
+from actorlearner.launch.opponents import open_league
 from actorlearner.launch.plan import Plan
 from actorlearner.launch.policies import first_policy
 from actorlearner.launch.request import Callback
@@ -28,10 +30,12 @@ from actorlearner.runs.checkpointing import Checkpointer, Checkpointing
 from actorlearner.runs.evaluations import Evaluation
 from actorlearner.runs.folder import Folder
 from actorlearner.runs.hooks import Hooks, Profiling, WaitingNotice
+from actorlearner.runs.league import League
 from actorlearner.runs.peak import PeakKeeper
 from actorlearner.runs.process_list import ProcessList
 from actorlearner.runs.progress import Progress
 from actorlearner.runs.reporting import Reporter
+from actorlearner.runs.self_play import LeagueKeeper
 from actorlearner.runs.writer import RunWriter
 from actorlearner.sources import Source
 from actorlearner.trainer import Trainer, Trainers
@@ -46,6 +50,7 @@ def run_rank(
     config = plan.config
     with ExitStack() as outer, ExitStack() as actors:
         trainers = _open_trainers(plan, group, local_rank, outer)
+        league = open_league(plan)
         factory = SourceFactory(plan, trainers, actors, lambda: signals.received)
         pids = group.gather(os.getpid())  # every rank has passed its checks
         writer = _open_writer(plan, trainers, held, outer) if group.rank == 0 else None
@@ -53,19 +58,21 @@ def run_rank(
         progress = Progress(config.run, plan.checkpoint and plan.checkpoint["run"], lambda: signals.received)
         evaluator = None
         if writer and config.evaluation.wanted:
-            evaluator = Evaluator(plan, trainers.first.policy, writer, lambda: signals.received, progress.episodes)
+            evaluator = Evaluator(plan, trainers.policies, writer, lambda: signals.received, progress.episodes)
             outer.callback(evaluator.close)
         plan.forget_checkpoint()
         profile_folder = path / "profile" if config.run.profiled else None
         name = f"rank-{group.rank}-learner" if group.rank else "learner"
         profile = profiles.Profile(profile_folder, name, config.run, progress.version, trace=True)
-        hooks = RankHooks(progress, trainers, writer, ProcessList(group, pids, writer), evaluator, profile)
-        ending = RunEnding(progress, trainers, hooks.checkpointer, writer)
+        hooks = RankHooks(
+            config, progress, trainers, league, writer, ProcessList(group, pids, writer), evaluator, profile
+        )
+        ending = RunEnding(progress, trainers, hooks.checkpointer, writer, league)
         guard = partial(InlineGuard, imports.name_of(config.env.env), lambda: signals.received, ending.abandon)
         source = Source()
         failure: BaseException | None = None
         try:
-            source = factory.start(profile_folder, hooks.process_list.set_actors, progress, guard)
+            source = factory.start(profile_folder, hooks.process_list.set_actors, progress, guard, league)
             with closing(profile):
                 learn(source, trainers, group, progress, hooks.in_order(source, callbacks))
         except BaseException as error:
@@ -90,8 +97,10 @@ class RankHooks:
 
     def __init__(
         self,
+        config: Config,
         progress: Progress,
         trainers: Trainers,
+        league: League | None,
         writer: RunWriter | None,
         process_list: ProcessList,
         evaluator: Evaluator | None,
@@ -99,20 +108,25 @@ class RankHooks:
     ) -> None:
         self._progress = progress
         self._trainers = trainers
+        self._league = league
         self._writer = writer
         self._evaluator = evaluator
         self._profile = profile
         self.process_list = process_list
-        self.checkpointer = Checkpointer(progress, trainers, writer)
+        self.checkpointer = Checkpointer(progress, trainers, writer, league)
         self.peak = writer and PeakKeeper(progress, self.checkpointer.light_state, writer)
+        self._keeper = league and LeagueKeeper(
+            league, config, progress, trainers, self.checkpointer.light_state, writer
+        )
 
     def in_order(self, source: Source, callbacks: Sequence[Callback]) -> Hooks:
         progress, trainers, writer, checkpointer = self._progress, self._trainers, self._writer, self.checkpointer
-        reporter = Reporter(progress, trainers, source, writer)
+        reporter = Reporter(progress, trainers, source, writer, self._league)
         run = Run(progress, trainers, checkpointer, writer) if writer else None
         hooks = [
             self._evaluator and writer and Evaluation(self._evaluator, reporter, checkpointer.light_state, writer),
             self.process_list,
+            self._keeper,
             reporter,
             self.peak,
             Checkpointing(checkpointer, reporter),
@@ -157,8 +171,11 @@ def _open_writer(plan: Plan, trainers: Trainers, held: Folder | None, stack: Exi
     ranks = f" on each of {trainer.group.size} ranks" if trainer.group.size > 1 else ""
     log.info(f"{algo} on {env}: {acting}{ranks}, {count:,} parameters on {device} in {trainer.precision}")
     log.info(trainer.path)
-    for line in explain(trainer.policy.frontend, trainer.policy.spaces):
-        log.info(line)
+    for name, policy in trainers.policies.items():
+        if role := policy.spaces.role:
+            log.info(f"policy {name} plays {role}")
+        for line in explain(policy.frontend, policy.spaces):
+            log.info("  " * bool(role) + line)
     log.info(f"run folder: {held.path}")
     advice = trainer.feed.speed_advice or trainer.algorithm.speed_advice()
     setup = Setup(hardware.cpus(), count, device.type == "cuda", plan.mode == "train", advice)

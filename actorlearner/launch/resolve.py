@@ -12,22 +12,24 @@ import torch
 from actorlearner import fast, hardware
 from actorlearner.algorithms import Task, registry
 from actorlearner.config import combinations, loading
-from actorlearner.config.schema import POLICY_REFERENCES, Config, EnvConfig, PolicyConfig, section
+from actorlearner.config.schema import POLICY_REFERENCES, Config, EnvConfig, GameConfig, PolicyConfig, section
 from actorlearner.envs import atari
 from actorlearner.envs.backends import probe, require_separate_copies
 from actorlearner.errors import UsageError
+from actorlearner.games import probing
+from actorlearner.games.opponents import is_run
 from actorlearner.launch import warm_start
 from actorlearner.launch.options import complete
 from actorlearner.policy.frontend import Frontend, understood
 from actorlearner.rollout import POLICY
-from actorlearner.spaces import Spaces
+from actorlearner.spaces import Spaces, is_game
 from actorlearner.tensor import opening
 from actorlearner.tensor.host import on_host
 from actorlearner.tensor.interfaces import privileged_keys
 from actorlearner.transport.sockets import DEFAULT_BIND
 
 log = logging.getLogger(__name__)
-_REFERENCES = ("env", "eval_env", "wrappers", "algo", "optimiser", "compute_reward", *POLICY_REFERENCES)
+_REFERENCES = ("env", "eval_env", "wrappers", "opponents", "algo", "optimiser", "compute_reward", *POLICY_REFERENCES)
 
 
 def resolve(
@@ -39,20 +41,19 @@ def resolve(
     if given.get("warm_start") and not resumes:
         given = warm_start.inherited_options(Path(given["warm_start"]), algorithm) | given
     device = hardware.device(given.get("device", "auto"))
-    if given.get("env_backend") == "tensor":
-        spaces, given = _probe_tensor_env(given, device)
-    else:
-        offered = {"device": str(device)} if given.get("actors") == 0 else {}
-        spaces = probe(section(EnvConfig, given), given.get("seed", 0) % 2**30, offered)
-    if spaces.left_out:
-        log.warning(f"{', '.join(spaces.left_out)} is text, and is left out of what the policy sees")
+    policy_spaces, given = _probe(given, device)
+    if left_out := dict.fromkeys(name for spaces in policy_spaces.values() for name in spaces.left_out):
+        log.warning(f"{', '.join(left_out)} is text, and is left out of what the policy sees")
     seeing = section(PolicyConfig, given)
-    leaves = [] if seeing.frozen_encoder else Frontend(understood(spaces, seeing).leaves, seeing, None).leaves
+    seen = [] if seeing.frozen_encoder else [understood(spaces, seeing) for spaces in policy_spaces.values()]
+    leaves = [leaf for spaces in seen for leaf in Frontend(spaces.leaves, seeing, None).leaves]
     images, screens = any(leaf.axes for leaf in leaves), any(leaf.is_screen for leaf in leaves)
     costly = images or bool(given.get("frozen_encoder"))
-    discrete, continuous = bool(spaces.actions.sizes), bool(spaces.actions.continuous)
+    discrete = any(spaces.actions.sizes for spaces in policy_spaces.values())
+    unbounded = any(spaces.actions.unbounded for spaces in policy_spaces.values())
+    continuous = any(spaces.actions.continuous for spaces in policy_spaces.values())
     is_atari = atari.is_atari(given["env"])
-    task = Task(images, screens or not leaves, discrete, continuous, is_atari, spaces.actions.unbounded)
+    task = Task(images, screens or not leaves, discrete, continuous, is_atari, unbounded)
     defaults = registry.defaults(algorithm, task)
     defaults |= algorithm.feed.default_options(defaults | given)
     if given.get("env_backend") == "process" and not given.get("env_workers"):  # each env is a process
@@ -61,7 +62,7 @@ def resolve(
     cpus = max(1, hardware.cpus() // (local_ranks or options["learners"]))
     chosen = {name: options[name] for name in (*algorithm.default_options(task), *given)}
     native = not costly and device.type == "cpu" and fast.is_for_the_kernels(algorithm, options)
-    layout = _layout(options, chosen, cpus, costly, native)
+    layout = _layout(options, chosen, cpus, costly, native, is_game(policy_spaces))
     options |= {name: value for name, value in layout.items() if name not in chosen}
     if options["precision"] == "auto":
         # Small batches gain nothing, and a Gaussian with a narrow spread needs the digits.
@@ -77,27 +78,42 @@ def resolve(
             raise UsageError("with --actors 0 the learner steps the envs itself: use `train`, or give --actors.")
         options["bind"] = options["bind"] or DEFAULT_BIND
     config = Config.of(options)
-    loading.refuse(registry.problems(config, task))
+    loading.refuse([*registry.problems(config, task), *probing.problems(config, policy_spaces)])
     if algorithm.head is not None:  # a saved config has only its name
         config = Config.of(options | {"distribution": algorithm.head})
-    require_separate_copies(config.env, config.actor.envs_per_actor)
-    if (scored := config.for_evaluation().env).env is not config.env.env or config.evaluation.eval_env_kwargs:
-        if difference := probe(on_host(scored), config.run.seed % 2**30).differs_from(spaces):
-            raise UsageError(f"the env of evaluations has {difference}. It needs the spaces of the training env.")
-        require_separate_copies(scored, config.evaluation.eval_envs if config.actor.envs_per_actor > 1 else 1)
+    _check_envs(config, policy_spaces)
     if config.compute.cuda_graphs and device.type != "cuda":
         log.warning("--cuda-graphs will have no effect without a CUDA device")
     for notice in (*registry.notices(config, defaults), *combinations.notices(config, defaults, task.atari)):
         log.warning(notice)
-    return config, {POLICY: spaces}
+    return config, policy_spaces
 
 
-def _probe_tensor_env(given: dict[str, Any], device: torch.device) -> tuple[Spaces, dict[str, Any]]:
-    """Returns the spaces, and the options with those that follow from the envs that have now been made."""
+def _check_envs(config: Config, policy_spaces: Mapping[str, Spaces]) -> None:
+    scored = config.for_evaluation().env
+    scored_differs = scored.env is not config.env.env or config.evaluation.eval_env_kwargs
+    if is_game(policy_spaces):
+        if scored_differs:
+            probing.require_playable(scored, config.game, policy_spaces)
+        return
+    require_separate_copies(config.env, config.actor.envs_per_actor)
+    if scored_differs:
+        if difference := probe(on_host(scored), config.run.seed % 2**30).differs_from(policy_spaces[POLICY]):
+            raise UsageError(f"the env of evaluations has {difference}. It needs the spaces of the training env.")
+        require_separate_copies(scored, config.evaluation.eval_envs if config.actor.envs_per_actor > 1 else 1)
+
+
+def _probe(given: dict[str, Any], device: torch.device) -> tuple[dict[str, Spaces], dict[str, Any]]:
+    """Returns each policy's spaces, and the options with those that follow from the envs that have now been made."""
+    if given.get("env_backend") != "tensor":
+        offered = {"device": str(device)} if given.get("actors") == 0 else {}
+        seed = given.get("seed", 0) % 2**30
+        return probing.probe(section(EnvConfig, given), section(GameConfig, given), seed, offered), given
     config = registry.provisional(given)
     loading.refuse(list(combinations.problems(config)))
     spaces = opening.probe(config, device)
-    return spaces, {"envs_per_actor": config.actor.envs_per_actor, "critic_only": privileged_keys(spaces)} | given
+    found = {"envs_per_actor": config.actor.envs_per_actor, "critic_only": privileged_keys(spaces)}
+    return {POLICY: spaces}, found | given
 
 
 def anchored(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -106,6 +122,10 @@ def anchored(given: Mapping[str, Any]) -> dict[str, Any]:
     for name in ("frozen_encoder", "warm_start", "key"):
         if isinstance(value := options.get(name), str) and (os.path.exists(value) or not re.search("[:<]", value)):
             options[name] = os.path.abspath(Path(value).expanduser())
+    if opponents := options.get("opponents"):
+        options["opponents"] = tuple(
+            os.path.abspath(Path(each).expanduser()) if is_run(each) else each for each in opponents
+        )
     for name in ("algo", "optimiser"):
         if isinstance(value := options.get(name), str) and value.isalnum():
             options[name] = value.lower()
@@ -123,7 +143,7 @@ def _anchor(value: Any) -> Any:
 
 
 def _layout(
-    options: Mapping[str, Any], given: Mapping[str, Any], cpus: int, costly: bool, native: bool
+    options: Mapping[str, Any], given: Mapping[str, Any], cpus: int, costly: bool, native: bool, game: bool
 ) -> dict[str, Any]:
     """Chooses actors, batch and threads for `cpus` cores. `costly` is for a CNN, and `native` for an MLP in C."""
     fixed = options["lag"] != "free"
@@ -131,12 +151,11 @@ def _layout(
     actors = given.get("actors", min(4 if fixed else 8, cpus if costly and cpus <= 2 else max(1, cpus - 1)))
     waiting = options["lag"] == 0 or options["updates_per_step"] >= 1  # actors, for most of the time of an update
     idle = cpus if waiting else cpus - actors * options["actor_threads"]
-    # In torch, a small network is slower on several threads.
     # While the server chooses for one half of an actor's envs, the other half can step.
     halves = options["envs_per_actor"] % 2 == (options["env_workers"] or 0) % 2 == 0
     return {
         "actors": actors,
-        "double_buffer": options["inference"] == "central" and halves,
+        "double_buffer": options["inference"] == "central" and halves and not game,
         "batch_rollouts": max(1, actors) if fixed else 1,
-        "threads": max(1, min(idle, 16)) if costly or native else 1,
+        "threads": max(1, min(idle, 16)) if costly or native else 1,  # in torch, a small network is slower on several
     }

@@ -15,22 +15,24 @@ import torch
 
 from actorlearner import hardware, processes
 from actorlearner.actor import Actor
-from actorlearner.collector import ActorIdentity
+from actorlearner.collector import ActorIdentity, Collecting
 from actorlearner.config.schema import plain
 from actorlearner.envs.goals import with_outcomes
 from actorlearner.envs.stalls import InlineGuard
 from actorlearner.errors import UsageError
+from actorlearner.games.collecting import GameCollector
 from actorlearner.inference.client import without_networks
-from actorlearner.inference.local import collector_for
+from actorlearner.inference.local import PolicyGroup, collector_for
 from actorlearner.inference.server import InferenceServer
 from actorlearner.launch.local.children import start_actor
 from actorlearner.launch.local.supervisor import Supervisor
 from actorlearner.launch.plan import Plan
 from actorlearner.policy.weights import fixed_weights
+from actorlearner.runs.league import League
 from actorlearner.runs.profiles import Profile
 from actorlearner.runs.progress import Progress
 from actorlearner.sources import Actors, Inline, Relay, Source
-from actorlearner.spaces import Spaces
+from actorlearner.spaces import Spaces, is_game
 from actorlearner.trainer import Trainers
 from actorlearner.transport import keys, sockets
 from actorlearner.transport.members import START_SECONDS, Terms
@@ -89,11 +91,13 @@ class SourceFactory:
         on_change: Callable[[list[int]], None],
         progress: Progress,
         make_guard: Callable[[], InlineGuard],
+        league: League | None,
     ) -> Source:
         """Starts the actors or the inline envs. `on_change` is told the local actors' process ids."""
         config, source = self._plan.config, Source()
         self._version = progress.version
         self._env_calls = progress.env_calls
+        self._opponents = league.opponents if league else dict
         if self._listener:
             source = self._actors(self._listener, profile, on_change)
         elif self._has_own:
@@ -104,6 +108,7 @@ class SourceFactory:
                 torch.set_rng_state(drawn)
             source = self._inline(identity, self._stack.enter_context(closing(make_guard())))
         source.call_envs(self._env_calls)
+        source.opponents = self._opponents
         if config.cluster.rank_data == "own" or self._group.size == 1:
             return source
         return Relay(source, config, bool(self._trainers.first.policy.state_size), self._group)
@@ -113,10 +118,15 @@ class SourceFactory:
             guard.beat()
             self._group.beat()
 
-        config, policy = self._plan.config, self._trainers.first.policy
+        config, policies = self._plan.config, self._trainers.policies
+        collector: Collecting
         with guard.watching(max(config.actor.actor_timeout, START_SECONDS)):
-            collector = self._stack.enter_context(closing(collector_for(policy, config, identity, beat)))
-        return Inline(collector, self._trainers.policies.values(), config, self._group, guard)
+            if is_game(self._plan.policy_spaces):
+                collector = GameCollector(config, identity, PolicyGroup(policies, config), beat)
+            else:
+                collector = collector_for(self._trainers.first.policy, config, identity, beat)
+            self._stack.callback(collector.close)
+        return Inline(collector, policies.values(), config, self._group, guard)
 
     def _actors(
         self, listener: sockets.Listener, profile: Path | None, on_change: Callable[[list[int]], None]
@@ -129,6 +139,12 @@ class SourceFactory:
                 name: {"blueprint": policy.blueprint.describe(), "fixed": fixed_weights(policy).snapshot()()}
                 for name, policy in trainers.policies.items()
             },
+            # So that an actor sees from the start what another run's network would have it import.
+            "opponents": [
+                each.get("blueprint")
+                for told in self._opponents().values()
+                for each in (told["policies"] or {}).values()
+            ],
             "precision": trainers.first.precision,
             "rank": rank,
             "prefix": prefix,
@@ -148,7 +164,7 @@ class SourceFactory:
             self._local,
             server,
         )
-        first = Snapshot(self._version, trainers.weights.snapshot(), self._env_calls)
+        first = Snapshot(self._version, trainers.weights.snapshot(), self._env_calls, self._opponents())
         queuer = Queuer(
             listener, config.actor, terms, first, Profile(profile, f"{prefix}queuer", config.run, self._version)
         )

@@ -78,7 +78,8 @@ class Policy(nn.Module):
         """Returns the policy as a checkpoint holds it."""
         return {"blueprint": self.blueprint.describe(), "weights": dict(self.state_dict()), "duelling": self.duelling}
 
-    def rollout_spec(self, length: int, width: int) -> RolloutSpec:
+    def rollout_spec(self, length: int, envs: int) -> RolloutSpec:
+        width = envs * self.spaces.seats
         return RolloutSpec(length, width, self.leaves + self.spaces.mask_leaves, self.spaces.actions, self.state_size)
 
     def forward(

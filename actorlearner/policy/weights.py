@@ -116,3 +116,8 @@ def synced_weights(policy: Policy, precision: torch.dtype | None = None, cast: b
 def fixed_weights(policy: Policy) -> Weights:
     """Returns the front end with any frozen encoder, which goes to each actor once."""
     return Weights(policy.frontend.modules())
+
+
+def whole_weights(policy: Policy) -> Weights:
+    """Returns all that a plain policy holds, for one that is sent once and never changes."""
+    return Weights(policy.modules())

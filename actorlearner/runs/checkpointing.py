@@ -6,6 +6,7 @@ from typing import Any
 
 from actorlearner.runs import checkpoints
 from actorlearner.runs.hooks import Hook
+from actorlearner.runs.league import League
 from actorlearner.runs.progress import Progress
 from actorlearner.runs.reporting import Reporter
 from actorlearner.runs.writer import RunWriter
@@ -15,10 +16,11 @@ from actorlearner.trainer import Trainers
 class Checkpointer:
     """Saves the run as it is. Only rank 0 has a `writer`."""
 
-    def __init__(self, progress: Progress, trainers: Trainers, writer: RunWriter | None) -> None:
+    def __init__(self, progress: Progress, trainers: Trainers, writer: RunWriter | None, league: League | None) -> None:
         self._progress = progress
         self._trainers = trainers
         self._writer = writer
+        self._league = league
         self.saved_at = time.monotonic()
         self.saved_steps = progress.env_steps
 
@@ -46,7 +48,8 @@ class Checkpointer:
         return epoch is not None and self._progress.env_steps // epoch > self.saved_steps // epoch
 
     def state(self) -> dict[str, Any]:
-        return {"run": self._progress.state(), "policies": self._trainers.state_dict()}
+        league = {"league": self._league.state_dict()} if self._league else {}
+        return {"run": self._progress.state(), "policies": self._trainers.state_dict(), **league}
 
     def light_state(self) -> dict[str, Any]:
         """Returns the state without the replay buffer, which is too large to copy often."""

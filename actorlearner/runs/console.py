@@ -80,6 +80,7 @@ class Display:
             self._return = number(figures["episode/return"], 1 if abs(figures["episode/return"]) >= 10 else 2)
         per_step = f"reward/step {number(figures['reward/mean'])}" if "reward/mean" in figures else "return -"
         score = per_step if self._return == "-" else f"return {self._return}"
+        score = standing(figures) or score
         left = [max(0, self._steps - done) / rate] if rate else []
         left += [max(0, self._max_seconds - figures["seconds"])] if self._max_seconds else []
         eta = timedelta(seconds=round(min(*left, 1e9))) if left else "-"
@@ -96,6 +97,15 @@ class Display:
     def close(self) -> None:
         if self._live:
             self._live.stop()
+
+
+def standing(figures: Mapping[str, float]) -> str:
+    """Describes how a policy does against its opponents, if it has any. In self-play its return is about even."""
+    parts = [f"rating {figures['league/rating']:.0f}"] if "league/rating" in figures else []
+    for name, rate in figures.items():
+        if name.startswith("league/win_rate/"):
+            parts.append(f"wins {rate:.0%} against {name.removeprefix('league/win_rate/')}")
+    return ", ".join(parts)
 
 
 def number(value: float, decimals: int = 2) -> str:

@@ -3,6 +3,7 @@
 from typing import Any, Protocol
 
 from actorlearner.runs.hooks import Hook
+from actorlearner.runs.league import League
 from actorlearner.runs.period import Period, merged
 from actorlearner.runs.progress import Progress
 from actorlearner.runs.writer import RunWriter
@@ -27,7 +28,14 @@ class Reporter(Hook):
 
     key = "report"
 
-    def __init__(self, progress: Progress, trainers: Trainers, source: Traffic, writer: RunWriter | None) -> None:
+    def __init__(
+        self,
+        progress: Progress,
+        trainers: Trainers,
+        source: Traffic,
+        writer: RunWriter | None,
+        league: League | None = None,
+    ) -> None:
         self.env_steps = progress.env_steps  # at the last report
         self.row: dict[str, float] = {}  # the last that was written
         self.pending: dict[str, float] = {}  # figures for the next row
@@ -37,6 +45,7 @@ class Reporter(Hook):
         self._trainers = trainers
         self._source = source
         self._writer = writer
+        self._league = league
         self._period = Period()
         self._last: float | None = None
 
@@ -89,6 +98,7 @@ class Reporter(Hook):
             "steps_per_second": (progress.env_steps - self.env_steps) / max(seconds, 1e-9),
             "updates": trainers.updates(progress.version),
             **progress.episodes.take(),
+            **(self._league.figures() if self._league else {}),
             **merged([metrics for metrics, _ in ranks]),
             **self.pending,
             "actor_restarts": progress.rollouts.total()["restarts"],

@@ -37,7 +37,7 @@ class RunWriter:
         folder.begin(mode, toml.dumps(self._options), step, fingerprints(config.options()))
         self.saver = Saver(folder, run, checkpoint and checkpoint.get("kept"))
         if not config.evaluation.eval_every:
-            self.saver.judge_by(None)
+            self.saver.judge_by("league" if config.game.has_opponents else None)
         scored = config.for_evaluation()
         self._judge = json.dumps(plain([scored.env.env, scored.env.env_kwargs, config.evaluation.eval_stochastic]))
         self._row: dict[str, float] = {}  # reported, and not written yet

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from copy import copy
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import gymnasium as gym
@@ -14,31 +15,54 @@ from actorlearner.spaces.kinds import understand
 from actorlearner.spaces.observations import MASK, Leaf, leaves_of
 
 MaskSource = Literal["observation", "info", "method"] | None
+STATE = "global_state"  # the key of what a central critic sees
+
+
+@dataclass(frozen=True)
+class Role:
+    """Says what a policy plays in a game."""
+
+    agents: tuple[str, ...]  # those that the env listed
+    seats: int  # the most that are alive at once in one env
+    state: gym.Space | None = None  # for a central critic
+
+    def __str__(self) -> str:
+        return ", ".join(self.agents[:6]) + f" and {len(self.agents) - 6} more" * (len(self.agents) > 6)
 
 
 class Spaces:
     """Holds what an env's back end gives and takes.
 
     `frames` says how many frames the back end itself stacks, and `max_entities` how far a Sequence is padded.
+    In a game these are the spaces of one policy's agents, and have a `role`.
     """
 
     def __init__(
-        self, observation: gym.Space, action: gym.Space, mask: MaskSource = None, frames: int = 1, max_entities: int = 1
+        self,
+        observation: gym.Space,
+        action: gym.Space,
+        mask: MaskSource = None,
+        frames: int = 1,
+        max_entities: int = 1,
+        role: Role | None = None,
     ) -> None:
         self.observation_space = observation
         self.action_space = action
         self.frames = frames
         self.max_entities = max_entities
+        self.role = role
+        self.seats = role.seats if role else 1
         self.actions = Actions(action)
         in_observation = isinstance(observation, gym.spaces.Dict) and MASK in observation.spaces
         self.mask: MaskSource = "observation" if in_observation else mask
         leaves, self.left_out = leaves_of(observation, max_entities)
-        self.leaves = understand(leaves, frames, RULES, {})
+        self.state_leaves = _state_leaves(role.state, leaves, max_entities) if role and role.state is not None else []
+        self.leaves = understand(leaves + self.state_leaves, frames, RULES, {})
         if self.mask and not self.actions.sizes:
             raise UsageError(f"the env gives an action mask, but its action space {action} has no discrete part.")
 
     def with_mask(self, mask: MaskSource) -> "Spaces":
-        return Spaces(self.observation_space, self.action_space, mask, self.frames, self.max_entities)
+        return Spaces(self.observation_space, self.action_space, mask, self.frames, self.max_entities, self.role)
 
     def understood(self, rules: int, kinds: Mapping[str, Any]) -> Self:
         """Returns the spaces as they are understood by other `rules`, or with the user's choice of `kinds`."""
@@ -58,29 +82,56 @@ class Spaces:
 
     def describe(self) -> dict[str, Any]:
         """Returns plain data for checkpoints and the wire. Equal spaces have equal descriptions."""
-        return {
+        described: dict[str, Any] = {
             "observation": describe(self.observation_space),
             "action": describe(self.action_space, declared=True),
             "mask": self.mask,
             "frames": self.frames,
             "max_entities": self.max_entities,
         }
+        if role := self.role:
+            state = None if role.state is None else describe(role.state)
+            described |= {"agents": list(role.agents), "seats": role.seats, "state": state}
+        return described
 
     @classmethod
     def rebuild(cls, data: Mapping[str, Any]) -> Self:
         storage = data["frames"], data.get("max_entities", 1)
-        return cls(rebuild(data["observation"]), rebuild(data["action"]), data["mask"], *storage)
+        state = data.get("state") and rebuild(data["state"])
+        role = Role(tuple(data["agents"]), data["seats"], state) if "agents" in data else None
+        return cls(rebuild(data["observation"]), rebuild(data["action"]), data["mask"], *storage, role)
 
     def matches(self, description: Mapping[str, Any]) -> bool:
         """Returns whether a description is of the same env. How its observations are stored may differ."""
-        return {**description, "frames": self.frames, "max_entities": self.max_entities} == self.describe()
+        return {**description, **self.storage()} == self.describe() | self.storage()
+
+    def storage(self) -> dict[str, Any]:
+        """Returns the part of a description that says only how much room observations and agents are given."""
+        room = {"agents": list(self.role.agents), "seats": self.seats} if self.role else {}
+        return {"frames": self.frames, "max_entities": self.max_entities, **room}
+
+    def plays_like(self, other: "Spaces") -> bool:
+        """Returns whether one policy could play an agent with either spaces."""
+        ours, theirs = self.describe(), other.describe()
+        return all(ours[side] == theirs[side] for side in ("observation", "action"))
 
     def differs_from(self, other: "Spaces") -> str | None:
         return None if self.matches(other.describe()) else f"{self}, not {other}"
 
     def __str__(self) -> str:
         mask = f" with a mask from its {self.mask}" if self.mask else ""
+        mask += f" and the state {_short(self.role.state)}" if self.role and self.role.state is not None else ""
         return f"observations {_short(self.observation_space)} and actions {_short(self.action_space)}{mask}"
+
+
+def _state_leaves(state: gym.Space, own: list[Leaf], max_entities: int) -> list[Leaf]:
+    if any(leaf.path[:1] == (STATE,) for leaf in own):
+        raise UsageError(f"the observation has a {STATE} already. Use --critic-only {STATE}, not --central-critic.")
+    return [replace(leaf, critic_only=True) for leaf in leaves_of(gym.spaces.Dict({STATE: state}), max_entities)[0]]
+
+
+def is_game(by_policy: Mapping[str, Spaces]) -> bool:
+    return any(spaces.role for spaces in by_policy.values())
 
 
 def describe_all(by_policy: Mapping[str, Spaces]) -> dict[str, Any]:

@@ -160,6 +160,12 @@ class Actions:
                 parts = piece if isinstance(piece, tuple) else [piece]
                 yield from [np.ones((*batch, sum(self.sizes[columns])), bool)] if piece is None else parts
 
+    def random(self, count: int, masks: np.ndarray | None, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        """Draws `count` actions uniformly from the legal ones."""
+        scores = rng.random((count, self.logits)) + (0 if masks is None else masks)
+        discrete = np.array([scores[:, choice].argmax(1) for choice in self.choices]).T
+        return {"discrete": discrete, "continuous": rng.uniform(-1, 1, (count, self.continuous))}
+
     def nothing_legal(self, masks: np.ndarray) -> np.ndarray:
         """Returns [N]: whether some choice has no legal value."""
         return ~np.all([masks[:, choice].any(axis=1) for choice in self.choices], axis=0)

@@ -16,10 +16,13 @@ from actorlearner.config import loading
 from actorlearner.config.schema import OPTIONS, plain
 from actorlearner.errors import UsageError
 from actorlearner.evaluation.score import Score
-from actorlearner.launch.api import Result, load_policy
+from actorlearner.launch.api import Result, load_policy, path_of
+from actorlearner.launch.policies import saved_policies
+from actorlearner.rollout import POLICY
+from actorlearner.runs import checkpoints
 from actorlearner.launch.resolve import anchored
 from actorlearner.policy.policy import Policy
-from actorlearner.tools.evaluate import score_policy
+from actorlearner.tools.evaluate import score_policies
 
 log = logging.getLogger(__name__)
 RunOrPolicy = str | os.PathLike[str] | Result | Policy
@@ -36,37 +39,43 @@ def evaluate(
     *,
     deterministic: bool = True,
     best: bool = False,
+    against: Any = None,
     **options: Any,
 ) -> Score:
     """Plays whole episodes, on the run's evaluation env unless `env` names another, and returns their score.
 
     `env_kwargs` updates those of the run's env. The other `options` are `envs`, `max_episode_steps`, `seed`,
-    `wrappers`, `env_backend` and `sticky_actions`.
+    `wrappers`, `env_backend` and `sticky_actions`. In a game, `against` is the opponent.
     """
     problems: list[str] = []
     table = {keyword: OPTIONS[name] for keyword, name in _KEYWORDS.items()}
     given = loading.parse_all({"env": env, "episodes": episodes, **options}, problems, str, table=table)
     loading.refuse(problems)
     given = {_KEYWORDS[keyword]: value for keyword, value in anchored(given).items()}
-    policy = _policy_of(run_or_policy, best)
-    given |= _env_options(policy.record.options, given) | {"eval_stochastic": not deterministic}
+    if isinstance(run_or_policy, str | os.PathLike | Result):
+        policies = saved_policies(checkpoints.chosen(path_of(run_or_policy), best)[1])
+    else:
+        policies = {POLICY: _copy_of(run_or_policy, best)}
+    given |= _env_options(next(iter(policies.values())).record.options, given) | {"eval_stochastic": not deterministic}
     with _keeping_random_state():
-        return score_policy(policy, given)
+        return score_policies(policies, given, against=against)
 
 
-def export(run_or_policy: RunOrPolicy, path: str | os.PathLike[str], /, *, best: bool = False) -> Path:
+def export(run_or_policy: RunOrPolicy, path: str | os.PathLike[str], /, *, name: str | None = None, best: bool = False) -> Path:
     """Writes a policy as one .onnx or .pt2 file that needs no actorlearner, checks it, and returns its path."""
     from actorlearner.tools.export import writing
 
     path = Path(path).expanduser()
-    log.info(writing.export(_policy_of(run_or_policy, best), path))
+    if isinstance(run_or_policy, str | os.PathLike | Result):
+        policy = load_policy(run_or_policy, name, best=best)
+    else:
+        policy = _copy_of(run_or_policy, best)
+    log.info(writing.export(policy, path))
     return path
 
 
-def _policy_of(run_or_policy: Any, best: bool) -> Policy:
+def _copy_of(run_or_policy: Any, best: bool) -> Policy:
     """Returns a policy on the CPU that is not the caller's own object."""
-    if isinstance(run_or_policy, str | os.PathLike | Result):
-        return load_policy(run_or_policy, best=best)
     if not isinstance(run_or_policy, Policy):
         raise UsageError(
             f"expected a run, a checkpoint or one of our policies, not a {type(run_or_policy).__name__}. "

@@ -15,7 +15,8 @@ from actorlearner.evaluation import screens
 from actorlearner.evaluation.score import Score
 from actorlearner.evaluation.scoring import capped_if_endless, evaluate
 from actorlearner.evaluation.watching import watch
-from actorlearner.launch.policies import saved_policy
+from actorlearner.launch.opponents import to_evaluate
+from actorlearner.launch.policies import saved_policies
 from actorlearner.policy.policy import Policy
 from actorlearner.runs import checkpoints
 
@@ -37,28 +38,34 @@ def checkpoints_of(run: Path, best: bool = False, every: bool = False) -> Iterat
 
 
 def score_checkpoint(
-    checkpoint: Mapping[str, Any], options: Mapping[str, Any], video: Path | None = None, window: str | None = None
-) -> Score:
-    """Plays a checkpoint's policy, with `options` in place of the run's. `window` is the title of one to play in."""
-    may_be_endless = not checkpoint["run"]["episodes"]["count"]
-    return score_policy(saved_policy(checkpoint), options, video, window, may_be_endless)
-
-
-def score_policy(
-    policy: Policy,
+    checkpoint: Mapping[str, Any],
     options: Mapping[str, Any],
     video: Path | None = None,
     window: str | None = None,
+    against: Any = None,
+) -> Score:
+    """Plays a checkpoint's policy, with `options` in place of the run's. `window` is the title of one to play in."""
+    may_be_endless = not checkpoint["run"]["episodes"]["count"]
+    return score_policies(saved_policies(checkpoint), options, video, window, against, may_be_endless)
+
+
+def score_policies(
+    policies: Mapping[str, Policy],
+    options: Mapping[str, Any],
+    video: Path | None = None,
+    window: str | None = None,
+    against: Any = None,
     may_be_endless: bool = False,
 ) -> Score:
-    """Plays a policy as `score_checkpoint` does. `may_be_endless` says that no episode ended in its training."""
-    config = Config.of({**loading.restore(policy.record.options), **options})
+    """Plays policies as `score_checkpoint` does. `may_be_endless` says that no episode ended in training."""
+    config = Config.of({**loading.restore(next(iter(policies.values())).record.options), **options})
     if config.env.env is None:
         raise UsageError("this policy comes from no run, so it needs --env.")
     if not options.keys() & {"env", "env_kwargs"}:
         config = config.for_evaluation()
     with hardware.computing(1), ExitStack() as stack:
         stack.enter_context(exit_as_failure(imports.name_of(config.env.env)))
+        policy = to_evaluate(policies, config.game, against)
         if may_be_endless and "eval_max_episode_steps" not in options:
             config = capped_if_endless(policy, config)
         shown = [stack.enter_context(screens.video(video.expanduser()))] if video else []

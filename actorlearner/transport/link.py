@@ -31,6 +31,8 @@ class Link:
     def __init__(self, address: str, key: Key | None, patient: bool = False) -> None:
         """Connects. A `patient` link does not take silence for the learner's end, which a supervisor watches for."""
         self.env_calls: list[Any] = []  # all that go with the weights that have been taken so far
+        self.opponents: dict[str, dict[str, Any]] = {}  # likewise
+        self._has_opponents: list[str] = []  # those of the newest weights that have arrived
         self._address = address
         self._key = key
         self._patient = patient
@@ -85,6 +87,8 @@ class Link:
                 weights = grant if "weights" in grant else weights
                 if new := grant.get("calls"):
                     self.env_calls += new[len(self.env_calls) - grant["first_call"] :]
+                if told := grant.get("opponents"):
+                    self.opponents = {name: self.opponents.get(name, {}) | told[name] for name in told}
             if self._credits:
                 self._credits -= 1
                 return weights
@@ -130,6 +134,7 @@ class Link:
             case "grant" if message:
                 self._grants.append(message)
                 self._version = message.get("version", self._version)
+                self._has_opponents = list(message.get("opponents", self._has_opponents))
             case "answer" if message:
                 self._answers[message["number"]] = message
             case "again":
@@ -158,6 +163,7 @@ class Link:
     def _send(self, kind: str, compress: bool = False, **fields: Any) -> None:
         header = {"kind": kind, "protocol": wire.PROTOCOL, "run": self._run, "has": self._version}
         header["has_calls"] = len(self.env_calls)
+        header |= {"has_opponents": self._has_opponents} if self._has_opponents else {}
         try:
             self._socket.send_multipart(wire.encode(header | fields, compress), zmq.NOBLOCK, copy=False)
         except zmq.Again:

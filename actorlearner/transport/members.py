@@ -149,6 +149,8 @@ class Members:
             member.has = min(has, member.sent)
         if type(has_calls := message.get("has_calls")) is int:
             member.has_calls = max(0, has_calls)
+        if type(has_opponents := message.get("has_opponents")) is list:
+            member.has_opponents = tuple(name for name in has_opponents if type(name) is str)
         if kind == "rollout":
             self._rollout(member, message)
         elif kind == "request" and member.ready and self._terms.server:
@@ -220,6 +222,11 @@ class Members:
             weights = {"version": snapshot.version, "weights": snapshot.weights()}
             if calls := snapshot.env_calls[member.has_calls :]:
                 weights |= {"calls": calls, "first_call": member.has_calls}
+            if snapshot.opponents:
+                weights["opponents"] = {
+                    name: {"chance": told["chance"]} if name in member.has_opponents else told
+                    for name, told in snapshot.opponents.items()
+                }
             self._ledger.spend(device=time.monotonic() - start)  # a GPU was still at the update
         if not member.credits:
             self._ledger.spend(held=_elapsed(member))

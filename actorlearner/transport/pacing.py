@@ -1,8 +1,8 @@
 """Decides who may act with which weights, and which rollouts make the next batch. Grants go to a callback."""
 
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from actorlearner.config.schema import ActorConfig
@@ -24,6 +24,7 @@ class Member:
     sent: int = -1  # the version of the last weights sent to it
     has: int = -1  # and of the last that it has received
     has_calls: int = 0  # how many of the calls to envs it has confirmed
+    has_opponents: tuple[str, ...] = ()  # those whose weights it has confirmed
     since: float = 0.0  # when it last sent a rollout, or got a credit after having none
 
 
@@ -32,6 +33,8 @@ class Snapshot:
     version: int
     weights: Callable[[], Any]
     env_calls: tuple[Any, ...] = ()  # all of the run's so far
+    # By name, each one's "chance" of a match and its "policies", which an actor is sent only once.
+    opponents: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
 
 # Gives a member credits, and weights unless they are None.

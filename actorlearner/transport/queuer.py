@@ -64,9 +64,12 @@ class Queuer:
             self._wake_writer.send(b"!")
         return batch
 
-    def publish(self, version: int, weights: Callable[[], Any], env_calls: tuple[Any, ...] = ()) -> None:
-        """Queues weights to go out with the next `get`, since each waking of the thread costs turns at the GIL."""
-        self._snapshots.append(Snapshot(version, weights, env_calls))
+    def publish(self, version: int, weights: Callable[[], Any], *notes: Any) -> None:
+        """Queues weights to go out with the next `get`, since each waking of the thread costs turns at the GIL.
+
+        `notes` are the further fields of a `Snapshot`.
+        """
+        self._snapshots.append(Snapshot(version, weights, *notes))
 
     @property
     def actors(self) -> int:

@@ -99,6 +99,13 @@ def _check_notes(rollout: Rollout, spec: RolloutSpec) -> None:
         type(rollout.faults) is list and all(type(fault) is str for fault in rollout.faults),
         "has faults that are no text",
     )
+    kinds = {tuple(map(type, result)) for result in rollout.results}
+    require(
+        type(rollout.results) is list
+        and kinds <= {(str, int, bool)}
+        and all(abs(each[1]) < 2 for each in rollout.results),
+        "has stray results",
+    )
     require(type(episodes) is dict and len(episodes) <= MAX_INFO_KEYS, "has too many info keys")
     if episodes:
         count = len(episodes["return"])
@@ -107,8 +114,10 @@ def _check_notes(rollout: Rollout, spec: RolloutSpec) -> None:
             "has stray episodes",
         )
         for key, values in episodes.items():
-            named = key in ("step", "slot", "return", "length") or key.startswith("info/")
-            require(named and values.shape == (count,) and values.dtype.kind in "if", "has episodes of the wrong shape")
+            named = key in ("step", "slot", "return", "length", "team_return") or key.startswith("info/")
+            require(
+                named and values.shape == (count,) and values.dtype.kind in "if", "has episodes of the wrong shape"
+            )
 
 
 def expect_array(name: str, array: Any, shape: tuple[Any, ...], dtype: Any) -> None:

@@ -144,4 +144,5 @@ def _number(value: Any, name: str) -> Any:
     except (ValueError, TypeError):
         if value is None and name != "reward":
             return False
-        raise EnvFault(f"step must return one number as its {name}, not {value!r}.") from None
+        hint = " If those are several agents', add --tuple-agents." * isinstance(value, list | tuple)
+        raise EnvFault(f"step must return one number as its {name}, not {value!r}.{hint}") from None

@@ -4,7 +4,7 @@ import io
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -16,6 +16,7 @@ from actorlearner.evaluation import scoring
 from actorlearner.evaluation.score import Score
 from actorlearner.launch.local import PRELOAD
 from actorlearner.launch.local.children import start_child
+from actorlearner.launch.opponents import to_evaluate
 from actorlearner.launch.plan import Plan
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.policy import Policy
@@ -33,10 +34,15 @@ class Evaluator:
     """Runs one evaluation at a time. A thread starts and watches its child, so the learner only copies its weights."""
 
     def __init__(
-        self, plan: Plan, policy: Policy, writer: RunWriter, signal: Callable[[], int], episodes: Episodes
+        self,
+        plan: Plan,
+        policies: Mapping[str, Policy],
+        writer: RunWriter,
+        signal: Callable[[], int],
+        episodes: Episodes,
     ) -> None:
         self._plan = replace(plan, config=plan.config.for_evaluation(), checkpoint=None)
-        self._policy = policy
+        self._policies = policies
         self._writer = writer
         self._signal = signal
         self._episodes = episodes
@@ -109,9 +115,9 @@ class Evaluator:
 
     def _start(self, name: str, step: int, episodes: int, seeds: int) -> None:
         config = replace(self._plan.config, evaluation=replace(self._settings, eval_episodes=episodes))
-        weights = copied(self._policy.state_dict())
+        copies = {name: (policy.blueprint, copied(policy.state_dict())) for name, policy in self._policies.items()}
         ended = self._episodes.count > 0
-        work = partial(_score, replace(self._plan, config=config), self._policy.blueprint, weights, seeds, ended)
+        work = partial(_score, replace(self._plan, config=config), copies, seeds, ended)
         self._step = step
         self._thread = threading.Thread(target=self._supervise, args=(name, work), name=name)
         self._cancelled.clear()
@@ -150,13 +156,12 @@ class Evaluator:
 
 
 def _figures(kind: str, score: Score, **more: float) -> dict[str, float]:
-    figures = {"return": score.mean_return or 0.0, **score.success(), **more}
+    figures = {"return": score.mean_return or 0.0, **score.success(), **score.rates(), **more}
+    figures |= {f"return/{name}": mean for name, mean in score.policy_returns.items()}
     return {f"{kind}/{name}": value for name, value in figures.items()}
 
 
-def _score(
-    plan: Plan, blueprint: Blueprint, weights: dict[str, Any], seeds: int, ended: bool, pipe: Connection
-) -> None:
+def _score(plan: Plan, copies: Mapping[str, tuple[Blueprint, Any]], seeds: int, ended: bool, pipe: Connection) -> None:
     """Sends the score and then the video. `ended` says whether any episode has ended in training."""
     config = plan.config
     beaten = 0.0
@@ -169,8 +174,11 @@ def _score(
 
     beat()
     with hardware.computing(config.actor.actor_threads):
-        policy = Policy(blueprint).to(hardware.device(config.actor.actor_device, "--actor-device"))
-        policy.load_state_dict(weights)
+        device = hardware.device(config.actor.actor_device, "--actor-device")
+        policies = {name: Policy(blueprint).to(device) for name, (blueprint, _) in copies.items()}
+        for name, (_, weights) in copies.items():
+            policies[name].load_state_dict(weights)
+        policy = to_evaluate(policies, config.game)
         config = config if ended else scoring.capped_if_endless(policy, config, seeds, beat)
         pipe.send(scoring.evaluate(policy, config, seeds, beat))
         if config.evaluation.eval_video:

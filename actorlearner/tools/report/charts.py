@@ -122,10 +122,18 @@ def sections(groups: Sequence[RunGroup]) -> dict[str, list[Chart]]:
         speed.append(Chart("Share of the time", _BOTTLENECK, measured))
     learner = "gradient_norm", "explained", "mean_q", "entropy", "temperature"
     return {
+        "League": [
+            chart
+            for key in sorted(keys, key=lambda key: key != "league/rating")
+            if key.startswith(("league/rating", "league/win_rate/"))
+            for chart in of_each_env(
+                legible(key.removeprefix("league/").replace("_rate/", " rate against ")), key, False
+            )
+        ],
         "Return": list(of_each_env("Return", "episode/return", always=True)),
         "Evaluation": [*of_each_env("Evaluation", "eval/return", always=False), *starting("eval/success_rate")],
         "Speed": speed,
         "Losses": starting("loss/"),
         "Learning": starting(*(f"learner/{name}" for name in learner), "ppo/approx", "ppo/clip"),
-        "Episodes": starting("episode/length", "info/"),
+        "Episodes": starting("episode/return/", "episode/team_return", "episode/length", "info/"),
     }

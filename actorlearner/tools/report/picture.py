@@ -13,15 +13,15 @@ from actorlearner.tools.report import charts, tables
 from actorlearner.tools.report.groups import RunGroup, counted, differing
 
 _MOST_GROUPS = 40  # in the legend; after that the line styles come round again
-_MOST_CHARTS = {"Return": 16, "Evaluation": 16, "Speed": 3, "Losses": 6, "Episodes": 6}
+_MOST_CHARTS = {"League": 8, "Return": 16, "Evaluation": 16, "Speed": 3, "Losses": 6, "Episodes": 6}
 _CHART = 2.9  # heights in inches
 _LINE = 0.18
 
 
 def render(groups: Sequence[RunGroup]) -> bytes:
     sections = charts.sections(groups)
-    returns, evaluations, *others = (sections[heading][:most] for heading, most in _MOST_CHARTS.items())
-    wide = returns + evaluations
+    league, returns, evaluations, *others = (sections[heading][:most] for heading, most in _MOST_CHARTS.items())
+    wide = league + returns + evaluations
     rest = [chart for section in others for chart in section]
     notes = [f"{counted(groups)}.", charts.BANDS * any(len(group.runs) > 1 for group in groups)]
     if len(groups) > _MOST_GROUPS or any(sections[heading][most:] for heading, most in _MOST_CHARTS.items()):

@@ -1,0 +1,220 @@
+"""Hides the rules of PettingZoo's two APIs behind one: each step gives a list of events."""
+
+import logging
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
+from copy import deepcopy
+from enum import Enum
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+from actorlearner.envs.make import EnvMaker
+from actorlearner.errors import EnvFault, UsageError
+from actorlearner.games.tuples import TupleAsParallel
+from actorlearner.spaces.conversion import as_array
+
+log = logging.getLogger(__name__)
+
+
+class Status(Enum):
+    MOVES = "is to move"
+    TERMINATED = "terminated"
+    TRUNCATED = "truncated"
+
+
+class Event(NamedTuple):
+    """Says that an agent is to move or has ended, and what it was paid since its last move."""
+
+    agent: Hashable
+    status: Status
+    reward: float
+    info: Mapping[Any, Any]
+    observation: Any = None  # good until the next step; None after a termination
+    state: Any = None  # the whole game's, if `with_state` is set
+
+
+class Game(ABC):
+    """Steps one env. Its episode is over when no event asks for a move."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        self.with_state = False
+        self._alive: dict[Hashable, None] = {}  # the agents that have been asked to move, and have not ended
+
+    @abstractmethod
+    def reset(self, seed: int | None) -> list[Event]: ...
+
+    @abstractmethod
+    def step(self, actions: dict[Hashable, Any]) -> list[Event]:
+        """Takes an action for each agent that was asked to move."""
+
+    @abstractmethod
+    def infos(self) -> Mapping[Hashable, Any]:
+        """Returns the newest info of each agent that has one."""
+
+    @abstractmethod
+    def _observations(self) -> Mapping[Hashable, Any]:
+        """Returns what each living agent sees now."""
+
+    @property
+    def is_open_ended(self) -> bool:
+        return not getattr(self.env, "possible_agents", None)
+
+    def agents(self) -> list[Hashable]:
+        """Returns all agents that may play or, if the env does not list them, those that play now."""
+        return list(self.env.agents if self.is_open_ended else self.env.possible_agents)
+
+    def state_space(self) -> gym.Space:
+        """Describes what a central critic sees. The env must have been reset."""
+        if self._state != self._joined_observations:
+            state, declared = self._state(), getattr(self.env, "state_space", None)
+            is_nested = isinstance(state, Mapping | tuple)
+            if isinstance(declared, gym.Space) and (is_nested or declared.shape == np.shape(state)):
+                return declared
+            if is_nested:
+                raise UsageError("--central-critic: the env's state() is nested, so the env needs a `state_space`.")
+            return gym.spaces.Box(-np.inf, np.inf, np.shape(state), np.float32)
+        if self.is_open_ended or not all(self.env.observation_space(each).is_np_flattenable for each in self.agents()):
+            raise UsageError(
+                "--central-critic needs the env's state(), or else `possible_agents` with observations of a fixed size."
+            )
+        return gym.spaces.Box(-np.inf, np.inf, (sum(len(blank) for _, blank in self._layout.values()),), np.float32)
+
+    @cached_property
+    def _state(self) -> Callable[[], Any]:
+        # Many envs, some of PettingZoo's own among them, keep a variable under this name.
+        if callable(getattr(getattr(self.env, "unwrapped", self.env), "state", None)):
+            with suppress(NotImplementedError):
+                self.env.state()
+                return self.env.state
+        return self._joined_observations
+
+    @cached_property
+    def _layout(self) -> dict[Hashable, tuple[gym.Space, np.ndarray]]:
+        spaces = {agent: self.env.observation_space(agent) for agent in self.agents()}
+        return {agent: (space, np.zeros(gym.spaces.flatdim(space))) for agent, space in spaces.items()}
+
+    def _joined_observations(self) -> np.ndarray:
+        seen = self._observations()
+        parts: list[Any] = [
+            gym.spaces.flatten(space, seen[agent]) if agent in seen else blank
+            for agent, (space, blank) in self._layout.items()
+        ]
+        return np.concatenate(parts, dtype=np.float32)
+
+
+class ParallelGame(Game):
+    """Adapts a `ParallelEnv`, in which all living agents move at once."""
+
+    _warned = False
+
+    def reset(self, seed: int | None) -> list[Event]:
+        result = self.env.reset(seed=seed)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Mapping)):
+            raise EnvFault("reset must return (observations, infos), each a dict by agent.")
+        self._alive = {}
+        return self._events(result[0], {}, {}, {}, result[1] or {})
+
+    def step(self, actions: dict[Hashable, Any]) -> list[Event]:
+        result = self.env.step(actions)
+        if not (isinstance(result, tuple) and len(result) == 5 and all(hasattr(part, "get") for part in result)):
+            raise EnvFault("step must return five dicts: observations, rewards, terminations, truncations and infos.")
+        return self._events(*result)
+
+    def infos(self) -> Mapping[Hashable, Any]:
+        return self._infos
+
+    def _observations(self) -> Mapping[Hashable, Any]:
+        return self._seen
+
+    def _events(self, observations: Any, rewards: Any, terminated: Any, truncated: Any, infos: Any) -> list[Event]:
+        """Lists the agents that have ended first, so that others can have their slots."""
+        self._seen = observations
+        self._infos = infos
+        before = self._alive
+        self._alive = dict.fromkeys(
+            agent for agent in self.env.agents if not (terminated.get(agent) or truncated.get(agent))
+        )
+        statuses = {
+            agent: Status.TRUNCATED if truncated.get(agent) and not terminated.get(agent) else Status.TERMINATED
+            for agent in before
+            if agent not in self._alive
+        } | dict.fromkeys(self._alive, Status.MOVES)
+        state = self._state() if self.with_state and (self._alive or Status.TRUNCATED in statuses.values()) else None
+        events = []
+        for agent, status in statuses.items():
+            if status is not Status.TERMINATED and agent not in observations:
+                raise EnvFault(f"{agent} {status.value}, but has no observation.")
+            reward = _reward(rewards.get(agent, 0.0), agent)
+            events.append(Event(agent, status, reward, infos.get(agent) or {}, observations.get(agent), state))
+        if len(rewards) > len(statuses) and not ParallelGame._warned:
+            for agent in [agent for agent in rewards if agent not in statuses and rewards[agent]][:1]:
+                ParallelGame._warned = True
+                log.warning(f"{agent} was paid while it was not playing. Such rewards are ignored")
+        return events
+
+
+class TurnGame(Game):
+    """Adapts an `AECEnv`, in which one agent moves at a time, in any order."""
+
+    def reset(self, seed: int | None) -> list[Event]:
+        self.env.reset(seed=seed)
+        self._alive = {}
+        return self._events()
+
+    def step(self, actions: dict[Hashable, Any]) -> list[Event]:
+        self.env.step(*actions.values())
+        return self._events()
+
+    def infos(self) -> Mapping[Hashable, Any]:
+        return self.env.infos
+
+    def _observations(self) -> Mapping[Hashable, Any]:
+        return {agent: self.env.observe(agent) for agent in self.env.agents}
+
+    def _events(self) -> list[Event]:
+        """Gives each agent that has ended its empty last step, until one is to move."""
+        env, events = self.env, list[Event]()
+        while env.agents:
+            agent = env.agent_selection
+            _, paid, terminated, truncated, info = env.last(False)
+            reward, info = _reward(paid, agent), info or {}
+            if not (terminated or truncated):
+                self._alive[agent] = None
+                state = self._state() if self.with_state else None
+                return [*events, Event(agent, Status.MOVES, reward, info, env.observe(agent), state)]
+            if any(event.agent == agent for event in events):
+                raise EnvFault(f"{agent} has ended, and stays in `agents`. For such an agent, call _was_dead_step.")
+            if terminated:
+                events.append(Event(agent, Status.TERMINATED, reward, dict(info)))
+            else:
+                seen = deepcopy((env.observe(agent), self._state() if self.with_state else None))
+                events.append(Event(agent, Status.TRUNCATED, reward, dict(info), *seen))
+            self._alive.pop(agent, None)
+            env.step(None)
+        for agent in self._alive:
+            raise EnvFault(
+                f"{agent} left `agents` without the last turn in which it is told its reward. Set its termination, "
+                "and let _was_dead_step remove it."
+            )
+        return events
+
+
+def open_game(maker: EnvMaker, tuple_agents: bool) -> Game:
+    env = TupleAsParallel(maker.one()) if tuple_agents else maker.game()
+    return TurnGame(env) if hasattr(type(env), "agent_iter") else ParallelGame(env)
+
+
+def _reward(value: Any, agent: Hashable) -> float:
+    try:
+        reward = float(value if isinstance(value, int | float | np.number) else as_array(value).item())
+    except (ValueError, TypeError):
+        reward = math.nan
+    if not math.isfinite(reward):
+        raise EnvFault(f"the reward of {agent} must be one finite number, not {value!r}.")
+    return reward

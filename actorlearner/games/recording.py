@@ -1,0 +1,145 @@
+"""Writes the moves of a policy that learns into rollouts."""
+
+from heapq import heapify
+from typing import Any
+
+import numpy as np
+
+from actorlearner.acting import Acting
+from actorlearner.envs.adapters.infos import numbers_in
+from actorlearner.games.adapters import Event, Status
+from actorlearner.games.players import Agent, ObservationRows, PolicyPlayer
+from actorlearner.rollout import Rollout, RolloutSpec, join
+from actorlearner.spaces import Spaces
+from actorlearner.spaces.observations import MASK
+
+
+class RecordingPlayer(PolicyPlayer):
+    """Gives each slot a column, in which its moves follow each other without gaps.
+
+    A step runs from an agent's move to its next one, or to its end. A rollout ends when some column is full. The
+    others are then padded with invalid rows, and a move whose outcome is still open starts the next rollout's column.
+    """
+
+    def __init__(self, name: str, spaces: Spaces, acting: Acting, spec: RolloutSpec, slots: np.ndarray, seed: int):
+        super().__init__(spaces, acting, spec.width)
+        self.name = name
+        self.episodes: list[dict[str, float]] = []  # of this rollout
+        self._spec = spec
+        self._learners_slots = slots
+        self._first_steps = np.full(spec.width, seed << 32)
+        self._truncated = ObservationRows(spaces, spec.width)
+        self._rows = [0] * spec.width  # the finished steps of each column, and so the row of its present move
+        self._states = np.zeros((spec.width, spec.state_size), np.float32)  # that meet the observation in that row
+        self._rollout = self._blank()
+
+    @property
+    def longest(self) -> int:
+        return max(self._rows)
+
+    @property
+    def is_full(self) -> bool:
+        return any(self._rows[agent.slot] == self._spec.length for agent in self._movers)
+
+    def ask(self, agent: Agent, event: Event) -> None:
+        if agent.moves:
+            self._finish_step(agent.slot, event)
+        super().ask(agent, event)
+
+    def release(self, agent: Agent, event: Event) -> None:
+        if agent.moves:
+            self._finish_step(agent.slot, event)
+            self._states[agent.slot] = 0
+            ends = self._rollout.terminated if event.status is Status.TERMINATED else self._rollout.truncated
+            ends[self._rows[agent.slot] - 1, agent.slot] = True
+            if event.status is Status.TRUNCATED:
+                self._truncated.add(agent, event)
+        step = self._rows[agent.slot] - 1 if agent.moves else 0
+        episode = {"step": step, "slot": agent.env, "return": agent.total, "length": agent.moves}
+        self.episodes.append(episode | numbers_in(event.info, "info/"))
+        super().release(agent, event)
+
+    def prepare(self) -> None:
+        if self._truncated.agents:  # first, since new agents may have taken their slots
+            agents, raw = self._truncated.take(final=True)
+            slots = np.array([agent.slot for agent in agents])
+            final = {key: array.copy() for key, array in self.acting.prepare_final(raw, slots).items()}
+            index = np.stack([np.take(self._rows, slots) - 1, slots], 1)
+            self._finals.append((final, self.acting.state()[slots], index))
+        if self._asked.agents:
+            super().prepare()
+            place = self._place()
+            for key, array in self._rollout.obs.items():
+                array[place] = self._obs[key]
+            if self._spec.state_size:
+                self._states[self._slots] = self.acting.state()[self._slots]
+
+    def move(self) -> None:
+        if self._movers:
+            place = self._place()
+            super().move()
+            self._rollout.log_prob[place] = self.acting.log_probs()
+            for name, array in self._actions.items():
+                self._rollout.actions[name][place] = array
+
+    def finish(self, version: int) -> Rollout:
+        """Returns the rollout, and starts the next with each slot's newest observation and move."""
+        done, rows, columns = self._rollout, np.array(self._rows), np.arange(self._spec.width)
+        done.final_obs, done.final_state, done.final_index = map(join, zip(*self._finals, strict=True))
+        done.episodes = _table(self.episodes[-done.valid.size :])
+        done.version = version
+        self._first_steps += rows
+        self._rollout = fresh = self._blank()
+        for key, array in done.obs.items():
+            fresh.obs[key][0] = array[rows, columns]
+        moved = np.minimum(rows, self._spec.length - 1), columns
+        fresh.log_prob[0] = done.log_prob[moved]
+        for name, array in done.actions.items():
+            fresh.actions[name][0] = array[moved]
+        self._pad(done)
+        self.episodes = []
+        self._rows = [0] * self._spec.width
+        self._free = [(0, slot) for _, slot in self._free]
+        heapify(self._free)
+        return done
+
+    def _rank(self, slot: int) -> int:
+        return self._rows[slot]  # so that the columns fill evenly
+
+    def _place(self) -> tuple[list[int], np.ndarray]:
+        return [self._rows[agent.slot] for agent in self._movers], self._slots
+
+    def _finish_step(self, slot: int, event: Event) -> None:
+        row = self._rows[slot]
+        self._rollout.reward[row, slot] = event.reward
+        self._rollout.valid[row, slot] = True
+        self._rows[slot] = row + 1
+
+    def _blank(self) -> Rollout:
+        """Returns a rollout of invalid steps, whose observations lie in their spaces."""
+        rollout = self._spec.allocate()
+        for each in self._spec.arrays:
+            each.of(rollout)[...] = 0
+        for leaf in self._spec.leaves:
+            if leaf.sizes or leaf.key == MASK:
+                rollout.obs[leaf.key][...] = np.reshape(leaf.starts, leaf.shape) if leaf.sizes else True
+        rollout.policy = self.name
+        rollout.state[:] = self._states
+        rollout.slots[:] = self._learners_slots
+        # FS
+        self._finals: list[Any] = [(rollout.final_obs, rollout.final_state, rollout.final_index)]
+        return rollout
+
+    def _pad(self, rollout: Rollout) -> None:
+        """Gives the invalid rows legal actions, so that whatever is computed for them is finite."""
+        padding = ~rollout.valid
+        rollout.log_prob[padding] = 0
+        if MASK in rollout.obs:
+            masks = rollout.obs[MASK][:-1][padding]
+            legal = [masks[:, choice].argmax(1) for choice in self._spec.actions.choices]
+            rollout.actions["discrete"][padding] = np.stack(legal, 1)
+
+
+def _table(rows: list[dict[str, float]]) -> dict[str, np.ndarray]:
+    keys = dict.fromkeys(key for row in rows for key in row)
+    return {key: np.array([row.get(key, np.nan) for row in rows]) for key in keys}

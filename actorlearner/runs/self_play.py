@@ -1,0 +1,80 @@
+"""The hook that feeds a league with results and past selves, and keeps the policy that does best in it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from actorlearner.config.schema import Config
+from actorlearner.policy.weights import whole_weights
+from actorlearner.rollout import Result
+from actorlearner.runs.hooks import Hook
+from actorlearner.runs.league import League
+from actorlearner.runs.progress import Progress
+from actorlearner.runs.saver import copied
+from actorlearner.runs.writer import RunWriter
+from actorlearner.trainer import Trainers, Update
+
+_ENTRIES = 50  # past selves in a run, by default
+_LEAST_TESTS = 20  # before the league's score means anything
+
+
+class LeagueKeeper(Hook):
+    """Runs on every rank. They have the same weights and share their results, so their leagues are the same."""
+
+    key = "league"
+
+    def __init__(
+        self,
+        league: League,
+        config: Config,
+        progress: Progress,
+        trainers: Trainers,
+        state: Callable[[], dict[str, Any]],
+        writer: RunWriter | None,
+    ) -> None:
+        """`state` returns the run's state without its replay buffer. Only rank 0 has a `writer`."""
+        self._league = league
+        self._progress = progress
+        self._trainers = trainers
+        self._state = state
+        self._writer = None if config.evaluation.eval_every else writer  # or else evaluations choose the best
+        self._self_play = config.game.self_play
+        self._every = config.game.league_every or max(1, config.run.steps // _ENTRIES)
+        self._results: list[Result] = []
+        self._version = progress.version
+        self._env_steps = progress.env_steps
+        if self._self_play and not league.past:
+            self._add_past_self()
+
+    def record(self, update: Update) -> None:
+        self._results += update.batch.results
+
+    def run(self, due: bool) -> None:
+        if self._progress.version == self._version:
+            return
+        self._version = self._progress.version
+        self._share_results()
+        if self._progress.env_steps // self._every > self._env_steps // self._every:
+            self._env_steps = self._progress.env_steps
+            if self._self_play:
+                self._add_past_self()
+            if sum(map(len, self._league.tests.values())) >= _LEAST_TESTS:
+                self._keep_if_best()
+
+    def finish(self) -> None:
+        self._share_results()
+        if self._progress.env_steps:
+            self._keep_if_best()
+
+    def _share_results(self) -> None:
+        self._league.record([result for rank in self._trainers.group.gather(self._results) for result in rank])
+        self._results = []
+
+    def _add_past_self(self) -> None:
+        with self._trainers.group.without_timeout():
+            copies = {name: trainer.policy_copy() for name, trainer in self._trainers.items()}
+        policies = {name: {"weights": whole_weights(copy).snapshot()()} for name, copy in copies.items()}
+        self._league.add(f"self at {self._progress.env_steps}", policies)
+
+    def _keep_if_best(self) -> None:
+        if self._writer and (score := self._league.score()) >= self._writer.saver.best_score:
+            self._writer.keep_peak(copied(self._state()), score)
