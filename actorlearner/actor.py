@@ -16,9 +16,9 @@ from actorlearner.config import keywords, loading
 from actorlearner.config.schema import POLICY_REFERENCES, Config
 from actorlearner.envs.registration import Registration
 from actorlearner.errors import RunFailed
+from actorlearner.games.collecting import GameCollector
 from actorlearner.inference.client import CentralPolicies
 from actorlearner.processes import resources
-from actorlearner.games.collecting import GameCollector
 from actorlearner.rollout import POLICY
 from actorlearner.runs.profiles import Profile
 from actorlearner.spaces import describe_all, difference, is_game

@@ -11,7 +11,7 @@ import statistics
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
-from itertools import dropwhile
+from itertools import dropwhile, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -68,9 +68,9 @@ def measured(name: str, seed: int, out: Path) -> dict[str, float]:
 
 
 def slowest_share(rows: list[dict[str, float]]) -> float:
-    """Returns the speed of the run's slowest tenth over its median one's, in steps for each CPU second of the learner."""
+    """Returns the speed of the run's slowest tenth over its median one's, by the learner's CPU time."""
     marks = rows[:-1][:: len(rows) // 10]
-    rates = [(b["env_steps"] - a["env_steps"]) / (b["cpu"] - a["cpu"]) for a, b in zip(marks, marks[1:], strict=False)]
+    rates = [(b["env_steps"] - a["env_steps"]) / (b["cpu"] - a["cpu"]) for a, b in pairwise(marks)]
     return min(rates) / statistics.median(rates)
 
 

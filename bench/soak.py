@@ -1,5 +1,6 @@
 """Trains one run through many faults of its actors, envs, learners and folder, resuming it whenever it ends.
 
+Each start with actors has local or central inference, by chance.
 It signals only the processes of the run that it started. Exits 1 if a check fails.
 """
 
@@ -32,7 +33,7 @@ REPORT = 0.2
 FLAGS = (
     "--envs-per-actor 32 --rollout-length 8 --batch-rollouts 2 --steps 1G --lr 5e-4 --episode-window 1000 "
     f"--checkpoint-seconds {PERIOD} --actor-timeout {TIMEOUT} --report-seconds {REPORT} --max-restarts 100 "
-    "--resume-if-exists"
+    "--resume-if-exists --no-double-buffer"
 )
 # The faults that a run lives through, with their weights.
 MINOR = {
@@ -79,6 +80,7 @@ class Soak:
         self.actor_count = learners * actors
         words = ["train", "--env", f"{HERE / 'troubled.py'}:Troubled", *FLAGS.split(), "--run-dir", self.run.name]
         words += [f"--learners={learners}", f"--actors={actors}", "--env-kwargs", "seconds=0.01"]
+        words += [f"--inference={self.rng.choice(['actor', 'central']) if actors else 'actor'}"]
         shell = ["sh", "-c", f'{self.rng.choice(SURROUNDINGS)}\nexec "$@"', "sh"]
         self.learner = subprocess.Popen(
             [*shell, *ACTORLEARNER, *words, f"orders={self.home / 'orders'}"],

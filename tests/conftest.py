@@ -12,6 +12,7 @@ from tests.commands import Commands
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("quick")
 torch.set_num_threads(1)
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # tests share cores, and spinning threads would starve each other
 
 
 @pytest.fixture(autouse=True)

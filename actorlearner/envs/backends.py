@@ -137,7 +137,7 @@ def methods_of(config: EnvConfig, names: Sequence[str], seed: int) -> dict[str, 
     except UsageError:  # only its back end knows this env
         return {}
     config = replace(config, env_backend="sync" if single else "auto", env_workers=None)
-    with _starting(config), closing(open_batch(config, 1, seed)) as batch:
+    with starting(config), closing(open_batch(config, 1, seed)) as batch:
         batch.reset(seed)
         ask = batch.adapter.ask
         return {name: ask("get_attr", [0], name)[0] for name in names if ask("has_attr", [0], name)[0]}

@@ -126,7 +126,7 @@ class RecordingPlayer(PolicyPlayer):
         rollout.policy = self.name
         rollout.state[:] = self._states
         rollout.slots[:] = self._learners_slots
-        # FS
+        rollout.first_step[:] = self._first_steps
         self._finals: list[Any] = [(rollout.final_obs, rollout.final_state, rollout.final_index)]
         return rollout
 

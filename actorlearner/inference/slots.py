@@ -85,7 +85,8 @@ class ServedSlots:
             self._stacks = [np.pad(table, [(0, more)] + [(0, 0)] * (table.ndim - 1)) for table in self._stacks]
 
     def clear(self, actor_id: int) -> None:
-        for table in (self._state, *self._stacks):
+        tables: list[Any] = [self._state, *self._stacks]
+        for table in tables:
             table[actor_id * self.width : (actor_id + 1) * self.width] = 0
 
     def forget_features(self) -> None:

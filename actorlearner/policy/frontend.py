@@ -139,11 +139,11 @@ class Frontend(nn.Module):
     ) -> dict[str, Tensor]:
         """Does what `prepare` does, in torch alone. `push` keeps the stacks."""
         prepared = dict(obs)
-        for leaf in (leaf for leaf in self._raw if leaf.key in obs):
-            x = self.capped(leaf.key, obs[leaf.key])
-            x = x[..., None] if leaf.axes == "HW" else x
-            x = x.permute(_ORDER[leaf.axes]).flatten(3) if leaf.axes in _ORDER else x
-            prepared[leaf.key] = self.transform(leaf.key, x, push)
+        for key in (leaf.key for leaf in self.leaves if leaf.key in obs):
+            x, axes = self.capped(key, obs[key]), self.arrange.axes.get(key)
+            x = x[..., None] if axes == "HW" else x
+            x = x.permute(_ORDER[axes]).flatten(3) if axes in _ORDER else x
+            prepared[key] = self.transform(key, x, push)
         return prepared
 
     def capped(self, key: str, x: Tensor) -> Tensor:

@@ -18,10 +18,10 @@ from actorlearner.errors import UsageError
 from actorlearner.evaluation.score import Score
 from actorlearner.launch.api import Result, load_policy, path_of
 from actorlearner.launch.policies import saved_policies
-from actorlearner.rollout import POLICY
-from actorlearner.runs import checkpoints
 from actorlearner.launch.resolve import anchored
 from actorlearner.policy.policy import Policy
+from actorlearner.rollout import POLICY
+from actorlearner.runs import checkpoints
 from actorlearner.tools.evaluate import score_policies
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,9 @@ def evaluate(
         return score_policies(policies, given, against=against)
 
 
-def export(run_or_policy: RunOrPolicy, path: str | os.PathLike[str], /, *, name: str | None = None, best: bool = False) -> Path:
+def export(
+    run_or_policy: RunOrPolicy, path: str | os.PathLike[str], /, *, name: str | None = None, best: bool = False
+) -> Path:
     """Writes a policy as one .onnx or .pt2 file that needs no actorlearner, checks it, and returns its path."""
     from actorlearner.tools.export import writing
 

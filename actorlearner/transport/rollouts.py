@@ -115,9 +115,7 @@ def _check_notes(rollout: Rollout, spec: RolloutSpec) -> None:
         )
         for key, values in episodes.items():
             named = key in ("step", "slot", "return", "length", "team_return") or key.startswith("info/")
-            require(
-                named and values.shape == (count,) and values.dtype.kind in "if", "has episodes of the wrong shape"
-            )
+            require(named and values.shape == (count,) and values.dtype.kind in "if", "has episodes of the wrong shape")
 
 
 def expect_array(name: str, array: Any, shape: tuple[Any, ...], dtype: Any) -> None:

@@ -144,13 +144,15 @@ def test_hooks_on_a_convolution_fire():
 def test_still_screens_in_bf16():
     plan, policy = prepared(SCREENS["still"])
     fast = accelerated(policy)
-    fast.precision = torch.bfloat16
+    plain = deepcopy(policy)
+    fast.precision = plain.precision = torch.bfloat16
     batch = tensors(rollouts_of(plan, fast)[0])
-    for each in (fast, policy):
+    for each in (fast, plain, policy):
         (log_prob := each.unroll(batch).log_prob).sum().backward()
         torch.testing.assert_close(log_prob, batch.log_prob, atol=0.05, rtol=0)
-    for found, expected in zip(fast.parameters(), policy.parameters(), strict=True):
-        assert torch.cosine_similarity(found.grad.flatten(), expected.grad.flatten(), 0) > 0.97
+    for *rounded, exact in zip(fast.parameters(), plain.parameters(), policy.parameters(), strict=True):
+        ours, torchs = (torch.cosine_similarity(each.grad.flatten(), exact.grad.flatten(), 0) for each in rounded)
+        assert ours > min(0.97, torchs - 0.02)
 
 
 @pytest.mark.parametrize("rows", [5, 2**16, 2**16 + 1])

@@ -1,9 +1,8 @@
 """Transforms, frozen encoders and normalisers."""
 
 import shutil
-from functools import partial
-
 from copy import deepcopy
+from functools import partial
 
 import numpy as np
 import pytest

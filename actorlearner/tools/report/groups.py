@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from actorlearner.tools.report.records import POINTS, Record
+from actorlearner.config.schema import OPTIONS
+from actorlearner.tools.report.records import POINTS, Record, default_settings
 
 # How the names of settings start that change neither what a run learns nor how fast.
 _INCIDENTAL = (
@@ -31,6 +32,7 @@ class RunGroup:
 
 
 def gather(runs: Sequence[Record]) -> list[RunGroup]:
+    _add_algorithms_defaults(runs)
     alike = defaultdict(list)
     for run in runs:
         alike[frozenset(item for item in run.settings.items() if not item[0].startswith(_INCIDENTAL))].append(run)
@@ -43,6 +45,17 @@ def gather(runs: Sequence[Record]) -> list[RunGroup]:
             seeds = {run.settings.get("seed") for run in group.runs}
             group.label = f"{', '.join(words)} ({size} {'seeds' if len(seeds) == size else 'runs'})"
     return groups
+
+
+def _add_algorithms_defaults(runs: Sequence[Record]) -> None:
+    """Completes the runs of an algorithm that has gained options. Only then are the algorithms, and torch, imported."""
+    for run in runs:
+        others = {name for each in runs if each.settings["algo"] == run.settings["algo"] for name in each.settings}
+        if lacking := {name for name in others - run.settings.keys() if name.partition(".")[0] not in OPTIONS}:
+            from actorlearner.algorithms import registry
+
+            table = {name: each for name, each in registry.all_options().items() if name in lacking}
+            run.settings |= default_settings(table, ())
 
 
 def differing(groups: Sequence[RunGroup]) -> list[str]:

@@ -5,15 +5,14 @@ import os
 import re
 import tomllib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import MISSING, dataclass
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import MISSING, Field, dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from actorlearner.algorithms import registry
 from actorlearner.config.schema import OPTIONS, plain
 from actorlearner.errors import UsageError, explain_os_error
 from actorlearner.imports import UNIMPORTABLE
@@ -74,17 +73,19 @@ def read(folder: Path, name: str) -> Record:
         raise UsageError(f"cannot read {error.filename}: {error.strerror}. Leave that run out.") from None
     except ValueError as error:
         raise UsageError(f"{folder / 'config.toml'} is damaged: {error}. Mend it, or leave that run out.") from None
-    # A run from before an option was added still belongs with its seeds.
-    for option, field in (OPTIONS | registry.all_options()).items():
-        if field.default is not MISSING:
-            options.setdefault(option, "none" if field.default is None else plain(field.default))
-    settings = dict(_flat(options))
+    settings = default_settings(OPTIONS, options) | dict(_flat(options))
     for key, text in settings.items():
         if UNIMPORTABLE in text and (fingerprint := fingerprints.get(key.partition(".")[0])):
             settings[key] = f"{text} #{fingerprint}"
         elif re.search(rf"{UNIMPORTABLE}(\S*<lambda>|partial\b)", text):  # nothing shows that another run had the same
             settings[key] = f"{text} of {legible(name)}"
     return Record(legible(name), settings, summary, curves, last)
+
+
+def default_settings(table: Mapping[str, Field], given: Container[str]) -> dict[str, str]:
+    """Returns the defaults of the options that a run lacks, so that one from before them belongs with its seeds."""
+    lacking = {name: each.default for name, each in table.items() if name not in given and each.default is not MISSING}
+    return dict(_flat({name: "none" if value is None else plain(value) for name, value in lacking.items()}))
 
 
 def _curves(path: Path) -> tuple[dict[str, np.ndarray], dict[str, float]]:
