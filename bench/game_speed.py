@@ -26,12 +26,7 @@ GAMES = {
 }
 ENVS = 32
 OURS = f"--actors 2 --envs-per-actor {ENVS} --rollout-length 32 --encoder mlp"
-RLLIB = replace(
-    peers.RLLIB,
-    name="rllib-games",
-    script="with_rllib_games.py",
-    packages=f"{peers.RLLIB.packages} pettingzoo==1.28.0 mpe2==1.2.0",
-)
+RLLIB = replace(peers.RLLIB, script="with_rllib_games.py")
 SYSTEMS = ("bare", "ours", "preset", "rllib")
 
 

@@ -83,7 +83,9 @@ def launch(command: Sequence[str | Path], environment: Mapping[str, str] | None 
             process.kill()
 
 
-def speed(process: Process, warm_up: float, seconds: float, weigh: bool) -> dict[str, float]:
+def speed(
+    process: Process, warm_up: float, seconds: float, weigh: bool, patience: float = PATIENCE
+) -> dict[str, float]:
     """Over a window that begins and ends on an update, `warm_up` seconds after the first report."""
 
     def window() -> list[dict[str, float]]:
@@ -93,7 +95,7 @@ def speed(process: Process, warm_up: float, seconds: float, weigh: bool) -> dict
     def full() -> bool:
         return bool(rows := window()) and rows[-1]["seconds"] - rows[0]["seconds"] >= seconds
 
-    if not process.wait_until(full, PATIENCE + warm_up + seconds, weigh) or not full():
+    if not process.wait_until(full, patience + warm_up + seconds, weigh) or not full():
         raise Failed(f"too few updates to measure: {process.last_line()}")
     memory = [value for value in process.memory if not math.isnan(value)]
     return {"speed": rate(window(), 0)} | ({"memory": max(memory)} if memory else {})

@@ -12,7 +12,12 @@ from tests.commands import Commands
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("quick")
 torch.set_num_threads(1)
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # tests share cores, and spinning threads would starve each other
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # tests share cores, where spinning threads starve each other
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
 
 
 @pytest.fixture(autouse=True)

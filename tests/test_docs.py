@@ -133,7 +133,8 @@ def test_commands_run(page, earlier_run, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ACTORLEARNER_THREADS", "1")  # more would wait for each other on a busy machine
     monkeypatch.setattr(sys, "path", [*sys.path])
-    Path("examples").symlink_to(ROOT / "examples")
+    for folder in ("bench", "examples"):
+        Path(folder).symlink_to(ROOT / folder)
     names = {"__name__": "__main__"}
     for number, step in enumerate(runnable(page), 1):
         # The clock of a resumed run goes on, so each step is allowed a little more.
@@ -152,6 +153,26 @@ def test_commands_run(page, earlier_run, monkeypatch, tmp_path):
 def test_the_option_reference_is_current():
     written = runpy.run_path(ROOT / "docs" / "write_options.py")["page"]()
     assert (ROOT / "docs" / "options.md").read_text() == written, "run `python docs/write_options.py`"
+
+
+@pytest.fixture(scope="module")
+def compatibility():
+    return runpy.run_path(ROOT / "docs" / "write_compatibility.py", run_name="__script__")
+
+
+def test_the_compatibility_table_is_current(compatibility):
+    written = compatibility["page"]()
+    assert (ROOT / "docs" / "compatibility.md").read_text() == written, "run `python docs/write_compatibility.py`"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algo", registry.BUILT_IN)
+def test_each_accepted_combination_trains(algo, compatibility, train):
+    replay = {"replay_start": 16, "updates_per_step": 0.25} if algo in ("dqn", "sac") else {}
+    for row, options in compatibility["cases"](algo).items():
+        if compatibility["is_accepted"](options):
+            result = train(**options, **replay, rollout_length=8, steps=128, threads=1, quiet=True)
+            assert result.stop_reason == "steps" and result.updates > 0, row
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

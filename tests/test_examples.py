@@ -105,3 +105,13 @@ class ResNetModel(torch.nn.Conv2d):
     variables = {"PYTHONPATH": f"{ROOT}:{tmp_path}", "ACTORLEARNER_THREADS": "1"}
     run = commands.program(sys.executable, EXAMPLES / "frozen_resnet.py", **variables)
     assert re.findall(r"in the (.*): \d+ steps/s", run.ends()) == ["actors", "learner too"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_an_mjlab_task_is_learned(train):
+    pytest.importorskip("mjlab")
+    options = {"algo": "ppo", "envs_per_actor": 64, "rollout_length": 32, "minibatch_size": 256, "lr": 1e-3}
+    result = train(env=f"{EXAMPLES}/mjlab_task.py:make", env_backend="tensor", steps=200_000, **options)
+    rewards = [row["reward/mean"] for row in metrics(result.run_dir) if "reward/mean" in row]
+    assert rewards[-1] > 1.5 * rewards[len(rewards) // 8]

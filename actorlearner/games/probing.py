@@ -46,8 +46,6 @@ def problems(config: Config, policy_spaces: Mapping[str, Spaces]) -> Iterator[st
     for option in ("double_buffer", "terminal_on_life_loss"):
         if config.options()[option]:
             yield f"{flag(option)} does not work with several agents. Drop it."
-    if game.has_opponents and config.actor.inference == "central":
-        yield "opponents run in the actors, so --self-play and --opponents need --inference actor."
     if game.self_play and len(policy_spaces) > 1:
         yield (
             f"--self-play needs one policy for all agents, and this run has {', '.join(policy_spaces)}. "

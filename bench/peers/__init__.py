@@ -75,7 +75,10 @@ def environment(**trial: object) -> dict[str, str]:
 SB3 = Peer("sb3", "with_sb3.py", "stable-baselines3==2.9.2 envpool==1.2.5")
 SAMPLE_FACTORY = Peer("sample-factory", "with_sample_factory.py", f"sample-factory==2.1.1 {_OLD}")
 RLLIB = Peer(
-    "rllib", "with_rllib.py", "ray[rllib]==2.61.* gymnasium==1.2.2 ale-py opencv-python-headless", offline=True
+    "rllib",
+    "with_rllib.py",
+    "ray[rllib]==2.61.* gymnasium==1.2.2 ale-py opencv-python-headless pettingzoo==1.28.0 mpe2==1.2.0",
+    offline=True,
 )
 PUFFERLIB = Peer(
     "pufferlib",

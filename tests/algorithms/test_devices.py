@@ -30,7 +30,7 @@ from tests.integration.test_inproc import with_threads
 from tests.parts import plan_for, rollouts_of, trainer_for, update
 from tests.tensor.envs import Constant
 
-cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+cuda = pytest.mark.cuda
 
 
 def options_for(algo):
