@@ -1,4 +1,4 @@
-"""What the collector asks of whatever chooses the actions. It imports no torch."""
+"""Defines what the collector asks of whatever chooses the actions. It imports no torch."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol

@@ -1,4 +1,4 @@
-"""The actor loop, and how an actor joins a learner. It imports torch only if the actor is to run a policy."""
+"""Joins a learner and runs the actor loop. It imports torch only if the actor is to run a policy."""
 
 import logging
 import threading

@@ -38,6 +38,11 @@ class ActorIdentity:
         earlier_actors = self.actor_id * config.cluster.learners + self.rank
         return PROBES + config.evaluation.eval_envs + earlier_actors * config.actor.envs_per_actor
 
+    def offered(self, config: Config, env: int = 0) -> dict[str, Any]:
+        """Returns the keywords that an env's factory is given if it has parameters of those names."""
+        index = self.first_env_index(config) + env
+        return {"rank": self.rank, "actor_id": self.actor_id, "device": self.device, "env_index": index}
+
     def first_seed(self, config: Config) -> int:
         """Returns the seed of env 0. Env i adds i, and no two envs of one start of a run have the same."""
         base = np.random.SeedSequence([config.run.seed, self.start_version, self.incarnation]).generate_state(1)[0]
@@ -45,7 +50,7 @@ class ActorIdentity:
 
 
 class Collecting(Protocol):
-    """Is what the actor loop and an inline learner need of a collector, be it of plain envs or of games."""
+    """Collects rollouts for the actor loop or an inline learner, from plain envs or from games."""
 
     specs: dict[str, RolloutSpec]  # by policy
     policy_spaces: dict[str, Spaces]  # as the envs have them
@@ -77,16 +82,23 @@ class RolloutWriter:
             self._first_obs = self.envs.reset(self._seed)
 
     def begin(self, version: int) -> None:
-        self._obs = self._obs or self._acting.prepare(self._first_obs, np.ones(self.envs.size, bool))
+        self._obs = self._obs or self._acting.prepare(self._first_obs, self._array(np.ones(self.envs.size, bool)))
         self._acting.begin()
-        rollout = self._rollout = self._spec.allocate()  # new each time, since ZeroMQ may still be reading the last
+        rollout = self._rollout = self._allocate()  # new each time, since ZeroMQ may still be reading the last
         rollout.state[:] = self._acting.state()
-        rollout.slots[:] = self._slots
-        rollout.first_step[:] = self._next_step
+        rollout.slots[:] = self._array(self._slots)
+        rollout.first_step[:] = self._array(np.full(len(self._slots), self._next_step))
         rollout.version = version
         self._finals = [(rollout.final_obs, rollout.final_state, rollout.final_index)]
         self._episodes: list[Arrays] = []
         self._store(0)
+
+    def _allocate(self) -> Rollout:
+        return self._spec.allocate()
+
+    def _array(self, array: np.ndarray) -> Any:
+        """Returns an array in the form that this writer's rollouts have."""
+        return array
 
     def act(self, t: int) -> None:
         rollout, start = self._rollout, time.perf_counter()
@@ -161,11 +173,10 @@ class Collector:
         count = 1 + config.actor.double_buffer
         size = spec.width // count
         workers = config.env.env_workers and config.env.env_workers // count
-        offered = {"rank": identity.rank, "actor_id": identity.actor_id, "device": identity.device}
         with ExitStack() as opened:
             for first in range(0, spec.width, size):
                 seed = identity.first_seed(config) + first
-                offered["env_index"] = identity.first_env_index(config) + first
+                offered = identity.offered(config, first)
                 envs = self.open_batch(config.env, size, seed, offered, workers, on_progress, overlap=count > 1)
                 opened.callback(envs.close)
                 envs.first_slot = first

@@ -1,4 +1,4 @@
-"""The learner ranks. Every rank makes the same calls in the same order. A group of one does nothing."""
+"""Joins the learner ranks. Every rank makes the same calls in the same order. A group of one does nothing."""
 
 import os
 import socket

@@ -1,4 +1,4 @@
-"""What this machine offers, and the settings of a process that computes."""
+"""Finds out what this machine offers, and sets up a process that computes."""
 
 import os
 import threading

@@ -1,4 +1,4 @@
-"""The learner loop, which every rank runs."""
+"""Holds the learner loop, which every rank runs."""
 
 from actorlearner.group import Group
 from actorlearner.runs.hooks import Hooks

@@ -1,4 +1,4 @@
-"""A running mean and variance in float64."""
+"""Keeps a running mean and variance in float64."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

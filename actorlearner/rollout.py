@@ -1,4 +1,4 @@
-"""The data contract between actors and learners. A batch is a rollout with more columns.
+"""Defines the data contract between actors and learners. A batch is a rollout with more columns.
 
 Each array is declared once, in `Rollout`. Allocating, sending, checking, stacking and replay follow that declaration.
 """
@@ -62,7 +62,7 @@ def _state(spec: "RolloutSpec") -> Any:
     return (spec.state_size,), np.float32
 
 
-class Result(NamedTuple):
+class MatchResult(NamedTuple):
     """Says how a match against an opponent went for the learner: 1, 0 or -1. A test is not learned from."""
 
     opponent: str
@@ -99,7 +99,7 @@ class Rollout:
     env_seconds: float = 0.0
     inference_seconds: float = 0.0
     faults: list[str] = field(default_factory=list)  # what the envs gave that had to be left out
-    results: list[Result] = field(default_factory=list)  # of the matches that ended
+    results: list[MatchResult] = field(default_factory=list)  # of the matches that ended
 
     @property
     def resets(self) -> Array:

@@ -1,4 +1,4 @@
-"""Where a rank's rollouts come from: actors behind a queuer, envs in this process, or rank 0."""
+"""Gets a rank's rollouts: from actors behind a queuer, from envs in this process, or from rank 0."""
 
 import logging
 import math

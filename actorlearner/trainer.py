@@ -1,4 +1,4 @@
-"""What one rank trains each policy with: the algorithm, its optimisers and its feed."""
+"""Holds what one rank trains each policy with: the algorithm, its optimisers and its feed."""
 
 import time
 from collections.abc import Iterator, Mapping

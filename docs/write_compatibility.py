@@ -20,9 +20,9 @@ HEAD = """# What works with what
 <!-- Written by `python docs/write_compatibility.py`. -->
 
 This table comes from the checks that start a run, and a test trains with each combination that they accept. One that is
-marked "no" gets an error or a warning before training, with the reason. The pages on [several agents](several-agents.md#limits),
-[central inference](central-inference.md#how-it-works) and [tensor envs](tensor-envs.md#limits) say which of those features
-do not go together.
+marked "no" gets an error or a warning before training, with the reason. The pages on
+[several agents](several-agents.md#limits), [central inference](central-inference.md#how-it-works) and
+[tensor envs](tensor-envs.md#limits) say which of those features do not go together.
 """
 VECTOR = Box(-1, 1, (2,))
 

@@ -37,5 +37,5 @@ for _ in range(200):
     optimiser.step()
 print(f"cloned: {actorlearner.evaluate(policy).mean_return:.0f}")
 
-result = actorlearner.train(env="CartPole-v1", warm_start=policy, steps=60_000, lr=3e-4, actors=0, quiet=True)
+result = actorlearner.train(env="CartPole-v1", warm_start=policy, steps=60_000, lr=1e-3, actors=0, quiet=True)
 print(f"fine-tuned: {actorlearner.evaluate(result).mean_return:.0f}")

@@ -1,6 +1,7 @@
 import itertools
 import logging
 import os
+import signal
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from tests.commands import Commands
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("quick")
 torch.set_num_threads(1)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it in jobs that it starts in the background
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # tests share cores, where spinning threads starve each other
 
 

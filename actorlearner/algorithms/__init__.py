@@ -1,4 +1,4 @@
-"""Algorithms, one to a file, and the public names for writing another: see docs/own-algorithm.md."""
+"""Holds the algorithms, one to a file, and the public names for writing another: see docs/own-algorithm.md."""
 
 from actorlearner.algorithms.a2c import A2C
 from actorlearner.algorithms.actor_critic import ActorCritic

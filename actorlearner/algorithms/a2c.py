@@ -1,4 +1,4 @@
-"""A2C, the synchronous form of Mnih et al. 2016."""
+"""Implements A2C, the synchronous form of Mnih et al. 2016."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What all actor-critics share: targets, advantages, and the value and entropy terms."""
+"""Computes what all actor-critics share: targets, advantages, and the value and entropy terms."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,4 @@
-"""APPO, the asynchronous form of PPO."""
+"""Implements APPO, the asynchronous form of PPO."""
 
 from typing import Any
 

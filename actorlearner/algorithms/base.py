@@ -1,4 +1,4 @@
-"""What every algorithm declares, and what it may call."""
+"""Defines what every algorithm declares, and what it may call."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,4 @@
-"""DQN (Mnih et al. 2015): double, duelling and n-step. An action of several parts is worth the sum of its parts."""
+"""Implements double, duelling, n-step DQN (Mnih et al. 2015). An action is worth the sum of its parts."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
@@ -63,8 +63,8 @@ class DQN(Algorithm):
     @classmethod
     def check_options(cls, options: Any, task: Task) -> Iterator[str]:
         yield from super().check_options(options, task)
-        if options.critic_only and not options.duelling:
-            yield f"{cls.__name__}'s only critic is its duelling state value: drop --critic-only or --no-duelling."
+        if (options.critic_only or options.central_critic) and not options.duelling:
+            yield f"{cls.__name__}'s only critic is its duelling state value: drop --no-duelling."
 
     def __init__(self, policy: Policy, optimiser: Optimiser, config: Any) -> None:
         super().__init__(policy, optimiser, config)

@@ -1,4 +1,4 @@
-"""IMPALA (Espeholt et al. 2018): the policy gradient, with V-trace making up for the actors' lag."""
+"""Implements IMPALA (Espeholt et al. 2018), in which V-trace makes up for the actors' lag."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,4 +1,4 @@
-"""PPO (Schulman et al. 2017)."""
+"""Implements PPO (Schulman et al. 2017)."""
 
 from collections.abc import Iterator
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Soft actor-critic (Haarnoja et al. 2018), with layer norm in the critics as in DroQ (Hiraoka et al. 2022)."""
+"""Implements soft actor-critic (Haarnoja et al. 2018), with normalised critics as in DroQ (Hiraoka et al. 2022)."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping

@@ -1,1 +1,1 @@
-"""The options of a run: what they are, where they come from, and what they must satisfy."""
+"""Declares, loads and checks the options of a run."""

@@ -1,4 +1,4 @@
-"""Options that are each fine but do not go together."""
+"""Finds options that are each fine but do not go together."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,7 +7,7 @@ from actorlearner.config import sb3_names
 from actorlearner.config.schema import Config, flag
 
 _WITH_TENSOR_ENVS = {"actors": 0, "batch_rollouts": 1, "double_buffer": False, "rank_data": "own"}
-_WITH_TENSOR_ENVS |= {"terminal_on_life_loss": False}
+_WITH_TENSOR_ENVS |= {"terminal_on_life_loss": False, "hindsight": False}
 
 
 def problems(config: Config) -> Iterator[str]:
@@ -72,7 +72,7 @@ def problems(config: Config) -> Iterator[str]:
     for entry in config.game.policy_map:
         if not (all(entry.rpartition("=")) or config.game.policy_map in (("shared",), ("separate",))):
             yield f"--policy-map takes shared, separate, or pairs such as 'prey_*=prey', not {entry!r}."
-    if config.game.has_opponents and config.options().get("inference") == "central":
+    if config.game.has_opponents and actor.inference == "central":
         yield "--self-play and --opponents run opponents in the actors: drop --inference central."
     if config.run.resume_if_exists and not config.run.run_dir:
         yield "--resume-if-exists needs --run-dir, to know where to look."

@@ -1,4 +1,4 @@
-"""The options that every run has, grouped by the part that reads them. Users see one flat set of names.
+"""Declares the options that every run has, by the part that reads them. Users see one flat set of names.
 
 An algorithm's file declares its own options, and the defaults that it changes.
 """

@@ -1,4 +1,4 @@
-"""Goal envs: what hindsight replay needs to know of each step, and the env's functions that judge it by any goal."""
+"""Gathers what hindsight replay needs of a goal env's steps, and judges those steps by any goal."""
 
 import logging
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""Every fast path. They are applied from outside to plain modules, and --no-fast leaves them all out."""
+"""Holds every fast path. They are applied from outside to plain modules, and --no-fast leaves them all out."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""A network's forward and backward passes as CUDA graphs, each of which is one launch."""
+"""Captures a network's forward and backward passes as CUDA graphs, each of which is one launch."""
 
 from collections.abc import Mapping
 from typing import Any

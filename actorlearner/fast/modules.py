@@ -1,4 +1,4 @@
-"""Faster subclasses of the policy's modules. A module changes its class, and so keeps its weights and their names."""
+"""Gives the policy's modules faster subclasses. A module changes its class, and so keeps its weights' names."""
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager

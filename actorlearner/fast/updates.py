@@ -1,4 +1,4 @@
-"""What the native updates share: when they apply, and the policy and optimiser as the kernels see them."""
+"""Decides when a native update applies, and describes the policy and the optimiser to the kernels."""
 
 import logging
 from abc import ABC, abstractmethod

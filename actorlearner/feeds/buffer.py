@@ -1,4 +1,4 @@
-"""The replay buffer: a ring of rows, each an observation and the step that was taken from it, if there was one.
+"""Stores replay as a ring of rows, each an observation and the step that was taken from it, if there was one.
 
 A row is known by its serial number, which is never used again; its place is that number modulo the capacity.
 Successors are always younger than their predecessors, so a row that is still there has its successors too.

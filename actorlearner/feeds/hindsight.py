@@ -1,4 +1,4 @@
-"""Hindsight replay (Andrychowicz et al. 2017): a step is learned from as if a goal reached later had been its own."""
+"""Relabels steps as if a goal reached later had been their own (hindsight replay, Andrychowicz et al. 2017)."""
 
 import logging
 from collections import Counter

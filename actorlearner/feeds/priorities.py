@@ -1,4 +1,4 @@
-"""Prioritised replay (Schaul et al. 2016): turns an algorithm's errors into priorities, and those into weights."""
+"""Turns an algorithm's errors into priorities, and those into weights (Schaul et al. 2016)."""
 
 import logging
 

@@ -1,4 +1,4 @@
-"""The feed of on-policy algorithms, which is also the interface of every feed."""
+"""Feeds on-policy algorithms, and is the interface of every feed."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The feed of off-policy algorithms: rollouts go into replay, and each earns a set number of sampled batches.
+"""Feeds off-policy algorithms: rollouts go into replay, and each earns a set number of sampled batches.
 
 Every rank stores the rollouts of all ranks. They therefore owe the same updates, and rank 0's checkpoint is whole.
 """
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from actorlearner import hardware
+from actorlearner.config import loading
 from actorlearner.config.schema import Config, ReplayConfig
 from actorlearner.envs.goals import GoalRules, with_outcomes
 from actorlearner.errors import UsageError
@@ -49,6 +50,7 @@ class ReplayFeed(QueueFeed):
         self._group = group
         self._rank_data = config.cluster.rank_data
         self._spec = spec = with_outcomes(spec, config)
+        loading.refuse(list(_size_problems(config, spec.length * spec.width)))  # a game has several slots for each env
         _require_memory(spec, config, group)
         self.buffer = Buffer(spec, replay.replay_size, replay.prioritised, replay.hindsight)
         self._size = config.algorithm.minibatch_size or 1
@@ -65,7 +67,7 @@ class ReplayFeed(QueueFeed):
 
     @staticmethod
     def problems(config: Config) -> Iterator[str]:
-        actor, replay, cluster = config.actor, config.replay, config.cluster
+        actor, replay = config.actor, config.replay
         if config.policy.core != "none":
             yield "replay holds single transitions, so it takes no --core: use --transforms stack=4, or another --algo."
         if config.algorithm.minibatch_size is None:
@@ -75,13 +77,7 @@ class ReplayFeed(QueueFeed):
                 "--normalise-rewards goes by the real returns, which may all be zero while those of --hindsight are "
                 "not: give --no-normalise-rewards, and --reward-scale if the rewards are far from 1 in size."
             )
-        rows = actor.rollout_length * actor.envs_per_actor * actor.batch_rollouts
-        rows *= cluster.learners if cluster.rank_data == "own" else 1
-        if replay.replay_size < max(replay.replay_start, 2 * rows):
-            yield (
-                f"--replay-size ({replay.replay_size}) must hold --replay-start ({replay.replay_start}) and two "
-                f"batches of rollouts ({2 * rows})."
-            )
+        yield from _size_problems(config, actor.rollout_length * actor.envs_per_actor * actor.batch_rollouts)
 
     @staticmethod
     def notices(config: Config) -> Iterator[str]:
@@ -192,6 +188,16 @@ class ReplayFeed(QueueFeed):
             self._entered = state["entered"]
             self._owed = state["owed"]
             self._priorities.top = state["top_priority"]
+
+
+def _size_problems(config: Config, batch_rows: int) -> Iterator[str]:
+    replay, cluster = config.replay, config.cluster
+    rows = batch_rows * (cluster.learners if cluster.rank_data == "own" else 1)
+    if replay.replay_size < max(replay.replay_start, 2 * rows):
+        yield (
+            f"--replay-size ({replay.replay_size}) must hold --replay-start ({replay.replay_start}) and two "
+            f"batches of rollouts ({2 * rows})."
+        )
 
 
 def _require_memory(spec: RolloutSpec, config: Config, group: Group) -> None:

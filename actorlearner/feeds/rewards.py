@@ -40,10 +40,12 @@ class RewardScaler:
         """Moves the statistics of the discounted return."""
         if not self._config.normalise_rewards:
             return
-        reward, resets, counted, slots = map(as_array, (rollout.reward, rollout.resets, rollout.counted, rollout.slots))
+        reward, valid, counted, slots = map(as_array, (rollout.reward, rollout.valid, rollout.counted, rollout.slots))
         if (missing := slots.max() + 1 - len(self._returns)) > 0:
             self._returns = np.pad(self._returns, (0, missing))
-        returns, decay = self._clipped(reward).astype(float), self._config.gamma * ~resets
+        # A row that is no step, such as a game's padding, leaves the return as it is.
+        returns = np.multiply(self._clipped(reward), valid, dtype=float)
+        decay = np.where(valid, self._config.gamma, 1.0) * ~as_array(rollout.terminated | rollout.truncated)
         carried = self._returns[slots]
         for row, factor in zip(returns, decay, strict=True):
             row += carried

@@ -1,4 +1,4 @@
-"""What an off-policy algorithm is given to learn from."""
+"""Defines what an off-policy algorithm is given to learn from."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple

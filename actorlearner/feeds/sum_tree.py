@@ -1,4 +1,4 @@
-"""Sampling in proportion to weights, batched."""
+"""Samples in proportion to weights, a batch at a time."""
 
 import numpy as np
 

@@ -74,21 +74,21 @@ class Arena:
         self._on_end = on_end
         self._on_progress = on_progress
         self._most_steps = most_steps
-        self._told: dict[Player, None] = {}  # the players that have had events since their last move
+        self._notified: dict[Player, None] = {}  # the players that have had events since their last move
 
     def start(self, seed: int) -> None:
         """Resets the games, and gives game i the seed `seed + i`."""
         for env in range(len(self._games)):
             self._begin(env, seed + env)
             self._on_progress()
-        for player in self._told:
+        for player in self._notified:
             player.prepare()
 
     def step(self) -> None:
         """Makes one step in each game."""
-        for player in self._told:
+        for player in self._notified:
             player.move()
-        self._told = {}
+        self._notified = {}
         start = time.perf_counter()
         for env, match in list(self.matches.items()):
             actions = {agent.name: agent.action for agent in match.movers}
@@ -101,7 +101,7 @@ class Arena:
                 self._begin(env, None)
             self._on_progress()
         self.env_seconds += time.perf_counter() - start
-        for player in self._told:
+        for player in self._notified:
             player.prepare()
 
     def _begin(self, env: int, seed: int | None) -> None:
@@ -122,14 +122,14 @@ class Arena:
     def _tell(self, match: Match, events: list[Event]) -> None:
         if match.steps == self._most_steps and any(event.status is Status.MOVES for event in events):
             match.capped = True
-            told = {event.agent for event in events}
+            named = {event.agent for event in events}
             events = [event._replace(status=Status.TERMINATED) for event in events]
-            events += [Event(name, Status.TERMINATED, 0.0, {}) for name in match.agents if name not in told]
+            events += [Event(name, Status.TERMINATED, 0.0, {}) for name in match.agents if name not in named]
         match.movers = []
         for event in events:
             agent = match.agents.get(event.agent) or self._enter(match, event.agent)
             agent.total += event.reward
-            self._told[agent.player] = None
+            self._notified[agent.player] = None
             if event.status is Status.MOVES:
                 agent.player.ask(agent, event)
                 match.movers.append(agent)

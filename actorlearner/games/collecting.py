@@ -23,7 +23,7 @@ class GameCollector:
     def __init__(
         self, config: Config, identity: ActorIdentity, policies: Any, on_progress: Callable[[], None] = lambda: None
     ) -> None:
-        """`policies` is an actor's `Policies`. In a run with opponents it must be `Rivals` too."""
+        """`policies` is an actor's `Policies`. In a run with opponents it must be `OpponentMaker` too."""
         envs = config.actor.envs_per_actor
         self.policy_spaces = dict(policies.spaces)  # the lineup refuses an agent that does not have them
         self.specs = {name: policies.rollout_spec(name, config.actor.rollout_length, envs) for name in policies.spaces}
@@ -37,11 +37,9 @@ class GameCollector:
         lineup = Lineup(policies.spaces, config.game.policy_map)
         self._team = PolicyTeam(self._players, lineup)
         self._matchmaker = Matchmaker(config, policies, self._team, self._seed) if config.game.has_opponents else None
-        offered = {"rank": identity.rank, "actor_id": identity.actor_id, "device": identity.device}
-        offered["env_index"] = identity.first_env_index(config)
         with ExitStack() as opened:
             self._games = opened.enter_context(
-                opened_games(config.env, config.game.tuple_agents, envs, offered, on_progress)
+                opened_games(config.env, config.game.tuple_agents, envs, identity.offered(config), on_progress)
             )
             self._games[0].reset(self._seed)
             lineup.require_all(self._games[0])
@@ -71,6 +69,8 @@ class GameCollector:
         start, arena.env_seconds = time.perf_counter(), 0.0
         self._team.begin()
         while not any(player.is_full for player in players):
+            for player in players:
+                player.clock += 1
             arena.step()
             if (longest := max(player.longest for player in players)) and enough(longest):
                 break

@@ -13,19 +13,19 @@ from actorlearner import imports
 from actorlearner.config.schema import Config, GameConfig
 from actorlearner.games.arena import Match
 from actorlearner.games.teams import PolicySet, PolicyTeam, RandomPolicies, ScriptTeam, Team
-from actorlearner.rollout import Result
+from actorlearner.rollout import MatchResult
 
 RANDOM = "random"
 _TEST_SHARE = 1 / 16  # of the matches, which only measure the policy
 
 
-class Rivals(PolicySet, Protocol):
+class OpponentMaker(PolicySet, Protocol):
     """Holds the policies that learn, and builds others that run in the same place."""
 
     def greedy(self) -> PolicySet:
         """Returns the same policies, as they take their best actions."""
 
-    def frozen(self, told: Mapping[str, Any]) -> PolicySet:
+    def frozen(self, described: Mapping[str, Any]) -> PolicySet:
         """Builds the policies of a past self or of another run."""
 
 
@@ -39,12 +39,12 @@ def fixed_opponents(config: GameConfig) -> dict[str, Any]:
 
 
 def name_of(reference: Any) -> str:
-    if is_run(reference):
+    if is_saved_policy(reference):
         return PurePath(reference).name.removesuffix(".pt")
     return imports.name_of(reference).removeprefix(imports.UNIMPORTABLE).rpartition(":")[2].rpartition(".")[2]
 
 
-def is_run(reference: Any) -> bool:
+def is_saved_policy(reference: Any) -> bool:
     """Says whether an opponent is a run folder or a checkpoint, and not `random` or a function."""
     if not isinstance(reference, str) or reference == RANDOM or reference.startswith(imports.UNIMPORTABLE):
         return False
@@ -65,8 +65,8 @@ class Matchmaker:
     A few matches are tests. In those the policy takes its best actions against a fixed opponent, and does not learn.
     """
 
-    def __init__(self, config: Config, policies: Rivals, learners: Team, seed: int) -> None:
-        self.results: list[Result] = []  # the caller takes them
+    def __init__(self, config: Config, policies: OpponentMaker, learners: Team, seed: int) -> None:
+        self.results: list[MatchResult] = []  # the caller takes them
         self._policies = policies
         self._learners = learners
         self._envs = envs = config.actor.envs_per_actor
@@ -82,10 +82,12 @@ class Matchmaker:
 
     def update(self, opponents: Mapping[str, Mapping[str, Any]]) -> None:
         """Takes the league as it is now. One that has left it still finishes its matches."""
-        self._teams = {name: self._teams.get(name) or self._team(name, told) for name, told in opponents.items()}
+        self._teams = {
+            name: self._teams.get(name) or self._team(name, each) for name, each in opponents.items()
+        }
         self._seats = {key: seat for key, seat in self._seats.items() if key[0] in opponents}
         self._names = list(opponents)
-        self._thresholds = list(accumulate(told["chance"] for told in opponents.values()))
+        self._thresholds = list(accumulate(described["chance"] for described in opponents.values()))
         for team in (self._greedy, *self._teams.values()):
             team.begin()
 
@@ -103,8 +105,8 @@ class Matchmaker:
 
     def record(self, match: Match) -> None:
         if match.opponent:
-            self.results.append(Result(match.opponent, match.outcome(), match.home is self._greedy))
+            self.results.append(MatchResult(match.opponent, match.outcome(), match.home is self._greedy))
 
-    def _team(self, name: str, told: Mapping[str, Any]) -> Team:
-        frozen = self._policies.frozen(told["policies"]) if told["policies"] else None
+    def _team(self, name: str, described: Mapping[str, Any]) -> Team:
+        frozen = self._policies.frozen(described["policies"]) if described["policies"] else None
         return team_for(self._fixed.get(name), frozen, self._policies, self._width, int(self._rng.integers(2**30)))

@@ -34,7 +34,7 @@ class Agent:
 
 
 class Player:
-    """Is told the events of its agents, and has set their actions once `move` returns."""
+    """Receives the events of its agents, and sets their actions in `move`."""
 
     def ask(self, agent: Agent, event: Event) -> None:
         """Notes that an agent is to move."""

@@ -43,7 +43,7 @@ def problems(config: Config, policy_spaces: Mapping[str, Spaces]) -> Iterator[st
         return
     if config.env.env_backend not in ("auto", "sync"):
         yield f"actors step their games themselves: drop --env-backend {config.env.env_backend}, and raise --actors."
-    for option in ("double_buffer", "terminal_on_life_loss"):
+    for option in ("double_buffer", "terminal_on_life_loss", "hindsight"):
         if config.options()[option]:
             yield f"{flag(option)} does not work with several agents. Drop it."
     if game.self_play and len(policy_spaces) > 1:

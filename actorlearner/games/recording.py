@@ -25,6 +25,7 @@ class RecordingPlayer(PolicyPlayer):
         super().__init__(spaces, acting, spec.width)
         self.name = name
         self.episodes: list[dict[str, float]] = []  # of this rollout
+        self.clock = 0  # the arena's steps in this rollout, by which all policies' episodes are put in order
         self._spec = spec
         self._learners_slots = slots
         self._first_steps = np.full(spec.width, seed << 32)
@@ -54,8 +55,7 @@ class RecordingPlayer(PolicyPlayer):
             ends[self._rows[agent.slot] - 1, agent.slot] = True
             if event.status is Status.TRUNCATED:
                 self._truncated.add(agent, event)
-        step = self._rows[agent.slot] - 1 if agent.moves else 0
-        episode = {"step": step, "slot": agent.env, "return": agent.total, "length": agent.moves}
+        episode = {"step": self.clock, "slot": agent.env, "return": agent.total, "length": agent.moves}
         self.episodes.append(episode | numbers_in(event.info, "info/"))
         super().release(agent, event)
 
@@ -98,6 +98,7 @@ class RecordingPlayer(PolicyPlayer):
             fresh.actions[name][0] = array[moved]
         self._pad(done)
         self.episodes = []
+        self.clock = 0
         self._rows = [0] * self._spec.width
         self._free = [(0, slot) for _, slot in self._free]
         heapify(self._free)

@@ -1,1 +1,1 @@
-"""Where an actor's policies run: in its own process, or in a server beside the learner."""
+"""Runs an actor's policies, in its own process or in a server beside the learner."""

@@ -17,7 +17,7 @@ from actorlearner.transport.link import Link
 # These options may name the user's torch code, which parsing or unpickling them would import.
 _NOT_FOR_ACTORS = (
     *(*POLICY_REFERENCES, "policy_kwargs", "algo", "algo_kwargs", "optimiser", "optimiser_kwargs"),
-    *("warm_start", "eval_env", "eval_env_kwargs"),
+    *("warm_start", "eval_env", "eval_env_kwargs", "compute_reward"),
 )
 
 
@@ -36,14 +36,16 @@ class CentralPolicies:
         self.fingerprint = served["fingerprint"]
         self.version = -1
         self.spaces = {name: Spaces.rebuild(each["spaces"]) for name, each in self._described.items()}
+        for name, spaces in self.spaces.items():
+            spaces.actions = Actions(spaces.action_space, *self._described[name]["scaling"])
 
     def rollout_spec(self, policy: str, length: int, envs: int) -> RolloutSpec:
         described = self._described[policy]
         leaves = [
-            Leaf(key, tuple(shape), np.dtype(dtype), tuple(path), axes, frames=frames)
-            for key, shape, dtype, path, axes, frames in described["leaves"]
+            Leaf(key, tuple(shape), np.dtype(dtype), tuple(path), axes, tuple(sizes), tuple(starts), frames)
+            for key, shape, dtype, path, axes, sizes, starts, frames in described["leaves"]
         ]
-        actions = Actions(self.spaces[policy].action_space, *described["scaling"])
+        actions = self.spaces[policy].actions
         return RolloutSpec(length, envs * described["slots_per_env"], leaves, actions, described["state_size"])
 
     def acting(self, policy: str, slots: np.ndarray, seed: int) -> Acting:

@@ -37,10 +37,10 @@ class PolicyGroup:
     def greedy(self) -> "PolicyGroup":
         return PolicyGroup(self.by_name, self._config, deterministic=True)
 
-    def frozen(self, told: Mapping[str, Any]) -> "PolicyGroup":
+    def frozen(self, described: Mapping[str, Any]) -> "PolicyGroup":
         """Builds an opponent's policies. One that comes without a blueprint is a past self of the same name."""
         built = {}
-        for name, each in told.items():
+        for name, each in described.items():
             blueprint = Blueprint.rebuild(each["blueprint"]) if "blueprint" in each else self.by_name[name].blueprint
             with torch.random.fork_rng(devices=[]):
                 policy = Policy(replace(blueprint, config=replace(blueprint.config, orthogonal_init=False)))
@@ -62,9 +62,9 @@ class LocalPolicies(PolicyGroup):
         used = hardware.precision(config.compute.precision, device) if sent == "bf16" else sent
         by_name = {}
         weights = {}
-        for name, told in welcome["policies"].items():
-            policy = Policy(Blueprint.rebuild(told["blueprint"], objects)).to(device).eval().requires_grad_(False)
-            fixed_weights(policy).load(np.asarray(told["fixed"]))
+        for name, described in welcome["policies"].items():
+            policy = Policy(Blueprint.rebuild(described["blueprint"], objects)).to(device).eval().requires_grad_(False)
+            fixed_weights(policy).load(np.asarray(described["fixed"]))
             policy.precision = PRECISIONS[used]
             weights[name] = synced_weights(policy, PRECISIONS[sent], cast=used == sent)
             fast.accelerate_actor(policy, config.compute)

@@ -17,7 +17,7 @@ from actorlearner.transport.wire import BadMessage
 
 
 @dataclass(eq=False)
-class Request:
+class InferenceRequest:
     """Asks for a method of `ServedSlots` to be run on some of an actor's slots."""
 
     member: Member
@@ -32,10 +32,10 @@ class Request:
     snapshot: Snapshot | None = None  # with a fixed lag; otherwise the newest is used
 
 
-def from_message(message: Any, member: Member, served: Mapping[str, ServedSlots]) -> Request:
+def from_message(message: Any, member: Member, served: Mapping[str, ServedSlots]) -> InferenceRequest:
     """Returns a request that can join any batch. A bad one would fail the whole batch, or break a GPU's context."""
     try:
-        request = Request(member=member, arrived=time.monotonic(), snapshot=None, **message)
+        request = InferenceRequest(member=member, arrived=time.monotonic(), snapshot=None, **message)
         table, count = served[request.policy], len(request.slots)
         leaves = table.inputs[request.method]
         require(type(request.number) is int and type(request.version) is int, "has no number or no version")
@@ -59,12 +59,12 @@ class Batcher:
         self.actors = 0  # that may ask; once so many requests wait, there is nobody left to wait for
         self._size = size
         self._seconds = seconds
-        self._waiting: deque[Request] = deque()
+        self._waiting: deque[InferenceRequest] = deque()
         self._rows = 0
         self._interrupted = False
         self._changed = threading.Condition()
 
-    def put(self, request: Request) -> None:
+    def put(self, request: InferenceRequest) -> None:
         with self._changed:
             self._waiting.append(request)
             self._rows += len(request.slots)
@@ -77,7 +77,7 @@ class Batcher:
             self._interrupted = True
             self._changed.notify()
 
-    def take(self) -> list[Request]:
+    def take(self) -> list[InferenceRequest]:
         """Waits for a batch. A request is never split, so one that is larger than a batch is a batch by itself."""
         with self._changed:
             self._changed.wait_for(lambda: self._waiting or self._interrupted)
@@ -85,7 +85,7 @@ class Batcher:
                 left = self._waiting[0].arrived + self._seconds - time.monotonic()
                 self._changed.wait_for(lambda: self._is_full() or self._interrupted, left)
             self._interrupted = False
-            batch: list[Request] = []
+            batch: list[InferenceRequest] = []
             rows = 0
             while self._waiting and (not batch or rows + len(self._waiting[0].slots) <= self._size):
                 batch.append(self._waiting.popleft())

@@ -15,7 +15,7 @@ from actorlearner import hardware
 from actorlearner.config.schema import Config
 from actorlearner.inference import requests
 from actorlearner.inference.local import LocalPolicies
-from actorlearner.inference.requests import Batcher, Request
+from actorlearner.inference.requests import Batcher, InferenceRequest
 from actorlearner.inference.slots import ServedSlots
 from actorlearner.rollout import join
 from actorlearner.runs.profiles import Profile
@@ -126,14 +126,14 @@ class InferenceServer:
             self._error = error
             self._wake()
 
-    def _serve(self, batch: Sequence[Request]) -> None:
+    def _serve(self, batch: Sequence[InferenceRequest]) -> None:
         start = time.perf_counter()
         while self._gone:
             actor_id = self._gone.popleft()
             with self._using_device():
                 for table in self.served.values():
                     table.clear(actor_id)
-        groups: defaultdict[tuple[str, str, int], list[Request]] = defaultdict(list)
+        groups: defaultdict[tuple[str, str, int], list[InferenceRequest]] = defaultdict(list)
         for request in batch:
             if request.member in self._unanswered:
                 groups[request.policy, request.method, request.version if request.snapshot else -1].append(request)
@@ -142,7 +142,7 @@ class InferenceServer:
             self._wake()
         self._sums.update({"busy": time.perf_counter() - start})
 
-    def _answer(self, group: Sequence[Request], name: str, method: str, snapshot: Snapshot) -> None:
+    def _answer(self, group: Sequence[InferenceRequest], name: str, method: str, snapshot: Snapshot) -> None:
         """Runs one method of one policy on all the rows of some requests, and gives each request its own."""
         self._profile.at(snapshot.version)
         copy, table = self._copies[snapshot.version % len(self._copies)], self.served[name]

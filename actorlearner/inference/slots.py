@@ -108,7 +108,7 @@ class ServedSlots:
 
 
 def _described(leaf: Leaf) -> list[Any]:
-    return [leaf.key, leaf.shape, leaf.dtype.str, leaf.path, leaf.axes, leaf.frames]
+    return [leaf.key, leaf.shape, leaf.dtype.str, leaf.path, leaf.axes, leaf.sizes, leaf.starts, leaf.frames]
 
 
 def _rows_to_run(count: int, device: torch.device) -> int:

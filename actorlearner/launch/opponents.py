@@ -8,7 +8,7 @@ from typing import Any
 from actorlearner.config.schema import GameConfig
 from actorlearner.errors import UsageError
 from actorlearner.evaluation.matches import Contest, FixedOpponent
-from actorlearner.games.opponents import RANDOM, fixed_opponents, is_run, name_of
+from actorlearner.games.opponents import RANDOM, fixed_opponents, is_saved_policy, name_of
 from actorlearner.games.players import ScriptPlayer
 from actorlearner.launch.plan import Plan
 from actorlearner.launch.policies import saved_policies
@@ -21,7 +21,7 @@ from actorlearner.spaces import Spaces, is_game
 
 def load_opponent(reference: Any, policy_spaces: Mapping[str, Spaces]) -> FixedOpponent:
     """Returns an opponent that is known to exist and, if it is a run, to have policies for the same spaces."""
-    if not is_run(reference):
+    if not is_saved_policy(reference):
         if reference != RANDOM:
             ScriptPlayer(reference)
         return FixedOpponent(name_of(reference), reference)

@@ -1,4 +1,4 @@
-"""One learner rank, from its first weights to its summary."""
+"""Runs one learner rank, from its first weights to its summary."""
 
 import logging
 import os

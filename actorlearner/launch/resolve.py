@@ -1,4 +1,4 @@
-"""From the options that the user set to a whole config: looks at the env and the machine, and checks the result."""
+"""Completes the user's options by looking at the env and the machine, and checks the result."""
 
 import logging
 import os
@@ -17,7 +17,7 @@ from actorlearner.envs import atari
 from actorlearner.envs.backends import probe, require_separate_copies
 from actorlearner.errors import UsageError
 from actorlearner.games import probing
-from actorlearner.games.opponents import is_run
+from actorlearner.games.opponents import is_saved_policy
 from actorlearner.launch import warm_start
 from actorlearner.launch.options import complete
 from actorlearner.policy.frontend import Frontend, understood
@@ -124,7 +124,7 @@ def anchored(given: Mapping[str, Any]) -> dict[str, Any]:
             options[name] = os.path.abspath(Path(value).expanduser())
     if opponents := options.get("opponents"):
         options["opponents"] = tuple(
-            os.path.abspath(Path(each).expanduser()) if is_run(each) else each for each in opponents
+            os.path.abspath(Path(each).expanduser()) if is_saved_policy(each) else each for each in opponents
         )
     for name in ("algo", "optimiser"):
         if isinstance(value := options.get(name), str) and value.isalnum():

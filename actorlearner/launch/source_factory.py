@@ -93,7 +93,7 @@ class SourceFactory:
         make_guard: Callable[[], InlineGuard],
         league: League | None,
     ) -> Source:
-        """Starts the actors or the inline envs. `on_change` is told the local actors' process ids."""
+        """Starts the actors or the inline envs. `on_change` is given the local actors' process ids."""
         config, source = self._plan.config, Source()
         self._version = progress.version
         self._env_calls = progress.env_calls
@@ -142,8 +142,8 @@ class SourceFactory:
             # So that an actor sees from the start what another run's network would have it import.
             "opponents": [
                 each.get("blueprint")
-                for told in self._opponents().values()
-                for each in (told["policies"] or {}).values()
+                for described in self._opponents().values()
+                for each in (described["policies"] or {}).values()
             ],
             "precision": trainers.first.precision,
             "rank": rank,

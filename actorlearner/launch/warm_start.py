@@ -23,9 +23,11 @@ from actorlearner.runs.saver import copied
 
 def inherited_options(run: Path, algorithm: type[Algorithm]) -> dict[str, Any]:
     """Returns the options of an earlier run without which its weights would not fit, or would mean something else."""
-    saved = checkpoints.newest(run)[1]["options"]
+    checkpoint = checkpoints.newest(run)[1]
+    saved = checkpoint["options"]
     own = registry.own_options(algorithm)
-    names = {entry.name for entry in fields(PolicyConfig)} | {"normalise_rewards", "reward_scale"}
+    names = {entry.name for entry in fields(PolicyConfig)} | {"normalise_rewards", "reward_scale", "central_critic"}
+    names |= {"policy_map"} if len(checkpoint["policies"]) > 1 else set()  # one policy may start any agent
     names |= {name for name, entry in own.items() if entry.metadata.get("fixed")}
     if algorithm.head is not None or saved.get("distribution") == "epsilon_greedy":
         names.remove("distribution")

@@ -1,1 +1,1 @@
-"""From observations to actions: front end, normalisers, encoders, core and output layer."""
+"""Turns observations into actions, by a front end, normalisers, encoders, a core and an output layer."""

@@ -1,4 +1,4 @@
-"""Everything that is needed to build a policy, and its form as plain data."""
+"""Holds everything that is needed to build a policy, and writes it as plain data."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

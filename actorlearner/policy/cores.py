@@ -1,4 +1,4 @@
-"""LSTM and GRU cores, whose state is one flat row for each slot."""
+"""Defines the LSTM and GRU cores, whose state is one flat row for each slot."""
 
 from itertools import pairwise
 

@@ -1,4 +1,4 @@
-"""The head for an action distribution of the user's own."""
+"""Makes a head of an action distribution of the user's own."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -189,6 +189,8 @@ def _branches(leaves: list[Leaf], config: PolicyConfig) -> list[Branch]:
             branches.append(Branch(choice, [leaf], config))
     if config.encoder in encoders.IMAGE_ENCODERS and not any(leaf.axes for leaf in leaves):
         raise UsageError(f"--encoder {config.encoder} needs an image, and the observation has none.")
+    if own and rest[1:] and not rest[0].path:  # the module takes one array, so a game's state needs another branch
+        return [*branches, Branch(config.encoder, rest[:1], config), Branch("mlp", rest[1:], config)]
     if rest:
         branches.append(Branch(config.encoder if own else "mlp", rest, config, alone=not rest[0].path))
     return branches

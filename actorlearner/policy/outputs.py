@@ -1,4 +1,4 @@
-"""What a policy makes of observations."""
+"""Defines what a policy makes of observations."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The policy that actors, learners and users share."""
+"""Defines the policy that actors, learners and users share."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -198,6 +198,8 @@ class Policy(nn.Module):
         """
         if not self.record.has_values:
             raise UsageError("this policy has not learned the values of states here. Train it further first.")
+        if self.spaces.state_leaves and not self.spaces.leaves[0].path:
+            raise UsageError("a central critic values the whole game's state, which one agent's observation lacks.")
         if self.state_size and state and self.spaces.leaves != self.spaces.actor_leaves:
             raise UsageError("with --critic-only, the state from predict lacks the critic's memory. Pass no state.")
         head: Any = self.head

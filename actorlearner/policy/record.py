@@ -1,4 +1,4 @@
-"""What a policy keeps of the training that made it."""
+"""Holds what a policy keeps of the training that made it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

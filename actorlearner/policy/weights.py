@@ -1,4 +1,4 @@
-"""A module's weights and buffers as one block of bytes, for the way from a learner to its actors."""
+"""Packs a module's weights and buffers into one block of bytes, for the way from a learner to its actors."""
 
 import hashlib
 import weakref

@@ -1,4 +1,4 @@
-"""What runs inside a child process, and how it reports a failure."""
+"""Runs inside a child process, and reports its failure."""
 
 import faulthandler
 import gc

@@ -1,4 +1,4 @@
-"""The parent's side of a child process."""
+"""Starts, watches and ends a child process, from the parent's side."""
 
 import gc
 import multiprocessing

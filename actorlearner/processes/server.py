@@ -1,4 +1,4 @@
-"""The process server, which starts the children of one parent process and clears up after them.
+"""Runs the process server, which starts the children of one parent process and clears up after them.
 
 It forks them on Linux, so that they share the modules that it has imported, and spawns them elsewhere. Its main module
 is never the user's script, so that needs no `__main__` guard. It outlives even a parent that is killed.

@@ -1,1 +1,1 @@
-"""What a run leaves behind and shows: its folder, checkpoints, metrics, progress and profiles."""
+"""Writes what a run leaves behind and shows: its folder, checkpoints, metrics, progress and profiles."""

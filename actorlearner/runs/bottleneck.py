@@ -1,4 +1,4 @@
-"""Which part holds a run back, from the time that each side waits for the other, and the setting that helps."""
+"""Names the part that holds a run back, from the time that each side waits, and the setting that helps."""
 
 from collections import Counter
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""The hook that calls the user's callbacks, and the `run` with which they steer it."""
+"""Calls the user's callbacks, and gives them the `run` with which they steer it."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -73,7 +73,7 @@ class Callbacks(Hook):
         send_calls: Callable[[tuple[EnvCall, ...]], None],
     ) -> None:
         """Only rank 0 has a `run`. `send_calls` takes all the calls to this rank's envs so far."""
-        self._callbacks = [(each, {"run": run} if "run" in imports.parameters(each) else {}) for each in callbacks]
+        self._callbacks = [(each, {"run": run} if _asks_for_run(each) else {}) for each in callbacks]
         self._reporter = reporter
         self._progress = reporter.progress
         self._group = reporter.group
@@ -108,6 +108,14 @@ class Callbacks(Hook):
         finally:
             self._reporter.release_row()
         return any(map(_is_false, answers))
+
+
+def _asks_for_run(callback: Callable[..., object]) -> bool:
+    """Says whether it has a parameter `run` beside the report's, for which it has no value of its own."""
+    parameters = imports.parameters(callback)
+    if "run" not in list(parameters)[1:] or (run := parameters["run"]).kind is run.POSITIONAL_ONLY:
+        return False
+    return run.default is None or run.default is run.empty
 
 
 def _is_false(answer: Any) -> bool:

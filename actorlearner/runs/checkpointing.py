@@ -1,4 +1,4 @@
-"""The hook that saves checkpoints."""
+"""Saves checkpoints when they are due."""
 
 import time
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Checkpoint files: `torch.save` archives of tensors and plain data, with a SHA-256 in the archive's comment."""
+"""Reads and writes checkpoints: `torch.save` archives of tensors and plain data, with a SHA-256 in the comment."""
 
 import hashlib
 import logging

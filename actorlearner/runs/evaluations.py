@@ -1,4 +1,4 @@
-"""The hook that starts evaluations, reports their results and keeps the policy that did best in them."""
+"""Starts evaluations, reports their results and keeps the policy that did best in them."""
 
 from collections.abc import Callable
 from typing import Any, Protocol

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from actorlearner.config.schema import GameConfig
-from actorlearner.rollout import Result
+from actorlearner.rollout import MatchResult
 
 TEST_WINDOW = 200  # the tests against each fixed opponent that its rates are of
 _MOST_RATED = 32  # results of each batch, since rating one costs as much as a move of a quick game
@@ -59,7 +59,7 @@ class League:
         self.past[name] = Opponent(policies, self.rating)
         self._trim()
 
-    def record(self, results: Sequence[Result]) -> None:
+    def record(self, results: Sequence[MatchResult]) -> None:
         rated = []
         for name, outcome, is_test in results:
             opponent = self.past.get(name) or self.fixed.get(name)
@@ -99,7 +99,9 @@ class League:
     def state_dict(self) -> dict[str, Any]:
         past = {}
         for name, each in self.past.items():
-            blocks = {policy: torch.from_numpy(told["weights"]) for policy, told in (each.policies or {}).items()}
+            blocks = {
+                policy: torch.from_numpy(part["weights"]) for policy, part in (each.policies or {}).items()
+            }
             past[name] = [blocks, each.rating, each.points, each.matches]
         return {
             "rating": self.rating,

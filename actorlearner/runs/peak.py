@@ -1,4 +1,4 @@
-"""The hook that keeps the policy at the peak of the training return."""
+"""Keeps the policy at the peak of the training return."""
 
 import logging
 import math

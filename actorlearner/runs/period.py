@@ -1,4 +1,4 @@
-"""What one rank has seen since the last report, and how the ranks' figures become the run's."""
+"""Adds up what one rank has seen since the last report, and merges the ranks' figures."""
 
 import logging
 import math

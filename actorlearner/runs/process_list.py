@@ -1,4 +1,4 @@
-"""The hook that keeps processes.json up to date."""
+"""Keeps processes.json up to date."""
 
 import os
 import threading

@@ -1,4 +1,4 @@
-"""The hook that makes a run's reports."""
+"""Makes a run's reports."""
 
 from typing import Any, Protocol
 
@@ -16,7 +16,7 @@ _LONGEST_SECONDS = 2.0
 
 
 class Traffic(Protocol):
-    """Is what a report needs of a rank's source of rollouts."""
+    """Gives a report the figures of a rank's source of rollouts."""
 
     def counts(self, batches: int) -> dict[str, int]: ...
     def metrics(self) -> dict[str, Any]: ...

@@ -1,11 +1,11 @@
-"""The hook that feeds a league with results and past selves, and keeps the policy that does best in it."""
+"""Feeds a league with results and past selves, and keeps the policy that does best in it."""
 
 from collections.abc import Callable
 from typing import Any
 
 from actorlearner.config.schema import Config
 from actorlearner.policy.weights import whole_weights
-from actorlearner.rollout import Result
+from actorlearner.rollout import MatchResult
 from actorlearner.runs.hooks import Hook
 from actorlearner.runs.league import League
 from actorlearner.runs.progress import Progress
@@ -39,7 +39,7 @@ class LeagueKeeper(Hook):
         self._writer = None if config.evaluation.eval_every else writer  # or else evaluations choose the best
         self._self_play = config.game.self_play
         self._every = config.game.league_every or max(1, config.run.steps // _ENTRIES)
-        self._results: list[Result] = []
+        self._results: list[MatchResult] = []
         self._version = progress.version
         self._env_steps = progress.env_steps
         if self._self_play and not league.past:

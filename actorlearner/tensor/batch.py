@@ -38,7 +38,7 @@ class TensorStep:
 
 
 class TensorBatch:
-    """Is an `EnvBatch` of tensors. What the host must know of the steps, it learns from `take`, once in a rollout."""
+    """Steps envs as an `EnvBatch` does, in tensors. The host reads episodes and faults once in a rollout, by `take`."""
 
     def __init__(self, adapter: VectorAdapter, spaces: Spaces, closers: Closers, device: torch.device) -> None:
         for leaf in spaces.leaves:
@@ -60,7 +60,7 @@ class TensorBatch:
         given, info = self.adapter.env.reset(seed=seed)
         if self.spaces.mask is None and MASK in info:
             self.spaces = self.spaces.with_mask("info")
-        obs, self._acted_blind = self._observations(given, info)
+        obs, self._faulty_before = self._observations(given, info)
         self._env_device = self.spaces.leaves[0].pick(given).device
         self._scores = Scores(self.size, self.device)
         return obs
@@ -80,10 +80,10 @@ class TensorBatch:
         ended = terminated | truncated
         final_info = found if isinstance(found := info.get("final_info"), Mapping) else None
         self._scores.add(reward, ended, info if final_info is None else final_info)
-        obs, blind = self._observations(given, info)
+        obs, faulty_now = self._observations(given, info)
         reward = reward.float()
-        bad = checks.fault("reward is not finite.", ~reward.isfinite()) | self._acted_blind | (blind > ended)
-        self._acted_blind = blind
+        bad = checks.fault("reward is not finite.", ~reward.isfinite()) | self._faulty_before | (faulty_now > ended)
+        self._faulty_before = faulty_now
         final_obs = None
         if (key := next((key for key in FINAL_KEYS if info.get(key) is not None), None)) is not None:
             final_obs, faulty = self._final_observations(info, key, final_info or {}, truncated > terminated)

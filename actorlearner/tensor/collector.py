@@ -1,4 +1,4 @@
-"""The collector's loop, for tensor envs. A rollout is written on their device, which is waited for once, at its end."""
+"""Collects rollouts of tensor envs on their device, which is waited for once, at a rollout's end."""
 
 import logging
 import time
@@ -36,18 +36,18 @@ class TensorWriter(RolloutWriter):
         self._told_of_stand_in = False
 
     def begin(self, version: int) -> None:
-        device = self.envs.device
-        self._obs = self._obs or self._acting.prepare(self._first_obs, torch.ones(self.envs.size, device=device) > 0)
-        self._acting.begin()
-        rollout = self._rollout = self._spec.allocate().map(
-            lambda array: torch.empty(array.shape, dtype=hardware.dtype(array.dtype, device), device=device)
-        )
-        rollout.state[:] = self._acting.state()
-        rollout.slots = hardware.tensor(self._slots, device)
-        rollout.version = version
+        super().begin(version)
         # For each step: observations, recurrent states, and whether they are the env's true final ones.
         self._bootstraps: list[tuple[Tensors, Tensor, bool]] = []
-        self._store(0)
+
+    def _allocate(self) -> Rollout:
+        device = self.envs.device
+        return self._spec.allocate().map(
+            lambda array: torch.empty(array.shape, dtype=hardware.dtype(array.dtype, device), device=device)
+        )
+
+    def _array(self, array: np.ndarray) -> Tensor:
+        return hardware.tensor(array, self.envs.device)
 
     def act(self, t: int) -> None:
         rollout, start = self._rollout, time.perf_counter()
@@ -78,6 +78,7 @@ class TensorWriter(RolloutWriter):
     def finish(self, length: int) -> Rollout:
         start = time.perf_counter()
         rollout = self._rollout if length == self._spec.length else self._rollout.head(length)
+        self._next_step += length
         self._acting.finish(rollout)
         scored = time.perf_counter()
         rollout.episodes, rollout.faults = self.envs.take()

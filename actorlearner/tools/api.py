@@ -56,6 +56,7 @@ def evaluate(
         policies = saved_policies(checkpoints.chosen(path_of(run_or_policy), best)[1])
     else:
         policies = {POLICY: _copy_of(run_or_policy, best)}
+        given["policy_map"] = ()  # in a game, it plays every agent that it can
     given |= _env_options(next(iter(policies.values())).record.options, given) | {"eval_stochastic": not deterministic}
     with _keeping_random_state():
         return score_policies(policies, given, against=against)

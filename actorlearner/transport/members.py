@@ -25,7 +25,7 @@ _MOST_REJECTED = 100
 _FAREWELL_SECONDS = 2.0
 
 
-class Server(Protocol):
+class InferenceService(Protocol):
     """Chooses actions for the actors, on a thread of its own. It gets the weights in their place."""
 
     def publish(self, snapshot: Snapshot) -> None: ...
@@ -45,7 +45,7 @@ class Terms:
     # Given an actor's spaces and the fingerprint of its weights, says why it cannot take part.
     objection: Callable[[Any, Any], str | None]
     local_actors: int = 0  # the ids below this are kept for them
-    server: Server | None = None
+    server: InferenceService | None = None
 
 
 class Members:
@@ -74,7 +74,7 @@ class Members:
         self.version = snapshot.version
         self.pacing.publish(self._for_actors(snapshot))
 
-    def send_answers(self, server: Server) -> None:
+    def send_answers(self, server: InferenceService) -> None:
         for member, answer in server.answers():
             self._send(member.route, "answer", **answer)
 

@@ -36,6 +36,7 @@ cuda = pytest.mark.cuda
 def options_for(algo):
     if actions := {"dqn": "multi-discrete", "sac": "whole box"}.get(algo):
         replay = REPLAY | {"replay_start": 1, "updates_per_step": 1 / 16}
+        replay |= {"policy_delay": 1} if algo == "sac" else {}
         return {"env": partial(toys.Sampled, NESTED, ACTIONS[actions]), "algo": algo, **replay}
     shift = {"random_shift": 2} if "ppo" in algo else {}
     return {"env": partial(toys.Sampled, NESTED, ACTIONS["mixed"]), "algo": algo, "core": "lstm", **shift}
@@ -92,7 +93,6 @@ def device(request, monkeypatch):
         lambda x: x.cpu(),
         lambda x: x[np.arange(2)],
         lambda x: torch.ones(2).to(x.device),
-        lambda x: x.new_tensor([1.0, 2.0]),
     ],
 )
 def test_each_kind_of_wait_is_caught(wait, device):

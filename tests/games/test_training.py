@@ -5,9 +5,11 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
+from torch import nn
 
-from actorlearner import UsageError, cli, load_policy
+from actorlearner import UsageError, cli, evaluate, load_policy
 from tests import toys as plain_toys
 from tests.commands import accounted_for, checkpoint, free_port, metrics, summary
 from tests.games import toy_games as toys
@@ -27,7 +29,7 @@ def last(result, name):
 
 
 def test_agents_with_different_spaces_learn_a_policy_each(train, capsys, tmp_path):
-    result = train(env=toys.Hunt, algo="ppo", lr=5e-3, epochs=4, steps=9000, **QUICK)
+    result = train(env=toys.Hunt, algo="ppo", lr=5e-3, epochs=4, minibatch_size=64, steps=9000, **QUICK)
     assert result.env_steps == result.episodes == 12 * 16 * 16 * 3
     assert last(result, "episode/return/hunter") > 0.9
     assert last(result, "loss/value/hunter") != last(result, "loss/value/prey")
@@ -66,6 +68,29 @@ def test_only_a_central_critic_values_what_no_agent_sees(train, env, messages):
     assert load_policy(central, name="b").predict(np.float32([1]))[0] in (0, 1)
 
 
+def test_a_central_critic_sees_the_state_beside_an_encoder_of_ones_own(train):
+    options = {"algo": "ppo", "lr": 5e-3, "steps": 3000, "encoder": lambda space: nn.Linear(1, 16)}
+    result = train(env=toys.SecretWithState, policy_map="separate", central_critic=True, **options, **QUICK)
+    assert last(result, "learner/explained_variance/a") > 0.9
+
+
+def test_a_games_policies_start_a_new_run_and_are_scored_from_python(train):
+    first = train(env=toys.SecretWithState, policy_map="separate", central_critic=True, steps=1, **QUICK)
+    second = train(env=toys.SecretWithState, warm_start=first, lr=0, steps=1, **QUICK)
+    before, after = (load_policy(run, name="b") for run in (first, second))
+    assert torch.equal(before.network.output.weight, after.network.output.weight)
+    assert len(evaluate(second, episodes=2).returns) == len(evaluate(after, episodes=2, against="random").returns) == 2
+    with pytest.raises(UsageError, match="whole game's state"):
+        after.value(np.float32([1]))
+
+
+def test_central_inference_serves_several_policies(train):
+    options = {"algo": "ppo", "lr": 5e-3, "epochs": 4, "steps": 9000, "actors": 1, "inference": "central"}
+    result = train(env=toys.Hunt, **options, **QUICK)
+    assert last(result, "episode/return/hunter") > 0.9
+    assert result.rollouts["dropped"] == 0
+
+
 def test_an_export_needs_no_state(train, tmp_path, capsys):
     result = train(env=toys.SecretWithState, policy_map="separate", central_critic=True, steps=1, **QUICK)
     assert cli.main(["export", str(result.run_dir), "--name", "b", "--out", str(tmp_path / "b.pt2")]) == 0
@@ -101,7 +126,7 @@ def test_self_play_learns_nim_and_its_league_survives_a_resume(train, capsys, me
 
 
 def test_fixed_opponents_are_functions_and_runs(train, capsys, tmp_path):
-    first = train(env=toys.Higher, opponents=[toys.zero], lr=2e-2, steps=3000, **QUICK)
+    first = train(env=toys.Higher, opponents=[toys.zero], lr=2e-2, steps=8000, **QUICK)
     assert last(first, "episode/return") > 0.9
     assert "league/rating" not in first.league
     score = scored(capsys, first.run_dir, "--against", f"{TOYS}:one_if_first", "--episodes", 10)
@@ -134,6 +159,10 @@ def test_replay_learns_a_turn_based_game(train):
         ({"env": toys.Hunt, "self_play": True}, "--self-play needs one policy for all agents"),
         ({"env": toys.Hunt, "algo": "dqn"}, "needs discrete actions"),
         ({"env": toys.Nim, "double_buffer": True}, "--double-buffer does not work with several agents"),
+        ({"env": toys.Nim, "algo": "dqn", "hindsight": True}, "--hindsight does not work with several agents"),
+        ({"env": toys.Nim, "algo": "dqn", "replay_size": 300, "replay_start": 1}, r"two batches of rollouts \(512"),
+        ({"env": toys.Nim, "algo": "dqn", "central_critic": True, "duelling": False}, "drop --no-duelling"),
+        ({"env": toys.Nim, "self_play": True, "inference": "central", "actors": 1}, "drop --inference central"),
         ({"env": toys.Nim, "opponents": "nobody"}, "there is no opponent at"),
         ({"env": toys.Nim, "opponents": f"{TOYS}:nobody"}, "has no 'nobody'"),
         ({"env": toys.Nim, "eval_env": toys.Race, "eval_every": 10}, "no policy can play first"),
@@ -179,7 +208,7 @@ def test_published_games_train(train, source, options):
 def test_actors_play_a_league_and_evaluations_play_its_fixed_opponent(train):
     options = {"self_play": True, "opponents": [toys.zero], "league_every": 1000, "eval_every": 1500}
     result = train(env=toys.Higher, actors=1, lr=2e-2, steps=6000, **options, **QUICK)
-    assert accounted_for(result)
+    assert accounted_for(result.summary)
     assert result.league["league/size"] > 3
     assert result.test["against"] == "zero"
     assert result.test["wins"] == 10
@@ -205,7 +234,7 @@ def test_several_learners(commands, tmp_path, words):
 
 @pytest.mark.slow
 def test_a_remote_actor_gets_another_runs_policy_from_the_learner(commands, train, tmp_path):
-    first = train(env=toys.Higher, opponents=[toys.zero], lr=2e-2, steps=3000, **QUICK)
+    first = train(env=toys.Higher, opponents=[toys.zero], lr=2e-2, steps=8000, **QUICK)
     address = f"tcp://127.0.0.1:{free_port()}"
     words = f"--self-play --opponents {first.run_dir} --lr 0.02 --steps 30k --run-dir run --bind {address}"
     learner = commands.start(f"learner --env {TOYS}:Higher {words}")

@@ -44,7 +44,7 @@ class Rig:
         self.threads = stack.enter_context(ThreadPoolExecutor())
         factory = SourceFactory(self.plan, self.trainers, stack, lambda: 0)
         factory.finished = True
-        self.source = factory.start(None, None, Progress(self.plan.config.run, None, lambda: 0), None)
+        self.source = factory.start(None, None, Progress(self.plan.config.run, None, lambda: 0), None, None)
         self.server = self.source._queuer._server
 
     def start_actor(self):

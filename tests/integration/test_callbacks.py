@@ -1,4 +1,5 @@
 import threading
+from functools import partial
 
 import pytest
 
@@ -54,3 +55,18 @@ def test_the_best_checkpoint_is_the_one_that_the_newest_names(train):
     checkpoints.write(last, checkpoint(run) | {"kept": {"best": None}})
     with pytest.raises(UsageError, match="no best checkpoint"):
         checkpoints.chosen(run, True)
+
+
+def test_a_parameter_named_run_that_has_a_value_keeps_it(train):
+    seen = []
+
+    def log(report, run):
+        seen.append(run)
+
+    callbacks = [
+        partial(log, run="bound"),
+        lambda report, run="default": seen.append(run),
+        lambda run: log(0, type(run)),
+    ]
+    train(**TINY, steps=1, callbacks=callbacks)
+    assert seen == ["bound", "default", dict]

@@ -21,7 +21,7 @@ SMALL = {"env_backend": "tensor", "envs_per_actor": 4, "rollout_length": 8, "ste
 def test_the_example_learns_in_the_native_kernels(train, messages, monkeypatch):
     monkeypatch.chdir(ROOT)
     drawn, draw = [], NativeActing._draw
-    monkeypatch.setattr(NativeActing, "_draw", lambda self, *rest: drawn.append(self._call) or draw(self, *rest))
+    monkeypatch.setattr(NativeActing, "_draw", lambda self, *rest: drawn.append(self._network) or draw(self, *rest))
     result = train(
         "examples/tensor_env.toml",
         env="examples/tensor_env.py:Drones",
@@ -76,7 +76,7 @@ def test_an_env_is_closed_if_the_run_is_refused(train):
 
 @pytest.mark.parametrize(
     "option",
-    [{"actors": 2}, {"double_buffer": True}, {"batch_rollouts": 2}, {"rank_data": "split"}],
+    [{"actors": 2}, {"double_buffer": True}, {"batch_rollouts": 2}, {"rank_data": "split"}, {"hindsight": True}],
     ids=lambda option: next(iter(option)),
 )
 def test_what_needs_other_processes_is_refused(train, option):

@@ -1,1 +1,1 @@
-"""The native kernels: their C sources, how they are built, and how Python calls them."""
+"""Holds the C sources of the native kernels, and builds and calls them."""

@@ -1,1 +1,1 @@
-"""Several learner ranks, and the launchers that start them: torchrun, SLURM and Ray."""
+"""Starts several learner ranks, locally or by torchrun, SLURM or Ray."""

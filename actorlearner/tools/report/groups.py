@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from actorlearner.config.schema import OPTIONS
-from actorlearner.tools.report.records import POINTS, Record, default_settings
+from actorlearner.tools.report.records import POINTS, RunRecord, default_settings
 
 # How the names of settings start that change neither what a run learns nor how fast.
 _INCIDENTAL = (
@@ -21,7 +21,7 @@ _INCIDENTAL = (
 class RunGroup:
     number: int
     label: str
-    runs: list[Record]
+    runs: list[RunRecord]
 
     def setting(self, name: str) -> str:
         """Lists each value that a setting has among the runs."""
@@ -31,7 +31,7 @@ class RunGroup:
         return [run.curves[key] for run in self.runs if key in run.curves]
 
 
-def gather(runs: Sequence[Record]) -> list[RunGroup]:
+def gather(runs: Sequence[RunRecord]) -> list[RunGroup]:
     _add_algorithms_defaults(runs)
     alike = defaultdict(list)
     for run in runs:
@@ -47,7 +47,7 @@ def gather(runs: Sequence[Record]) -> list[RunGroup]:
     return groups
 
 
-def _add_algorithms_defaults(runs: Sequence[Record]) -> None:
+def _add_algorithms_defaults(runs: Sequence[RunRecord]) -> None:
     """Completes the runs of an algorithm that has gained options. Only then are the algorithms, and torch, imported."""
     for run in runs:
         others = {name for each in runs if each.settings["algo"] == run.settings["algo"] for name in each.settings}

@@ -23,7 +23,7 @@ _DEPTH = 4  # folders between one that is named and its runs
 
 
 @dataclass
-class Record:
+class RunRecord:
     name: str
     settings: dict[str, str]
     summary: dict[str, Any]  # empty while the run goes on, and after a kill
@@ -63,7 +63,7 @@ def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
             yield from _runs_in(child, depth - 1)
 
 
-def read(folder: Path, name: str) -> Record:
+def read(folder: Path, name: str) -> RunRecord:
     try:
         options = tomllib.loads((folder / "config.toml").read_bytes().decode())
         fingerprints = json_object((folder / "run.json").read_bytes()).get("fingerprints", {})
@@ -79,7 +79,7 @@ def read(folder: Path, name: str) -> Record:
             settings[key] = f"{text} #{fingerprint}"
         elif re.search(rf"{UNIMPORTABLE}(\S*<lambda>|partial\b)", text):  # nothing shows that another run had the same
             settings[key] = f"{text} of {legible(name)}"
-    return Record(legible(name), settings, summary, curves, last)
+    return RunRecord(legible(name), settings, summary, curves, last)
 
 
 def default_settings(table: Mapping[str, Field], given: Container[str]) -> dict[str, str]:

@@ -8,18 +8,18 @@ from typing import Any
 
 from actorlearner.runs.bottleneck import PARTS
 from actorlearner.runs.console import short
-from actorlearner.tools.report.records import Record, is_number
+from actorlearner.tools.report.records import RunRecord, is_number
 
 _ENDINGS = {"steps": "step limit", "seconds": "time limit", "return": "return reached", None: "unfinished"}
 
 
-def shares(runs: Sequence[Record]) -> dict[str, float]:
+def shares(runs: Sequence[RunRecord]) -> dict[str, float]:
     """Returns the mean share of the time for each part that was measured."""
     curves = {part: [run.curves[key] for run in runs if (key := f"bottleneck/{part}") in run.curves] for part in PARTS}
     return {part: statistics.fmean(curve[2].mean() for curve in each) for part, each in curves.items() if each}
 
 
-def row(runs: Sequence[Record]) -> dict[str, str]:
+def row(runs: Sequence[RunRecord]) -> dict[str, str]:
     """Returns the means over the runs, by heading. A figure that none of them has is empty."""
     figures = [_figures(run) for run in runs]
 
@@ -56,7 +56,7 @@ def row(runs: Sequence[Record]) -> dict[str, str]:
     }
 
 
-def _figures(run: Record) -> dict[str, Any]:
+def _figures(run: RunRecord) -> dict[str, Any]:
     """Takes a run's figures from its summary, or else from its reports so far."""
     last = run.last
     test = run.summary.get("test") or {}
