@@ -28,7 +28,7 @@ _ON_PYTHON_ENVS = "--actors 2 --envs-per-actor 32 --env-backend sync"
 OUR_FLAGS = {
     ("cartpole", "vector"): f"{_CARTPOLE} --actors 1",
     ("cartpole", "python"): f"{_CARTPOLE} --actors 2 --env-backend sync",
-    ("pendulum", "envpool"): f"{_PPO} --activation relu --actors 1 --envs-per-actor 64 --env-backend envpool",
+    ("pendulum", "envpool"): f"{_PPO} --activation relu --actors 2 --envs-per-actor 32 --env-backend envpool",
     ("pendulum", "python"): f"{_PPO} --activation relu {_ON_PYTHON_ENVS}",
     ("encoder", "python"): f"{_PPO} --encoder encoder:encoder --no-separate-critic {_ON_PYTHON_ENVS}",
     ("hopper", "python"): "hopper",

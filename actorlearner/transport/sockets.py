@@ -100,6 +100,7 @@ def _open(context: zmq.Context, kind: int, address: str, key: Key | None) -> zmq
     opened = context.socket(kind)
     opened.linger = 500
     opened.maxmsgsize = MAX_BYTES
+    opened.copy_threshold = 2**19  # lending a frame costs a message to pyzmq's own thread, which is more than this copy
     opened.ipv6 = "[" in address
     if key:
         opened.curve_publickey = key.public_key.encode()
