@@ -79,8 +79,8 @@ class Soak:
         self.learners = learners
         self.actor_count = learners * actors
         words = ["train", "--env", f"{HERE / 'troubled.py'}:Troubled", *FLAGS.split(), "--run-dir", self.run.name]
-        words += [f"--learners={learners}", f"--actors={actors}", "--env-kwargs", "seconds=0.01"]
         words += [f"--inference={self.rng.choice(['actor', 'central']) if actors else 'actor'}"]
+        words += [f"--learners={learners}", f"--actors={actors}", "--env-kwargs", "seconds=0.01"]
         shell = ["sh", "-c", f'{self.rng.choice(SURROUNDINGS)}\nexec "$@"', "sh"]
         self.learner = subprocess.Popen(
             [*shell, *ACTORLEARNER, *words, f"orders={self.home / 'orders'}"],
