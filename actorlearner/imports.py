@@ -92,7 +92,7 @@ def name_of(thing: Any) -> str:
         return thing
     module = getattr(thing, "__module__", None)
     name = getattr(thing, "__qualname__", type(thing).__qualname__)
-    if module and module != "__main__" and getattr(sys.modules.get(module), name, None) is thing:
+    if module and module not in ("__main__", "__mp_main__") and getattr(sys.modules.get(module), name, None) is thing:
         return f"{_files.get(module, module)}:{name}"
     return UNIMPORTABLE + name
 

@@ -82,9 +82,7 @@ class Matchmaker:
 
     def update(self, opponents: Mapping[str, Mapping[str, Any]]) -> None:
         """Takes the league as it is now. One that has left it still finishes its matches."""
-        self._teams = {
-            name: self._teams.get(name) or self._team(name, each) for name, each in opponents.items()
-        }
+        self._teams = {name: self._teams.get(name) or self._team(name, each) for name, each in opponents.items()}
         self._seats = {key: seat for key, seat in self._seats.items() if key[0] in opponents}
         self._names = list(opponents)
         self._thresholds = list(accumulate(described["chance"] for described in opponents.values()))

@@ -79,6 +79,8 @@ class Process(Child):
     def __init__(
         self, target: Callable[..., object], *args: Any, name: str, module: str = __name__, foreground: bool = False
     ) -> None:
+        if (script := sys.modules["__main__"]).__name__ == "__mp_main__":  # as in a spawned worker of a sweep
+            cloudpickle.register_pickle_by_value(script)
         work = cloudpickle.dumps((target, args))
         self.name = name
         self._exitcode: int | None = None

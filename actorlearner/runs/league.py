@@ -99,9 +99,7 @@ class League:
     def state_dict(self) -> dict[str, Any]:
         past = {}
         for name, each in self.past.items():
-            blocks = {
-                policy: torch.from_numpy(part["weights"]) for policy, part in (each.policies or {}).items()
-            }
+            blocks = {policy: torch.from_numpy(part["weights"]) for policy, part in (each.policies or {}).items()}
             past[name] = [blocks, each.rating, each.points, each.matches]
         return {
             "rating": self.rating,
