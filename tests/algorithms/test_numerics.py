@@ -84,6 +84,7 @@ def test_mixed_precision_trains(train, algo, precision):
     assert ("learner/loss_scale" in last) == (precision == "fp16")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_compiling_changes_no_result(monkeypatch, backend):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))

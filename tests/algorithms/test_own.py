@@ -14,9 +14,9 @@ from actorlearner.cli import main
 from actorlearner.launch.options import complete, gather
 from tests import toys
 from tests.commands import ROOT, checkpoint, metrics, weights
+from tests.docs.test_docs import steps
 from tests.envs.test_spaces import BRIEF, REPLAY
 from tests.parts import plan_for, rollouts_of, trainer_for, update
-from tests.test_docs import steps
 
 EXAMPLES = ROOT / "examples"
 
@@ -308,6 +308,7 @@ def test_pqn_learns_cartpole_and_loads(train):
     assert load_policy(result).state_dict().keys() >= weights(result.run_dir).keys()
 
 
+@pytest.mark.slow
 def test_the_manuals_ddpg_learns_resumes_and_exports(train, tmp_path):
     code = "\n".join(step for language, step in steps(ROOT / "docs" / "own-algorithm.md") if language == "python")
     (tmp_path / "manual.py").write_text(code.replace("actorlearner.train(", "str.format('', "))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def test_targets_compare_medians_with_the_best_peer(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "bench")
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "bench")
     monkeypatch.setattr("os.environ", {})  # importing the benchmarks edits it
     from standings import Standings
 

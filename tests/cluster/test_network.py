@@ -1,8 +1,11 @@
 import signal
 
+import pytest
+
 from tests.commands import accounted_for, metrics, summary, until
 
 
+@pytest.mark.slow
 def test_keyed_actors_train_through_a_partition_that_heals(commands, machines, tmp_path):
     (here, there), run = machines, tmp_path / "run"
     commands.run("keygen keys")

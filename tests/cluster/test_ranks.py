@@ -111,6 +111,7 @@ def test_a_stuck_rank_ends_a_job_whose_ranks_were_started_apart(commands, machin
     assert "rank 1 is stuck" in first.ends(1, seconds=40)
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_job_from_its_checkpoint(commands, machines, tmp_path):
     torchrun = f"-m torch.distributed.run --nproc-per-node 2 --max-restarts 1 --master-port {free_port()}"
     line = f"{torchrun} -m actorlearner train {ENDLESS} --checkpoint-seconds 0.2 --report-seconds 0.2 --run-dir run"
@@ -122,6 +123,7 @@ def test_torchrun_restarts_a_job_from_its_checkpoint(commands, machines, tmp_pat
     until(lambda: max((row["env_steps"] for row in metrics(tmp_path / "run")), default=0) > steps)
 
 
+@pytest.mark.slow
 def test_a_stuck_rank_0_is_interrupted_and_saves(commands, tmp_path):
     line = "train allreduce-a2c --env tests.toys:Faulty --rank-timeout 8 --run-dir run --env-kwargs fault=block"
     assert "rank 0 is stuck" in commands.run(line, "victim=rank 0", status=1)

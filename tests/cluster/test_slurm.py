@@ -42,6 +42,7 @@ def stand_in(folder, name, body):
     return f"{folder}{os.pathsep}{os.environ['PATH']}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "calls"), [(signal.SIGUSR1, ["requeue 42"]), pytest.param(signal.SIGTERM, [], marks=pytest.mark.slow)]
 )
@@ -61,6 +62,7 @@ def test_all_ranks_stop_and_the_job_is_requeued_once_on_a_warning_alone(commands
     assert summary(tmp_path / "run")["env_steps"] == 3200
 
 
+@pytest.mark.slow
 def test_the_printed_script_runs_and_keeps_text_as_text(commands, tmp_path):
     run = tmp_path / "my $(touch oops) 'runs' 100%"
     options = (

@@ -29,6 +29,7 @@ def test_a_failed_actor_is_named_replaced_and_counted(train, tmp_path, messages,
     assert accounted_for(result.summary)
 
 
+@pytest.mark.slow
 def test_the_last_actor_is_replaced_when_it_is_killed(commands, tmp_path):
     command, run = commands.start(f"{ENDLESS} --actors 1"), tmp_path / "run"
     until(lambda: metrics(run))
@@ -83,11 +84,13 @@ def test_envs_are_closed(train, tmp_path, options):
     assert len(list(tmp_path.glob("closed-*"))) == 4
 
 
+@pytest.mark.slow
 def test_a_close_that_never_returns_is_cut_off(commands, tmp_path):
     commands.run("train --env tests.toys:Closing --env-kwargs folder=. seconds=1e6 --steps 100 --run-dir run")
     assert summary(tmp_path / "run")["stop_reason"] == "steps"
 
 
+@pytest.mark.slow
 def test_a_slow_learner_makes_actors_wait_and_memory_levels_off(train):
     sizes = []
 
@@ -104,6 +107,7 @@ def test_a_slow_learner_makes_actors_wait_and_memory_levels_off(train):
     assert max(sizes[50:]) - max(sizes[:50]) < 100e6  # the second half's rollouts hold 360 MB
 
 
+@pytest.mark.slow
 def test_large_rollouts_need_no_shared_memory(train):
     def make():
         from multiprocessing import shared_memory

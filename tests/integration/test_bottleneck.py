@@ -71,6 +71,7 @@ def slow_link(port, seconds):
         server.close()
 
 
+@pytest.mark.slow
 def test_a_slow_link_is_named(commands, tmp_path):
     port, options = free_port(), "--env tests.toys:Toy --envs-per-actor 2 --max-seconds 2 --run-dir run"
     learner = commands.start(f"learner {options} --bind tcp://127.0.0.1:{port}")

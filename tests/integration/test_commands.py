@@ -50,6 +50,7 @@ def picture():
     return toys.Sampled(toys.image(36, 36, 1), score=float)
 
 
+@pytest.mark.slow
 def test_an_actor_outlives_its_learner_and_a_mismatched_one_is_refused(commands, tmp_path):
     address = f"tcp://127.0.0.1:{free_port()}"
     commands.run("keygen keys")
@@ -76,6 +77,7 @@ def test_ipc_and_profiles_work_for_separate_commands(commands, tmp_path):
     assert not (tmp_path / "socket").exists()
 
 
+@pytest.mark.slow
 def test_a_learner_with_no_actors_says_so_and_an_actor_with_no_learner_gives_up(commands):
     learner = commands.start(f"learner {TOY} --bind tcp://127.0.0.1:*")
     assert "gave up after 1 s" in commands.run("actor --connect ipc://nowhere --give-up 1", status=1)

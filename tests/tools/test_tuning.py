@@ -44,6 +44,7 @@ def test_one_measurement_decides_nothing(measured):
     assert climb(START, OPTIONS, lambda layout: next(speeds, None)) == {START: 100}
 
 
+@pytest.mark.slow
 def test_tune_gives_a_slow_env_more_actors_and_writes_a_file_that_trains(commands, tmp_path):
     (tmp_path / "tuned.toml").write_text("# mine")
     (tmp_path / "slow.toml").write_text(
@@ -63,6 +64,7 @@ def test_tune_gives_a_slow_env_more_actors_and_writes_a_file_that_trains(command
     assert summary(tmp_path / "run")["env_steps"] == 64
 
 
+@pytest.mark.slow
 def test_tune_ends_on_time_or_on_a_signal_and_overwrites_nothing(commands, tmp_path):
     slow = "tune --env tests.toys:Slow --actors 1"
     assert "Raise --seconds" in commands.run(f"{slow} --seconds 1", status=1)

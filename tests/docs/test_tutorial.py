@@ -3,7 +3,7 @@ from pathlib import Path
 
 from actorlearner import cli
 from tests.commands import ROOT, metrics
-from tests.test_docs import runnable
+from tests.docs.test_docs import runnable
 
 
 def test_the_tutorial_beats_its_heuristic_and_deploys(monkeypatch, tmp_path):

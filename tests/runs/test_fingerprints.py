@@ -10,7 +10,7 @@ from actorlearner.runs.fingerprints import fingerprints
 from tests import toys
 from tests.commands import ROOT
 from tests.faults.test_folder import SHORT
-from tests.test_report import gathered, make
+from tests.tools.test_report import gathered, make
 
 SCRIPT = """
 import gymnasium as gym

@@ -11,7 +11,7 @@ import pytest
 from actorlearner.envs.make import EnvMaker
 
 pytest.importorskip("numba")
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def test_moth_rewards_steering_and_reports_true_endings():
