@@ -38,14 +38,9 @@ class ActorCritic(Algorithm):
         value_coef: float = option(0.5, "Weight of the mean squared value error.", least=0)
         entropy_coef: float = option(0.003, "Weight of the entropy bonus.", least=0)
         entropy_floor: float | None = option(None, "Anneal the entropy weight linearly to this.", least=0)
-        log_std_lr_factor: float = option(
-            1.0, "The log standard deviation of continuous actions learns at this multiple of --lr.", least=0
-        )
 
     def __init__(self, policy: Policy, optimiser: Optimiser, config: Any) -> None:
         super().__init__(policy, optimiser, config)
-        if (log_std := getattr(policy.head, "log_std", None)) is not None and config.log_std_lr_factor != 1:
-            optimiser.lr_factors[log_std] = config.log_std_lr_factor
         self.steps_per_batch = 1
         # The gradient steps so far, and the running variance of their advantages. Apple's GPUs have no float64.
         dtype = torch.float32 if policy.device.type == "mps" else torch.float64

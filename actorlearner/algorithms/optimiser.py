@@ -1,4 +1,4 @@
-"""Takes a gradient step: it sums over ranks, clips, and skips one that is not finite. No part waits for a GPU."""
+"""One gradient step: backward, add up over ranks, clip, skip if not finite, apply. No part waits for a GPU."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -81,7 +81,6 @@ class Optimiser:
         self.group = group
         self.scales_loss = scales_loss
         self.lr = config.lr
-        self.lr_factors: dict[Tensor, float] = {}  # for parameters whose rate is a multiple of `lr`
         self.updates = 0
         self.only_own_gradients = False  # whether a backward pass may skip all other parameters
         if not self.parameters:
@@ -135,20 +134,13 @@ class Optimiser:
         divisor = scale * (norm / limit).clamp(min=1) if limit else scale.clone()
         if self._device.type in ("cpu", "mps"):
             if math.isfinite(size := norm.item()):
-                self._apply_rule(reached, divisor, None)
+                self.rule.apply(reached, self.lr, divisor, None)
             self.count_steps([size])
         else:
             bad = ~norm.isfinite()
-            self._apply_rule(reached, divisor, bad)
+            self.rule.apply(reached, self.lr, divisor, bad)
             self._count(bad)
         return norm
-
-    def _apply_rule(self, reached: list[Tensor], divisor: Tensor, bad: Tensor | None) -> None:
-        """Lengthens the rule's own step by `lr_factors`, which works for any rule."""
-        starts = {parameter: parameter.clone() for parameter in self.lr_factors}
-        self.rule.apply(reached, self.lr, divisor, bad)
-        for parameter, start in starts.items():
-            parameter.lerp_(start, 1 - self.lr_factors[parameter])
 
     def count_steps(self, norms: Iterable[float]) -> None:
         """Counts the steps that were skipped, given each one's gradient norm. Raises if the run has diverged."""

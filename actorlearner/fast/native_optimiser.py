@@ -63,7 +63,7 @@ class NativeOptimiser:
         starts = list(accumulate((parameter.numel() for parameter in optimiser.parameters), initial=0))
         self.size = starts.pop()
         self.offsets = dict(zip(optimiser.parameters, starts, strict=True))
-        self._parameters = [_parameter_struct(p, optimiser) for p in optimiser.parameters]
+        self._parameters = [_parameter_struct(p, optimiser.rule.state[p]) for p in optimiser.parameters]
 
     def struct(self, all_reduce: Any) -> Struct:
         """Describes it with its present learning rate."""
@@ -83,15 +83,14 @@ class NativeOptimiser:
         )
 
 
-def _parameter_struct(parameter: Tensor, optimiser: Optimiser) -> Struct:
-    flat = {name: view(tensor.view(-1)) for name, tensor in optimiser.rule.state[parameter].items()}
+def _parameter_struct(parameter: Tensor, state: dict[str, Tensor]) -> Struct:
+    flat = {name: view(tensor.view(-1)) for name, tensor in state.items()}
     return STRUCTS["Parameter"](
         size=parameter.numel(),
         values=view(parameter.view(-1)),
         first=flat.get("exp_avg"),
         second=flat["exp_avg_sq" if "exp_avg" in flat else "square_avg"],
         step=flat["step"],
-        lr_factor=optimiser.lr_factors.get(parameter, 1.0),
     )
 
 

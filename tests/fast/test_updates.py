@@ -53,7 +53,6 @@ def actor_critic_options(seed):
         "normalise_advantages": pick(rng, False, True, True),
         "advantage_floor": pick(rng, 0.0, 2.0),
         "advantage_memory": (0, 2, 100)[seed % 3],
-        "log_std_lr_factor": (1.0, 5.0, 5.0, 0.0, 3.0)[seed % 5],
         "value_coef": pick(rng, 0.2, 1.0),
         "entropy_coef": 0.2,
         "entropy_floor": pick(rng, None, 0.0),

@@ -71,7 +71,6 @@ typedef struct {
     float *first;   // [size] or NULL, Adam's first moment
     float *second;  // [size]
     float *step;    // [1]
-    float lr_factor;
 } Parameter;
 
 // The gradient is one flat array, in the order of the parameters.

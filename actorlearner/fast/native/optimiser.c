@@ -24,10 +24,9 @@ static void adam(
     Size start, Size stop
 ) {
     float *values = p->values, *first = p->first, *second = p->second;
-    double lr = o->lr * p->lr_factor;
-    float coupled = o->rule == ADAM ? o->weight_decay : 0, kept = o->rule == ADAMW ? 1 - lr * o->weight_decay : 1;
+    float coupled = o->rule == ADAM ? o->weight_decay : 0, kept = o->rule == ADAMW ? 1 - o->lr * o->weight_decay : 1;
     float new1 = 1 - o->beta1, new2 = 1 - o->beta2, beta2 = o->beta2, eps = o->eps;
-    float rate = lr / corrections[0], unbias = 1 / sqrt(corrections[1]);
+    float rate = o->lr / corrections[0], unbias = 1 / sqrt(corrections[1]);
     SIMD for (Size n = start; n < stop; n++) {
         float g = gradient[n] * factor + coupled * values[n];
         float mean = first[n] + new1 * (g - first[n]);
@@ -42,7 +41,7 @@ static void rmsprop(
     const Optimiser *o, const Parameter *p, const float *gradient, float factor, Size start, Size stop
 ) {
     float *values = p->values, *second = p->second;
-    float coupled = o->weight_decay, alpha = o->beta2, fresh = 1 - o->beta2, eps = o->eps, rate = o->lr * p->lr_factor;
+    float coupled = o->weight_decay, alpha = o->beta2, fresh = 1 - o->beta2, eps = o->eps, rate = o->lr;
     SIMD for (Size n = start; n < stop; n++) {
         float g = gradient[n] * factor + coupled * values[n];
         float square = alpha * second[n] + fresh * g * g;
