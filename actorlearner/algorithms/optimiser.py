@@ -1,4 +1,4 @@
-"""One gradient step: backward, add up over ranks, clip, skip if not finite, apply. No part waits for a GPU."""
+"""Takes a gradient step: it sums over ranks, clips, and skips one that is not finite. No part waits for a GPU."""
 
 import math
 from collections.abc import Iterable, Mapping
