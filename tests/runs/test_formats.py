@@ -1,5 +1,6 @@
 """Run folders of every format open, whole. The fixtures are never written again: a new format adds its own."""
 
+import math
 import shutil
 
 import pytest
@@ -13,14 +14,37 @@ from tests.commands import ROOT, checkpoint, metrics, summary
 FIXTURES = ROOT / "tests" / "fixtures"
 # The outputs and the value for one observation, when the run was saved.
 SAVED = {"format-1/ppo": [-0.01272802, 0.00974035, 0.14692067], "format-1/dqn": [-0.00591117, 0.01852, 0.64012617]}
+# By run and policy, the first two outputs and the value for an observation whose numbers rise from 0 to 1.
+SAVED_FOR_A_RAMP = {
+    ("format-2/ppo", None): [0.00034521, 0.00105363, -0.08671869],
+    ("format-2/dqn", None): [-0.06444543, 0.02140222, -3.85190296],
+    ("format-2/sac", None): [0.01581036, 0.00809449, 0.01517428],
+    ("format-2/self-play", None): [0.0137491, -0.01153809, 0.94179755],
+    ("format-2/policies", "speaker_0"): [0.00878579, -0.02132867, -0.34788263],
+    ("format-2/policies", "listener_0"): [-0.01108076, -0.0039577, -1.09616959],
+}
 
 
 @pytest.mark.parametrize("name", SAVED)
-def test_a_saved_run_loads_and_resumes(tmp_path, name):
-    run = shutil.copytree(FIXTURES / name, tmp_path / "run")
-    policy, before = load_policy(run), summary(run)
+def test_a_policy_of_format_1_acts_as_it_did(name):
+    policy = load_policy(FIXTURES / name)
     found = policy({"observation": torch.tensor([[0.1, -0.2, 0.03, 0.4]])}, torch.zeros(1, policy.state_size))
     assert [*found.outputs.flatten().tolist(), found.values.item()] == pytest.approx(SAVED[name], abs=1e-6)
+
+
+@pytest.mark.parametrize(("run", "name"), SAVED_FOR_A_RAMP)
+def test_a_policy_of_format_2_acts_as_it_did(run, name):
+    policy = load_policy(FIXTURES / run, name)
+    obs = {leaf.key: torch.linspace(0, 1, math.prod(leaf.shape)).view(1, *leaf.shape) for leaf in policy.spaces.leaves}
+    found = policy(obs, torch.zeros(1, policy.state_size))
+    expected = pytest.approx(SAVED_FOR_A_RAMP[run, name], abs=1e-5)
+    assert [*found.outputs.flatten()[:2].tolist(), found.values.item()] == expected
+
+
+@pytest.mark.parametrize("name", [str(path.relative_to(FIXTURES)) for path in sorted(FIXTURES.glob("format-*/*"))])
+def test_a_saved_run_resumes_and_can_be_repeated(tmp_path, name):
+    run = shutil.copytree(FIXTURES / name, tmp_path / "run")
+    before = summary(run)
     assert main(["resume", str(run), "--steps", "128"]) == 0
     assert metrics(run)[0] == metrics(FIXTURES / name)[0]
     assert summary(run)["gradient_steps"] > before["gradient_steps"]
