@@ -1,5 +1,6 @@
 """Starts evaluations, reports their results and keeps the policy that did best in them."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -16,7 +17,7 @@ class Scorer(Protocol):
     def has_news(self) -> bool: ...
     def start_if_due(self, step: int) -> bool: ...
     def figures(self) -> dict[str, float]: ...
-    def wait(self) -> None: ...
+    def wait(self, seconds: float | None = None) -> None: ...
 
 
 class Evaluation(Hook):
@@ -40,10 +41,16 @@ class Evaluation(Hook):
             self._scored_state = copied(self._state())
 
     def finish(self) -> None:
-        if self._reporter.progress.stop_reason != "callback":
-            with self._reporter.group.without_timeout():
+        """Waits a little for an evaluation that is under way, and then scores the final policy if that is due."""
+        reason = self._reporter.progress.stop_reason
+        with self._reporter.group.without_timeout():
+            if reason != "callback":
                 self._scorer.wait()
-        self._take_result()
+            self._take_result()
+            if reason not in ("callback", "signal") and self._scorer.start_if_due(self._env_steps):
+                self._scored_state = copied(self._state())
+                self._scorer.wait(math.inf)
+                self._take_result()
 
     @property
     def _env_steps(self) -> int:
@@ -51,5 +58,8 @@ class Evaluation(Hook):
 
     def _take_result(self) -> None:
         if figures := self._scorer.figures():
+            if "eval/return" in (earlier := self._reporter.pending):  # the last row holds only the last evaluation
+                scores = {name: earlier[name] for name in figures.keys() & earlier.keys() - {"eval/env_steps"}}
+                self._writer.chart(scores, int(earlier["eval/env_steps"]))
             self._reporter.pending |= figures
             self._writer.keep_if_best_evaluated(self._scored_state, figures["eval/return"])

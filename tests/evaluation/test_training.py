@@ -34,13 +34,14 @@ def test_scores_and_videos_reach_the_reports_the_summary_and_tensorboard(train, 
     rows, asked = [], {"eval_every": 64, "eval_episodes": 3, "eval_video": True, "learners": learners}
     result = train(env=OnTheSpot, **SMALL, **asked, callbacks=rows.append)
     assert rows == metrics(result.run_dir)
-    assert [(row["eval/return"], row["eval/env_steps"]) for row in rows if "eval/return" in row] == [(10, 64)]
+    assert [(row["eval/return"], row["eval/env_steps"]) for row in rows if "eval/return" in row][-1] == (10, 128)
+    assert result.best_checkpoint == "step-128.pt"
     assert result.test == summary(result.run_dir)["test"]
     assert [result.test[key] for key in ("episodes", "mean_return", "interval")] == [3, 10, [10, 10]]
     assert messages[-1].startswith("test: mean return 10.00")
     events = board(result.run_dir)
-    for kind, step in (("eval", 64), ("test", 128)):
-        assert [(point.step, point.value) for point in events.Scalars(f"{kind}/return")] == [(step, 10)]
+    for kind, steps in (("eval", [64, 128]), ("test", [128])):
+        assert [(point.step, point.value) for point in events.Scalars(f"{kind}/return")] == [(n, 10) for n in steps]
         assert Image.open(io.BytesIO(events.Images(f"{kind}/video")[0].encoded_image_string)).n_frames == 6
 
 
@@ -103,3 +104,11 @@ def test_a_stuck_evaluation_ends_with_the_learner(commands, tmp_path, number, as
     learner.ends(-number if number == signal.SIGKILL else 128 + number)
     until(lambda: not alive(family), seconds=20)
     assert number == signal.SIGKILL or "test" not in summary(tmp_path / "run")
+
+
+def test_a_final_policy_that_is_the_best_keeps_its_replay_buffer(train):
+    replay = {"algo": "dqn", "replay_start": 32, "minibatch_size": 8, "save_replay": True}
+    plain, scored = (train(env=Drawn, **SMALL, **replay, **asked) for asked in ({}, {"eval_every": 128}))
+    assert scored.best_checkpoint == "step-128.pt"
+    sizes = [(each.run_dir / "checkpoints/step-128.pt").stat().st_size for each in (plain, scored)]
+    assert sizes[1] >= sizes[0]

@@ -78,9 +78,11 @@ class Evaluator:
         return _figures("eval", score, length=length, capped=score.capped, env_steps=self._step)
 
     def wait(self, seconds: float | None = None) -> None:
-        deadline = time.monotonic() + (seconds or _LAST_WAIT)
-        while self._thread.is_alive() and not self._signal() and time.monotonic() < deadline:
+        began, told = time.monotonic(), False
+        while self._thread.is_alive() and not self._signal() and time.monotonic() < began + (seconds or _LAST_WAIT):
             self._thread.join(0.1)
+            if not told and (told := self._thread.name == "evaluation" and time.monotonic() > began + 2):
+                log.info(f"waiting for the evaluation of step {self._step:,}")
         self.close()
 
     def test(self, step: int) -> dict[str, Any] | None:
