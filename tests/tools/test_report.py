@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tomllib
 from html.parser import HTMLParser
+from itertools import combinations
 from pathlib import Path
 
 import matplotlib
@@ -258,3 +259,20 @@ def test_a_missing_extra_is_named(tmp_path, capsys, monkeypatch):
     monkeypatch.delattr(actorlearner.tools.report, "page", raising=False)
     assert report(tmp_path / "out.html", OLD) == 2
     assert "pip install '.[report]'" in capsys.readouterr().err
+
+
+def test_a_success_rate_and_a_logged_number_are_drawn_and_no_charts_overlap(tmp_path, monkeypatch):
+    extra = {"eval/return": 1, "eval/success_rate": 0.5, "level": 2, "steps_per_second": 9, "loss/total": 1}
+    run, saved = make(tmp_path / "run", [1, 2], extra=extra | {"episode/length": 3, "info/a": 1}), []
+    save = Figure.savefig
+    monkeypatch.setattr(
+        Figure, "savefig", lambda self, *args, **kwargs: saved.append(self) or save(self, *args, **kwargs)
+    )
+    assert report(tmp_path / "out.png", run) == 0
+    assert {"level", "eval/success_rate"} < {axes.get_title("left") for axes in saved[0].axes}
+    assert not any(a.get_position().overlaps(b.get_position()) for a, b in combinations(saved[0].axes, 2))
+
+
+def test_no_key_that_a_run_writes_itself_counts_as_logged(train):
+    run = train(env="CartPole-v1", algo="ppo", steps=256, callbacks=lambda row, run: run.log("my/level", 1)).run_dir
+    assert [chart.key for chart in charts.sections(gathered(run))["Logged"]] == ["my/level"]

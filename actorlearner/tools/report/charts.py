@@ -1,5 +1,6 @@
 """Chooses the charts of a report, and draws them."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -29,6 +30,11 @@ _STYLE: Any = {
 }
 _SPEED = {"steps_per_second": "Steps per second", "policy_lag/mean": "Policy lag, in batches"}
 _BOTTLENECK = "bottleneck/"
+# The first parts of the keys that a run writes itself. Any other comes from the user's callback or algorithm.
+_BUILT_IN = re.compile(
+    r"env_steps|seconds|steps_per_second|updates|episodes?|reward|info|eval|loss|learner|ppo|replay|schedule|policy_lag"
+    r"|bottleneck|queuer|actors?|actor_steps_per_second|actor_restarts|league|inference|rank\d+"
+)
 BANDS = "Lines are means over seeds, and thin where only some seeds have data. Bands span the lowest to the highest."
 
 
@@ -132,6 +138,7 @@ def sections(groups: Sequence[RunGroup]) -> dict[str, list[Chart]]:
         ],
         "Return": list(of_each_env("Return", "episode/return", always=True)),
         "Evaluation": [*of_each_env("Evaluation", "eval/return", always=False), *starting("eval/success_rate")],
+        "Logged": [Chart(legible(key), key, groups) for key in keys if not _BUILT_IN.fullmatch(key.partition("/")[0])],
         "Speed": speed,
         "Losses": starting("loss/"),
         "Learning": starting(*(f"learner/{name}" for name in learner), "ppo/approx", "ppo/clip"),

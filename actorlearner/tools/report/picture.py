@@ -1,7 +1,6 @@
 """Renders the report as a PNG: the main charts, and a legend that holds each group's figures and settings."""
 
 import io
-import math
 import textwrap
 from collections.abc import Sequence
 
@@ -13,7 +12,7 @@ from actorlearner.tools.report import charts, tables
 from actorlearner.tools.report.groups import RunGroup, counted, differing
 
 _MOST_GROUPS = 40  # in the legend; after that the line styles come round again
-_MOST_CHARTS = {"League": 8, "Return": 16, "Evaluation": 16, "Speed": 3, "Losses": 6, "Episodes": 6}
+_MOST_CHARTS = {"League": 8, "Return": 16, "Evaluation": 16, "Logged": 6, "Speed": 3, "Losses": 6, "Episodes": 6}
 _CHART = 2.9  # heights in inches
 _LINE = 0.18
 
@@ -23,13 +22,14 @@ def render(groups: Sequence[RunGroup]) -> bytes:
     league, returns, evaluations, *others = (sections[heading][:most] for heading, most in _MOST_CHARTS.items())
     wide = league + returns + evaluations
     rest = [chart for section in others for chart in section]
+    lines_of_charts = [*_split(wide, 2), *_split(rest, 3)]
     notes = [f"{counted(groups)}.", charts.BANDS * any(len(group.runs) > 1 for group in groups)]
     if len(groups) > _MOST_GROUPS or any(sections[heading][most:] for heading, most in _MOST_CHARTS.items()):
         notes.append("Not all fits here: see the .html report.")
     with charts.style():
         names = differing(groups)
         entries = [(group, _entry(group, names)) for group in groups[:_MOST_GROUPS]]
-        rows = [1.15 * _CHART] * (len(wide) // 2) + [_CHART] * math.ceil(len(rest) / 3)
+        rows = [_CHART * (1.15 if columns == 2 else 1) for columns, _ in lines_of_charts]
         legend = _LINE * sum(len(lines) + 0.6 for _, lines in entries) + 0.1
         height = sum(rows) + legend + 0.9
         # A long legend goes below the charts, which it would push out of sight.
@@ -41,11 +41,11 @@ def render(groups: Sequence[RunGroup]) -> bytes:
         figure.text(0.02, 1 - 0.68 / height, " ".join(filter(None, notes)), color=charts.GREY)
 
         grid = figure.add_gridspec(len(rows), 6, height_ratios=rows)
-        cell = 0
-        for chart, span in [(chart, 3) for chart in wide] + [(chart, 2) for chart in rest]:
-            chart.draw(axes := figure.add_subplot(grid[cell : cell + span]))
-            axes.set_title(_lines(chart.title, 20 * span, 1)[0], loc="left", size=10, weight="bold")
-            cell += span
+        for row, (columns, shown) in enumerate(lines_of_charts):
+            span = 6 // columns
+            for column, chart in enumerate(shown):
+                chart.draw(axes := figure.add_subplot(grid[row, column * span : (column + 1) * span]))
+                axes.set_title(_lines(chart.title, 20 * span, 1)[0], loc="left", size=10, weight="bold")
 
         for group, lines in entries:
             y -= 0.6 * _LINE
@@ -56,6 +56,10 @@ def render(groups: Sequence[RunGroup]) -> bytes:
                 y -= _LINE
         figure.savefig(data := io.BytesIO(), format="png", dpi=110)
     return data.getvalue()
+
+
+def _split(shown: list[charts.Chart], columns: int) -> list[tuple[int, list[charts.Chart]]]:
+    return [(columns, shown[first : first + columns]) for first in range(0, len(shown), columns)]
 
 
 def _entry(group: RunGroup, settings: Sequence[str]) -> list[str]:
