@@ -22,7 +22,8 @@ Observations = dict[str, np.ndarray]
 MOST_BAD_STEPS = 100
 _UNDECLARED = (
     "the vector env resets in the same step as an episode ends, but does not say so. "
-    'Set its metadata["autoreset_mode"] to gymnasium.vector.AutoresetMode.SAME_STEP.'
+    'Set its metadata["autoreset_mode"] to gymnasium.vector.AutoresetMode.SAME_STEP. '
+    "If it is written in torch, give --env-backend tensor instead."
 )
 
 
@@ -59,7 +60,7 @@ class EnvBatch:
         self._lengths = np.zeros(self.size)
         self._lives: np.ndarray | None = None
         self._bad_streak: np.ndarray | None = None
-        self._acted_blind: np.ndarray | None = None
+        self._had_bad_observation: np.ndarray | None = None
 
     def reset(self, seed: int) -> Observations:
         """Resets every env, and gives env i the seed `seed + i`."""
@@ -68,7 +69,7 @@ class EnvBatch:
         if self.spaces.mask is None and any_has(infos, MASK):
             self.spaces = self.spaces.with_mask("info")
         obs = self._observations(infos)
-        self._acted_blind = self._clean(obs, np.arange(self.size))
+        self._had_bad_observation = self._clean(obs, np.arange(self.size))
         self._check_choices(obs)
         return obs
 
@@ -158,14 +159,14 @@ class EnvBatch:
 
     def _leave_out_bad_numbers(self, step: Step, ended: np.ndarray) -> None:
         """Marks as invalid each step from or to an observation with a faulty number, or with such a reward."""
-        if self._acted_blind is None and not step.final_obs and _all_finite(step.reward, *step.obs.values()):
+        if self._had_bad_observation is None and not step.final_obs and _all_finite(step.reward, *step.obs.values()):
             self._bad_streak = None
             return
-        blind, everyone = self._acted_blind, np.arange(self.size)
-        self._acted_blind = self._clean(step.obs, everyone)
+        blind, everyone = self._had_bad_observation, np.arange(self.size)
+        self._had_bad_observation = self._clean(step.obs, everyone)
         found = [
             blind,
-            None if self._acted_blind is None else self._acted_blind & ~ended,
+            None if self._had_bad_observation is None else self._had_bad_observation & ~ended,
             self._clean({"": step.reward}, everyone),
             step.final_obs and self._clean(step.final_obs, np.flatnonzero(step.truncated & ~step.terminated)),
         ]

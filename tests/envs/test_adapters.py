@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode
 
 from actorlearner import load_policy
 from actorlearner.config.schema import EnvConfig
-from actorlearner.envs import backends
+from actorlearner.envs import backends, calls
 from actorlearner.spaces import Spaces
 from tests import toys
 from tests.envs.pool_envs import Clock
@@ -91,3 +91,53 @@ def test_a_vec_env_keeps_the_seed_of_each_env():
     batch = backends.open_batch(EnvConfig(lambda num_envs: vec_env.DummyVecEnv([Clock] * num_envs)), 3, 0)
     with closing(batch):
         assert [info["seed"] for info in batch.adapter.reset([9, 4, 7], [None] * 3)] == [9, 4, 7]
+
+
+@pytest.mark.parametrize("base", [gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv])
+def test_a_subclass_of_a_vector_env_is_stepped_by_its_own_step(base):
+    class Generous(base):
+        def step(self, actions):
+            observations, rewards, *rest = super().step(actions)
+            return observations, rewards * 100, *rest
+
+    config = EnvConfig(lambda num_envs: Generous([partial(gym.make, "CartPole-v1")] * num_envs))
+    with closing(backends.open_batch(config, 2, 0)) as batch:
+        batch.reset(0)
+        batch.send(np.zeros(2, int))
+        assert batch.recv().reward.tolist() == [100, 100]
+
+
+@pytest.mark.parametrize("honours", [True, False])
+def test_a_vector_env_that_ignores_the_reset_mask_is_named(messages, honours):
+    class Clocks(gym.vector.VectorEnv):
+        metadata = {"autoreset_mode": AutoresetMode.DISABLED}
+        single_observation_space, single_action_space = toys.box(1), gym.spaces.Discrete(2)
+
+        def __init__(self, num_envs):
+            self.num_envs, self.time = num_envs, np.zeros((num_envs, 1), np.float32)
+
+        def reset(self, seed=None, options=None):
+            self.time[options["reset_mask"] if options and honours else ...] = 0
+            return self.time.copy(), {}
+
+        def step(self, actions):
+            self.time += 1
+            return self.time.copy(), np.ones(2), self.time[:, 0] >= [2, 5], np.zeros(2, bool), {}
+
+    with closing(backends.open_batch(EnvConfig(Clocks), 2, 0)) as batch:
+        batch.reset(0)
+        for _ in range(2):
+            batch.send(np.zeros(2, int))
+            step = batch.recv()
+    assert step.obs["observation"].tolist() == [[0], [2]]
+    assert sum("outside the mask" in line for line in messages) == (not honours)
+
+
+def test_each_env_gets_its_own_copy_of_a_calls_arguments():
+    class Levels(toys.Counting):
+        def set_levels(self, levels):
+            self.level = levels.pop()
+
+    with closing(backends.open_batch(EnvConfig(Levels, "sync"), 2, 0)) as batch:
+        calls.apply(calls.encode("set_levels", [[7, 8]], {}), batch.adapter)
+        assert batch.adapter.ask("get_attr", None, "level") == [8, 8]

@@ -102,7 +102,12 @@ class LocalAdapter(Adapter):
 
     def call(self, rows: list[int], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """Returns the results of a method, or the values of an attribute that cannot be called."""
-        return [found(*args, **kwargs) if callable(found) else found for found in self.get_attr(rows, name)]
+        results = []
+        for found in self.get_attr(rows, name):
+            # In training each env may keep and change its arguments, whichever envs share its process.
+            own, named = deepcopy((args, kwargs)) if self.for_training and (args or kwargs) else (args, kwargs)
+            results.append(found(*own, **named) if callable(found) else found)
+        return results
 
     def render(self, rows: list[int]) -> list[Any]:
         return self.call(rows, "render", (), {})
@@ -128,7 +133,7 @@ class LocalAdapter(Adapter):
         return self.arrays.ended() if self._keeps_terminal() else self.arrays.truncated > self.arrays.terminated
 
     def _keeps_terminal(self) -> bool:
-        """Says whether terminal ones are. Nothing is bootstrapped from them, but hindsight replay reads their goals."""
+        """Returns whether a terminal state's observation is wanted. In training only hindsight replay reads it."""
         return not self.for_training or ACHIEVED in self.arrays.observations.arrays
 
 

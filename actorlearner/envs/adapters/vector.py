@@ -1,5 +1,7 @@
 """Adapts envs that are vectorised already, in any of Gymnasium's autoreset modes."""
 
+import logging
+import math
 from typing import Any
 
 import gymnasium as gym
@@ -14,6 +16,8 @@ from actorlearner.spaces.actions import Actions
 from actorlearner.spaces.conversion import as_array
 from actorlearner.spaces.observations import Leaf
 
+log = logging.getLogger(__name__)
+_CHECKED_RESETS = 10
 _STEP_HALVES = (("step_async", "step_wait"), ("send", "recv"))
 
 
@@ -31,8 +35,8 @@ class VectorAdapter(LocalAdapter):
         super().__init__(size, description, for_training)
         self.env = env
         self._resets_in_part = False
-        # The halves are looked up on the class, since a wrapper that passes unknown names on would be skipped.
-        halves = [pair for pair in _STEP_HALVES if for_training and all(hasattr(type(env), name) for name in pair)]
+        self._resets_to_check = _CHECKED_RESETS
+        halves = [pair for pair in _STEP_HALVES if for_training and _make_up_its_step(type(env), pair)]
         self._halves = [getattr(env, name) for name in halves[0]] if halves else []
 
     def reset_as_they_end(self) -> None:
@@ -100,9 +104,26 @@ class VectorAdapter(LocalAdapter):
     def _reset_ended(self, ended: np.ndarray, infos: list[Info]) -> list[Info]:
         finals = {row: self._final_info(row, infos[row]) for row in np.flatnonzero(ended).tolist()}
         observations, info = self.env.reset(options={"reset_mask": ended.copy()})
+        if self._resets_to_check and not ended.all():
+            self._check_that_others_stay(observations, ~ended)
         self.arrays.observations.write(observations, ended)
         fresh = per_env(info, self.size)
         return [{**fresh[row], "final_info": finals[row]} if row in finals else infos[row] for row in range(self.size)]
+
+    def _check_that_others_stay(self, observations: Any, others: np.ndarray) -> None:
+        """Warns of an env that ignores `reset_mask`. One with noisy sensors looks the same, so it is not refused."""
+        self._resets_to_check -= 1
+        arrays = self.arrays.observations.arrays
+        before = {key: array[others] for key, array in arrays.items()}
+        self.arrays.observations.write(observations, others)
+        if not all(_same(before[key], array[others]) for key, array in arrays.items()):
+            self._resets_to_check = 0
+            log.warning(
+                'reset(options={"reset_mask": ...}) has changed observations outside the mask. If it resets '
+                "those envs too, their steps are learned wrongly: honour the mask, or use AutoresetMode.SAME_STEP."
+            )
+        for key, array in arrays.items():
+            array[others] = before[key]
 
     def get_attr(self, rows: list[int], name: str) -> list[Any]:
         if name in ("observation_space", "action_space", "render_mode"):
@@ -190,6 +211,22 @@ class GatheredAdapter(VectorAdapter):
         # This is asked first, because an AsyncVectorEnv does not outlive an error.
         batch = self.env.unwrapped
         return batch.has_attr(name) if hasattr(batch, "has_attr") else all(batch.call("has_wrapper_attr", name))
+
+
+def _make_up_its_step(kind: type, halves: tuple[str, str]) -> bool:
+    """Returns whether a class has both halves, and no `step` of a subclass that they would skip.
+
+    The class is asked and not the env, since a wrapper that passes unknown names on would be skipped too.
+    """
+
+    def depth(name: str) -> float:
+        return next((depth for depth, base in enumerate(kind.__mro__) if name in vars(base)), math.inf)
+
+    return max(map(depth, halves)) <= min(depth("step"), len(kind.__mro__))
+
+
+def _same(a: np.ndarray, b: np.ndarray) -> bool:
+    return np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
 
 
 def _autoreset_mode(env: Any) -> AutoresetMode:

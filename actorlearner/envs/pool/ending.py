@@ -21,7 +21,7 @@ def close_all(closers: Closers) -> None:
                 return
             try:
                 close()
-            except Exception:
+            except (Exception, SystemExit):
                 traceback.print_exc()
 
     def hurry() -> None:
