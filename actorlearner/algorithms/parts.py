@@ -74,9 +74,16 @@ class Parts:
         return [p for p in self._parameters() if p.requires_grad and p not in trained]
 
     def _average_gradients(self, optimiser: torch.optim.Optimizer, *arguments: Any) -> None:
-        group = self._algorithm.optimiser.group
-        gradients = [p.grad.div_(group.size) for p in _parameters_of(optimiser) if p.grad is not None]
-        group.all_reduce_in_place(gradients)
+        """Averages over the ranks. A rank whose loss has not reached a parameter gives zeros for it."""
+        group, parameters = self._algorithm.optimiser.group, list(_parameters_of(optimiser))
+        reached = group.gather([p.grad is not None for p in parameters])
+        gradients = []
+        for parameter, *by_rank in zip(parameters, *reached, strict=True):
+            if any(by_rank):
+                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                gradients.append(parameter.grad.div_(group.size))
+        if gradients:
+            group.all_reduce_in_place(gradients)
 
     def state_dict(self) -> dict[str, Any]:
         return {name: x.detach() if isinstance(x, Tensor) else x.state_dict() for name, x in self._all.items()}

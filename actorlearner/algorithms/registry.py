@@ -76,7 +76,8 @@ def defaults(kind: type[Algorithm], task: Task) -> dict[str, Any]:
 
 def provisional(given: Mapping[str, Any]) -> Config:
     """Returns a config from before the env and the machine have been looked at."""
-    options = defaults(find(given.get("algo", "impala")), Task())
+    options = defaults(kind := find(given.get("algo", "impala")), Task())
+    options |= kind.feed.default_options(options | dict(given))
     fixed_lag = (options | dict(given))["lag"] != "free"
     return Config.of(options | {"batch_rollouts": max(1, given.get("actors", 1)) if fixed_lag else 1} | dict(given))
 

@@ -1,5 +1,7 @@
 """Algorithms, optimisers and distributions of the user's own, written with public names only."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from functools import partial
 
@@ -16,6 +18,7 @@ from tests import toys
 from tests.commands import ROOT, checkpoint, metrics, weights
 from tests.docs.test_docs import steps
 from tests.envs.test_spaces import BRIEF, REPLAY
+from tests.fast.test_updates import ThreadRanks
 from tests.parts import plan_for, rollouts_of, trainer_for, update
 
 EXAMPLES = ROOT / "examples"
@@ -333,3 +336,20 @@ def test_a_flag_beats_a_variable_that_negates_an_algorithms_switch(monkeypatch, 
     monkeypatch.setenv("ACTORLEARNER_NO_DOUBLE_Q", "1")
     assert not complete(gather(tmp_path / "run.toml", {}))["double_q"]
     assert complete(gather(tmp_path / "run.toml", {"double_q": True}))["double_q"]
+
+
+def test_ranks_agree_when_a_loss_reaches_a_parameter_on_only_one_of_them():
+    barrier, table = threading.Barrier(2, timeout=20), [None, None]
+
+    def step(rank):
+        group = ThreadRanks(rank, barrier, table)
+        algorithm = trainer_for(plan, group=group).algorithm
+        algorithm.third.step()  # with no gradient on any rank
+        if rank:
+            algorithm.plain.bias.grad = torch.ones(1)
+        algorithm.third.step()
+        return algorithm.plain.bias.grad.item(), algorithm.plain.weight.grad
+
+    plan = plan_for(env=toys.Toy, algo=Several)
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(step, range(2))) == [(0.5, None)] * 2
