@@ -123,13 +123,13 @@ class Ranks(Group):
         data = bytearray(msgpack.packb(wire.encode(value)) if self.rank == 0 else b"")
         size = self.gather(len(data))[0]
         block = torch.frombuffer(data, dtype=torch.uint8) if data else torch.empty(size, dtype=torch.uint8)
-        with self._blaming():
+        with self._naming_dead_rank():
             self._wait(dist.broadcast(block, 0, async_op=True), block)
         return value if self.rank == 0 else wire.decode(msgpack.unpackb(block.numpy().data))
 
     def all_reduce_sum(self, local: Summable) -> Summable:
         summed = self._staged(torch.as_tensor(local).detach()).clone(memory_format=torch.contiguous_format)
-        with self._blaming():
+        with self._naming_dead_rank():
             self._wait(dist.all_reduce(summed, async_op=True), summed)
         return summed.numpy() if isinstance(local, np.ndarray) else summed.to(local.device)
 
@@ -140,7 +140,7 @@ class Ranks(Group):
             raise RunFailed("the ranks have built different networks. Use the same code on every rank.")
         for tensor in tensors:
             data = self._staged(tensor.detach()).flatten().clone().view(torch.uint8)
-            with self._blaming():
+            with self._naming_dead_rank():
                 self._wait(dist.broadcast(data, 0, async_op=True), data)
             tensor.copy_(data.view(tensor.dtype).view(tensor.shape))
 
@@ -151,7 +151,7 @@ class Ranks(Group):
                 buckets.append([])
             buckets[-1].append(tensor)
         flats = [self._staged(torch.cat([tensor.flatten() for tensor in bucket])) for bucket in buckets]
-        with self._blaming():
+        with self._naming_dead_rank():
             works = [dist.all_reduce(flat, async_op=True) for flat in flats]
             for bucket, flat, work in zip(buckets, flats, works, strict=True):
                 self._wait(work, flat)
@@ -171,7 +171,7 @@ class Ranks(Group):
         finally:
             self._long_tasks -= 1
 
-    def verdict(self) -> str | None:
+    def reason_others_gave_up(self) -> str | None:
         """Says why the others have given up, if this rank has stopped making progress. Another thread polls it."""
         with suppress(RankLost, RuntimeError):
             if self._long_tasks:
@@ -244,7 +244,7 @@ class Ranks(Group):
     def _all_gather(self, data: bytes, size: int) -> list[bytes]:
         mine = torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=torch.uint8)
         everyone = [torch.empty_like(mine) for _ in range(self.size)]
-        with self._blaming():
+        with self._naming_dead_rank():
             self._wait(dist.all_gather(everyone, mine, async_op=True), mine)
         return [each.numpy().tobytes() for each in everyone]
 
@@ -271,7 +271,7 @@ class Ranks(Group):
                 raise RankLost(f"{_named(stuck)} is stuck: no progress for {self._timeout:g} s (--rank-timeout).")
 
     @contextmanager
-    def _blaming(self) -> Iterator[None]:
+    def _naming_dead_rank(self) -> Iterator[None]:
         try:
             yield
         except RankLost:

@@ -83,8 +83,6 @@ class NativeActorCritic(NativeUpdate):
 class NativeMinibatchLoss:
     """Stands in for PPO's update on any network. Torch runs the network, and one call each minibatch's loss."""
 
-    replaces = "update"
-
     def __init__(self, kernels: Kernels, algorithm: Any) -> None:
         self._kernels = kernels
         self._algorithm = algorithm

@@ -15,8 +15,6 @@ from actorlearner.fast.updates import NativeUpdate
 from actorlearner.feeds.replay import Samples, Transitions
 from actorlearner.spaces.observations import MASK
 
-_MOST_VALUES = 2**20  # of observations that are sampled at once
-
 
 class NativeQLearning(NativeUpdate):
     replaces = "take_steps"
@@ -36,7 +34,7 @@ class NativeQLearning(NativeUpdate):
 
     def run(self, batch: Samples, loss: QLoss) -> Metrics:
         metrics: Metrics = {}
-        for transitions in batch.joined(max(1, _MOST_VALUES // (batch.size * self.inputs.columns))):
+        for transitions in self.in_chunks(batch):
             metrics = self._learn(transitions, batch.size, loss)
         return metrics
 

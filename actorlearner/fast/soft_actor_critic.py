@@ -14,8 +14,6 @@ from actorlearner.fast.native_optimiser import NativeOptimiser, optimiser_obstac
 from actorlearner.fast.updates import NativeUpdate, layers_obstacle
 from actorlearner.feeds.replay import Samples, Transitions
 
-_MOST_VALUES = 2**20  # of observations that are sampled at once
-
 
 class NativeSoftActorCritic(NativeUpdate):
     replaces = "take_steps"
@@ -50,7 +48,7 @@ class NativeSoftActorCritic(NativeUpdate):
 
     def run(self, batch: Samples, loss: SoftActorCriticLoss) -> Metrics:
         metrics: Metrics = {}
-        for transitions in batch.joined(max(1, _MOST_VALUES // (batch.size * self.inputs.columns))):
+        for transitions in self.in_chunks(batch):
             metrics |= self._learn(transitions, batch.size, loss)
         return metrics
 

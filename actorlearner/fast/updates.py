@@ -2,6 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,10 +14,12 @@ from actorlearner.algorithms.optimiser import Optimiser
 from actorlearner.fast import structs
 from actorlearner.fast.native.binding import Kernels
 from actorlearner.fast.native_optimiser import NativeOptimiser, RankSums, optimiser_obstacle
+from actorlearner.feeds.replay import Samples, Transitions
 from actorlearner.policy.policy import Policy
 
 log = logging.getLogger(__name__)
 _TOO_WIDE = 10**6
+_MOST_VALUES = 2**20  # of observations that are sampled at once
 
 
 def layers_obstacle(policy: Policy) -> str | None:
@@ -64,6 +67,10 @@ class NativeUpdate(ABC):
         self.optimiser = NativeOptimiser(self.algorithm.optimiser)
         self.network = structs.network_struct(policy.network, self.inputs, self.optimiser.offsets)
         self.head = structs.head_struct(policy.head, offsets=self.optimiser.offsets)
+
+    def in_chunks(self, batch: Samples) -> Iterable[Transitions]:
+        """Joins as many samples from replay as one call takes."""
+        return batch.joined(max(1, _MOST_VALUES // (batch.size * self.inputs.columns)))
 
     @abstractmethod
     def run(self, batch: Any, loss: Any) -> Metrics:

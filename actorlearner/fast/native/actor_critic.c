@@ -135,7 +135,7 @@ static int take_steps(ActorCritic *self) {
         memset(figures, 0, FIGURES * sizeof(double));
         for (Size part = 0; part < team->size; part++)
             for (Size f = 0; f < FIGURES; f++) figures[f] += self->workers[part].figures[f];
-        if (call->objective.surrogate == CLIPPED && !agree_on_drift(figures, all_reduce)) return INTERRUPTED;
+        if (call->objective.surrogate == CLIPPED && !all_reduce_kl(figures, all_reduce)) return INTERRUPTED;
         // The first step is always taken: with a lag, the policies differ before it.
         if (step && figures[APPROXIMATE_KL] > call->kl_limit) break;
         keep_variance(&call->objective, &self->scaling);

@@ -59,7 +59,7 @@ static void convolve(const Encode *call, const Convolution *c, Size first, CnnSc
     }
 }
 
-// Finds the next changes at a place, from `*screen` on, and writes how much their features have changed.
+// Finds the next changes at a place, from `*screen` on, writes how much their features differ, and returns their count.
 static Size next_changes(
     const Convolution *c, Size place, Size first_new, Size *screen, Changes *changes, Line *deltas
 ) {

@@ -72,9 +72,9 @@ static void policy_loss(
         float advantage = (advantages[r] - centre) * factor;
         float log_prob = score->log_prob[r], log_ratio = log_prob - behaviour[r];
         float ratio = exponential(at_most(log_ratio, LARGEST_LOG_RATIO));
-        float free = ratio * advantage, held = clamp(ratio, 1 - clip, 1 + clip) * advantage;
-        float clipped_slope = (held < free) | (log_ratio > LARGEST_LOG_RATIO) ? 0.0f : free;
-        loss -= shares[r] * (clipping ? at_most(free, held) : log_prob * advantage);
+        float unclipped = ratio * advantage, limited = clamp(ratio, 1 - clip, 1 + clip) * advantage;
+        float clipped_slope = (limited < unclipped) | (log_ratio > LARGEST_LOG_RATIO) ? 0.0f : unclipped;
+        loss -= shares[r] * (clipping ? at_most(unclipped, limited) : log_prob * advantage);
         d_log_prob[r] = -shares[r] * (clipping ? clipped_slope : advantage);
         entropy += shares[r] * score->entropy[r];
         d_entropy[r] = -shares[r] * entropy_coef;
@@ -107,7 +107,7 @@ static void value_loss(
 }
 
 // Sums over the ranks the two figures that they must agree on.
-static bool agree_on_drift(double *figures, AllReduce all_reduce) {
+static bool all_reduce_kl(double *figures, AllReduce all_reduce) {
     return !all_reduce || all_reduce(figures + APPROXIMATE_KL, 2, true);
 }
 
@@ -146,7 +146,7 @@ int minibatch_loss(const MinibatchLoss *call) {
     set_float_mode(mode);
     release(&arena);
     if (arena.failed) return NO_MEMORY;
-    if (!agree_on_drift(call->figures, call->all_reduce)) return INTERRUPTED;
+    if (!all_reduce_kl(call->figures, call->all_reduce)) return INTERRUPTED;
     if (!(call->figures[APPROXIMATE_KL] > call->kl_limit)) keep_variance(o, &scaling);
     return OK;
 }

@@ -4,8 +4,8 @@ typedef struct {
     _Alignas(CACHE_LINE) double figures[Q_FIGURES];
     Pass pass;
     Backward backward;
-    Line *judged;  // [logits], the target network's action values
-    Line *worth;   // [logits], the online network's
+    Line *target_q;  // [logits], the target network's action values
+    Line *online_q;  // [logits], the online network's
     Line *dy;      // [logits + 1]
 } QWorker;
 
@@ -16,19 +16,19 @@ typedef struct {
     Size batch;
 } QLearning;
 
-// Writes to `worth` [logits] what each value of each choice adds to the action's worth.
+// Writes to `q` [logits] what each value of each choice adds to the action's worth.
 static void action_values(
-    const QUpdate *call, const Network *network, const float *obs, const Pass *pass, Line *worth, const Rows *rows
+    const QUpdate *call, const Network *network, const float *obs, const Pass *pass, Line *q, const Rows *rows
 ) {
     const Head *head = &call->head;
     network_forward(network, BOTH, obs, pass, rows);
-    memcpy(worth, pass->outputs, head->logits * sizeof(Line));
+    memcpy(q, pass->outputs, head->logits * sizeof(Line));
     for (Size c = 0, first = 0; call->duelling && c < head->choices; first += head->sizes[c++]) {
         Line shift;
         float per_choice = 1.0f / head->choices, per_value = 1.0f / head->sizes[c];
         EACH_ROW(r, rows) shift[r] = pass->outputs[head->logits][r] * per_choice;
-        for (Size j = first; j < first + head->sizes[c]; j++) EACH_ROW(r, rows) shift[r] -= worth[j][r] * per_value;
-        for (Size j = first; j < first + head->sizes[c]; j++) EACH_ROW(r, rows) worth[j][r] += shift[r];
+        for (Size j = first; j < first + head->sizes[c]; j++) EACH_ROW(r, rows) shift[r] -= q[j][r] * per_value;
+        for (Size j = first; j < first + head->sizes[c]; j++) EACH_ROW(r, rows) q[j][r] += shift[r];
     }
 }
 
@@ -36,13 +36,13 @@ static void q_targets(const QUpdate *call, QWorker *worker, Line targets, const 
     const Head *head = &call->head;
     const Windows windows = {call->batches * call->size, call->steps, call->rewards, call->last, call->terminated, call->gamma};
     Line best, bootstrap = {0};
-    action_values(call, &call->target, call->next_obs, &worker->pass, worker->judged, rows);
-    if (call->double_q) action_values(call, &call->network, call->next_obs, &worker->pass, worker->worth, rows);
-    else memcpy(worker->worth, worker->judged, head->logits * sizeof(Line));
-    fill_illegal(head, worker->worth, call->next_mask, -INFINITY, rows);
+    action_values(call, &call->target, call->next_obs, &worker->pass, worker->target_q, rows);
+    if (call->double_q) action_values(call, &call->network, call->next_obs, &worker->pass, worker->online_q, rows);
+    else memcpy(worker->online_q, worker->target_q, head->logits * sizeof(Line));
+    fill_illegal(head, worker->online_q, call->next_mask, -INFINITY, rows);
     for (Size c = 0, first = 0; c < head->choices; first += head->sizes[c++]) {
-        argmax(best, worker->worth + first, head->sizes[c], rows);
-        for (Size r = 0; r < rows->width; r++) bootstrap[r] += worker->judged[first + (Size)best[r]][r];
+        argmax(best, worker->online_q + first, head->sizes[c], rows);
+        for (Size r = 0; r < rows->width; r++) bootstrap[r] += worker->target_q[first + (Size)best[r]][r];
     }
     for (Size r = 0; r < rows->count; r++) targets[r] = n_step_target(&windows, rows->index[r], bootstrap[r]);
 }
@@ -56,7 +56,7 @@ static void q_loss(const QUpdate *call, QWorker *worker, const Line targets, con
         Size n = rows->index[r];
         float value = 0;
         for (Size c = 0, first = 0; c < head->choices; first += head->sizes[c++])
-            value += worker->worth[first + call->actions[n * head->choices + c]][r];
+            value += worker->online_q[first + call->actions[n * head->choices + c]][r];
         float error = value - targets[r], size = fabsf(error), share = call->weights[n] / (call->size * call->ranks);
         slope[r] = share * clamp(error, -delta, delta);
         call->errors[n] = size;
@@ -84,7 +84,7 @@ static void add_q_gradient(void *context, Size part) {
     EACH_BLOCK(block, call->size, part, self->trainer.shards) {
         select_rows(&rows, NULL, self->batch * call->size, call->size, block);
         q_targets(call, worker, targets, &rows);
-        action_values(call, &call->network, call->obs, &worker->pass, worker->worth, &rows);
+        action_values(call, &call->network, call->obs, &worker->pass, worker->online_q, &rows);
         q_loss(call, worker, targets, &rows);
         network_backward(&call->network, BOTH, &worker->pass, worker->dy, gradient, &worker->backward, &rows);
     }
@@ -119,8 +119,8 @@ int q_update(const QUpdate *call) {
     for (QWorker *worker = self.workers; worker < self.workers + threads; worker++) {
         pass_allocate(&worker->pass, arena, network, head);
         backward_allocate(&worker->backward, arena, network_widest(network));
-        worker->judged = allocate_lines(arena, head->logits);
-        worker->worth = allocate_lines(arena, head->logits);
+        worker->target_q = allocate_lines(arena, head->logits);
+        worker->online_q = allocate_lines(arena, head->logits);
         worker->dy = allocate_lines(arena, head->logits + 1);
     }
     int status = arena->failed ? NO_MEMORY : take_q_steps(&self);

@@ -26,11 +26,11 @@ def watched(group: Ranks) -> Iterator[None]:
 
     def watch() -> None:
         while not over.wait(0.5):
-            if reason := group.verdict():
+            if reason := group.reason_others_gave_up():
                 reasons.append(reason)
                 if interrupts:
                     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
-                if not over.wait(_GRACE_SECONDS) and group.verdict():
+                if not over.wait(_GRACE_SECONDS) and group.reason_others_gave_up():
                     log.error(f"{reason} It cannot be interrupted, and ends without saving.")
                     os._exit(1)
 
