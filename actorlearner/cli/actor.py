@@ -1,11 +1,14 @@
 """Run one actor. It learns the env and the policy from its learner."""
 
+import logging
 import signal
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from actorlearner.cli.flags import seconds
+
+log = logging.getLogger(__name__)
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -31,6 +34,8 @@ def run(arguments: Namespace) -> int:
         hardware.device(arguments.device)  # refuses a wrong one now; the card is chosen once the actor has its id
         own["actor_device"] = arguments.device
     key = keys.read(arguments.key, "actor") if arguments.key else None
+    if arguments.allow and not arguments.env:
+        log.warning("--allow will have no effect without --env: this actor imports whatever its learner names")
     allowed = tuple(arguments.allow) if arguments.env else None
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     Actor(arguments.connect, key, arguments.give_up, arguments.profile, own=own, allowed=allowed).run()

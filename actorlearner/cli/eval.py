@@ -1,9 +1,11 @@
 """Score a run's policy, watch it, or film it."""
 
 import json
+import os
 import sys
 from argparse import ArgumentParser, Namespace
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +45,7 @@ def run(arguments: Namespace) -> int:
     from actorlearner.tools.evaluate import checkpoints_of, score_checkpoint
 
     window = str(arguments.run) if arguments.render else None
-    with redirect_stdout(sys.stderr):  # what an env prints would spoil the JSON
+    with redirect_stdout(sys.stderr), _descriptor_redirected() if arguments.json else nullcontext():
         scores = [
             (
                 path,
@@ -60,6 +62,18 @@ def run(arguments: Namespace) -> int:
     else:
         print(_table(rows, best) if arguments.all else f"{scores[0][0]}: {scores[0][2]}")
     return 0 if best["episodes"] or arguments.render else 1
+
+
+@contextmanager
+def _descriptor_redirected() -> Iterator[None]:
+    """Sends to stderr what an env prints from compiled code or another process, which would spoil the JSON."""
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 def _table(rows: list[dict[str, Any]], best: dict[str, Any]) -> str:

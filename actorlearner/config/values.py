@@ -46,6 +46,8 @@ def parse(entry: Field, value: Any) -> Any:
 
 
 def count(value: Any) -> int:
+    if value is None or isinstance(value, Mapping):
+        raise ValueError(f"takes whole numbers such as 64 or 1M, not {value!r}.")
     number = _number(value)
     if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", value.strip()):
         raise ValueError(f"is ambiguous as {value!r}: write a count without a dot, as in {value.replace('.', '_')}.")
@@ -91,6 +93,10 @@ def _convert(kind: Any, value: Any) -> Any:
         raise ValueError("must not be a table. Options are top-level keys: remove the heading.")
     if kind is Reference and (callable(value) or isinstance(value, Mapping)):
         return keywords.unpack(value)
+    if kind is Reference and hasattr(value, "reset"):
+        raise ValueError(
+            "takes a function that makes the env, such as `lambda: MyEnv()`, since each actor needs its own."
+        )
     if kind is str and type(value).__name__ == "device":
         return str(value)
     raise ValueError(f"must be {'text' if kind is str else 'a name, an import path or a callable'}, not {value!r}.")
@@ -106,6 +112,8 @@ def _number(value: Any) -> Decimal:
         return number
     if isinstance(value, str) and "," in text:
         raise ValueError(f"is ambiguous as {value!r}: write decimals with a dot and thousands with _ or nothing.")
+    if callable(value):
+        raise ValueError("takes a number, and no function. A schedule has its own option, such as lr_schedule.")
     raise ValueError(f"must be a finite number such as 0.5, 1e6 or 1M, not {value!r}.")
 
 

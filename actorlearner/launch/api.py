@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from actorlearner import processes
+from actorlearner import imports, processes
 from actorlearner.config import loading
 from actorlearner.errors import UsageError
 from actorlearner.launch.cluster import slurm
@@ -51,10 +51,18 @@ def train(
     each = tuple(callbacks) if isinstance(callbacks, Iterable) else () if callbacks is None else (callbacks,)
     if not all(map(callable, each)):
         raise UsageError(f"callbacks takes a function of one report, or a list of them, not {callbacks!r}.")
+    for callback in each:
+        _require_arguments(callback)
     outcome = start(_gathered(source, options), "train", callbacks=each)
     if number := outcome.summary.get("signal"):
         signal.raise_signal(number)
     return Result(outcome.folder, outcome.summary)
+
+
+def _require_arguments(callback: Callback) -> None:
+    for name, each in list(imports.parameters(callback).items())[1:]:
+        if name != "run" and each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+            raise UsageError(f"a callback is given the report, and the run if it has a parameter `run`, not `{name}`.")
 
 
 def load_policy(

@@ -43,7 +43,7 @@ class RunEnding:
         if failure:
             raise failure
         if self._writer:
-            _say_how_it_went(summary, self._writer)
+            _say_how_it_went(summary, self._progress.episodes.mean(), self._writer)
         return summary
 
     def abandon(self, stuck: RunFailed) -> None:
@@ -84,8 +84,8 @@ class RunEnding:
         return failure
 
 
-def _say_how_it_went(summary: dict[str, Any], writer: RunWriter) -> None:
-    score = "" if summary["mean_return_100"] is None else f", mean return {number(summary['mean_return_100'])}"
+def _say_how_it_went(summary: dict[str, Any], mean_return: float | None, writer: RunWriter) -> None:
+    score = "" if mean_return is None else f", mean return {number(mean_return)}"
     score = f", {told}" if (told := standing(summary.get("league", {}))) else score
     log.info(
         f"stopped ({summary['stop_reason']}): {summary['env_steps']:,} steps in {summary['train_seconds']:.1f} s, "

@@ -80,6 +80,8 @@ def make_plan(request: Request, stack: ExitStack, local_ranks: int | None = None
     if other := difference(spaces, saved):
         raise UsageError(f"cannot resume: --env now has {other}. Start a new run.")
     log.info(f"resuming from {path}, at step {checkpoint['run']['env_steps']:,}")
+    if checkpoint["run"]["env_steps"] >= config.run.steps:
+        log.info(f"the run has taken its {config.run.steps:,} steps already. To train further, raise --steps.")
     return Plan(config, saved, mode, path.absolute(), checkpoint), held
 
 

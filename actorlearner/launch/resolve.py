@@ -39,7 +39,7 @@ def resolve(
     given = anchored(complete(given))
     algorithm = registry.find(given.get("algo", "impala"))
     if given.get("warm_start") and not resumes:
-        given = warm_start.inherited_options(Path(given["warm_start"]), algorithm) | given
+        given = warm_start.inherited_options(Path(given["warm_start"]), algorithm, "algo" in given) | given
     device = hardware.device(given.get("device", "auto"))
     policy_spaces, given = _probe(given, device)
     if left_out := dict.fromkeys(name for spaces in policy_spaces.values() for name in spaces.left_out):

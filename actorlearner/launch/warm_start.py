@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import logging
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
@@ -20,11 +21,20 @@ from actorlearner.rollout import POLICY
 from actorlearner.runs import checkpoints
 from actorlearner.runs.saver import copied
 
+log = logging.getLogger(__name__)
 
-def inherited_options(run: Path, algorithm: type[Algorithm]) -> dict[str, Any]:
-    """Returns the options of an earlier run without which its weights would not fit, or would mean something else."""
+
+def inherited_options(run: Path, algorithm: type[Algorithm], is_chosen: bool) -> dict[str, Any]:
+    """Returns the options of an earlier run without which its weights would not fit, or would mean something else.
+
+    `is_chosen` says whether the user has named the `algorithm`.
+    """
     checkpoint = checkpoints.newest(run)[1]
     saved = checkpoint["options"]
+    if not is_chosen and (earlier := saved.get("algo", "impala")) != "impala":
+        log.warning(
+            f"the warm start comes from {earlier}, but this run uses impala. To keep it, give --algo {earlier}."
+        )
     own = registry.own_options(algorithm)
     names = {entry.name for entry in fields(PolicyConfig)} | {"normalise_rewards", "reward_scale", "central_critic"}
     names |= {"policy_map"} if len(checkpoint["policies"]) > 1 else set()  # one policy may start any agent

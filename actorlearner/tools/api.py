@@ -73,7 +73,7 @@ def export(
         policy = load_policy(run_or_policy, name, best=best)
     else:
         policy = _copy_of(run_or_policy, best)
-    log.info(writing.export(policy, path))
+    log.debug(writing.export(policy, path))
     return path
 
 

@@ -1,17 +1,15 @@
 """Steps that are no transitions reach neither a target nor a statistic."""
 
-import pytest
-
 from tests import toys
 from tests.feeds.test_replay import DQN
 from tests.parts import plan_for, rollouts_of, trainer_for
 
 
-def spoiled(**options):
+def spoiled(reward=1e6, **options):
     """Returns a feed, and a rollout in the middle of whose episodes one step is left out and has a huge reward."""
     plan = plan_for(env=lambda: toys.Counting(100), **options)
     (rollout,) = rollouts_of(plan)
-    rollout.valid[4], rollout.reward[4] = False, 1e6
+    rollout.valid[4], rollout.reward[4] = False, reward
     return trainer_for(plan).feed, rollout
 
 
@@ -23,5 +21,5 @@ def test_a_window_ends_before_a_step_that_is_left_out():
 
 
 def test_a_step_that_is_left_out_does_not_scale_the_rewards():
-    feed, rollout = spoiled()
-    assert feed.batch(rollout, 0).reward[0, 0] == pytest.approx(0.75, abs=0.2)
+    huge, none = (feed.batch(rollout, 0).reward[0, 0] for feed, rollout in (spoiled(), spoiled(reward=0)))
+    assert 0.1 < huge == none < 1

@@ -86,3 +86,11 @@ def test_the_short_help_has_the_common_options_and_leads_to_the_rest(capsys):
         texts.append(capsys.readouterr().out)
     assert 15 < texts[0].count("\n  --") < 30 and "--help-all" in texts[0] and "--env-kwargs" in texts[0]
     assert "--rank-timeout" in texts[1] and "--rank-timeout" not in texts[0]
+
+
+def test_a_warm_start_says_when_it_leaves_its_algorithm_unasked(train, messages):
+    first = train(env="CartPole-v1", algo="ppo", steps=64)
+    train(env="CartPole-v1", algo="a2c", steps=64, warm_start=first)
+    assert not any("give --algo" in line for line in messages)
+    train(env="CartPole-v1", steps=64, warm_start=first)
+    assert any("give --algo ppo" in line for line in messages)

@@ -162,3 +162,8 @@ def test_stable_baselines3_names_get_ours(train, theirs, ours):
 def test_an_unknown_flag_is_named(capsys):
     assert cli.main(["train", "--env", "CartPole-v1", "--n-steps", "128"]) == 2
     assert "unknown option --n-steps. That is Stable-Baselines3's name; here it is --roll" in capsys.readouterr().err
+
+
+def test_a_callback_with_an_unknown_parameter_is_refused_before_the_start(train):
+    with pytest.raises(UsageError, match="a parameter `run`, not `context`"):
+        train(env="CartPole-v1", callbacks=lambda report, context: None)
