@@ -72,6 +72,7 @@ class Soak:
         self.lost: list[float] = []  # seconds of training, at each end of the learner
         self.counts: Counter[str] = Counter()  # of what went wrong, and of saves that were cut short
         self.decoys: list[Path] = []
+        self.setting = self.doing = ""  # for the message of a failure
         (home / "orders").mkdir()
         (home / ("long" * 40)).mkdir()
 
@@ -81,6 +82,7 @@ class Soak:
         words = ["train", "--env", f"{HERE / 'troubled.py'}:Troubled", *FLAGS.split(), "--run-dir", self.run.name]
         words += [f"--inference={self.rng.choice(['actor', 'central']) if actors else 'actor'}"]
         words += [f"--learners={learners}", f"--actors={actors}", "--env-kwargs", "seconds=0.01"]
+        self.setting, self.doing = " ".join(words[-5:-2]), "the start"
         shell = ["sh", "-c", f'{self.rng.choice(SURROUNDINGS)}\nexec "$@"', "sh"]
         self.learner = subprocess.Popen(
             [*shell, *ACTORLEARNER, *words, f"orders={self.home / 'orders'}"],
@@ -110,7 +112,7 @@ class Soak:
             time.sleep(pause)
 
     def fail(self, reason: str) -> None:
-        sys.exit(f"{reason}:\n{(self.home / 'output.log').read_text()[-3000:]}")
+        sys.exit(f"{reason} ({self.setting}; {self.doing}):\n{(self.home / 'output.log').read_text()[-3000:]}")
 
     def await_health(self) -> None:
         """Waits for two more reports in which every actor has delivered."""
@@ -224,11 +226,13 @@ def main() -> int:
                     for fault in rng.choices(
                         list(MINOR), list(MINOR.values()), k=arguments.between * bool(soak.actor_count)
                     ):
+                        soak.doing = fault
                         (soak.harm_folder if fault.endswith("folder") else soak.harm_actor)(fault)
                         soak.await_health()
                         done[fault] += 1
                     if FATAL[fatal][:2] == (1, 2) and math.isfinite(size := megabytes(soak.learner.pid)):
                         memory.append(size)
+                    soak.doing = fatal
                     soak.end(fatal)
                     done[fatal] += 1
                     print(f"{done.total()} faults, the last of them: {fatal}", flush=True)

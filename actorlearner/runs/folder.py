@@ -145,7 +145,10 @@ class Folder(os.PathLike[str]):
                     log.warning(f"moved {path.name}, which is later than where the run goes on, to {aside}")
 
     def write(self, name: str, data: Mapping[str, Any]) -> None:
-        files.write_text(self.path / name, json.dumps(data, indent=2) + "\n", sync=name != "processes.json")
+        text, lasts = json.dumps(data, indent=2) + "\n", name != "processes.json"
+        if not lasts:  # it is written only when it changes, so a folder that replaces this one needs a copy
+            self._texts = self._texts | {name: text}
+        files.write_text(self.path / name, text, sync=lasts)
 
     def close(self) -> None:
         self._id = None

@@ -53,3 +53,11 @@ def test_a_relative_folder_stays_put_when_the_working_directory_changes(tmp_path
         os.chdir("run/checkpoints")
         assert folder.path == tmp_path / "run"
     assert not messages
+
+
+def test_a_folder_that_replaces_a_deleted_one_lists_the_processes(tmp_path):
+    with closing(Folder(tmp_path / "run")) as folder:
+        folder.begin("train", "", 0)
+        folder.write("processes.json", {"learner": 7})
+        shutil.rmtree(folder.path)
+        assert '"learner": 7' in (folder.path / "processes.json").read_text()
