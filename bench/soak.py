@@ -132,7 +132,11 @@ class Soak:
         (self.home / "order").rename(self.home / "orders" / str(pid))
 
     def harm_actor(self, fault: str) -> None:
-        actor = self.rng.choice(self.actors())
+        actors = self.actors()
+        if fault == "kill the process server" and self.learners > 1:
+            # Rank 0's server holds rank 1 too, whose death ends the run and is a fault of its own.
+            actors = [actor for actor in actors if actor.parent().ppid() != self.learner.pid]
+        actor = self.rng.choice(actors)
         family = [actor, *actor.children(recursive=True)]
         if fault == "pause an actor":
             actor.suspend()

@@ -24,7 +24,7 @@ import psutil
 
 from actorlearner.errors import RunFailed, UsageError
 from actorlearner.processes.child import MARK, Ending
-from actorlearner.processes.server import SERVER_MARK, Server, kill_group
+from actorlearner.processes.server import SERVER_MARK, Server, kill_group, kill_marked
 
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 _AMPLE_FILES = 8192
@@ -110,6 +110,7 @@ class Process(Child):
                 message = self._status.recv()
             except (EOFError, OSError):  # the server was killed, and has taken its children with it
                 kill_group(self.pid)
+                kill_marked(self.pid)
                 message = -9, ""
             if isinstance(message, tuple):
                 self._exitcode, self._dump = message

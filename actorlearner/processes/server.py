@@ -143,3 +143,11 @@ def kill_group(pid: int) -> None:
     if sys.platform != "win32":
         with suppress(OSError):
             os.killpg(pid, signal.SIGKILL)
+
+
+def kill_marked(pid: int) -> None:
+    """Kills the programs that a child has started, wherever they are. It stands in for a server that was killed."""
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get(child.MARK) == str(pid):
+                process.kill()

@@ -97,12 +97,17 @@ def test_a_killed_childs_programs_end_with_it_and_anothers_do_not():
     until(lambda: not alive(first + second), seconds=10)
 
 
-def test_a_killed_server_takes_its_children_along_and_is_replaced():
-    child = start(lambda connection: (connection.send(os.getppid()), time.sleep(600)))
-    process = psutil.Process(child.pid)
-    os.kill(child.connection.recv(), signal.SIGKILL)
+def test_a_killed_server_takes_its_children_and_their_programs_along_and_is_replaced():
+    def simulate(connection):
+        connection.send((os.getppid(), subprocess.Popen(["sleep", "600"], start_new_session=True).pid))
+        time.sleep(600)
+
+    child = start(simulate)
+    server, program = child.connection.recv()
+    family = [psutil.Process(child.pid), psutil.Process(program)]
+    os.kill(server, signal.SIGKILL)
     assert child.wait(60) and child.exitcode == -signal.SIGKILL
-    until(lambda: not alive([process]), seconds=10)
+    until(lambda: not alive(family), seconds=10)
     assert start(lambda connection: sys.exit(3)).wait(60).how == "exited with status 3."
 
 
