@@ -1,6 +1,6 @@
 """Trains the presets of games over several seeds, and scores each final policy on episodes of its own.
 
-A run stops once its training figures pass a mark above the target, unless --whole is given. `spread-sb3` is
+A run of `foraging` stops once its training return passes 0.85, unless --whole is given. `spread-sb3` is
 Stable-Baselines3's PPO with one policy for all agents, in the steps of the preset `spread`.
 """
 
@@ -23,7 +23,7 @@ from actorlearner.config import loading
 # The figure that ends a run early, its mark, and the episodes of the score.
 TASKS = {
     "tictactoe": ("", 0, 4000),
-    "connect-four": ("league/win_rate/random", 0.99, 1000),
+    "connect-four": ("", 0, 1000),
     "spread": ("", 0, 200),
     "spread-sb3": ("", 0, 200),
     "foraging": ("episode/team_return", 0.85, 400),
