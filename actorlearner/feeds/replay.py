@@ -63,7 +63,8 @@ class ReplayFeed(QueueFeed):
 
     @staticmethod
     def default_options(options: Mapping[str, Any]) -> dict[str, Any]:
-        return {"normalise_rewards": False} if options["hindsight"] else {}
+        # Longer targets would value the real goals by old, failing play, and only the new goals by the best action.
+        return {"normalise_rewards": False, "n_step": 1} if options["hindsight"] else {}
 
     @staticmethod
     def problems(config: Config) -> Iterator[str]:

@@ -221,6 +221,12 @@ def test_the_normaliser_of_a_constant_desired_goal_tells_relabelled_goals_apart(
     assert (rollout.obs["desired_goal"] == [-1, 0]).all()
 
 
+def test_targets_are_one_step_long_unless_the_user_asks_for_more():
+    assert plan_for(env=Walk, algo="dqn", hindsight=True).config.replay.n_step == 1
+    assert plan_for(env=Walk, algo="dqn", hindsight=True, n_step=3).config.replay.n_step == 3
+    assert plan_for(env=Walk, algo="dqn").config.replay.n_step > 1
+
+
 def test_a_relabelled_steps_error_is_its_rows_priority():
     sample = Sample(prioritised=True, priority_alpha=1)
     feed, buffer = sample.trainer.feed, sample.trainer.feed.buffer
