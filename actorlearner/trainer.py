@@ -74,7 +74,9 @@ class Trainer:
         metrics = self.algorithm.update(self.feed.batch(self._rewarded(rollout), progress), progress)
         self.feed.after_update()
         self.policy.observe(self.feed.as_learned_from(rollout), self.group.all_reduce_sum)
-        return Update(rollout, metrics or {}, time.monotonic() - start)
+        # Metrics wait for the next report, and a loss among them would keep its graph alive until then.
+        metrics = {name: each.detach() if torch.is_tensor(each) else each for name, each in (metrics or {}).items()}
+        return Update(rollout, metrics, time.monotonic() - start)
 
     @torch.no_grad()
     def _rewarded(self, rollout: Rollout) -> Rollout:

@@ -278,7 +278,7 @@ class Levels(Toy):
 
 
 class Opposed(Toy):
-    """Pays for one of the two actions, and says so only then."""
+    """Pays for one of the two actions. It names each success, but only half of its failures."""
 
     def __init__(self, wanted=1):
         super().__init__(length=1)
@@ -289,4 +289,4 @@ class Opposed(Toy):
         return float(self.won)
 
     def info(self):
-        return {"is_success": True} if self.won and self.t else {}
+        return {"is_success": self.won} if self.t and (self.won or self.np_random.random() < 0.5) else {}

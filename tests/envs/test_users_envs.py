@@ -102,8 +102,13 @@ class ArrayProtocol:
 
 class DLPack:
     def __init__(self, value):
-        value = np.array(value)
-        self.__dlpack__, self.__dlpack_device__ = value.__dlpack__, value.__dlpack_device__
+        self.value = np.array(value)
+
+    def __dlpack__(self, *args, **kwargs):
+        return self.value.__dlpack__(*args, **kwargs)
+
+    def __dlpack_device__(self):
+        return self.value.__dlpack_device__()
 
 
 def with_gradient(value):

@@ -120,7 +120,8 @@ def assert_agrees(policy, path):
             wanted = [reduce(getitem, where, actions) for where, _ in walk(policy.action_space, declared=True)]
             theirs = list(results[len(wanted) :])
             for got, expected in zip(results, wanted, strict=False):
-                np.testing.assert_allclose(got, expected, rtol=0, atol=1e-5, strict=True)
+                assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
+                np.testing.assert_allclose(got, expected, rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize(("name", "suffix"), [case if case in QUICK else slow(*case) for case in CASES])

@@ -219,7 +219,7 @@ def test_names_stay_text_in_a_browser(awkward, tmp_path_factory):
     check_that_names_are_text(Page(shown.stdout.decode()))
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.filterwarnings("error::UserWarning", "ignore::DeprecationWarning")
 def test_names_stay_text_in_the_picture(awkward, monkeypatch):
     drawn, draw = set(), Text.draw
     monkeypatch.setattr(Text, "draw", lambda text, renderer: (drawn.add(text.get_text()), draw(text, renderer)))
