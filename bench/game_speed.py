@@ -60,7 +60,7 @@ def measure(game: str, system: str, seed: int, arguments: argparse.Namespace) ->
         environment = peers.environment(WORKLOAD=game, GAME=GAMES[game], ENVS=ENVS, DEVICE="cpu", SEED=seed)
     else:
         setting = game if system == "preset" else f"--env {GAMES[game]} {OURS}"
-        words = f"train {setting} --steps 1G --report-steps 1 --device cpu --seed {seed} --quiet --run-dir run"
+        words = f"train {setting} --steps 1G --report-seconds 0.5 --device cpu --seed {seed} --quiet --run-dir run"
         command, environment = [*ACTORLEARNER, *words.split()], trials.importing(HERE.parent)
     with trials.launch(command, environment) as process:
         return trials.speed(process, 2, arguments.seconds, weigh=False)["speed"]

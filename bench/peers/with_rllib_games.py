@@ -29,7 +29,8 @@ class Flat(PettingZooEnv):
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         size = gym.spaces.flatdim(env.observation_space(env.possible_agents[0]))
-        self.observation_space = gym.spaces.Dict(dict.fromkeys(env.possible_agents, gym.spaces.Box(0, 1, (size,))))
+        self.observation_spaces = dict.fromkeys(env.possible_agents, gym.spaces.Box(0, 1, (size,)))
+        self.observation_space = gym.spaces.Dict(self.observation_spaces)
 
     def reset(self, **arguments: Any) -> Any:
         seen, _ = super().reset(**arguments)
