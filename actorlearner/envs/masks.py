@@ -20,8 +20,6 @@ class MaskLeaf(Leaf):
     actions: Actions
 
     def check(self, value: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
-        if type(value) is np.ndarray and value.shape == batch + self.shape:  # as nearly all are, at each move
-            return value.astype(bool)
         return self.actions.flat_mask(value, batch)
 
 

@@ -138,6 +138,8 @@ class Actions:
 
     def flat_mask(self, mask: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
         """Returns a mask as one bool for each logit. It may come flat, or in one piece for each part of the action."""
+        if type(mask) is np.ndarray and mask.shape == (*batch, self.logits):  # as nearly all are, at each step
+            return mask.astype(bool)
         if isinstance(mask, Mapping):
             if not isinstance(self.space, spaces.Dict) or not mask.keys() & self.space.keys():
                 raise EnvFault(f"the action mask has the keys {list(mask)}, which {self.space} has not.")
