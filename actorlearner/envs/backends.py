@@ -16,7 +16,7 @@ from gymnasium.vector import AutoresetMode
 from actorlearner import imports
 from actorlearner.config import keywords
 from actorlearner.config.schema import EnvConfig
-from actorlearner.envs import atari, sharing
+from actorlearner.envs import sharing
 from actorlearner.envs.adapters.adapter import Adapter, Closers
 from actorlearner.envs.adapters.opening import open_plain, open_vector
 from actorlearner.envs.adapters.threaded import ThreadedAdapter
@@ -26,6 +26,7 @@ from actorlearner.envs.envpool import EnvPool
 from actorlearner.envs.make import EnvMaker
 from actorlearner.envs.pool.pool import WorkerPool
 from actorlearner.envs.stalls import close_in_time, exit_as_failure
+from actorlearner.envs.suites import maker_of
 from actorlearner.errors import EnvFault, UsageError
 from actorlearner.spaces import MaskSource, Spaces
 
@@ -40,8 +41,7 @@ def maker_for(config: EnvConfig, offered: Mapping[str, Any] | None = None) -> En
     keywords.require_whole(config.env_kwargs, "env_kwargs")
     keywords.require_whole([each for each in config.wrappers if not isinstance(each, str)], "wrappers")
     offered = {"rank": 0, "actor_id": 0, "device": "cpu", "env_index": 0, **(offered or {})}
-    source: Any = config.env
-    return EnvMaker(source, config.env_kwargs, config.wrappers, offered, config.sticky_actions, config.env_threads)
+    return maker_of(config.env, config.env_kwargs, config.wrappers, offered, config.sticky_actions, config.env_threads)
 
 
 def open_batch(
@@ -56,7 +56,7 @@ def open_batch(
     """Makes `size` envs, which are not yet reset. With `overlap` they work between `send` and `recv`."""
     maker = maker_for(config, offered)
     opener = partial(_open_adapter, maker, config.env_backend, size, seed, workers)
-    has_own_threads = atari.is_atari(config.env) and config.env_backend != "sync" and maker.is_vectorised()
+    has_own_threads = config.env_backend != "sync" and maker.steps_in_own_threads
     threaded = overlap and not has_own_threads and config.env_backend not in ("process", "envpool")
     closers: Closers = [partial(_return_to, os.getcwd())]
     try:
@@ -103,7 +103,7 @@ def _return_to(folder: str) -> None:
 
 def spaces_of(adapter: Adapter, config: EnvConfig) -> Spaces:
     """Describes the envs by questions that every adapter answers, so that all back ends describe an env alike."""
-    frames = config.env_kwargs.get("stack_num", atari.FRAMES) if atari.is_atari(config.env) else 1
+    frames = maker_for(config).stacked_frames
     if adapter.ask("has_attr", [0], "stack_size")[0]:  # Gymnasium's FrameStackObservation
         stack_size = adapter.ask("get_attr", [0], "stack_size")[0]
         frames = int(stack_size) if isinstance(stack_size, Integral) and int(stack_size) > 0 else frames

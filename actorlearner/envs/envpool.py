@@ -4,7 +4,6 @@ from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
-from actorlearner.envs import atari
 from actorlearner.envs.make import EnvMaker
 from actorlearner.errors import UsageError, suggestion
 
@@ -19,13 +18,12 @@ class EnvPool:
             raise UsageError(
                 "--env-backend envpool needs the `envpool` extra: in the checkout, pip install '.[envpool]'."
             ) from None
-        name, known = str(maker.env).removeprefix("ALE/"), envpool.list_all_envs()
-        if name not in known:
+        name, kwargs = maker.envpool_arguments()
+        if name not in (known := envpool.list_all_envs()):
             raise UsageError(f"EnvPool has no env {name!r}.{suggestion(name, known)} Other back ends take any env.")
         if maker.wrappers:
             raise UsageError("EnvPool's envs take no --wrappers: use --transforms, or --env-backend sync.")
-        settings = {"repeat_action_probability": maker.sticky_actions} if atari.is_atari(maker.env) else {}
-        settings |= {"num_envs": num_envs, "num_threads": maker.threads, "seed": seed, **maker.kwargs}
+        settings = {"num_envs": num_envs, "num_threads": maker.threads, "seed": seed, **kwargs}
         try:
             self._pool = envpool.make_gymnasium(name, **settings)
         except TypeError as error:

@@ -8,7 +8,7 @@ from typing import Any, Self
 import gymnasium as gym
 
 from actorlearner import imports
-from actorlearner.envs import atari, old_api
+from actorlearner.envs import old_api
 from actorlearner.errors import UsageError
 
 
@@ -18,7 +18,10 @@ class IsAGame(UsageError):
 
 @dataclass(frozen=True)
 class EnvMaker:
-    """Makes single envs or natively vectorised batches of one env. It can be sent to a child process."""
+    """Makes single envs or natively vectorised batches of one env. It can be sent to a child process.
+
+    A suite of registered envs that needs more than `gym.make` has a subclass, which `suites.maker_of` chooses.
+    """
 
     env: str | Callable[..., Any]
     kwargs: Mapping[str, Any] = field(default_factory=dict)
@@ -31,6 +34,24 @@ class EnvMaker:
     @property
     def name(self) -> str:
         return imports.name_of(self.env)
+
+    @property
+    def stacked_frames(self) -> int:
+        """Returns how many frames an observation has, where no wrapper says so."""
+        return 1
+
+    @property
+    def steps_in_own_threads(self) -> bool:
+        """Returns whether the vectorised form works between `send` and `recv` without a thread of ours."""
+        return False
+
+    def envpool_arguments(self) -> tuple[str, dict[str, Any]]:
+        """Returns EnvPool's name for the env, and its keywords."""
+        return str(self.env), dict(self.kwargs)
+
+    def steps_per_second(self, metadata: Mapping[str, Any]) -> float:
+        """Returns the rate at which the env plays in real time."""
+        return metadata.get("render_fps") or 30
 
     def starting_at(self, row: int) -> Self:
         """Returns the maker of the envs from `row` on, which get the next numbers as their `env_index`."""
@@ -59,11 +80,7 @@ class EnvMaker:
 
     def _made(self) -> Any:
         source = self._source()
-        if not isinstance(source, str):
-            return self._call(source)
-        if atari.is_atari(source):
-            return atari.one(source, self.sticky_actions, self.kwargs)
-        return self._registered(gym.make, source, disable_env_checker=True)
+        return self._one_by_id(source) if isinstance(source, str) else self._call(source)
 
     def has_single_form(self) -> bool:
         """Returns whether `one` can be called."""
@@ -87,26 +104,30 @@ class EnvMaker:
         source = self._source()
         if not isinstance(source, str):
             return "num_envs" in imports.parameters(source)
-        spec = gym.spec(source)
-        if spec.entry_point is None:
-            return True
         # The wrappers and keywords of a registered env are written for a single one.
-        if self.wrappers or not (atari.is_atari(source) or spec.vector_entry_point):
-            return False
-        if atari.is_atari(source):
-            return atari.vector_takes(self.kwargs)
-        entry = _entry_point(spec.vector_entry_point)
-        return set(self.kwargs) <= set(imports.parameters(entry)) and not spec.additional_wrappers
+        return gym.spec(source).entry_point is None or (not self.wrappers and self._vector_takes_kwargs(source))
 
     def vector(self, num_envs: int) -> Any:
         """Makes the env's own vectorised form: a Gymnasium vector env, or whatever the user's factory returns."""
         source = self._source()
-        if not isinstance(source, str):
-            return self._wrapped(self._call(source, num_envs=num_envs))
-        if atari.is_atari(source):
-            return atari.vector(source, num_envs, self.sticky_actions, self.threads, self.kwargs)
-        mode = "vector_entry_point"
-        return self._wrapped(self._registered(gym.make_vec, source, num_envs=num_envs, vectorization_mode=mode))
+        if isinstance(source, str):
+            return self._wrapped(self._vector_by_id(source, num_envs))
+        return self._wrapped(self._call(source, num_envs=num_envs))
+
+    def _register(self) -> None:
+        """Adds the suite's ids to Gymnasium's registry, so that they work as typed."""
+
+    def _one_by_id(self, name: str) -> Any:
+        return self._registered(gym.make, name, disable_env_checker=True)
+
+    def _vector_by_id(self, name: str, num_envs: int) -> Any:
+        return self._registered(gym.make_vec, name, num_envs=num_envs, vectorization_mode="vector_entry_point")
+
+    def _vector_takes_kwargs(self, name: str) -> bool:
+        spec = gym.spec(name)
+        if not spec.vector_entry_point or spec.additional_wrappers:
+            return False
+        return self.kwargs.keys() <= imports.parameters(_entry_point(spec.vector_entry_point)).keys()
 
     def _source(self) -> str | Callable[..., Any]:
         """Returns a registered id, or a factory."""
@@ -117,7 +138,8 @@ class EnvMaker:
             module = imports.import_source(where, "env")
             if hasattr(module, name.partition(".")[0]) or (name not in gym.registry and "-" not in name):
                 return imports.load(self.env, "env")
-        _register_family(name)
+        if name not in gym.registry:
+            self._register()
         try:
             return gym.spec(name).id
         except gym.error.Error as error:
@@ -183,19 +205,3 @@ def _wrap(wrapper: Any, env: Any, kwargs: dict[str, Any]) -> Any:
         if isinstance(value, list) and key in named and str(named[key].annotation).startswith("tuple"):
             kwargs[key] = tuple(value)
     return wrapper(env, **kwargs)
-
-
-def _register_family(name: str) -> None:
-    """Registers the families of envs whose ids should work as typed."""
-    if name in gym.registry:
-        return
-    try:
-        if atari.is_atari(name):
-            import ale_py  # noqa: F401
-        elif name.startswith("MinAtar/") and "MinAtar/Breakout-v1" not in gym.registry:
-            import minatar.gym
-
-            minatar.gym.register_envs()
-    except ModuleNotFoundError:
-        extra = "atari" if atari.is_atari(name) else "minatar"
-        raise UsageError(f"env {name} needs the `{extra}` extra: in the checkout, pip install '.[{extra}]'.") from None

@@ -12,7 +12,6 @@ from PIL import Image
 
 from actorlearner import imports
 from actorlearner.config.schema import Config, EnvConfig
-from actorlearner.envs import atari
 from actorlearner.envs.backends import maker_for
 from actorlearner.errors import UsageError
 from actorlearner.evaluation.matches import Contest
@@ -52,9 +51,7 @@ class _Camera:
         with closing(one() if maker.has_single_form() else maker.vector(1)) as env:
             metadata = getattr(env, "metadata", {})  # PettingZoo's classes have none of their own
             modes = metadata.get("render_modes") or ()
-            self._rate = metadata.get("render_fps") or 30
-        if atari.is_atari(config.env):
-            self._rate = 60 / config.env_kwargs.get("frameskip", 4)
+            self._rate = maker.steps_per_second(metadata)
         self.mode = "human" if live and "human" in modes and "rgb_array" not in modes else "rgb_array"
         asked = {"render_mode": self.mode} if maker.takes("render_mode", self.mode in modes) else {}
         self.config = replace(

@@ -13,8 +13,8 @@ from actorlearner import fast, hardware
 from actorlearner.algorithms import Task, registry
 from actorlearner.config import combinations, loading
 from actorlearner.config.schema import POLICY_REFERENCES, Config, EnvConfig, GameConfig, PolicyConfig, section
-from actorlearner.envs import atari
 from actorlearner.envs.backends import probe, require_separate_copies
+from actorlearner.envs.suites import AtariMaker, maker_of
 from actorlearner.errors import UsageError
 from actorlearner.games import probing
 from actorlearner.games.opponents import is_saved_policy
@@ -52,7 +52,7 @@ def resolve(
     discrete = any(spaces.actions.sizes for spaces in policy_spaces.values())
     unbounded = any(spaces.actions.unbounded for spaces in policy_spaces.values())
     continuous = any(spaces.actions.continuous for spaces in policy_spaces.values())
-    is_atari = atari.is_atari(given["env"])
+    is_atari = isinstance(maker_of(given["env"]), AtariMaker)
     task = Task(images, screens or not leaves, discrete, continuous, is_atari, unbounded)
     defaults = registry.defaults(algorithm, task)
     defaults |= algorithm.feed.default_options(defaults | given)

@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode
 from actorlearner.envs import ProcessVectorEnv
 from actorlearner.envs.adapters import infos
 from actorlearner.envs.make import EnvMaker
+from actorlearner.envs.suites import maker_of
 from actorlearner.errors import EnvFault, UsageError
 from tests.envs.pool_envs import Clock, Clocks, Nested
 
@@ -168,7 +169,7 @@ def test_an_id_registered_by_the_script_is_known_to_the_workers(pool, monkeypatc
 
 def test_atari_final_observations_get_a_mask(pool):
     pytest.importorskip("ale_py")
-    env = pool(EnvMaker("ALE/Pong-v5", {"max_num_frames_per_episode": 100}), 1, 2)
+    env = pool(maker_of("ALE/Pong-v5", {"max_num_frames_per_episode": 100}), 1, 2)
     assert env.metadata["autoreset_mode"] is AutoresetMode.SAME_STEP
     env.reset(seed=[8, 3])
     *_, truncated, info = next(step for step in (env.step([0, 0]) for _ in range(50)) if step[3].any())

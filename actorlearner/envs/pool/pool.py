@@ -20,6 +20,7 @@ from actorlearner.envs.pool.shared_arrays import SharedArrays, reserve, unpack
 from actorlearner.envs.pool.worker import Client, Recipe
 from actorlearner.envs.pool.workers import Workers
 from actorlearner.envs.registration import Registration
+from actorlearner.envs.suites import maker_of
 from actorlearner.errors import EnvFault, UsageError
 from actorlearner.spaces.observations import Leaf
 
@@ -40,7 +41,7 @@ class WorkerPool(Adapter):
                 f"env is a {type(env).__name__}, but each worker must make its own. "
                 "Give a Gymnasium id, an import path, or a function that returns an env."
             )
-        maker = env if isinstance(env, EnvMaker) else EnvMaker(env)
+        maker = env if isinstance(env, EnvMaker) else maker_of(env)
         maker.is_vectorised()  # a wrong name fails here, before any process starts
         recipe, size = Recipe(maker, Registration(maker.env), mode, client), int(num_workers * envs_per_worker)
         self._client = client

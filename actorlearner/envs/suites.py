@@ -1,0 +1,106 @@
+"""Makes the envs of those suites that need more than `gym.make`, and chooses the maker by an env's id."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import gymnasium as gym
+
+from actorlearner import imports
+from actorlearner.envs.make import EnvMaker
+from actorlearner.errors import UsageError
+
+_FRAME_SKIP = 4
+
+
+def maker_of(env: Any, *settings: Any) -> EnvMaker:
+    """Returns the maker that suits `env`. `settings` are the other fields of `EnvMaker`."""
+    namespace = env.rpartition(":")[2].rpartition("/")[0] if isinstance(env, str) else ""
+    return {"ALE": AtariMaker, "MinAtar": MinAtarMaker}.get(namespace, EnvMaker)(env, *settings)
+
+
+class AtariMaker(EnvMaker):
+    """Applies the standard preprocessing: frame skip 4, 84x84 grey, 4 frames, whole games and raw rewards."""
+
+    @property
+    def stacked_frames(self) -> int:
+        return self.kwargs.get("stack_num", 4)
+
+    @property
+    def steps_in_own_threads(self) -> bool:
+        return self.is_vectorised()
+
+    def envpool_arguments(self) -> tuple[str, dict[str, Any]]:
+        return str(self.env).removeprefix("ALE/"), self._settings()
+
+    def steps_per_second(self, metadata: Mapping[str, Any]) -> float:
+        return 60 / self.kwargs.get("frameskip", _FRAME_SKIP)
+
+    def _settings(self) -> dict[str, Any]:
+        return {"repeat_action_probability": self.sticky_actions, **self.kwargs}
+
+    def _register(self) -> None:
+        with _from_extra("atari", self.name):
+            import ale_py  # noqa: F401
+
+    def _one_by_id(self, name: str) -> gym.Env:
+        settings = self._settings()
+        if settings.get("obs_type") == "ram":
+            return _Fire(gym.make(name, **settings))
+        skip = settings.pop("frameskip", _FRAME_SKIP)
+        settings.pop("stack_num", None)
+        try:
+            env = gym.wrappers.AtariPreprocessing(gym.make(name, frameskip=1, **settings), frame_skip=skip)
+        except TypeError as error:
+            raise UsageError(
+                f"env {name}, stepped singly: {str(error).split(' was raised')[0]}. See --env-kwargs."
+            ) from None
+        return gym.wrappers.FrameStackObservation(_Fire(env), self.stacked_frames, padding_type="zero")
+
+    def _vector_by_id(self, name: str, num_envs: int) -> Any:
+        from ale_py.vector_env import AtariVectorEnv
+
+        settings = {
+            # ALE reports no raw reward beside a clipped one, and its episodic life restarts the whole game.
+            "reward_clipping": False,
+            "episodic_life": False,
+            "num_threads": self.threads,
+            "autoreset_mode": gym.vector.AutoresetMode.SAME_STEP,
+            **self._settings(),
+        }
+        try:
+            return AtariVectorEnv(gym.spec(name).kwargs["game"], num_envs, **settings)
+        except TypeError as error:
+            raise UsageError(f"env {name}: {error}. See --env-kwargs.") from None
+
+    def _vector_takes_kwargs(self, name: str) -> bool:
+        from ale_py.vector_env import AtariVectorEnv
+
+        return self.kwargs.keys() <= imports.parameters(AtariVectorEnv).keys()
+
+
+class _Fire(gym.Wrapper):
+    """Starts the games that wait for FIRE, as ALE's vector env does."""
+
+    def reset(self, **settings: Any) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(**settings)
+        if "FIRE" in (meanings := self.get_wrapper_attr("get_action_meanings")()):
+            observation, _, _, _, info = self.env.step(meanings.index("FIRE"))
+        return observation, info
+
+
+class MinAtarMaker(EnvMaker):
+    def _register(self) -> None:
+        if "MinAtar/Breakout-v1" not in gym.registry:
+            with _from_extra("minatar", self.name):
+                import minatar.gym
+
+                minatar.gym.register_envs()
+
+
+@contextmanager
+def _from_extra(extra: str, env: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError:
+        raise UsageError(f"env {env} needs the `{extra}` extra: in the checkout, pip install '.[{extra}]'.") from None
