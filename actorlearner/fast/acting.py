@@ -1,6 +1,6 @@
 """Acts through the native kernels, which have far less overhead than torch at an actor's sizes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -84,30 +84,66 @@ class NativeSampling(TorchActing):
         self._kernels.run(STRUCTS["Draw"](sampler=self._sampler(rows), outputs=outputs.cpu().contiguous().numpy()))
 
 
+class NetworkCalls:
+    """Runs a policy's MLP in the kernels, with a call that is described once for each number of rows.
+
+    `describe_network` returns None where the kernels cannot run it. `describe_call` takes its struct and the inputs.
+    """
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        policy: Policy,
+        slots: int,
+        describe_network: Callable[[structs.NativeInputs], Struct | None],
+        describe_call: Callable[[Struct, np.ndarray], Struct],
+    ) -> None:
+        self._kernels = kernels
+        self._describe_network = describe_network
+        self._describe_call = describe_call
+        self._inputs = structs.NativeInputs(policy)
+        self._obs = np.zeros((slots, self._inputs.columns), np.float32)
+        self._watch = structs.Watch(policy)
+        self._network: Any = None
+        self._calls: dict[int, Struct] = {}
+
+    @property
+    def usable(self) -> bool:
+        return self._network is not None
+
+    def refresh(self) -> None:
+        """Takes in what may have changed since the last rollout."""
+        self._inputs.refresh()
+        if self._watch.changed():
+            self._network = self._describe_network(self._inputs)
+            self._calls = {}
+
+    def run(self, observations: Mapping[str, np.ndarray], rows: int) -> None:
+        if rows not in self._calls:
+            self._calls[rows] = self._describe_call(self._network, self._obs[:rows])
+        self._obs[:rows] = self._inputs.rows(observations, (rows,))
+        self._kernels.run(self._calls[rows])
+
+
 class NativeActing(NativeSampling):
     """Runs an MLP natively too, always in fp32, so that a step is one call."""
 
     def __init__(self, kernels: Kernels, policy: Policy, positions: np.ndarray, seed: int, deterministic: bool) -> None:
         super().__init__(kernels, policy, positions, seed, deterministic)
-        self._inputs = structs.NativeInputs(policy)
-        self._obs = np.zeros((len(positions), self._inputs.columns), np.float32)
-        self._watch = structs.Watch(policy)
-        self._network: Struct | None = None
-        self._calls: dict[int, Struct] = {}  # by the number of rows
+        self._network = NetworkCalls(kernels, policy, len(positions), self._describe_network, self._describe_call)
+
+    def _describe_network(self, inputs: structs.NativeInputs) -> Struct | None:
+        return None if structs.network_obstacle(self.policy) else structs.network_struct(self.policy.network, inputs)
+
+    def _describe_call(self, network: Struct, obs: np.ndarray) -> Struct:
+        return STRUCTS["Act"](network=network, sampler=self._sampler(len(obs)), obs=obs)
 
     def begin(self) -> None:
         super().begin()
-        self._inputs.refresh()
-        if self._watch.changed():
-            self._network = None
-            self._calls = {}
-            if not structs.network_obstacle(self.policy):
-                self._network = structs.network_struct(self.policy.network, self._inputs)
+        self._network.refresh()
 
     def _draw(self, observations: Mapping[str, np.ndarray], slots: np.ndarray | None, rows: int) -> None:
-        if self._network is None:
-            return super()._draw(observations, slots, rows)
-        if rows not in self._calls:
-            self._calls[rows] = STRUCTS["Act"](network=self._network, sampler=self._sampler(rows), obs=self._obs[:rows])
-        self._obs[:rows] = self._inputs.rows(observations, (rows,))
-        self._kernels.run(self._calls[rows])
+        if self._network.usable:
+            self._network.run(observations, rows)
+        else:
+            super()._draw(observations, slots, rows)

@@ -11,13 +11,11 @@ from actorlearner.algorithms.declarations import SoftActorCriticLoss
 from actorlearner.fast import squashed, structs
 from actorlearner.fast.native.binding import CONSTANTS, STRUCTS, Struct
 from actorlearner.fast.native_optimiser import NativeOptimiser, optimiser_obstacle
-from actorlearner.fast.updates import NativeUpdate, layers_obstacle
-from actorlearner.feeds.replay import Samples, Transitions
+from actorlearner.fast.updates import NativeReplayUpdate, layers_obstacle
+from actorlearner.feeds.replay import Transitions
 
 
-class NativeSoftActorCritic(NativeUpdate):
-    replaces = "take_steps"
-
+class NativeSoftActorCritic(NativeReplayUpdate):
     @classmethod
     def obstacle(cls, algorithm: Any) -> str | None:
         policy, critics = algorithm.policy, algorithm.critics
@@ -46,16 +44,9 @@ class NativeSoftActorCritic(NativeUpdate):
         self.targets = [_critic_struct(each, None) for each in algorithm.target.twins]
         self.layer_norm = any(isinstance(layer, nn.LayerNorm) for layer in algorithm.critics.modules())
 
-    def run(self, batch: Samples, loss: SoftActorCriticLoss) -> Metrics:
-        metrics: Metrics = {}
-        for transitions in self.in_chunks(batch):
-            metrics |= self._learn(transitions, batch.size, loss)
-        return metrics
-
-    def _learn(self, joined: Transitions, size: int, loss: SoftActorCriticLoss) -> Metrics:
-        algorithm, (steps, rows) = self.algorithm, joined.rewards.shape
-        errors = np.empty(rows, np.float32)
-        figures = np.zeros((rows // size, CONSTANTS["SOFT_FIGURES"]))
+    def learn(self, joined: Transitions, size: int, loss: SoftActorCriticLoss) -> Metrics:
+        algorithm, transitions = self.algorithm, self.transition_fields(joined, size)
+        figures = np.zeros((transitions["batches"], CONSTANTS["SOFT_FIGURES"]))
         updates = algorithm.critic_optimiser.updates
         call = STRUCTS["SoftUpdate"](
             policy=self.policy,
@@ -66,22 +57,13 @@ class NativeSoftActorCritic(NativeUpdate):
             log_temperature_at=self.optimiser.offsets[algorithm.log_temperature],
             optimiser=self.optimiser.struct(self.sums.function),
             critic_optimiser=self.critic_optimiser.struct(self.sums.function),
-            threads=self.threads,
-            batches=len(figures),
-            size=size,
-            steps=steps,
-            obs=self.inputs.rows(joined.obs, (rows,)),
-            next_obs=self.inputs.rows(joined.next_obs, (rows,)),
-            **{name: getattr(joined, name).numpy() for name in ("actions", "rewards", "last", "terminated", "weights")},
+            **transitions,
             noise=torch.stack([algorithm.draw_noise(size) for _ in figures]).numpy(),
-            ranks=algorithm.optimiser.group.size,
             updates=updates,
-            errors=errors,
             figures=figures,
             **vars(loss),
         )
         self.kernels.run(call)
-        joined.errors.append(torch.from_numpy(errors))
         of_policy = figures[-(updates + 1) % loss.policy_delay :: loss.policy_delay]
         self.count(figures[:, CONSTANTS["CRITIC_NORM"]], algorithm.critic_optimiser)
         self.count(of_policy[:, CONSTANTS["POLICY_NORM"]])

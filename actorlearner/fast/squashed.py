@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from actorlearner.fast import structs
+from actorlearner.fast.acting import NetworkCalls
 from actorlearner.fast.native.binding import STRUCTS, Kernels, Struct
 from actorlearner.policy.acting import TorchActing
 from actorlearner.policy.heads import LOG_STD_RANGE, SquashedGaussian
@@ -38,56 +39,49 @@ class NativeSquashedActing(TorchActing):
     def __init__(self, kernels: Kernels, policy: Policy, positions: np.ndarray, seed: int, deterministic: bool) -> None:
         super().__init__(policy, positions, seed, deterministic)
         slots = len(positions)
-        self._kernels = kernels
-        self._inputs = structs.NativeInputs(policy)
+        self._network = NetworkCalls(kernels, policy, slots, self._describe_network, self._describe_call)
         self._arrays: dict[str, np.ndarray] = {
-            "obs": np.zeros((slots, self._inputs.columns), np.float32),
             "epsilon": np.zeros(slots, np.float32),
             "actions": np.zeros((slots, policy.spaces.actions.continuous), np.float32),
             "log_prob": np.zeros(slots, np.float32),
         }
         self._random = np.random.SeedSequence([seed, 1]).generate_state(1, np.uint64)
-        self._watch = structs.Watch(policy)
-        self._network: Struct | None = None
-        self._calls: dict[int, Struct] = {}  # by the number of rows
+
+    def _describe_network(self, inputs: structs.NativeInputs) -> Struct | None:
+        return None if obstacle(self.policy) else policy_struct(self.policy, inputs)
+
+    def _describe_call(self, network: Struct, obs: np.ndarray) -> Struct:
+        return STRUCTS["SquashedAct"](
+            policy=network,
+            slots=len(obs),
+            deterministic=self._deterministic,
+            random=self._random,
+            obs=obs,
+            **{name: array[: len(obs)] for name, array in self._arrays.items()},
+        )
 
     def begin(self) -> None:
-        if self._watch.changed():
-            self._network = None if obstacle(self.policy) else policy_struct(self.policy, self._inputs)
-            self._calls = {}
-        if self._network is None:
+        self._network.refresh()
+        if not self._network.usable:
             super().begin()
-        self._inputs.refresh()
         self._epsilons = self.policy.epsilons(self._positions)
         self._scores: list[np.ndarray] = []
 
-    def _describe(self, rows: int) -> Struct:
-        return STRUCTS["SquashedAct"](
-            policy=self._network,
-            slots=rows,
-            deterministic=self._deterministic,
-            random=self._random,
-            **{name: array[:rows] for name, array in self._arrays.items()},
-        )
-
     def submit(self, observations: Mapping[str, np.ndarray], slots: np.ndarray | None = None) -> None:
-        if self._network is None:
+        if not self._network.usable:
             super().submit(observations, slots)
             return
         arrays, rows = self._arrays, len(self._positions if slots is None else slots)
-        if rows not in self._calls:
-            self._calls[rows] = self._describe(rows)
-        arrays["obs"][:rows] = self._inputs.rows(observations, (rows,))
         arrays["epsilon"][:rows] = self._epsilons if slots is None else self._epsilons[slots]
-        self._kernels.run(self._calls[rows])
+        self._network.run(observations, rows)
         self._actions = {"continuous": arrays["actions"][:rows].copy()}
         self._scores.append(arrays["log_prob"][:rows].copy())
 
     def log_probs(self) -> np.ndarray:
-        return super().log_probs() if self._network is None else self._scores[-1]
+        return self._scores[-1] if self._network.usable else super().log_probs()
 
     def finish(self, rollout: Rollout) -> None:
-        if self._network is None:
-            super().finish(rollout)
-        else:
+        if self._network.usable:
             rollout.log_prob[:] = self._scores
+        else:
+            super().finish(rollout)

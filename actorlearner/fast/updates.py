@@ -2,7 +2,6 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -68,10 +67,6 @@ class NativeUpdate(ABC):
         self.network = structs.network_struct(policy.network, self.inputs, self.optimiser.offsets)
         self.head = structs.head_struct(policy.head, offsets=self.optimiser.offsets)
 
-    def in_chunks(self, batch: Samples) -> Iterable[Transitions]:
-        """Joins as many samples from replay as one call takes."""
-        return batch.joined(max(1, _MOST_VALUES // (batch.size * self.inputs.columns)))
-
     @abstractmethod
     def run(self, batch: Any, loss: Any) -> Metrics:
         """Does what the plain method does, for the `loss` that the algorithm declares."""
@@ -94,3 +89,35 @@ class NativeUpdate(ABC):
         optimiser = optimiser or self.algorithm.optimiser
         optimiser.updates += len(norms)
         optimiser.count_steps(norms.tolist())
+
+
+class NativeReplayUpdate(NativeUpdate):
+    """Takes the gradient steps of an algorithm that samples from replay, many in one call."""
+
+    replaces = "take_steps"
+
+    def run(self, batch: Samples, loss: Any) -> Metrics:
+        metrics: Metrics = {}
+        for joined in batch.joined(max(1, _MOST_VALUES // (batch.size * self.inputs.columns))):
+            metrics |= self.learn(joined, batch.size, loss)
+        return metrics
+
+    @abstractmethod
+    def learn(self, joined: Transitions, size: int, loss: Any) -> Metrics:
+        """Takes a gradient step on each `size` of the transitions, in order."""
+
+    def transition_fields(self, joined: Transitions, size: int) -> dict[str, Any]:
+        """Returns the fields that each such kernel has. The kernel writes its errors to where `joined` keeps them."""
+        steps, rows = joined.rewards.shape
+        joined.errors.append(errors := torch.empty(rows, dtype=torch.float32))
+        return {
+            "threads": self.threads,
+            "ranks": self.algorithm.optimiser.group.size,
+            "batches": rows // size,
+            "size": size,
+            "steps": steps,
+            "obs": self.inputs.rows(joined.obs, (rows,)),
+            "next_obs": self.inputs.rows(joined.next_obs, (rows,)),
+            **{name: getattr(joined, name).numpy() for name in ("actions", "rewards", "last", "terminated", "weights")},
+            "errors": errors.numpy(),
+        }

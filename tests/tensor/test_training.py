@@ -31,7 +31,7 @@ def test_the_example_learns_in_the_native_kernels(train, messages, monkeypatch):
     )
     assert result.stop_reason == "return"
     assert any("updates run in the native kernels" in line for line in messages)
-    assert drawn and all(call is not None for call in drawn)
+    assert drawn and all(network.usable for network in drawn)
 
 
 @pytest.mark.parametrize("fast", [True, False])
