@@ -2,26 +2,24 @@
 
 import logging
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from actorlearner import processes
 from actorlearner.acting import Policies
-from actorlearner.collector import ActorIdentity, Collecting, Collector
+from actorlearner.collector import ActorIdentity, Collecting
 from actorlearner.config import keywords, loading
 from actorlearner.config.schema import POLICY_REFERENCES, Config
 from actorlearner.envs.registration import Registration
 from actorlearner.errors import RunFailed
-from actorlearner.games.collecting import GameCollector
 from actorlearner.inference.client import CentralPolicies
+from actorlearner.inference.collectors import open_collector
 from actorlearner.processes import resources
-from actorlearner.rollout import POLICY
 from actorlearner.runs.profiles import Profile
-from actorlearner.spaces import describe_all, difference, is_game
+from actorlearner.spaces import describe_all, difference
 from actorlearner.transport.keys import Key
 from actorlearner.transport.link import Finished, Link, Lost
 from actorlearner.transport.rollouts import pack
@@ -93,7 +91,7 @@ class Actor:
             profile = stack.enter_context(closing(Profile(self.profile, name, config.run, identity.start_version)))
             if threading.current_thread() is threading.main_thread():  # or they are not this actor's alone
                 processes.seed_globals(identity.first_seed(config))
-            collector = stack.enter_context(closing(_collector(config, identity, policies, link.beat)))
+            collector = stack.enter_context(closing(open_collector(policies, config, identity, link.beat)))
             link.ready(describe_all(collector.policy_spaces), policies.fingerprint)
             if other := difference(collector.policy_spaces, policies.spaces):
                 log.warning(f"this actor's env has {other}")
@@ -112,13 +110,6 @@ class Actor:
         device = hardware.device(config.actor.actor_device, "--actor-device", turn)
         stack.enter_context(hardware.computing(config.actor.actor_threads))
         return LocalPolicies(welcome, config, self.own, device), str(device)
-
-
-def _collector(config: Config, identity: ActorIdentity, policies: Policies, beat: Callable[[], None]) -> Collecting:
-    if is_game(policies.spaces):
-        return GameCollector(config, identity, policies, beat)
-    spec = policies.rollout_spec(POLICY, config.actor.rollout_length, config.actor.envs_per_actor)
-    return Collector(config, identity, spec, partial(policies.acting, POLICY), beat)
 
 
 def _check_imports(value: Any, allowed: tuple[str, ...], named: bool = False) -> None:

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,11 +11,11 @@ from actorlearner import fast, hardware
 from actorlearner.acting import Acting
 from actorlearner.collector import ActorIdentity, Collector
 from actorlearner.config.schema import Config, PolicyConfig
+from actorlearner.inference.collectors import open_collector
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.policy import PRECISIONS, Policy
 from actorlearner.policy.weights import NamedWeights, fixed_weights, synced_weights, whole_weights
-from actorlearner.rollout import RolloutSpec
-from actorlearner.tensor.collector import TensorCollector
+from actorlearner.rollout import POLICY, RolloutSpec
 
 
 class PolicyGroup:
@@ -32,7 +31,8 @@ class PolicyGroup:
         return self.by_name[policy].rollout_spec(length, envs)
 
     def acting(self, policy: str, slots: np.ndarray, seed: int) -> Acting:
-        return _acting(self.by_name[policy], self._config, self._deterministic, slots, seed)
+        places = positions(slots, self._config)
+        return fast.acting_for(self.by_name[policy], self._config.compute, places, seed, self._deterministic)
 
     def greedy(self) -> "PolicyGroup":
         return PolicyGroup(self.by_name, self._config, deterministic=True)
@@ -86,18 +86,12 @@ def collector_for(
     on_progress: Callable[[], None] = lambda: None,
     deterministic: bool = False,
 ) -> Collector:
-    """Opens an actor's envs, to be played by a local policy."""
-    if config.env.env_backend == "tensor":
-        return TensorCollector(policy, config, identity, on_progress)
-    spec = policy.rollout_spec(config.actor.rollout_length, config.actor.envs_per_actor)
-    return Collector(config, identity, spec, partial(_acting, policy, config, deterministic), on_progress)
+    """Opens an actor's envs, to be played by one local policy that is no game's."""
+    policies = PolicyGroup({POLICY: policy}, config, deterministic)
+    return cast(Collector, open_collector(policies, config, identity, on_progress))
 
 
 def positions(slots: np.ndarray, config: Config) -> np.ndarray:
     """Returns where each slot lies among all of the learner's, from 0 to 1."""
     total = max(1, config.actor.actors) * config.actor.envs_per_actor
     return slots % total / max(total - 1, 1)
-
-
-def _acting(policy: Policy, config: Config, deterministic: bool, slots: np.ndarray, seed: int) -> Acting:
-    return fast.acting_for(policy, config.compute, positions(slots, config), seed, deterministic)

@@ -15,14 +15,14 @@ import torch
 
 from actorlearner import hardware, processes
 from actorlearner.actor import Actor
-from actorlearner.collector import ActorIdentity, Collecting
+from actorlearner.collector import ActorIdentity
 from actorlearner.config.schema import plain
 from actorlearner.envs.goals import with_outcomes
 from actorlearner.envs.stalls import InlineGuard
 from actorlearner.errors import UsageError
-from actorlearner.games.collecting import GameCollector
 from actorlearner.inference.client import without_networks
-from actorlearner.inference.local import PolicyGroup, collector_for
+from actorlearner.inference.collectors import open_collector
+from actorlearner.inference.local import PolicyGroup
 from actorlearner.inference.server import InferenceServer
 from actorlearner.launch.local.children import start_actor
 from actorlearner.launch.local.supervisor import Supervisor
@@ -32,7 +32,7 @@ from actorlearner.runs.league import League
 from actorlearner.runs.profiles import Profile
 from actorlearner.runs.progress import Progress
 from actorlearner.sources import Actors, Inline, Relay, Source
-from actorlearner.spaces import Spaces, is_game
+from actorlearner.spaces import Spaces
 from actorlearner.trainer import Trainers
 from actorlearner.transport import keys, sockets
 from actorlearner.transport.members import START_SECONDS, Terms
@@ -119,12 +119,8 @@ class SourceFactory:
             self._group.beat()
 
         config, policies = self._plan.config, self._trainers.policies
-        collector: Collecting
         with guard.watching(max(config.actor.actor_timeout, START_SECONDS)):
-            if is_game(self._plan.policy_spaces):
-                collector = GameCollector(config, identity, PolicyGroup(policies, config), beat)
-            else:
-                collector = collector_for(self._trainers.first.policy, config, identity, beat)
+            collector = open_collector(PolicyGroup(policies, config), config, identity, beat)
             self._stack.callback(collector.close)
         return Inline(collector, policies.values(), config, self._group, guard)
 
