@@ -100,7 +100,7 @@ def ceiling(config: Config, times: dict[str, float], cores: int) -> float:
 
 def main() -> None:
     train.configure(parser := flags.Parser(description=__doc__))
-    arguments = parser.parse_args(flags.tidy(sys.argv[1:]))
+    arguments = parser.parse_args(sys.argv[1:])
     options = loading.gather(arguments.source, flags.options_in(arguments), as_flags=True)
     (config, spaces), cores = resolve(options, "train"), hardware.cpus()
     if (

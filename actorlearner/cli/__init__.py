@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from actorlearner.cli.flags import Parser, tidy
+from actorlearner.cli.flags import Parser
 from actorlearner.errors import RunFailed, UsageError, suggestion
 from actorlearner.runs.console import print_messages
 
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             parser.print_help()
             return 2
         print_messages()
-        return COMMANDS[words[0]].run(commands.choices[words[0]].parse_args(tidy(words[1:])))
+        return COMMANDS[words[0]].run(commands.choices[words[0]].parse_args(words[1:]))
     except (UsageError, RunFailed) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1

@@ -11,7 +11,7 @@ from actorlearner.config import loading, values
 from actorlearner.config.schema import OPTIONS, SECTIONS, flag
 from actorlearner.errors import UsageError, suggestion
 
-_SWITCHES = {flag(name): entry for name, entry in OPTIONS.items() if entry.type is bool}
+_TRUTH_WORDS = ("true", "false", "yes", "no", "on", "off", "0", "1")
 # The options that `--help` shows. `--help-all` shows the rest too.
 _COMMON = (
     *("env", "env_kwargs", "wrappers", "actors", "envs_per_actor", "rollout_length", "hidden", "core"),
@@ -26,7 +26,7 @@ class Parser(argparse.ArgumentParser):
         self._negative_number_matcher = re.compile(r"-\.?\d")  # its own takes -1e3 for a flag
 
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
-        words, others = list(args), None
+        words, others = self._tidied(args), None
         if self.get_default("algorithm_options") is not None:
             words = self._with_help_chosen(words)
             words, others = self._without_algorithm_options(words)
@@ -38,6 +38,27 @@ class Parser(argparse.ArgumentParser):
         if rest:
             self.error(f"did not expect {' '.join(rest)}")
         return arguments
+
+    def _tidied(self, words: Sequence[str]) -> list[str]:
+        """Takes `--envs_per_actor` for `--envs-per-actor`, and `--fast false` for `--no-fast`."""
+        switches = {
+            flag(name): entry
+            for name, entry in OPTIONS.items()
+            if isinstance(self._option_string_actions.get(flag(name)), argparse.BooleanOptionalAction)
+        }
+        tidied: list[str] = []
+        for word in words:
+            parts = [word]
+            if word.startswith("--"):
+                name, equals, value = word.partition("=")
+                name = name.lower().replace("_", "-")
+                parts = [name, value] if equals and name in switches else [name + equals + value]
+            for part in parts:
+                if not (tidied and tidied[-1] in switches and part.lower() in _TRUTH_WORDS):
+                    tidied.append(part)
+                elif not values.parse(switches[tidied[-1]], part):
+                    tidied[-1] = f"--no-{tidied[-1][2:]}"
+        return tidied
 
     def _with_help_chosen(self, words: list[str]) -> list[str]:
         """Hides the rarer options from the help, unless all are asked for."""
@@ -141,28 +162,3 @@ def seconds(text: str) -> float:
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
     raise argparse.ArgumentTypeError(f"must be above 0, not {text}")
-
-
-def tidy(words: Sequence[str]) -> list[str]:
-    """Takes `--envs_per_actor` for `--envs-per-actor`, and `--profile false` for `--no-profile`."""
-    tidied: list[str] = []
-    for word in words:
-        name, equals, value = word.partition("=")
-        name = name.lower().replace("_", "-")
-        parts = (
-            [word]
-            if not word.startswith("--")
-            else [name, value]
-            if equals and name in _SWITCHES
-            else [name + equals + value]
-        )
-        for part in parts:
-            if (
-                tidied
-                and tidied[-1] in _SWITCHES
-                and part.lower() in ("true", "false", "yes", "no", "on", "off", "0", "1")
-            ):
-                tidied[-1] = tidied[-1] if values.parse(_SWITCHES[tidied[-1]], part) else f"--no-{tidied[-1][2:]}"
-            else:
-                tidied.append(part)
-    return tidied

@@ -9,7 +9,7 @@ import torch
 from gymnasium.vector import AutoresetMode
 
 from actorlearner import UsageError
-from actorlearner.cli import main
+from actorlearner.cli import COMMANDS, main
 from actorlearner.config import loading, toml
 from actorlearner.launch.options import complete
 from tests import toys
@@ -76,6 +76,23 @@ def test_a_flag_beats_the_environment_which_beats_the_source(monkeypatch):
     monkeypatch.setenv("ACTORLEARNER_ACTORS", "5")
     options = loading.gather("cartpole", {"actors": 3})
     assert (options["env"], options["steps"], options["actors"]) == ("CartPole-v1", 2000, 3)
+
+
+@pytest.mark.parametrize(
+    ("line", "wanted"),
+    [
+        ("train --profile 1", True),
+        ("train --Profile=no", False),
+        ("train --profile off cartpole", False),
+        ("actor --connect ipc://a --profile 1", Path("1")),
+        ("actor --connect ipc://a --profile=off", Path("off")),
+    ],
+)
+def test_only_a_switch_takes_a_word_for_true_or_false(monkeypatch, line, wanted):
+    seen = []
+    monkeypatch.setattr(COMMANDS[line.split()[0]], "run", seen.append)
+    main(line.split())
+    assert seen[0].profile == wanted
 
 
 def test_an_unknown_key_gets_a_suggestion_wherever_it_is(train, monkeypatch, capsys):
