@@ -45,8 +45,12 @@ def score_checkpoint(
     against: Any = None,
 ) -> Score:
     """Plays a checkpoint's policy, with `options` in place of the run's. `window` is the title of one to play in."""
-    may_be_endless = not checkpoint["run"]["episodes"]["count"]
-    return score_policies(saved_policies(checkpoint), options, video, window, against, may_be_endless)
+    policies, may_be_endless = saved_policies(checkpoint), not checkpoint["run"]["episodes"]["count"]
+    if "env_kwargs" in options and "env" not in options:
+        trained = next(iter(policies.values())).record.options.get("env_kwargs", {})
+        if dropped := sorted(trained.keys() - options["env_kwargs"].keys()):
+            log.warning(f"--env-kwargs replaces the run's, so the env has its own default for {', '.join(dropped)}")
+    return score_policies(policies, options, video, window, against, may_be_endless)
 
 
 def score_policies(
