@@ -7,14 +7,15 @@ import trial
 from network import Network
 from pufferlib import emulation, pufferl, vector
 
+# Its defaults suit returns of about 1. On CartPole's, its value clip of 0.2 holds the critic back, and the critic's
+# loss swamps the shared trunk, so that solving takes several times the steps and varies widely with the seed.
+SOLVE = {"vf_clip_coef": 100.0, "vf_coef": 0.03, "prio_alpha": 0.0, "gamma": 0.98, "gae_lambda": 0.95}
+SOLVE |= {"learning_rate": 3e-3, "adam_beta1": 0.9, "adam_eps": 1e-5, "total_timesteps": 200_000}  # it anneals to there
 # Envs, and what differs from its defaults.
 SETTINGS = {
     "cartpole": (256, {"bptt_horizon": 16, "minibatch_size": 4096}),
     "pong": (16, {"bptt_horizon": 32, "minibatch_size": 256}),
-    "solve": (
-        32,
-        {"bptt_horizon": 32, "minibatch_size": 256, "update_epochs": 4, "learning_rate": 3e-3, "gamma": 0.98},
-    ),
+    "solve": (32, {"bptt_horizon": 32, "minibatch_size": 512, "update_epochs": 4, **SOLVE}),
 }
 
 
@@ -33,10 +34,10 @@ def main() -> None:
         envs = Cartpole(size, report_interval=128)
     else:
         envs = vector.make(make_env, backend=vector.Serial, num_envs=size)
-    config = pufferl.load_config("default")["train"] | settings
+    config = pufferl.load_config("default")["train"] | {"total_timesteps": 10**9} | settings
     config |= {"env": "trial", "optimizer": "adam", "device": trial.DEVICE, "seed": trial.SEED}
-    config |= {"total_timesteps": 10**9, "checkpoint_interval": 10**9, "torch_deterministic": False}
-    pufferl.PuffeRL.print_dashboard = lambda *args, **kwargs: None
+    config |= {"torch_deterministic": False}
+    pufferl.PuffeRL.print_dashboard = pufferl.PuffeRL.save_checkpoint = lambda *args, **kwargs: None
     trainer, resets = pufferl.PuffeRL(config, envs, Network().to(trial.DEVICE)), 0
     while True:
         trainer.evaluate()
