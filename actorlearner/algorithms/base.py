@@ -49,7 +49,8 @@ def shared_defaults(task: Task, flat: Mapping[str, Any], **tables: Mapping[str, 
         # A screen's rollouts take long, so a second credit would add lag and no speed.
         "screens": {**_IMAGES, "steps": 10_000_000, "entropy_coef": 0.01, "lr": 4e-4, "max_grad_norm": 0.5}
         | {"envs_per_actor": 16, "rollout_length": 16, "credits": 1},
-        "continuous": {"entropy_coef": 0.0, "log_std_init": -0.5},
+        # With no bonus the noise shrinks for as long as a run lasts, until the policy cannot mend what it forgets.
+        "continuous": {"entropy_coef": 0.003, "log_std_init": -0.5},
         "atari": {"reward_min": -1.0, "reward_max": 1.0, "normalise_rewards": False},
     }
     return task.select(always=flat, **{kind: {**table, **tables.get(kind, {})} for kind, table in shared.items()})

@@ -5,8 +5,10 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 
 from actorlearner import evaluate
+from tests.parts import plan_for, rollouts_of, trainer_for, update
 
 
 class Pushing(gym.vector.VectorEnv):
@@ -40,3 +42,17 @@ class Pushing(gym.vector.VectorEnv):
 def test_the_defaults_find_the_force(train, algo, bounds):
     env = partial(Pushing, *bounds)
     assert evaluate(train(env=env, algo=algo, steps=200_000), env=env).mean_return > 8
+
+
+@pytest.mark.parametrize("algo", ["impala", "appo", "a2c", "ppo"])
+def test_the_defaults_hold_up_the_noise_where_the_rewards_say_nothing(algo):
+    """Or in a long run it would shrink until the policy could not explore."""
+    trainer = trainer_for(plan := plan_for(env="Pendulum-v1", algo=algo, advantage_floor=0, value_coef=0))
+    before = trainer.policy.head.log_std.item()
+    with torch.no_grad():
+        for parameter in trainer.policy.network.parameters():
+            parameter.zero_()
+    (rollout,) = rollouts_of(plan, trainer.policy)
+    rollout.reward[:] = 0
+    update(trainer, rollout)
+    assert trainer.policy.head.log_std.item() > before
