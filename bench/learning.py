@@ -25,15 +25,15 @@ class Task(NamedTuple):
 GROUPS = {
     "presets": {
         "cartpole": Task("cartpole", 475, seeds=10, every_seed=True),
-        "pong": Task("pong --stop-at-return 18", 18),
+        "pong": Task("pong --stop-at-return 18", 18, every_seed=True),
         "acrobot": Task("acrobot", -90),
         "lunarlander": Task("lunarlander", 240),
         "pendulum": Task("pendulum", -200),
         "hopper": Task("hopper", 2300),
-        "breakout-dqn": Task("breakout-dqn", 9),
-        "breakout-impala": Task("breakout-impala", 17),
-        "breakout-appo": Task("breakout-appo", 17),
-        "carracing": Task("carracing --max-seconds 1800", 100, seeds=1),
+        "breakout-dqn": Task("breakout-dqn", 9, seeds=1),
+        "breakout-impala": Task("breakout-impala", 17, seeds=1),
+        "breakout-appo": Task("breakout-appo", 17, seeds=1),
+        "carracing": Task("carracing --steps 27k", 100, seeds=1),
     },
     # Gymnasium's own thresholds for "solved".
     "defaults": {
