@@ -12,6 +12,12 @@ from actorlearner.algorithms.declarations import ActorCriticLoss
 
 class IMPALA(ActorCritic):
     @classmethod
+    def default_options(cls, task: Task) -> dict[str, Any]:
+        # Adam must forget the large first gradients within a few hundred steps, and not scale up a solved task's noise.
+        flat = not (task.images or task.screens or task.continuous)
+        return super().default_options(task) | ({"adam_beta2": 0.99, "optimiser_eps": 3e-4} if flat else {})
+
+    @classmethod
     def check_options(cls, options: Any, task: Task) -> Iterator[str]:
         yield from super().check_options(options, task)
         if not cls.is_built_in():  # a subclass may take more steps

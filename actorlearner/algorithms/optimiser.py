@@ -47,6 +47,8 @@ class TorchRule:
         keywords.require_whole(config.optimiser_kwargs, "optimiser_kwargs")
         if isinstance(getattr(imports.parameters(kind).get("eps"), "default", None), float):
             settings["eps"] = config.optimiser_eps
+        if kind in (torch.optim.Adam, torch.optim.AdamW):
+            settings["betas"] = (0.9, config.adam_beta2)
         if config.weight_decay is not None:
             settings["weight_decay"] = config.weight_decay
         try:

@@ -163,6 +163,9 @@ class OptimiserConfig:
     lr: float = option(2e-3, "Learning rate.", least=0)
     lr_schedule: Literal["linear", "cosine", "constant"] = option("linear", "How the rate falls to zero at --steps.")
     optimiser_eps: float = option(1e-5, "The optimiser's epsilon, for a loss that is a mean over steps.", above=0)
+    adam_beta2: float = option(
+        0.999, "adam and adamw: the decay of the squared gradients' mean.", least=0, most=0.99999
+    )
     max_grad_norm: float | None = option(1.0, "Clip the gradient to this norm.", above=0)
     max_bad_updates: int = option(10, "Non-finite gradient steps in a row that end the run.", least=1)
 

@@ -19,7 +19,7 @@ class FunctionalRule:
     def __init__(self, parameters: list[Tensor], config: OptimiserConfig) -> None:
         self.config = config
         self.name = str(config.optimiser)
-        self.betas = (0.0, 0.99) if self.name == "rmsprop" else (0.9, 0.999)
+        self.betas = (0.0, 0.99) if self.name == "rmsprop" else (0.9, self.config.adam_beta2)
         self.weight_decay = 0.01 * (self.name == "adamw") if config.weight_decay is None else config.weight_decay
         self.state = {
             p: {"step": p.new_zeros((), dtype=torch.float32)}

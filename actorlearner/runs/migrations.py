@@ -18,7 +18,7 @@ def from_format_1(state: dict[str, Any]) -> None:
         for index, step in enumerate(old["steps"])
     }
     state["parts"] = {"optimiser": {"rule": rule} | {name: old[name] for name in ("counters", "updates", "scaled")}}
-    options["input_rules"] = 1
+    options |= {"input_rules": 1, "adam_beta2": 0.999}
     options |= {"huber_delta": 1.0} if "target" in state["algorithm"] else {"advantage_memory": 0}
     for policy in state["policies"].values():
         policy["duelling"] = "target" in state["algorithm"] and options["duelling"]

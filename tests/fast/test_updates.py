@@ -53,6 +53,7 @@ def actor_critic_options(seed):
         "normalise_advantages": pick(rng, False, True, True),
         "advantage_floor": pick(rng, 0.0, 2.0),
         "advantage_memory": (0, 2, 100)[seed % 3],
+        "adam_beta2": (0.3, 0.999)[seed // 2 % 2],
         "value_coef": pick(rng, 0.2, 1.0),
         "entropy_coef": 0.2,
         "entropy_floor": pick(rng, None, 0.0),

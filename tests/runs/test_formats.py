@@ -51,7 +51,9 @@ def test_a_saved_run_resumes_and_can_be_repeated(tmp_path, name):
     assert main(["train", str(run / "config.toml"), "--run-dir", str(tmp_path / "again")]) == 0
 
 
-@pytest.mark.parametrize(("name", "kept"), [("ppo", {"advantage_memory": 0}), ("dqn", {"huber_delta": 1.0})])
+@pytest.mark.parametrize(
+    ("name", "kept"), [("ppo", {"advantage_memory": 0, "adam_beta2": 0.999}), ("dqn", {"huber_delta": 1.0})]
+)
 def test_a_run_of_format_1_goes_on_with_the_loss_that_it_had(tmp_path, capsys, name, kept):
     run = shutil.copytree(FIXTURES / "format-1" / name, tmp_path / "run")
     assert main(["resume", str(run), "--steps", "128"]) == 0
