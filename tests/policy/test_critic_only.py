@@ -67,7 +67,7 @@ def test_the_kernels_learn_and_act_as_torch_does(options):
     acting = fast.acting_for(native.policy, ComputeConfig(), np.zeros(64), 0, True)
     acting.begin()
     acting.submit(obs)
-    assert acting._network.usable
+    assert acting._network._calls
     assert (acting.result()["discrete"][:, 0] == native.policy.predict({"x": obs["x"]})[0]).all()
 
 

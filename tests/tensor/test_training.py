@@ -21,7 +21,9 @@ SMALL = {"env_backend": "tensor", "envs_per_actor": 4, "rollout_length": 8, "ste
 def test_the_example_learns_in_the_native_kernels(train, messages, monkeypatch):
     monkeypatch.chdir(ROOT)
     drawn, draw = [], NativeActing._draw
-    monkeypatch.setattr(NativeActing, "_draw", lambda self, *rest: drawn.append(self._network) or draw(self, *rest))
+    monkeypatch.setattr(
+        NativeActing, "_draw", lambda self, *rest: drawn.append(self._network.usable) or draw(self, *rest)
+    )
     result = train(
         "examples/tensor_env.toml",
         env="examples/tensor_env.py:Drones",
@@ -31,7 +33,7 @@ def test_the_example_learns_in_the_native_kernels(train, messages, monkeypatch):
     )
     assert result.stop_reason == "return"
     assert any("updates run in the native kernels" in line for line in messages)
-    assert drawn and all(network.usable for network in drawn)
+    assert drawn and all(drawn)
 
 
 @pytest.mark.parametrize("fast", [True, False])
