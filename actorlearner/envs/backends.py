@@ -61,7 +61,7 @@ def open_batch(
     closers: Closers = [partial(_return_to, os.getcwd())]
     try:
         adapter = ThreadedAdapter(opener, closers, on_progress) if threaded else opener(closers, on_progress)
-        return EnvBatch(adapter, spaces_of(adapter, config), closers, config.terminal_on_life_loss)
+        return EnvBatch(adapter, spaces_of(adapter, maker, config), closers, config.terminal_on_life_loss)
     except BaseException:
         close_in_time(closers)
         raise
@@ -101,9 +101,9 @@ def _return_to(folder: str) -> None:
         os.chdir(folder)
 
 
-def spaces_of(adapter: Adapter, config: EnvConfig) -> Spaces:
+def spaces_of(adapter: Adapter, maker: EnvMaker, config: EnvConfig) -> Spaces:
     """Describes the envs by questions that every adapter answers, so that all back ends describe an env alike."""
-    frames = maker_for(config).stacked_frames
+    frames = maker.stacked_frames
     if adapter.ask("has_attr", [0], "stack_size")[0]:  # Gymnasium's FrameStackObservation
         stack_size = adapter.ask("get_attr", [0], "stack_size")[0]
         frames = int(stack_size) if isinstance(stack_size, Integral) and int(stack_size) > 0 else frames

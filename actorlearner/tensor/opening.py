@@ -66,7 +66,7 @@ def _make(config: EnvConfig, size: int, offered: Mapping[str, Any]) -> TensorBat
             )
         adapter = VectorAdapter(adapted(env), size, for_training=True)
         device = torch.empty(0, device=offered["device"]).device  # with the index that its tensors have
-        return TensorBatch(adapter, backends.spaces_of(adapter, config), closers, device)
+        return TensorBatch(adapter, backends.spaces_of(adapter, maker, config), closers, device)
     except BaseException:
         close_in_time(closers)
         raise
