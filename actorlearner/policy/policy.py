@@ -60,6 +60,7 @@ class Policy(nn.Module):
         self.num_features: int = self.network.features
         self.precision = torch.float32  # of the hidden layers
         self.duelling = False  # whether action values are the value plus the centred outputs
+        self.samples = False  # whether its run found that sampling plays clearly better than the likeliest action
         self.record = Record()
         self._running_statistics = modes.layers_with_statistics(self)
 
@@ -175,13 +176,16 @@ class Policy(nn.Module):
         obs: Any,
         state: State | None = None,
         episode_start: Any = None,
-        deterministic: bool = True,
+        deterministic: bool | None = None,
         action_masks: Any = None,
     ) -> tuple[Any, State | None]:
         """Returns actions that are ready for `env.step`, for one raw observation or a batch, and the next state.
 
         `episode_start` says where to clear the state. `action_masks` is for masks that are not in the observation.
+        Unless `deterministic` is given, it takes the likeliest action, or draws one if the policy `samples`.
         """
+        if deterministic is None:
+            deterministic = not self.samples
         given = read_observations(self.spaces, obs, action_masks, "predict")
         (outputs, _, after), mask, history = self._step(given, state, episode_start)
         outputs = bounded(outputs)
