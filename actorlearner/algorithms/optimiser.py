@@ -1,7 +1,7 @@
 """Takes a gradient step: it sums over ranks, clips, and skips one that is not finite. No part waits for a GPU."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -39,22 +39,49 @@ def optimiser_class(reference: Any) -> type[torch.optim.Optimizer]:
     return found
 
 
+def default_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the defaults that follow from --optimiser. An algorithm's own choice of --adam-beta2 is for Adam."""
+    kind = optimiser_class(options["optimiser"])
+    usual = () if kind in (torch.optim.Adam, torch.optim.AdamW) else _usual_betas(kind)
+    return {"adam_beta2": usual[1]} if usual else {}
+
+
+def notices(config: OptimiserConfig, usual: Mapping[str, Any]) -> Iterator[str]:
+    """Yields a warning if --adam-beta2 was changed from `usual`, and is not read."""
+    if config.adam_beta2 != usual["adam_beta2"]:
+        if not _usual_betas(optimiser_class(config.optimiser)):
+            yield "--adam-beta2 will have no effect without an --optimiser that has `betas`, such as adam"
+        elif "betas" in config.optimiser_kwargs:
+            yield "--adam-beta2 will have no effect beside the `betas` of --optimiser-kwargs"
+
+
+def _usual_betas(kind: type) -> tuple[float, ...]:
+    """Returns the default `betas` of an optimiser, or of the parent to which it passes its keywords."""
+    for named in map(imports.parameters, kind.__mro__):
+        if "betas" in named or not any(each.kind is each.VAR_KEYWORD for each in named.values()):
+            betas = getattr(named.get("betas"), "default", None)
+            return tuple(betas) if isinstance(betas, tuple | list) and len(betas) > 1 else ()
+    return ()
+
+
 class TorchRule:
     """Applies gradients with a class of `torch.optim`."""
 
     def __init__(self, parameters: list[Tensor], config: OptimiserConfig) -> None:
         kind, settings = optimiser_class(config.optimiser), dict[str, Any](lr=config.lr)
-        keywords.require_whole(config.optimiser_kwargs, "optimiser_kwargs")
+        extra = keywords.usable(config.optimiser_kwargs, "optimiser_kwargs")
         if isinstance(getattr(imports.parameters(kind).get("eps"), "default", None), float):
             settings["eps"] = config.optimiser_eps
-        if kind in (torch.optim.Adam, torch.optim.AdamW):
-            settings["betas"] = (0.9, config.adam_beta2)
         if config.weight_decay is not None:
             settings["weight_decay"] = config.weight_decay
         try:
-            self.optimiser = kind(parameters, **settings | config.optimiser_kwargs)  # type: ignore[arg-type]
+            self.optimiser = kind(parameters, **settings | extra)  # type: ignore[arg-type]
         except (TypeError, ValueError) as error:
             raise UsageError(f"cannot make the optimiser {kind.__name__}: {error}. See --optimiser-kwargs.") from None
+        usual = _usual_betas(kind)
+        for group in self.optimiser.param_groups if usual and "betas" not in extra else ():
+            if tuple(group.get("betas", ())) == usual:  # or else a subclass has chosen its own
+                group["betas"] = (usual[0], config.adam_beta2, *usual[2:])
 
     def apply(self, parameters: list[Tensor], lr: float, divisor: Tensor, bad: Tensor | None) -> None:
         """Steps the parameters by their gradients over `divisor`, or by zeros if `bad` is true."""

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import MISSING, Field, fields
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from actorlearner.config import loading, values
+from actorlearner.config import loading, secrets, values
 from actorlearner.config.schema import OPTIONS, SECTIONS, flag
 from actorlearner.errors import UsageError, suggestion
 
@@ -36,7 +36,7 @@ class Parser(argparse.ArgumentParser):
         unknown = [word.partition("=")[0] for word in rest if word.startswith("--")]
         loading.refuse([f"unknown option {word}.{suggestion(word, self._option_string_actions)}" for word in unknown])
         if rest:
-            self.error(f"did not expect {' '.join(rest)}")
+            self.error(f"did not expect {secrets.hidden(' '.join(rest))}")
         return arguments
 
     def _tidied(self, words: Sequence[str]) -> list[str]:

@@ -95,7 +95,6 @@ def notices(config: Config, usual: Mapping[str, Any], atari: bool) -> Iterator[s
         "--inference central": (options["inference"] == "central", ["inference_batch", "inference_wait_seconds"]),
         "--inference actor": (options["inference"] == "actor", ["actor_device"]),
         "--self-play": (options["self_play"], ["league_size", "league_share"]),
-        "--optimiser adam or adamw": ("adam" in str(options["optimiser"]).lower(), ["adam_beta2"]),
         "--fast": (options["fast"], ["compile", "cuda_graphs"]),
     }
     for need, (met, names) in needs.items():

@@ -11,6 +11,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from actorlearner import imports
+from actorlearner.config import secrets
 from actorlearner.errors import UsageError
 
 IMPORT = "<import>"
@@ -58,6 +59,17 @@ def unpack(value: Any) -> Any:
         case [("<import>", str(name))]:
             return imports.load(name, "keyword argument")
     return {key: unpack(item) for key, item in value.items()}
+
+
+def usable(value: Any, option: str) -> Any:
+    """Returns keyword arguments as the user's code is to get them, or refuses ones of which a part is missing."""
+    require_whole(value, option)
+    return secrets.filled(value, option)
+
+
+def updated(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns saved keyword arguments with the user's changes. Giving none at all drops the saved ones."""
+    return {**saved, **given} if given else {}
 
 
 def require_whole(value: Any, option: str) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import tomli_w
 
+from actorlearner.config import secrets
 from actorlearner.config.schema import plain
 from actorlearner.errors import UsageError, explain_os_error
 
@@ -48,8 +49,9 @@ def read(path: Path) -> tuple[dict[str, Any], Callable[[str], str]]:
         raw = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         number = int(found[1]) if (found := re.search(r"line (\d+)", str(error))) else len(lines)
+        quoted = secrets.hidden(lines[number - 1].strip())
         raise UsageError(
-            f"{path}, line {number}: {str(error).partition(' (at')[0]} in `{lines[number - 1].strip()}`. Each line is "
+            f"{path}, line {number}: {str(error).partition(' (at')[0]} in `{quoted}`. Each line is "
             'key = value, once for each key, with text such as "1M" in straight quotes, true and false in lower '
             "case, and a dot for decimals."
         ) from None

@@ -16,7 +16,7 @@ from itertools import product
 from operator import ge, gt, le
 from typing import Any, Literal, get_args, get_origin
 
-from actorlearner.config import keywords
+from actorlearner.config import keywords, secrets
 from actorlearner.config.schema import Reference
 from actorlearner.errors import suggestion
 
@@ -25,6 +25,7 @@ _UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "b": 10**9}
 _NUMBER = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)\s*([kmgb]?)")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_LITERALS = {"None": "null", "NONE": "null", "NULL": "null"}
 _LIMITS = {"least": (ge, "at least"), "above": (gt, "above"), "most": (le, "at most")}
 
 
@@ -147,21 +148,30 @@ def _table(value: Any) -> dict[str, Any]:
             table.update(whole)
         elif isinstance(item, str) and re.match(r"[\w/.-]+\s*=", item):
             key, _, text = item.partition("=")
-            table[key.strip()] = _literal(text.strip())
+            table[key.strip()] = _keyword(key.strip(), text.strip())
         else:
-            raise ValueError(f"must be a table, JSON or KEY=VALUE pairs, not {item!r}.")
+            raise ValueError(f"must be a table, JSON or KEY=VALUE pairs, not {secrets.hidden(item)!r}.")
     return table
+
+
+def _keyword(name: str, text: str) -> Any:
+    try:
+        return _literal(text)
+    except ValueError:
+        if secrets.hidden(text, name) != secrets.HIDDEN:
+            raise
+        return text  # a password may start with a bracket
 
 
 def _literal(text: str) -> Any:
     """Reads a value in JSON or TOML notation, or else returns the text itself."""
     try:
-        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+        return json.loads(_LITERALS.get(text, text.lower() if text.lower() in ("true", "false") else text))
     except ValueError:
         try:
             found = tomllib.loads(f"value = {text}")["value"]
             return text if isinstance(found, datetime.date | datetime.time) else found
         except ValueError:
-            if text.startswith(("[", "{")):
-                raise ValueError(f"has {text!r}, which is neither JSON nor TOML.") from None
+            if text.startswith(("[", "{")) and not secrets.VARIABLE.match(text):
+                raise ValueError(f"has {secrets.hidden(text)!r}, which is neither JSON nor TOML.") from None
             return text

@@ -44,7 +44,7 @@ class CustomModule(nn.Module):
 
 
 def build(reference: Any, option: str, *args: Any, **kwargs: Any) -> nn.Module:
-    keywords.require_whole(kwargs, "policy_kwargs")
+    kwargs = keywords.usable(kwargs, "policy_kwargs")
     found = imports.load(reference, option)
     name = imports.name_of(reference)
     if isinstance(found, nn.Module):
