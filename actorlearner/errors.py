@@ -3,13 +3,37 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from urllib.parse import quote
+
+_concealed: dict[
+    str, str
+] = {}  # the secrets that this process has handed to the user's code, and what to show for each
 
 
-class UsageError(ValueError):
+def conceal(secret: str, shown: str) -> None:
+    """Has `scrubbed`, and so every error of ours, show `shown` in place of a secret."""
+    if len(secret) >= 6:  # a shorter one would be found in ordinary words and numbers
+        for form in (secret, repr(secret)[1:-1], quote(secret, safe="", errors="replace")):
+            _concealed.setdefault(form, shown)
+
+
+def scrubbed(message: str) -> str:
+    """Takes the secrets that are in use out of a message, since an env's or a library's error may quote them."""
+    for secret in sorted(_concealed, key=len, reverse=True):
+        message = message.replace(secret, _concealed[secret])
+    return message
+
+
+class _Scrubbed(Exception):
+    def __init__(self, *parts: object) -> None:
+        super().__init__(*(scrubbed(part) if isinstance(part, str) else part for part in parts))
+
+
+class UsageError(_Scrubbed, ValueError):
     """The input is bad. The command line prints this without a traceback and exits 2."""
 
 
-class RunFailed(RuntimeError):
+class RunFailed(_Scrubbed, RuntimeError):
     """A run could not go on. The command line prints this without a traceback and exits 1."""
 
 

@@ -69,7 +69,7 @@ class TorchRule:
 
     def __init__(self, parameters: list[Tensor], config: OptimiserConfig) -> None:
         kind, settings = optimiser_class(config.optimiser), dict[str, Any](lr=config.lr)
-        extra = keywords.usable(config.optimiser_kwargs, "optimiser_kwargs")
+        extra = keywords.for_call(kind, keywords.usable(config.optimiser_kwargs, "optimiser_kwargs"))
         if isinstance(getattr(imports.parameters(kind).get("eps"), "default", None), float):
             settings["eps"] = config.optimiser_eps
         if config.weight_decay is not None:

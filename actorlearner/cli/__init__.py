@@ -2,11 +2,12 @@
 
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib import import_module
 
 from actorlearner.cli.flags import Parser
-from actorlearner.errors import RunFailed, UsageError, suggestion
+from actorlearner.errors import RunFailed, UsageError, scrubbed, suggestion
 from actorlearner.runs.console import print_messages
 
 _NAMES = ("train", "learner", "actor", "resume", "eval", "export", "report", "check", "tune", "keygen", "presets")
@@ -35,3 +36,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return 130
+    except Exception:
+        sys.excepthook = _print_traceback
+        raise
+
+
+def _print_traceback(kind: type[BaseException], error: BaseException, frames: object) -> None:
+    """Prints what Python would, but without secrets. Gymnasium, for one, quotes an env's keywords in its errors."""
+    print(scrubbed("".join(traceback.format_exception(error))), end="", file=sys.stderr)

@@ -5,7 +5,8 @@ What TOML and msgpack cannot hold becomes a table of one tagged entry, such as {
 
 import datetime
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from enum import Enum
 from pathlib import Path, PurePath
 from typing import Any
@@ -15,6 +16,7 @@ from actorlearner.config import secrets
 from actorlearner.errors import UsageError
 
 IMPORT = "<import>"
+TRUTH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 def pack(value: Any) -> Any:
@@ -65,6 +67,28 @@ def usable(value: Any, option: str) -> Any:
     """Returns keyword arguments as the user's code is to get them, or refuses ones of which a part is missing."""
     require_whole(value, option)
     return secrets.filled(value, option)
+
+
+def for_call(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns keyword arguments with words such as `no` and `off` as booleans, where the parameter is one."""
+    words = {
+        name: TRUTH_WORDS[text.lower()]
+        for name, text in kwargs.items()
+        if isinstance(text, str) and text.lower() in TRUTH_WORDS
+    }
+    return {**kwargs, **{name: truth for name, truth in words.items() if _takes_boolean(function, name)}}
+
+
+def _takes_boolean(function: Callable[..., Any], name: str) -> bool:
+    """Goes by the parameter's annotation, or else by its default. A class may pass it on to its parents."""
+    for named in map(imports.parameters, function.__mro__ if isinstance(function, type) else [function]):
+        if (parameter := named.get(name)) is None:
+            continue
+        if parameter.annotation is parameter.empty:
+            return isinstance(parameter.default, bool)
+        kinds = set(re.findall(r"\w+", str(parameter.annotation)))
+        return "bool" in kinds and not kinds & {"str", "Literal"}
+    return False
 
 
 def updated(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from actorlearner import imports
-from actorlearner.errors import UsageError
+from actorlearner.errors import UsageError, conceal
 
 HIDDEN = "<secret>"
 VARIABLE = re.compile(r"\{env:(\w+)\}")
@@ -54,7 +54,6 @@ _PAIR = re.compile(
     r"""(?=(?P<value>"[^"]+"|'[^']+'|(?:Basic |Bearer |Token )?[^\s&;"']+))"""
 )
 _TAGS_OF_NAMES = ({"<import>"}, {"<path>"})
-_in_use: dict[str, str] = {}  # the secrets that this process has handed to the user's code, and what to show for each
 
 
 def hidden(value: Any, name: str = "") -> Any:
@@ -79,13 +78,13 @@ def variables_in(value: Any) -> list[str]:
 def require(value: Any, option: str) -> None:
     """Refuses an option's value that lacks a secret, or that names a variable which is not set."""
     flag = "--" + option.replace("_", "-")
-    for name, part in value.items() if option.endswith("_kwargs") else [("", value)]:
-        place = f"{flag} {name}".strip()
+    for name, part in value.items() if isinstance(value, Mapping) else [("", value)]:
+        place, text = f"{flag} {name}".strip(), f"{name}=VALUE" if name else "VALUE"
         if is_lacking(part):
             raise UsageError(
-                f"{place} held a secret, which is never saved. Give {f'{place}=VALUE' if name else flag} again "
-                f"(`{option}=` in Python), or write {{env:NAME}} in the secret's place to have it read from the "
-                "environment variable NAME."
+                f"{place} held a secret, which is never saved, nor sent without a --key. Give it again, as "
+                f"{flag} {text} (`{option}=` in Python) or as the variable ACTORLEARNER_{option.upper()}='{text}'. "
+                "A run that has {env:NAME} in the secret's place reads it from the variable NAME."
             )
         for variable in variables_in(part):
             if variable not in os.environ:
@@ -95,23 +94,25 @@ def require(value: Any, option: str) -> None:
 def filled(value: Any, option: str) -> Any:
     """Returns an option's value as the user's code is to get it: with the text of each variable that it names."""
     require(value, option)
-    _in_use.update({os.environ[name]: f"{{env:{name}}}" for name in variables_in(value)})
+    for name in variables_in(value):
+        conceal(os.environ[name], f"{{env:{name}}}")
     result = _mapped(value, lambda text: VARIABLE.sub(lambda found: os.environ[found[1]], text))
-    _replaced(result, option, _remember)
+    _replaced(result, option, _conceal)
     return result
 
 
-def scrubbed(message: str) -> str:
-    """Takes the secrets that are in use out of a message, since an env's or a library's error may quote them."""
-    for secret in sorted(_in_use, key=len, reverse=True):
-        if len(secret) >= 6:  # a shorter one would be found in ordinary words and numbers
-            message = message.replace(secret, _in_use[secret])
-    return message
+def restored(saved: Any, given: Any) -> Any:
+    """Returns a saved value in which each part that lacks a secret is replaced by that part of `given`."""
+    if not is_lacking(saved):
+        return saved
+    if isinstance(saved, Mapping) and isinstance(given, Mapping):
+        return {name: given.get(name, part) if is_lacking(part) else part for name, part in saved.items()}
+    return given
 
 
-def _remember(secret: Any) -> None:
+def _conceal(secret: Any) -> None:
     for text in [str(secret)] if isinstance(secret, int) else _texts(secret):
-        _in_use.setdefault(text, HIDDEN)
+        conceal(text, HIDDEN)
 
 
 def _replaced(value: Any, name: str, replace: Callable[[Any], Any]) -> Any:

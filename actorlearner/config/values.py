@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 _UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "b": 10**9}
 _NUMBER = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)\s*([kmgb]?)")
-_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_BOOLEANS = keywords.TRUTH_WORDS | {"1": True, "0": False}
 _LITERALS = {"None": "null", "NONE": "null", "NULL": "null"}
 _LIMITS = {"least": (ge, "at least"), "above": (gt, "above"), "most": (le, "at most")}
 

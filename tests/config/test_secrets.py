@@ -104,7 +104,7 @@ def test_a_variable_is_saved_by_name_and_read_where_it_is_used(monkeypatch):
     used = keywords.usable(given | {"shared": shared}, "env_kwargs")
     assert used == {"token": MADE_UP, "url": f"db://me:{MADE_UP}@db.invalid", "shared": []}
     assert used["shared"] is shared
-    assert MADE_UP not in secrets.scrubbed(f"cannot reach {used['url']}")
+    assert MADE_UP not in str(UsageError(f"cannot reach {used['url']}"))
     assert secrets.comparable(given) == secrets.comparable({name: used[name] for name in given})
 
 
@@ -119,3 +119,14 @@ def test_truth_values_in_keywords_are_read_in_any_case():
     flags = ["a=FALSE", "b=tRUE", "c=False", "d=NONE", "e=none", "f=falsely"]
     expected = {"a": False, "b": True, "c": False, "d": None, "e": "none", "f": "falsely"}
     assert loading.gather(None, {"env_kwargs": flags})["env_kwargs"] == expected
+
+
+def test_yes_and_no_are_booleans_only_for_a_boolean_parameter():
+    class Base:
+        def __init__(self, wind=True): ...
+
+    class Plant(Base):
+        def __init__(self, noise: bool | None = None, country="se", lights: "bool | str" = False, **rest): ...
+
+    given = {"wind": "OFF", "noise": "yes", "country": "no", "lights": "off", "other": "on"}
+    assert keywords.for_call(Plant, given) == given | {"wind": False, "noise": True}
