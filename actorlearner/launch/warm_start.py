@@ -20,6 +20,8 @@ from actorlearner.policy.policy import Policy
 from actorlearner.rollout import POLICY
 from actorlearner.runs import checkpoints
 from actorlearner.runs.saver import copied
+from actorlearner.spaces import Spaces
+from actorlearner.spaces.description import spell, walk
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +44,22 @@ def inherited_options(run: Path, algorithm: type[Algorithm], is_chosen: bool) ->
     if algorithm.head is not None or saved.get("distribution") == "epsilon_greedy":
         names.remove("distribution")
     return loading.parse_rest(loading.restore({name: saved[name] for name in names & saved.keys()}), own)
+
+
+def require_same_keys(saved: Mapping[str, Any], spaces: Spaces, path: Path) -> None:
+    """Refuses spaces whose parts have other names or places than in a saved policy, whose weights go by place."""
+    before = Spaces.rebuild(saved["blueprint"]["spaces"])
+    for old, new in zip(_keys(before), _keys(spaces), strict=True):
+        if old != new and max(len(old), len(new)) > 1:
+            raise UsageError(
+                f"--warm-start {path} was trained with {', '.join(old)}, but this env has {', '.join(new)}. "
+                "Give the parts their old names and order, with a wrapper if need be."
+            )
+
+
+def _keys(spaces: Spaces) -> tuple[list[str], list[str]]:
+    actions = [spell("action", path) for path, _ in walk(spaces.action_space, declared=True)]
+    return [leaf.name for leaf in spaces.actor_leaves], actions
 
 
 def with_policy(given: Mapping[str, Any], policy: Any) -> dict[str, Any]:
