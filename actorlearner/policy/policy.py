@@ -61,6 +61,7 @@ class Policy(nn.Module):
         self.precision = torch.float32  # of the hidden layers
         self.duelling = False  # whether action values are the value plus the centred outputs
         self.samples = False  # whether its run found that sampling plays clearly better than the likeliest action
+        self.log_prob_moves_normalisers = True  # as cloning needs; a trainer moves them itself
         self.record = Record()
         self._running_statistics = modes.layers_with_statistics(self)
 
@@ -247,7 +248,7 @@ class Policy(nn.Module):
             for key in prepared.keys() & self.input_of.keys():
                 self.input_of[key].observe(prepared[key][None], np.ones((1, given.count), bool), lambda sums: sums)
 
-        if log_prob.requires_grad:
+        if log_prob.requires_grad and self.log_prob_moves_normalisers:
             log_prob.register_hook(observe)
         return log_prob if given.batched else log_prob[0]
 

@@ -1,6 +1,6 @@
 """Maps Gymnasium's nested spaces to the flat arrays that rollouts and networks use."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
@@ -15,7 +15,9 @@ from actorlearner.spaces.kinds import understand
 from actorlearner.spaces.observations import MASK, Leaf, leaves_of
 
 MaskSource = Literal["observation", "info", "method"] | None
+MASK_PLACES = {"observation": f'observation["{MASK}"]', "info": f'info["{MASK}"]', "method": "env.action_masks()"}
 STATE = "global_state"  # the key of what a central critic sees
+AGENT = "@agent"  # the key of the input that tells a shared policy which agent it plays
 
 
 @dataclass(frozen=True)
@@ -25,9 +27,15 @@ class Role:
     agents: tuple[str, ...]  # those that the env listed
     seats: int  # the most that are alive at once in one env
     state: gym.Space | None = None  # for a central critic
+    agent_ids: tuple[str, ...] = ()  # the agents that the policy tells apart, which stay as they were when it was made
+
+    def id_of(self, agent: object) -> np.ndarray:
+        """Returns an agent's one-hot input or, for an agent that has none, the mean of them all."""
+        own = np.array([name == str(agent) for name in self.agent_ids], np.float32)
+        return own if own.any() else own + 1 / len(own)
 
     def __str__(self) -> str:
-        return ", ".join(self.agents[:6]) + f" and {len(self.agents) - 6} more" * (len(self.agents) > 6)
+        return listed(self.agents) + ", and is told which of them moves" * bool(self.agent_ids)
 
 
 class Spaces:
@@ -64,6 +72,12 @@ class Spaces:
     def with_mask(self, mask: MaskSource) -> "Spaces":
         return Spaces(self.observation_space, self.action_space, mask, self.frames, self.max_entities, self.role)
 
+    def telling_apart(self, agents: Sequence[str]) -> Self:
+        """Returns the spaces of a policy that has an input for each of these agents, if they are a game's."""
+        changed = copy(self)
+        changed.role = self.role and replace(self.role, agent_ids=tuple(agents))
+        return changed
+
     def understood(self, rules: int, kinds: Mapping[str, Any]) -> Self:
         """Returns the spaces as they are understood by other `rules`, or with the user's choice of `kinds`."""
         seen = copy(self)
@@ -80,6 +94,16 @@ class Spaces:
     def mask_leaves(self) -> list[Leaf]:
         return [Leaf(MASK, (sum(self.actions.sizes),), np.dtype(bool))] if self.mask else []
 
+    @property
+    def agent_ids(self) -> tuple[str, ...]:
+        return self.role.agent_ids if self.role else ()
+
+    @property
+    def agent_leaves(self) -> list[Leaf]:
+        """Returns the input that says which agent moves, if there is one. Like a mask, it is never transformed."""
+        count = len(self.agent_ids)
+        return [Leaf(AGENT, (count,), np.dtype(np.float32), (AGENT,), low=0, high=1, raw=True)] if count else []
+
     def describe(self) -> dict[str, Any]:
         """Returns plain data for checkpoints and the wire. Equal spaces have equal descriptions."""
         described: dict[str, Any] = {
@@ -92,18 +116,21 @@ class Spaces:
         if role := self.role:
             state = None if role.state is None else describe(role.state)
             described |= {"agents": list(role.agents), "seats": role.seats, "state": state}
+            described |= {"agent_ids": list(role.agent_ids)} if role.agent_ids else {}
         return described
 
     @classmethod
     def rebuild(cls, data: Mapping[str, Any]) -> Self:
         storage = data["frames"], data.get("max_entities", 1)
         state = data.get("state") and rebuild(data["state"])
-        role = Role(tuple(data["agents"]), data["seats"], state) if "agents" in data else None
+        agent_ids = tuple(data.get("agent_ids", ()))
+        role = Role(tuple(data["agents"]), data["seats"], state, agent_ids) if "agents" in data else None
         return cls(rebuild(data["observation"]), rebuild(data["action"]), data["mask"], *storage, role)
 
     def matches(self, description: Mapping[str, Any]) -> bool:
-        """Returns whether a description is of the same env. How its observations are stored may differ."""
-        return {**description, **self.storage()} == self.describe() | self.storage()
+        """Returns whether a description is of the same env. Its storage, and who is told apart, may differ."""
+        free = self.storage() | {"agent_ids": None}
+        return {**description, **free} == self.describe() | free
 
     def storage(self) -> dict[str, Any]:
         """Returns the part of a description that says only how much room observations and agents are given."""
@@ -143,6 +170,10 @@ def difference(found: Mapping[str, Spaces], expected: Mapping[str, Spaces]) -> s
     if found.keys() != expected.keys():
         return f"agents for the policies {', '.join(found)}, not {', '.join(expected)}"
     return next(filter(None, (found[name].differs_from(expected[name]) for name in found)), None)
+
+
+def listed(agents: Sequence[str]) -> str:
+    return ", ".join(agents[:6]) + f" and {len(agents) - 6} more" * (len(agents) > 6)
 
 
 def _short(space: gym.Space) -> str:
