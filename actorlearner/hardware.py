@@ -68,8 +68,9 @@ def precision(name: str, where: torch.device) -> str:
 
 
 def dtype(kind: Any, where: torch.device) -> torch.dtype:
-    """Returns torch's dtype for NumPy's. Only the CPU gets float64: networks take float32, and MPS has no wider."""
-    return torch.float32 if kind == np.float64 and where.type != "cpu" else getattr(torch, np.dtype(kind).name)
+    """Returns torch's dtype for NumPy's. Only the CPU and CUDA get float64, since MPS has none."""
+    narrow = kind == np.float64 and where.type not in ("cpu", "cuda")
+    return torch.float32 if narrow else getattr(torch, np.dtype(kind).name)
 
 
 def tensor(array: np.ndarray | torch.Tensor, where: torch.device) -> torch.Tensor:
@@ -77,7 +78,7 @@ def tensor(array: np.ndarray | torch.Tensor, where: torch.device) -> torch.Tenso
     found = array if isinstance(array, torch.Tensor) else torch.from_numpy(array)
     if where.type == "cpu" or not found.is_cpu:
         return found.to(where)
-    found = found.float() if found.dtype == torch.float64 else found
+    found = found.to(dtype(np.float64, where)) if found.dtype == torch.float64 else found
     if where.type == "cuda":
         found = torch.empty(found.shape, dtype=found.dtype, pin_memory=True).copy_(found)
     return found.to(where, non_blocking=where.type != "mps")

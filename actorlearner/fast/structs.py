@@ -108,6 +108,7 @@ class NativeInputs:
         self._inputs = list(policy.input_of.items())
         self._in_torch = {key for key, each in self._inputs if not _is_known(each)}
         self._normalised: list[tuple[Normalised, slice]] = []
+        self._origins: dict[Input, np.ndarray] = {}  # of the leaves that have entries far from zero
         features = sum(math.prod(each.shape) for _, each in self._inputs)
         self._table: dict[str, np.ndarray] = {
             "source": np.zeros(features, np.int64),
@@ -140,7 +141,10 @@ class NativeInputs:
 
     def refresh(self) -> None:
         """Takes over the normalisers' present statistics."""
+        self._origins = {}
         for normaliser, own in self._normalised:
+            if normaliser.origin is not None and (origin := normaliser.origin.numpy()).any():
+                self._origins[normaliser] = origin.flatten()
             self._table["offset"][own] = normaliser.mean.numpy().ravel()
             self._table["scale"][own] = normaliser.scale.numpy().ravel()
 
@@ -153,7 +157,8 @@ class NativeInputs:
             part = obs[key]
             if key in self._in_torch:
                 part = normaliser(torch.as_tensor(part).flatten(0, len(shape) - 1))
-            parts.append((part.numpy() if isinstance(part, Tensor) else part).reshape(*shape, -1))
+            part = (part.numpy() if isinstance(part, Tensor) else part).reshape(*shape, -1)
+            parts.append(part - self._origins[normaliser] if normaliser in self._origins else part)
         return np.ascontiguousarray(parts[0] if len(parts) == 1 else np.concatenate(parts, -1), np.float32)
 
 

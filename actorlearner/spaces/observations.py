@@ -61,6 +61,12 @@ class Leaf:
         return bool(self.dtype.kind == "b" or (zero_or_one and self.rules > 1))
 
     @property
+    def is_finer_than_float32(self) -> bool:
+        """Says whether it holds numbers of which float32 would lose digits."""
+        few_digits = self.dtype.kind != "f" and np.min(self.low) >= -(2**24) and np.max(self.high) <= 2**24
+        return not (self.sizes or few_digits or np.can_cast(self.dtype, np.float32))
+
+    @property
     def may_be_infinite(self) -> bool:
         return bool(self.dtype.kind == "f" and (np.isinf(self.low).any() or np.isinf(self.high).any()))
 
@@ -246,7 +252,8 @@ def _leaf(path: Path, space: Any) -> Leaf:
 
 def _sequence_leaf(path: Path, space: spaces.Sequence, parts: tuple[Leaf, ...], max_entities: int) -> SequenceLeaf:
     stacks_tuples = space.stack and isinstance(space.feature_space, spaces.Tuple)
-    leaf = SequenceLeaf(_key(path), (), np.dtype(np.float32), path, parts=parts, stacks_tuples=stacks_tuples)
+    dtype = np.dtype(np.float64 if any(part.is_finer_than_float32 for part in parts) else np.float32)
+    leaf = SequenceLeaf(_key(path), (), dtype, path, parts=parts, stacks_tuples=stacks_tuples)
     low = leaf.by_column(lambda part: 0 if part.sizes else part.low, 0)
     high = leaf.by_column(lambda part: 1 if part.sizes else part.high, 1)
     return replace(leaf, shape=(max_entities, len(low)), low=low, high=high)

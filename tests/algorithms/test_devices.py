@@ -251,7 +251,7 @@ def test_a_cuda_run_loads_on_the_cpu(train, acting, precision):
     assert load_policy(result).device.type == "cpu"
 
 
-def test_no_float64_leaves_the_cpu():
+def test_no_float64_goes_to_a_device_that_may_lack_it():
     plan = plan_for(env=partial(toys.Sampled, toys.box(3, dtype=np.float64)))
     trainer, (rollout,) = trainer_for(plan, "meta"), rollouts_of(plan)
     assert rollout.obs["observation"].dtype == np.float64
