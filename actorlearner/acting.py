@@ -26,6 +26,9 @@ class Acting(Protocol):
     def prepare_final(self, raw: Mapping[str, np.ndarray], slots: np.ndarray) -> Arrays:
         """Returns the final observations of `slots` as a rollout stores them, and changes no state."""
 
+    def reseed(self, seed: int) -> None:
+        """Draws the next actions' noise from this seed, so that steps with the same seed have the same noise."""
+
     def submit(self, observations: Mapping[str, np.ndarray], slots: np.ndarray | None = None) -> None:
         """Starts choosing actions for prepared observations."""
 

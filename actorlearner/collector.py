@@ -15,6 +15,8 @@ from actorlearner.envs.backends import PROBES, open_batch
 from actorlearner.envs.batch import EnvBatch
 from actorlearner.envs.calls import EnvCall
 from actorlearner.envs.goals import outcomes_of, with_outcomes
+from actorlearner.envs.stagger import Stagger
+from actorlearner.held_noise import HeldNoise
 from actorlearner.rollout import POLICY, Rollout, Rollouts, RolloutSpec, join, join_episodes, stack
 from actorlearner.spaces import Spaces
 
@@ -73,6 +75,17 @@ class RolloutWriter:
         self._next_step = seed % 2**30 << 32  # far from the numbers of any actor that had these slots before
         self._first_obs = envs.reset(seed)  # prepared only once the caller has compared the spaces
         self._obs: Arrays = {}
+        self._noise: HeldNoise | None = None
+        self._stagger: Stagger | None = None
+
+    def explore(self, config: Config) -> None:
+        """Has the envs staggered and the noise held, as far as the options ask."""
+        actor = config.actor
+        if actor.held_noise_steps:
+            self._noise = HeldNoise(config, self._seed)
+        if actor.stagger:
+            envs = actor.envs_per_actor * max(1, actor.actors) * config.cluster.learners
+            self._stagger = Stagger(self.envs, self._slots, actor.rollout_length, config.run.steps // envs // 4)
 
     def call_envs(self, new: Sequence[EnvCall]) -> None:
         """Makes the calls. Before the first step it then resets again, so that they hold from the first episode."""
@@ -84,6 +97,10 @@ class RolloutWriter:
     def begin(self, version: int) -> None:
         self._obs = self._obs or self._acting.prepare(self._first_obs, self._array(np.ones(self.envs.size, bool)))
         self._acting.begin()
+        if self._noise:
+            self._noise.begin(version)
+        if self._stagger and self._stagger.finished:
+            self._stagger = None
         rollout = self._rollout = self._allocate()  # new each time, since ZeroMQ may still be reading the last
         rollout.state[:] = self._acting.state()
         rollout.slots[:] = self._array(self._slots)
@@ -102,11 +119,15 @@ class RolloutWriter:
 
     def act(self, t: int) -> None:
         rollout, start = self._rollout, time.perf_counter()
+        if self._noise and (seed := self._noise.next_seed()) is not None:
+            self._acting.reseed(seed)
         self._acting.submit(self._obs)
         actions = self._acting.result()
         for name, array in actions.items():
             rollout.actions[name][t] = array
         acted = time.perf_counter()
+        if self._stagger:
+            self._stagger.before_step()
         self.envs.send(self._spec.actions.for_env(actions))
         rollout.inference_seconds += acted - start
         rollout.env_seconds += time.perf_counter() - acted
@@ -126,6 +147,8 @@ class RolloutWriter:
             cut = np.flatnonzero(step.truncated & ~step.terminated)
             final = self._acting.prepare_final(step.final_obs, cut)
             self._finals.append((final, self._acting.state()[cut], np.stack([np.full_like(cut, t), cut], 1)))
+        if self._stagger:
+            self._stagger.after_step()
         if self.envs.episodes:
             self._episodes.append({"step": np.full(len(self.envs.episodes["slot"]), t), **self.envs.episodes})
         self._obs = self._acting.prepare(step.obs, step.terminated | step.truncated | ~step.valid)
@@ -137,6 +160,8 @@ class RolloutWriter:
         rollout, start = self._rollout, time.perf_counter()
         rollout.final_obs, rollout.final_state, rollout.final_index = map(join, zip(*self._finals, strict=True))
         rollout.episodes = join_episodes(self._episodes)
+        if self._noise and rollout.episodes:
+            self._noise.observe(rollout.episodes["length"])
         rollout.faults = self.envs.faults[:10]
         self.envs.faults = []
         rollout = rollout if length == len(rollout.valid) else rollout.head(length)
@@ -183,6 +208,8 @@ class Collector:
                 slots = identity.actor_id * spec.width + first + np.arange(size)
                 acting = make_acting(slots, seed)
                 self._writers.append(self.writer_class(envs, acting, replace(spec, width=size), slots, seed))
+                if not identity.evaluates:
+                    self._writers[-1].explore(config)
             self._opened = opened.pop_all()
         self.spaces = self._writers[0].envs.spaces
         self.specs = {POLICY: spec}

@@ -12,6 +12,7 @@ import torch
 from actorlearner import fast, hardware, imports
 from actorlearner.algorithms import registry
 from actorlearner.algorithms.base import Algorithm, Metrics
+from actorlearner.algorithms.horizon import Horizon
 from actorlearner.algorithms.optimiser import Optimiser
 from actorlearner.algorithms.parts import Parts
 from actorlearner.config import keywords
@@ -47,7 +48,8 @@ class Trainer:
         policy.epsilon.zero_()  # a warm start may have brought another algorithm's
         group.broadcast_in_place([*policy.parameters(), *policy.buffers()])
         self.optimiser = Optimiser(policy.parameters(), config.optimiser, group, config.compute.precision == "fp16")
-        self.algorithm = _algorithm(config, policy, self.optimiser)
+        self.horizon = Horizon(config, group.all_reduce_sum)
+        self.algorithm = _algorithm(config, self.horizon.gamma, policy, self.optimiser)
         seed = int(np.random.SeedSequence([config.run.seed, group.rank]).generate_state(1)[0])
         self.algorithm.generator.manual_seed(seed)
         parts = Parts(self.algorithm)
@@ -59,7 +61,7 @@ class Trainer:
         spec = policy.rollout_spec(
             config.actor.rollout_length, config.actor.envs_per_actor * config.actor.batch_rollouts
         )
-        rewards = RewardScaler(config.algorithm, group.all_reduce_sum)
+        rewards = RewardScaler(config.algorithm, self.horizon.gamma, group.all_reduce_sum)
         rewards.load_state_dict(earlier.rewards)
         self.feed = type(self.algorithm).feed(config, spec, DeviceMover(device), rewards, seed, group)
         self.weights = synced_weights(policy)
@@ -71,12 +73,20 @@ class Trainer:
         start = time.monotonic()
         for optimiser in self.optimisers:
             optimiser.schedule(progress)
-        metrics = self.algorithm.update(self.feed.batch(self._rewarded(rollout), progress), progress)
+        self._follow_episodes(rollout)
+        metrics = self.algorithm.update(self.feed.batch(self._rewarded(rollout), progress), progress) or {}
         self.feed.after_update()
         self.policy.observe(self.feed.as_learned_from(rollout), self.group.all_reduce_sum)
         # Metrics wait for the next report, and a loss among them would keep its graph alive until then.
-        metrics = {name: each.detach() if torch.is_tensor(each) else each for name, each in (metrics or {}).items()}
+        metrics = {name: each.detach() if torch.is_tensor(each) else each for name, each in metrics.items()}
+        self.algorithm.after_update(rollout, metrics, progress)
         return Update(rollout, metrics, time.monotonic() - start)
+
+    def _follow_episodes(self, rollout: Rollout) -> None:
+        self.horizon.observe(rollout)
+        if (gamma := self.horizon.gamma) != self.feed.rewards.gamma:
+            self.feed.rewards.gamma = gamma
+            self.algorithm.config = replace(self.algorithm.config, gamma=gamma)
 
     @torch.no_grad()
     def _rewarded(self, rollout: Rollout) -> Rollout:
@@ -103,7 +113,8 @@ class Trainer:
             Parts(self.algorithm).warn_of_untrained()
         checks = [optimiser.check() for optimiser in self.optimisers]
         skipped = sum(each["learner/skipped_updates"] for each in checks)
-        return checks[0] | {"learner/skipped_updates": skipped} | self.feed.metrics()
+        discount = {"schedule/gamma": self.horizon.gamma} if self._config.algorithm.gamma is None else {}
+        return checks[0] | {"learner/skipped_updates": skipped} | discount | self.feed.metrics()
 
     def policy_copy(self) -> Policy:
         """Returns the present policy as `load_policy` would: plain, on the CPU and in fp32."""
@@ -120,11 +131,13 @@ class Trainer:
         if self.policy.device.type == "cuda":
             random["cuda"] = torch.cuda.get_rng_state(self.policy.device)
         others = {name: part.state_dict() for name, part in self._stateful().items()}
-        return {**self.policy.describe(), "random": random, **others}
+        return {**self.policy.describe(), "random": random, "horizon": self.horizon.state_dict(), **others}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, part in self._stateful().items():
             part.load_state_dict(state[name])
+        if "horizon" in state:  # format 2 may lack it
+            self.horizon.load_state_dict(state["horizon"])
         self.policy.load_state_dict(state["weights"])  # the algorithm's constructor may change it
         random, generator = state["random"], self.algorithm.generator
         torch.set_rng_state(random["torch"])
@@ -185,10 +198,10 @@ class Trainers(dict[str, Trainer]):
         return figures if len(self) == 1 else {f"{key}/{policy}": value for key, value in figures.items()}
 
 
-def _algorithm(config: Config, policy: Policy, optimiser: Optimiser) -> Algorithm:
+def _algorithm(config: Config, gamma: float, policy: Policy, optimiser: Optimiser) -> Algorithm:
     kind, extra = registry.find(config.algorithm.algo), config.algorithm.algo_kwargs
     keywords.require_whole(extra, "algo_kwargs")
     named = imports.parameters(kind)
     if (unknown := extra.keys() - named.keys()) and not any(each.kind is each.VAR_KEYWORD for each in named.values()):
         raise UsageError(f"{kind.__name__} takes no {', '.join(sorted(unknown))}. See --algo-kwargs.")
-    return kind(policy, optimiser, registry.config_for(kind, config), **extra)
+    return kind(policy, optimiser, replace(registry.config_for(kind, config), gamma=gamma), **extra)

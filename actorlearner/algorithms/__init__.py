@@ -3,11 +3,12 @@
 from actorlearner.algorithms.a2c import A2C
 from actorlearner.algorithms.actor_critic import ActorCritic
 from actorlearner.algorithms.appo import APPO
-from actorlearner.algorithms.base import Algorithm, Task
+from actorlearner.algorithms.base import Algorithm
 from actorlearner.algorithms.dqn import DQN
 from actorlearner.algorithms.impala import IMPALA
 from actorlearner.algorithms.ppo import PPO
 from actorlearner.algorithms.sac import SAC
+from actorlearner.algorithms.task import Task
 from actorlearner.config.schema import option
 from actorlearner.feeds.replay import ReplayFeed
 

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from actorlearner.algorithms.base import Task, shared_defaults
+from actorlearner.algorithms.actor_critic import ENTROPY_TARGET
 from actorlearner.algorithms.impala import IMPALA
+from actorlearner.algorithms.task import Task, shared_defaults
 
 
 class A2C(IMPALA):
@@ -11,5 +12,6 @@ class A2C(IMPALA):
 
     @classmethod
     def default_options(cls, task: Task) -> dict[str, Any]:
-        flat = {"lag": 0, "advantages": "gae", "lam": 1.0, "envs_per_actor": 32, "rollout_length": 8}
-        return shared_defaults(task, flat | {"max_grad_norm": 0.5, "separate_critic": True}, continuous={"lr": 1e-3})
+        flat = {"lag": 0, "advantages": "gae", "lam": 1.0, **task.batch((8, 32), (8, 8))}
+        flat |= {"max_grad_norm": 0.5, "separate_critic": True, "entropy_target": ENTROPY_TARGET}
+        return shared_defaults(task, flat, continuous={"lr": 1e-3})

@@ -9,14 +9,17 @@ import torch
 from torch import Tensor
 
 from actorlearner import returns
-from actorlearner.algorithms.base import Algorithm, Metrics, Task, annealed
+from actorlearner.algorithms.base import Algorithm, Metrics, annealed
 from actorlearner.algorithms.declarations import ActorCriticLoss
+from actorlearner.algorithms.entropy import EntropySteering, largest_entropy
 from actorlearner.algorithms.optimiser import Optimiser
+from actorlearner.algorithms.task import Task
 from actorlearner.config.schema import option
 from actorlearner.policy.outputs import ScoredOutputs
 from actorlearner.policy.policy import Policy
 from actorlearner.rollout import Rollout
 
+ENTROPY_TARGET = 0.5
 _DIAGNOSTICS_PERIOD = 16
 
 
@@ -38,6 +41,13 @@ class ActorCritic(Algorithm):
         value_coef: float = option(0.5, "Weight of the mean squared value error.", least=0)
         entropy_coef: float = option(0.003, "Weight of the entropy bonus.", least=0)
         entropy_floor: float | None = option(None, "Anneal the entropy weight linearly to this.", least=0)
+        entropy_target: float | None = option(
+            None,
+            "Raise the entropy weight while discrete actions have less than this fraction of the largest entropy. "
+            "The fraction falls to 0 over the first half of the run.",
+            above=0,
+            most=1,
+        )
 
     def __init__(self, policy: Policy, optimiser: Optimiser, config: Any) -> None:
         super().__init__(policy, optimiser, config)
@@ -47,12 +57,20 @@ class ActorCritic(Algorithm):
         self._variance = torch.zeros(2, dtype=dtype, device=policy.device)
         self._entropy_factor: Tensor | None = None
         self._updates_since_report = 0
+        steers = config.entropy_target and config.entropy_coef
+        self._steering = EntropySteering(config.entropy_target, config.entropy_coef, policy.device) if steers else None
+
+    @classmethod
+    def default_options(cls, task: Task) -> dict[str, Any]:
+        return {"entropy_target": ENTROPY_TARGET} | super().default_options(task)
 
     @classmethod
     def check_options(cls, options: Any, task: Task) -> Iterator[str]:
         yield from super().check_options(options, task)
         if options.entropy_floor is not None and options.entropy_floor > options.entropy_coef:
             yield f"--entropy-floor ({options.entropy_floor}) must not exceed --entropy-coef ({options.entropy_coef})."
+        if options.entropy_target and (task.continuous or not options.entropy_coef):
+            yield "--entropy-target needs actions that are all discrete, and an --entropy-coef above 0 to raise."
         if options.distribution == "epsilon_greedy" != cls.head:
             yield f"{cls.__name__} learns from the probabilities of its actions: drop --distribution epsilon_greedy."
 
@@ -74,8 +92,19 @@ class ActorCritic(Algorithm):
             advantage_floor=config.advantage_floor,
             variance=self._variance.numpy() if self._variance.is_cpu else np.zeros(2),  # the kernels need a CPU
             value_coef=config.value_coef,
-            entropy_coef=annealed(config.entropy_coef, config.entropy_floor, progress),
+            entropy_coef=float(self.entropy_weight(progress)),
         )
+
+    def entropy_weight(self, progress: float) -> Tensor | float:
+        weight = annealed(self.config.entropy_coef, self.config.entropy_floor, progress)
+        return weight * self._steering.factor if self._steering else weight
+
+    def after_update(self, rollout: Rollout, metrics: Metrics, progress: float) -> None:
+        if self._steering and "loss/entropy" in metrics:
+            largest = largest_entropy(self.policy.spaces.actions, rollout) / self.optimiser.group.size
+            zero = torch.zeros((), device=self.policy.device)
+            entropy, most = self.optimiser.all_reduce_sum(torch.stack([zero + metrics["loss/entropy"], zero + largest]))
+            self._steering.update(entropy / most, progress)
 
     def update(self, batch: Rollout, progress: float) -> Metrics:
         outputs = self.policy.unroll(batch)
@@ -146,7 +175,7 @@ class ActorCritic(Algorithm):
         ranks = self.optimiser.group.size
         means = torch.stack(losses).flatten(1).mul(shares.flatten() * ranks if ranks > 1 else shares.flatten()).sum(1)
         terms = dict(zip(("policy", "value", "entropy"), means.unbind(), strict=True))
-        entropy_coef = annealed(self.config.entropy_coef, self.config.entropy_floor, progress)
+        entropy_coef = self.entropy_weight(progress)
         if (factor := self._entropy_factor) is not None:
             # Only the gradient is scaled, so that the entropy is logged as it is.
             terms["entropy"] = terms["entropy"].detach().lerp(terms["entropy"], factor)
@@ -162,11 +191,13 @@ class ActorCritic(Algorithm):
         return self.step_on((policy_loss, value_loss, entropy), shares, progress)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"advantage_variance": self._variance.tolist()}
+        return {"advantage_variance": self._variance.tolist()} | (self._steering.state_dict() if self._steering else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if "advantage_variance" in state:  # format 1 lacks it
             self._variance.copy_(self._variance.new_tensor(state["advantage_variance"]))
+        if self._steering:
+            self._steering.load_state_dict(state)
 
     def after_report(self) -> None:
         self._updates_since_report = 0

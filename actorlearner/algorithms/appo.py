@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from actorlearner.algorithms.base import Task, shared_defaults
+from actorlearner.algorithms.actor_critic import ENTROPY_TARGET
 from actorlearner.algorithms.ppo import PPO
+from actorlearner.algorithms.task import Task, shared_defaults
 
 
 class APPO(PPO):
@@ -11,7 +12,9 @@ class APPO(PPO):
 
     @classmethod
     def default_options(cls, task: Task) -> dict[str, Any]:
-        flat = {"epochs": 2, "minibatch_size": 512, "lr": 1e-3, "rollout_length": 32, "envs_per_actor": 32}
-        if task.continuous and not task.images:
-            flat |= {"epochs": 4, "minibatch_size": 256, "separate_critic": True}
+        fine = task.continuous and not task.images  # a Gaussian's mean needs more, smaller steps
+        flat: dict[str, Any] = {**task.batch((8, 32), (32, 32)), "entropy_target": ENTROPY_TARGET, "lr": 1e-3}
+        flat |= {"epochs": task.count(4 if task.images else 8, 4 if fine else 2)}
+        flat |= {"minibatch_size": task.size(128, 256 if fine else 512), "separate_critic": fine}
+        flat |= {"activation": "relu", "separate_critic": True} if task.largeness < 1 else {}
         return shared_defaults(task, flat, screens={"rollout_length": 32, "epochs": 1, "minibatch_size": 256})

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from actorlearner import imports
 from actorlearner.algorithms import shorthand
 from actorlearner.algorithms.optimiser import Optimiser
+from actorlearner.algorithms.task import Task, shared_defaults
 from actorlearner.errors import UsageError
 from actorlearner.feeds.queue import QueueFeed
 from actorlearner.policy.outputs import Outputs
@@ -20,40 +21,6 @@ from actorlearner.rollout import Rollout
 # Tensors stay on their device until a report reads them.
 Metrics = dict[str, Tensor | float]
 _SETTINGS = ("Options", "defaults", "replays", "default_options", "check_options", "speed_advice")
-
-
-@dataclass(frozen=True)
-class Task:
-    """Describes what the policy sees and does, for defaults and checks that depend on it."""
-
-    images: bool = False
-    screens: bool = False  # large images or a frozen encoder's features, whose rollouts take long
-    discrete: bool = False
-    continuous: bool = False
-    atari: bool = False
-    unbounded: bool = False  # a continuous action has an infinite bound
-
-    def select(self, **tables: Mapping[str, Any]) -> dict[str, Any]:
-        """Merges, in the order given, those of the tables always, grids, screens, continuous and atari that apply."""
-        applies = vars(self) | {"always": True, "grids": self.images and not self.screens}
-        return {name: value for kind, table in tables.items() if applies[kind] for name, value in table.items()}
-
-
-_IMAGES = {"activation": "relu", "separate_critic": False, "advantage_floor": 0.0}
-
-
-def shared_defaults(task: Task, flat: Mapping[str, Any], **tables: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns an algorithm's defaults for flat observations, under what a kind of task changes for all, and for it."""
-    shared: dict[str, dict[str, Any]] = {
-        "grids": {**_IMAGES, "steps": 5_000_000, "entropy_coef": 0.03},
-        # A screen's rollouts take long, so a second credit would add lag and no speed.
-        "screens": {**_IMAGES, "steps": 10_000_000, "entropy_coef": 0.01, "lr": 4e-4, "max_grad_norm": 0.5}
-        | {"envs_per_actor": 16, "rollout_length": 16, "credits": 1},
-        # With no bonus the noise shrinks for as long as a run lasts, until the policy cannot mend what it forgets.
-        "continuous": {"entropy_coef": 0.003, "log_std_init": -0.5},
-        "atari": {"reward_min": -1.0, "reward_max": 1.0, "normalise_rewards": False},
-    }
-    return task.select(always=flat, **{kind: {**table, **tables.get(kind, {})} for kind, table in shared.items()})
 
 
 class Algorithm(ABC):
@@ -80,10 +47,11 @@ class Algorithm(ABC):
 
     @classmethod
     def default_options(cls, task: Task) -> dict[str, Any]:
-        """Returns the defaults that it changes, of any options. The schema's own are IMPALA's on flat observations."""
+        """Returns the defaults that it changes, of any options. These suit one gradient step for each batch."""
         # A Gaussian's mean has further to go than a logit, so it needs more, smaller batches.
-        flat = {"envs_per_actor": 16, "separate_critic": True} if task.continuous else {}
-        return shared_defaults(task, flat, grids={"envs_per_actor": 32}, continuous={"lr": 1e-3})
+        flat: dict[str, Any] = task.batch((4, 32 if task.images else 16 if task.continuous else 64), (16, 16))
+        flat |= {"separate_critic": task.continuous or task.largeness < 1}
+        return shared_defaults(task, flat, continuous={"lr": 1e-3})
 
     @classmethod
     def check_options(cls, options: Any, task: Task) -> Iterator[str]:
@@ -125,7 +93,7 @@ class Algorithm(ABC):
     def gradient_step(
         self,
         terms: Mapping[str, Tensor],
-        weights: Mapping[str, float] | None = None,
+        weights: Mapping[str, Tensor | float] | None = None,
         optimiser: Optimiser | None = None,
     ) -> Metrics:
         """Takes one step on the weighted sum of scalar terms, averaged over the ranks, and returns figures to log."""
@@ -134,7 +102,7 @@ class Algorithm(ABC):
             if not isinstance(term, Tensor) or term.ndim:
                 raise UsageError(f"the loss {name!r} must be a tensor with one number in it. Take its mean().")
             weight = weights.get(name, 1) if weights else 1
-            loss = term * weight if loss is None else loss.add(term, alpha=weight)
+            loss = term * weight if loss is None else loss + term * weight
         optimiser, ranks = optimiser or self.optimiser, self.optimiser.group.size
         norm = optimiser.step(loss / ranks if ranks > 1 else loss)
         logged = {**terms, "total": loss} if optimiser is self.optimiser else terms
@@ -161,6 +129,9 @@ class Algorithm(ABC):
     def speed_advice(self) -> str | None:
         """Names the setting to change when its updates are the bottleneck, if it has one."""
         return None
+
+    def after_update(self, rollout: Rollout, metrics: Metrics, progress: float) -> None:  # noqa: B027
+        """Is called on every rank after each update, native or not, with the rollouts and what `update` returned."""
 
     def after_report(self) -> None:  # noqa: B027
         """Is called each time that a report has been gathered."""

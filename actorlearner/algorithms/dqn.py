@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from actorlearner import returns
-from actorlearner.algorithms.base import Algorithm, Metrics, Task, annealed, shared_defaults
+from actorlearner.algorithms.base import Algorithm, Metrics, annealed
 from actorlearner.algorithms.declarations import QLoss
 from actorlearner.algorithms.optimiser import Optimiser
+from actorlearner.algorithms.task import Task, shared_defaults
 from actorlearner.config.schema import option
 from actorlearner.feeds.replay import ReplayFeed, Transitions
 from actorlearner.policy.outputs import Outputs
@@ -53,7 +54,7 @@ class DQN(Algorithm):
     @classmethod
     def default_options(cls, task: Task) -> dict[str, Any]:
         flat = {"steps": 400_000, "envs_per_actor": 8, "rollout_length": 16, "n_step": 5, "target_period": 200}
-        flat |= {"minibatch_size": 128}
+        flat |= {"minibatch_size": 128, "updates_per_step": 1 / task.size(4, 16), "gamma": 0.99}
         network = {"hidden": (128, 128), "activation": "relu", "lr": 1e-3, "max_grad_norm": 10.0}
         grids = {"steps": 1_000_000, "lr": 5e-4, "minibatch_size": 64, "replay_start": 5_000, "target_period": 250}
         screens = {"lr": 1e-4, "n_step": 3, "optimiser_eps": 1.5e-4, "max_grad_norm": 10.0, "minibatch_size": 64}

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from actorlearner.algorithms.actor_critic import ActorCritic
-from actorlearner.algorithms.base import Task
 from actorlearner.algorithms.declarations import ActorCriticLoss
+from actorlearner.algorithms.task import Task
 
 
 class IMPALA(ActorCritic):

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from actorlearner import hardware
-from actorlearner.algorithms.actor_critic import ActorCritic, approximate_kl
-from actorlearner.algorithms.base import Algorithm, Metrics, Task, annealed, shared_defaults
+from actorlearner.algorithms.actor_critic import ENTROPY_TARGET, ActorCritic, approximate_kl
+from actorlearner.algorithms.base import Algorithm, Metrics, annealed
 from actorlearner.algorithms.declarations import ActorCriticLoss
+from actorlearner.algorithms.task import Task, shared_defaults
 from actorlearner.config.schema import option
 from actorlearner.policy.outputs import Output, ScoredOutputs
 from actorlearner.rollout import Axes, Rollout
@@ -53,10 +54,13 @@ class PPO(ActorCritic):
 
     @classmethod
     def default_options(cls, task: Task) -> dict[str, Any]:
-        flat = {"lag": 0, "advantages": "gae", "advantage_floor": 0.0, "envs_per_actor": 16, "rollout_length": 64}
-        flat |= {"epochs": 4, "minibatch_size": 256, "lr": 1e-3, "max_grad_norm": 0.5, "separate_critic": True}
+        flat: dict[str, Any] = {"lag": 0, "advantages": "gae", "advantage_floor": 0.0, **task.batch((8, 16), (64, 64))}
+        flat |= {"epochs": task.count(10, 4), "minibatch_size": task.size(128, 256), "lr": task.rate(2e-3, 1e-3)}
+        flat |= {"max_grad_norm": 0.5, "separate_critic": True, "entropy_target": ENTROPY_TARGET}
+        flat |= {"activation": "relu"} if task.largeness < 1 else {}
         screens = {"rollout_length": 64, "lr": 2.5e-4, "clip": 0.1}
-        return shared_defaults(task, flat, screens=screens, continuous={"epochs": 10, "lr": 5e-4})
+        continuous = {"epochs": 10, "lr": task.rate(1e-3, 5e-4)}
+        return shared_defaults(task, flat, grids={"epochs": 4}, screens=screens, continuous=continuous)
 
     @classmethod
     def check_options(cls, options: Any, task: Task) -> Iterator[str]:

@@ -6,11 +6,13 @@ import pkgutil
 from collections.abc import Iterator, Mapping
 from dataclasses import Field, make_dataclass
 from importlib import import_module
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
 from actorlearner import imports
-from actorlearner.algorithms.base import Algorithm, Task
+from actorlearner.algorithms.auto import AUTO, Choice, preferences
+from actorlearner.algorithms.base import Algorithm
+from actorlearner.algorithms.task import Task
 from actorlearner.config import combinations, loading
 from actorlearner.config.schema import OPTIONS, AlgorithmConfig, Config, flag, option, section
 from actorlearner.errors import UsageError, suggestion
@@ -24,10 +26,13 @@ BUILT_IN: dict[str, type[Algorithm]] = {
 
 
 def find(reference: Any) -> type[Algorithm]:
+    """Returns an algorithm's class. `auto` is PPO until `choose` has seen the task: all take the same options."""
+    if isinstance(reference, str) and reference.lower() == AUTO:
+        return BUILT_IN["ppo"]
     if isinstance(reference, str) and ":" not in reference and not reference.startswith(imports.UNIMPORTABLE):
         if reference.lower() not in BUILT_IN:
-            hint = suggestion(reference.lower(), BUILT_IN)
-            raise UsageError(f"unknown algorithm {reference!r}.{hint} Use {', '.join(BUILT_IN)} or an import path.")
+            hint = suggestion(reference.lower(), names := [AUTO, *BUILT_IN])
+            raise UsageError(f"unknown algorithm {reference!r}.{hint} Use {', '.join(names)} or an import path.")
         return BUILT_IN[reference.lower()]
     found = imports.load(reference, "algo")
     if not (isinstance(found, type) and issubclass(found, Algorithm)):
@@ -65,19 +70,48 @@ def _read_by(kind: type[Algorithm]) -> list[str]:
     return [*own_options(kind), *kind.feed.options]
 
 
-def defaults(kind: type[Algorithm], task: Task) -> dict[str, Any]:
-    """Returns the default of every option for an algorithm and a task."""
+def is_auto(given: Mapping[str, Any]) -> bool:
+    return isinstance(name := given.get("algo", AUTO), str) and name.lower() == AUTO
+
+
+def choose(task: Task, given: Mapping[str, Any]) -> Choice:
+    """Returns the algorithm that `auto` stands for: the first that suits the task, and reads and takes the options."""
+    preferred = preferences(task, given)
+    others = [Choice(name, "it takes the options that were given") for name in ("ppo", "appo", "dqn", "sac")]
+
+    def takes(choice: Choice) -> bool:
+        return not problems(provisional({**given, "algo": choice.name}, task), task)
+
+    def reads(choice: Choice) -> bool:
+        return all(choice.name in names for names in map(readers, given) if names)
+
+    able = list(filter(takes, preferred + others))
+    wanted = [*filter(reads, able), *filter(reads, preferred + others), *able, *preferred]
+    return wanted[0]
+
+
+def defaults(kind: type[Algorithm], task: Task, given: Mapping[str, Any] = MappingProxyType({})) -> dict[str, Any]:
+    """Returns the default of every option for an algorithm and a task, beside the options that are `given`."""
     table, problems = OPTIONS | all_options(kind), list[str]()
     found = kind.default_options(task) | ({} if kind.head is None else {"distribution": kind.head})
     changed = loading.parse_all(found, problems, str, lambda key: f"{kind.__name__}'s defaults: ", table)
     loading.refuse(problems)
-    return {name: loading.default_of(entry) for name, entry in table.items()} | changed
+    options = {name: loading.default_of(entry) for name, entry in table.items()} | changed
+    if given.get("warm_start"):  # a trained policy is not to be scattered
+        options |= {"held_noise_steps": 0, "entropy_target": None}
+    if given.keys() & {"entropy_coef", "entropy_floor", "distribution"} or not options["entropy_coef"]:
+        options["entropy_target"] = None
+    if given.get("inference") == "central":
+        options["held_noise_steps"] = 0
+    return options | kind.feed.default_options(options | dict(given))
 
 
-def provisional(given: Mapping[str, Any]) -> Config:
-    """Returns a config from before the env and the machine have been looked at."""
-    options = defaults(kind := find(given.get("algo", "impala")), Task())
-    options |= kind.feed.default_options(options | dict(given))
+def provisional(given: Mapping[str, Any], task: Task | None = None) -> Config:
+    """Returns a config from before the machine has been looked at and, without a `task`, the env."""
+    task = task or Task(steps=given.get("steps", Task.steps), tensor=given.get("env_backend") == "tensor")
+    if is_auto(given):
+        given = {**given, "algo": choose(task, given).name}
+    options = defaults(find(given["algo"]), task, given)
     fixed_lag = (options | dict(given))["lag"] != "free"
     return Config.of(options | {"batch_rollouts": max(1, given.get("actors", 1)) if fixed_lag else 1} | dict(given))
 

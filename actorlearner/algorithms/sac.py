@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from actorlearner import hardware
-from actorlearner.algorithms.base import Algorithm, Metrics, Task, shared_defaults
+from actorlearner.algorithms.base import Algorithm, Metrics
 from actorlearner.algorithms.declarations import SoftActorCriticLoss
 from actorlearner.algorithms.optimiser import Optimiser
+from actorlearner.algorithms.task import Task, shared_defaults
 from actorlearner.config.schema import option
 from actorlearner.feeds.replay import ReplayFeed, Transitions
 from actorlearner.policy.encoders import ACTIVATIONS
@@ -74,7 +75,7 @@ class SAC(Algorithm):
         replay = {"replay_size": 1_000_000, "replay_start": 1_000, "updates_per_step": 2.0, "minibatch_size": 128}
         network = {"hidden": _HIDDEN, "activation": "relu", "lr": 1e-3, "optimiser_eps": 1e-8, "max_grad_norm": None}
         images = {"lr": 3e-4, "replay_size": 100_000, "updates_per_step": 0.5}
-        flat = acting | replay | network
+        flat = acting | replay | network | {"gamma": 0.99, "n_step": 1}
         return shared_defaults(task, flat, grids=flat | images, screens=flat | images)
 
     @classmethod

@@ -100,7 +100,7 @@ class Parser(argparse.ArgumentParser):
 def _is_switch(name: str, algo: str | None) -> bool:
     from actorlearner.algorithms import registry
 
-    options = registry.all_options(registry.find(algo or "impala"))
+    options = registry.all_options(registry.find(algo or registry.AUTO))
     return name.startswith("no-") or getattr(options.get(name.replace("-", "_")), "type", None) is bool
 
 

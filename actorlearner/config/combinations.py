@@ -7,7 +7,7 @@ from actorlearner.config import sb3_names
 from actorlearner.config.schema import Config, flag
 
 _WITH_TENSOR_ENVS = {"actors": 0, "batch_rollouts": 1, "double_buffer": False, "rank_data": "own"}
-_WITH_TENSOR_ENVS |= {"terminal_on_life_loss": False, "hindsight": False}
+_WITH_TENSOR_ENVS |= {"terminal_on_life_loss": False, "hindsight": False, "stagger": False, "held_noise_steps": 0}
 
 
 def problems(config: Config) -> Iterator[str]:
@@ -28,6 +28,8 @@ def problems(config: Config) -> Iterator[str]:
         yield "--actors 0 steps envs inline and takes no other actors: drop --bind, or use --actors 1."
     if actor.actors == 0 and actor.inference == "central":
         yield "--inference central serves actor processes, and --actors 0 has none: drop one of the two."
+    if actor.held_noise_steps and actor.inference == "central":
+        yield "--held-noise-steps needs actors that draw their own noise: give 0, or drop --inference central."
     if actor.double_buffer and actor.envs_per_actor % 2:
         yield f"--double-buffer needs an even --envs-per-actor, not {actor.envs_per_actor}."
     if config.env.env_backend == "tensor":

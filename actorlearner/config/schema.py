@@ -86,6 +86,8 @@ class ActorConfig:
         None, "With a free lag, drop a rollout more batches old than this; none: 64, or more for many actors.", least=0
     )
     publish_every: int = option(1, "Batches learned from between pushes of new weights.", least=1)
+    stagger: bool = option(False, "Cut one early episode of each env short, if the envs would stay in step.")
+    held_noise_steps: int = option(0, "For so many env steps, explore with noise that lasts several steps.", least=0)
     double_buffer: bool = option(False, "Step half of an actor's envs while the policy acts on the other half.")
     inference: Literal["actor", "central"] = option(
         "actor", "Where actions are chosen: in each actor, or for all of them in batches on the learner's device."
@@ -141,9 +143,11 @@ class PolicyConfig:
 class AlgorithmConfig:
     """Algorithm"""
 
-    algo: Reference = option("impala", "A built-in algorithm's name, or your own class.")
+    algo: Reference = option(
+        "auto", "A built-in algorithm's name, or your own class. auto goes by the env and --steps."
+    )
     algo_kwargs: dict[str, Any] = option({}, "Keyword arguments for your own algorithm.")
-    gamma: float = option(0.99, "Discount.", least=0, most=1)
+    gamma: float | None = option(0.99, "Discount; none: from 0.99 to 0.999, by the episodes' length.", least=0, most=1)
     minibatch_size: int | None = option(None, "Most steps in a gradient step; none: the whole batch.", least=1)
     reward_min: float | None = option(None, "Clip rewards from below, for learning only.")
     reward_max: float | None = option(None, "Clip rewards from above, for learning only.")

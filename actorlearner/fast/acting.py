@@ -50,6 +50,9 @@ class NativeSampling(TorchActing):
         self._memory: dict[Any, Any] = {}  # the features of the last screens, which hold for these weights only
         self._scores: list[np.ndarray] = []
 
+    def reseed(self, seed: int) -> None:
+        self._random[0] = seed
+
     def submit(self, observations: Mapping[str, np.ndarray], slots: np.ndarray | None = None) -> None:
         rows = len(self._positions if slots is None else slots)
         if self._mask is not None:

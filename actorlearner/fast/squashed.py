@@ -67,6 +67,10 @@ class NativeSquashedActing(TorchActing):
         self._epsilons = self.policy.epsilons(self._positions)
         self._scores: list[np.ndarray] = []
 
+    def reseed(self, seed: int) -> None:
+        super().reseed(seed)
+        self._random[0] = seed
+
     def submit(self, observations: Mapping[str, np.ndarray], slots: np.ndarray | None = None) -> None:
         if not self._network.usable:
             super().submit(observations, slots)

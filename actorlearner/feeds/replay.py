@@ -64,7 +64,7 @@ class ReplayFeed(QueueFeed):
     @staticmethod
     def default_options(options: Mapping[str, Any]) -> dict[str, Any]:
         # Longer targets would value the real goals by old, failing play, and only the new goals by the best action.
-        return {"normalise_rewards": False, "n_step": 1} if options["hindsight"] else {}
+        return {"normalise_rewards": False, "n_step": 1, "gamma": None} if options["hindsight"] else {}
 
     @staticmethod
     def problems(config: Config) -> Iterator[str]:

@@ -20,8 +20,9 @@ def spread_of(returns: Moments) -> float:
 class RewardScaler:
     """Clips, normalises and scales, in that order. Only the user's limits clip, so a rare reward keeps its weight."""
 
-    def __init__(self, config: AlgorithmConfig, all_reduce: AllReduce) -> None:
+    def __init__(self, config: AlgorithmConfig, gamma: float, all_reduce: AllReduce) -> None:
         self._config = config
+        self.gamma = gamma
         self._all_reduce = all_reduce
         self._moments = Moments(1)
         self._returns = np.zeros(0)  # discounted, so far, by slot
@@ -45,7 +46,7 @@ class RewardScaler:
             self._returns = np.pad(self._returns, (0, missing))
         # A row that is no step, such as a game's padding, leaves the return as it is.
         returns = np.multiply(self._clipped(reward), valid, dtype=float)
-        decay = np.where(valid, self._config.gamma, 1.0) * ~as_array(rollout.terminated | rollout.truncated)
+        decay = np.where(valid, self.gamma, 1.0) * ~as_array(rollout.terminated | rollout.truncated)
         carried = self._returns[slots]
         for row, factor in zip(returns, decay, strict=True):
             row += carried

@@ -92,6 +92,9 @@ class CentralActing:
     def prepare_final(self, raw: Mapping[str, np.ndarray], slots: np.ndarray) -> Arrays:
         return self._arrange(raw) if self._arrange else self._server.answer(self._ask("prepare_final", slots, raw))
 
+    def reseed(self, seed: int) -> None:
+        raise NotImplementedError("the server draws the noise of all actors at once")
+
     def submit(self, observations: Mapping[str, np.ndarray], slots: np.ndarray | None = None) -> None:
         self._asked = self._ask("act", slots, observations, self._first[_or_all(slots)].copy())
         self._first[_or_all(slots)] = False

@@ -27,7 +27,7 @@ def complete(given: Mapping[str, Any], problems: list[str] | None = None) -> dic
     from actorlearner.algorithms import registry
 
     problems = [] if problems is None else problems
-    options = loading.parse_rest(given, registry.all_options(registry.find(given.get("algo", "impala"))), problems)
+    options = loading.parse_rest(given, registry.all_options(registry.find(given.get("algo", registry.AUTO))), problems)
     if options.get("env_backend") == "tensor":
         options = {"actors": 0} | options
     if problems and "env" in options:  # otherwise these are checked once the env has been looked at

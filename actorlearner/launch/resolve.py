@@ -1,18 +1,20 @@
 """Completes the user's options by looking at the env and the machine, and checks the result."""
 
 import logging
+import math
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from actorlearner import fast, hardware
-from actorlearner.algorithms import Task, registry
+from actorlearner.algorithms import Algorithm, Task, registry
 from actorlearner.config import combinations, loading
-from actorlearner.config.schema import POLICY_REFERENCES, Config, EnvConfig, GameConfig, PolicyConfig, section
+from actorlearner.config.schema import OPTIONS, POLICY_REFERENCES, Config, EnvConfig, GameConfig, PolicyConfig, section
 from actorlearner.envs.backends import probe, require_separate_copies
 from actorlearner.envs.suites import AtariMaker, maker_of
 from actorlearner.errors import UsageError
@@ -37,46 +39,48 @@ def resolve(
 ) -> tuple[Config, dict[str, Spaces]]:
     """Returns the config and each policy's spaces. `local_ranks` is how many ranks share this machine, if not all."""
     given = anchored(complete(given))
-    algorithm = registry.find(given.get("algo", "impala"))
+    if mode == "learner":
+        given["bind"] = given.get("bind") or DEFAULT_BIND
     if given.get("warm_start") and not resumes:
-        given = warm_start.inherited_options(Path(given["warm_start"]), algorithm, "algo" in given) | given
+        given = warm_start.with_inherited_options(given)
     device = hardware.device(given.get("device", "auto"))
     policy_spaces, given = _probe(given, device)
     if left_out := dict.fromkeys(name for spaces in policy_spaces.values() for name in spaces.left_out):
         log.warning(f"{', '.join(left_out)} is text, and is left out of what the policy sees")
-    seeing = section(PolicyConfig, given)
-    seen = [] if seeing.frozen_encoder else [understood(spaces, seeing) for spaces in policy_spaces.values()]
-    leaves = [leaf for spaces in seen for leaf in Frontend(spaces.leaves, seeing, None).leaves]
-    images, screens = any(leaf.axes for leaf in leaves), any(leaf.is_screen for leaf in leaves)
-    costly = images or bool(given.get("frozen_encoder"))
-    discrete = any(spaces.actions.sizes for spaces in policy_spaces.values())
-    unbounded = any(spaces.actions.unbounded for spaces in policy_spaces.values())
-    continuous = any(spaces.actions.continuous for spaces in policy_spaces.values())
-    is_atari = isinstance(maker_of(given["env"]), AtariMaker)
-    task = Task(images, screens or not leaves, discrete, continuous, is_atari, unbounded)
-    defaults = registry.defaults(algorithm, task)
-    defaults |= algorithm.feed.default_options(defaults | given)
-    if given.get("env_backend") == "process" and not given.get("env_workers"):  # each env is a process
-        defaults["envs_per_actor"] = min(16, defaults["envs_per_actor"])
-    options = defaults | given
-    cpus = max(1, hardware.cpus() // (local_ranks or options["learners"]))
-    chosen = {name: options[name] for name in (*algorithm.default_options(task), *given)}
-    native = not costly and device.type == "cpu" and fast.is_for_the_kernels(algorithm, options)
-    layout = _layout(options, chosen, cpus, costly, native, is_game(policy_spaces))
-    options |= {name: value for name, value in layout.items() if name not in chosen}
+    task = _task(given, policy_spaces)
+    if registry.is_auto(given):
+        choice = registry.choose(task, given)
+        given["algo"] = choice.name
+        log.info(f"auto chose {choice.name}, since {choice.reason}")
+    algorithm = registry.find(given["algo"])
+    costly = task.images or bool(given.get("frozen_encoder"))
+
+    def laid_out(task: Task) -> tuple[dict[str, Any], dict[str, Any], bool]:
+        defaults = _defaults(algorithm, task, given, resumes)
+        options = defaults | given
+        cpus = max(1, hardware.cpus() // (local_ranks or options["learners"]))
+        chosen = {name: options[name] for name in (*algorithm.default_options(task), *given)}
+        native = not costly and device.type == "cpu" and fast.is_for_the_kernels(algorithm, options)
+        layout = _layout(options, chosen, cpus, costly, native, task)
+        return defaults, options | {name: value for name, value in layout.items() if name not in chosen}, native
+
+    # The batch follows the budget and the actors, and an algorithm has its own defaults for those.
+    task = replace(task, steps=laid_out(task)[1]["steps"])
+    options = laid_out(task)[1]
+    ranks = options["learners"] if options["rank_data"] == "own" else 1
+    task = replace(task, rollouts=options["batch_rollouts"] * ranks)
+    defaults, options, native = laid_out(task)
     if options["precision"] == "auto":
         # Small batches gain nothing, and a Gaussian with a narrow spread needs the digits.
         steps = options["rollout_length"] * options["envs_per_actor"] * options["batch_rollouts"]
-        gains = screens or (options["minibatch_size"] or steps) >= (256 if images else 2048)
+        gains = (task.images and task.screens) or (options["minibatch_size"] or steps) >= (256 if task.images else 2048)
         narrow = native and max(options["hidden"], default=0) < 512  # torch's overhead would outweigh bf16
-        if narrow or continuous or not (gains and options["fast"]):  # or else each machine decides by its hardware
+        if narrow or task.continuous or not (gains and options["fast"]):  # or else each machine decides by its hardware
             options["precision"] = "fp32"
     if options["cutoff_share"] < 1 and "cudnn_autotune" not in given:  # rollouts that are cut short vary in shape
         options["cudnn_autotune"] = False
-    if mode == "learner":
-        if not options["actors"]:
-            raise UsageError("with --actors 0 the learner steps the envs itself: use `train`, or give --actors.")
-        options["bind"] = options["bind"] or DEFAULT_BIND
+    if mode == "learner" and not options["actors"]:
+        raise UsageError("with --actors 0 the learner steps the envs itself: use `train`, or give --actors.")
     config = Config.of(options)
     loading.refuse([*registry.problems(config, task), *probing.problems(config, policy_spaces)])
     if algorithm.head is not None:  # a saved config has only its name
@@ -87,6 +91,40 @@ def resolve(
     for notice in (*registry.notices(config, defaults), *combinations.notices(config, defaults, task.atari)):
         log.warning(notice)
     return config, policy_spaces
+
+
+def _task(given: Mapping[str, Any], policy_spaces: Mapping[str, Spaces]) -> Task:
+    seeing = section(PolicyConfig, given)
+    seen = [] if seeing.frozen_encoder else [understood(spaces, seeing) for spaces in policy_spaces.values()]
+    leaves = [leaf for spaces in seen for leaf in Frontend(spaces.leaves, seeing, None).leaves]
+    actions = [spaces.actions for spaces in policy_spaces.values()]
+    return Task(
+        images=any(leaf.axes for leaf in leaves),
+        screens=any(leaf.is_screen for leaf in leaves) or not leaves,
+        discrete=any(each.sizes for each in actions),
+        continuous=any(each.continuous for each in actions),
+        atari=isinstance(maker_of(given["env"]), AtariMaker),
+        unbounded=any(each.unbounded for each in actions),
+        steps=given.get("steps", Task.steps),
+        memory=seeing.core != "none",
+        game=is_game(policy_spaces),
+        tensor=given.get("env_backend") == "tensor",
+        choices=max((tuple(each.sizes) for each in actions), key=math.prod),
+        envs=given.get("envs_per_actor"),
+    )
+
+
+def _defaults(algorithm: type[Algorithm], task: Task, given: Mapping[str, Any], resumes: bool) -> dict[str, Any]:
+    """Returns the algorithm's defaults, with a number of envs that suits the way in which they are stepped."""
+    defaults = registry.defaults(algorithm, task, given)
+    if resumes:  # a run that was saved before an option existed goes on without it
+        table = OPTIONS | registry.all_options()
+        defaults |= {name: loading.default_of(entry) for name, entry in table.items() if name not in given}
+    if given.get("env_backend") == "process" and not given.get("env_workers"):  # each env is a process
+        defaults["envs_per_actor"] = min(16, defaults["envs_per_actor"])
+    ranks = given.get("learners", 1) if given.get("rank_data", "own") != "own" else 1
+    multiple = math.lcm(given.get("env_workers") or 1, 2 if given.get("double_buffer") else 1, ranks)
+    return defaults | {"envs_per_actor": math.ceil(defaults["envs_per_actor"] / multiple) * multiple}
 
 
 def _check_envs(config: Config, policy_spaces: Mapping[str, Spaces]) -> None:
@@ -143,19 +181,20 @@ def _anchor(value: Any) -> Any:
 
 
 def _layout(
-    options: Mapping[str, Any], given: Mapping[str, Any], cpus: int, costly: bool, native: bool, game: bool
+    options: Mapping[str, Any], given: Mapping[str, Any], cpus: int, costly: bool, native: bool, task: Task
 ) -> dict[str, Any]:
     """Chooses actors, batch and threads for `cpus` cores. `costly` is for a CNN, and `native` for an MLP in C."""
     fixed = options["lag"] != "free"
     # More actors than these would change how the defaults learn: by the batch with a fixed lag, or else by the lag.
-    actors = given.get("actors", min(4 if fixed else 8, cpus if costly and cpus <= 2 else max(1, cpus - 1)))
+    most = 4 if fixed else task.size(2, 8)
+    actors = given.get("actors", min(most, cpus if costly and cpus <= 2 else max(1, cpus - 1)))
     waiting = options["lag"] == 0 or options["updates_per_step"] >= 1  # actors, for most of the time of an update
     idle = cpus if waiting else cpus - actors * options["actor_threads"]
     # While the server chooses for one half of an actor's envs, the other half can step.
     halves = options["envs_per_actor"] % 2 == (options["env_workers"] or 0) % 2 == 0
     return {
         "actors": actors,
-        "double_buffer": options["inference"] == "central" and halves and not game,
+        "double_buffer": options["inference"] == "central" and halves and not task.game,
         "batch_rollouts": max(1, actors) if fixed else 1,
         "threads": max(1, min(idle, 16)) if costly or native else 1,  # in torch, a small network is slower on several
     }

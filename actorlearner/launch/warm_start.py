@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from actorlearner import imports
-from actorlearner.algorithms import Algorithm, registry
+from actorlearner.algorithms import registry
 from actorlearner.config import loading
 from actorlearner.config.schema import PolicyConfig, plain
 from actorlearner.errors import UsageError
@@ -26,24 +26,26 @@ from actorlearner.spaces.description import spell, walk
 log = logging.getLogger(__name__)
 
 
-def inherited_options(run: Path, algorithm: type[Algorithm], is_chosen: bool) -> dict[str, Any]:
-    """Returns the options of an earlier run without which its weights would not fit, or would mean something else.
+def with_inherited_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Adds the options of the earlier run without which its weights would not fit, or would mean something else.
 
-    `is_chosen` says whether the user has named the `algorithm`.
+    That includes its algorithm, unless the user has named one or any actor-critic can take the weights over.
     """
-    checkpoint = checkpoints.newest(run)[1]
+    checkpoint = checkpoints.newest(Path(given["warm_start"]))[1]
     saved = checkpoint["options"]
-    if not is_chosen and (earlier := saved.get("algo", "impala")) != "impala":
-        log.warning(
-            f"the warm start comes from {earlier}, but this run uses impala. To keep it, give --algo {earlier}."
-        )
+    if registry.is_auto(given) and (earlier := saved.get("algo", registry.AUTO)) != registry.AUTO:
+        kind = registry.BUILT_IN.get(earlier)
+        if kind is None or kind.head is not None:
+            given = {**given, **loading.restore({"algo": earlier})}
+            log.info(f"auto chose {earlier}, since the warm start comes from it")
+    algorithm = registry.find(given.get("algo", registry.AUTO))
     own = registry.own_options(algorithm)
     names = {entry.name for entry in fields(PolicyConfig)} | {"normalise_rewards", "reward_scale", "central_critic"}
     names |= {"policy_map"} if len(checkpoint["policies"]) > 1 else set()  # one policy may start any agent
     names |= {name for name, entry in own.items() if entry.metadata.get("fixed")}
     if algorithm.head is not None or saved.get("distribution") == "epsilon_greedy":
         names.remove("distribution")
-    return loading.parse_rest(loading.restore({name: saved[name] for name in names & saved.keys()}), own)
+    return loading.parse_rest(loading.restore({name: saved[name] for name in names & saved.keys()}), own) | dict(given)
 
 
 def require_same_keys(saved: Mapping[str, Any], spaces: Spaces, path: Path) -> None:
@@ -66,7 +68,7 @@ def with_policy(given: Mapping[str, Any], policy: Any) -> dict[str, Any]:
     """Returns options that start from a policy. It is saved beside the run, where every rank and job can read it."""
     state = _as_checkpoint(policy, "warm_start takes a run, a checkpoint or")
     objects = {name: x for name, x in vars(policy.blueprint.config).items() if imports.UNIMPORTABLE in str(plain(x))}
-    options = {"algo": policy.record.options.get("algo", "impala"), **objects, **given}
+    options = {"algo": policy.record.options.get("algo", registry.AUTO), **objects, **given}
     complete(options)  # so that a misspelt option leaves no file behind
     torch.save(state["policies"][POLICY]["weights"], weights := io.BytesIO())
     digest = hashlib.sha256(weights.getvalue() + repr(state["options"]).encode()).hexdigest()[:12]

@@ -54,6 +54,9 @@ class TorchActing:
         with hardware.without_autotuning():  # of a frozen encoder
             return self.policy.frontend.prepare(raw, history, np.zeros(len(slots), bool))[0]
 
+    def reseed(self, seed: int) -> None:
+        self._generator.manual_seed(seed)
+
     @torch.no_grad()
     def submit(self, observations: Mapping[str, np.ndarray], slots: np.ndarray | None = None) -> None:
         head, obs = self.policy.head, self._tensors(observations)

@@ -77,8 +77,9 @@ class Adapter(ABC):
     def ask(self, question: str, rows: list[int] | None, *args: Any) -> Any:
         """Returns the answers for `rows`, or for every env, wherever the envs live.
 
-        The questions are the methods `get_attr`, `has_attr`, `is_data`, `set_attr`, `call`, `is_wrapped`, `render` and
-        `action_masks` of the adapter that holds the envs. Each takes a list of rows, and looks through wrappers.
+        The questions are the methods `get_attr`, `has_attr`, `is_data`, `set_attr`, `call`, `is_wrapped`, `render`,
+        `truncate` and `action_masks` of the adapter that holds the envs. Each takes a list of rows, and looks through
+        wrappers.
         """
         return getattr(self, question)(list(range(self.size)) if rows is None else rows, *args)
 
@@ -108,6 +109,10 @@ class LocalAdapter(Adapter):
             own, named = deepcopy((args, kwargs)) if self.for_training and (args or kwargs) else (args, kwargs)
             results.append(found(*own, **named) if callable(found) else found)
         return results
+
+    def truncate(self, rows: list[int]) -> list[bool]:
+        """Has the next step end these envs' episodes, and returns whether it will. A vector env resets by itself."""
+        return [False] * len(rows)
 
     def render(self, rows: list[int]) -> list[Any]:
         return self.call(rows, "render", (), {})

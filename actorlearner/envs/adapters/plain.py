@@ -25,6 +25,7 @@ class PlainAdapter(LocalAdapter):
         super().__init__(len(envs), description, for_training)
         self.envs = envs
         self._ended: set[int] = set()  # the envs that wait for a reset, outside SAME_STEP mode
+        self._cut: list[int] = []  # the envs that the next step truncates
 
     def reset(self, seeds: Seeds, options: Options, mask: np.ndarray | None = None) -> list[Info]:
         infos: list[Info] = [{} for _ in self.envs]
@@ -44,6 +45,7 @@ class PlainAdapter(LocalAdapter):
         arrays.truncated.fill(False)
         arrays.has_final.fill(False)
         column, shape, dtype = self._only_column
+        cut, self._cut = self._cut, []
         actions = split_rows(self.description.action_space, self._actions, self.size)
         rewards, infos = [], []
         try:
@@ -54,6 +56,8 @@ class PlainAdapter(LocalAdapter):
                 except (ValueError, TypeError):
                     observation, reward, terminated, truncated, info = old_api.step_result(result)
                 rewards.append(reward if type(reward) is float else _number(reward, "reward"))
+                if cut and row in cut:
+                    truncated = True
                 if terminated is not False or truncated is not False:
                     terminated, truncated = _number(terminated, "terminated"), _number(truncated, "truncated")
                     if terminated or truncated:
@@ -117,6 +121,10 @@ class PlainAdapter(LocalAdapter):
         else:
             error.add_note(f"(in the {method} of env {self.first_env + row})")
         return error
+
+    def truncate(self, rows: list[int]) -> list[bool]:
+        self._cut += rows
+        return [True] * len(rows)
 
     def get_attr(self, rows: list[int], name: str) -> list[Any]:
         try:

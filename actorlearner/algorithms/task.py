@@ -1,0 +1,87 @@
+"""Describes a run's task and budget, and the defaults that follow from them for every algorithm."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+SMALL_BUDGET = 100_000
+LARGE_BUDGET = 5_000_000
+_SHORTEST_ROLLOUT = 16  # that more envs than usual shorten a rollout to
+_MOST_HELD_NOISE_STEPS = 300_000
+_IMAGES = {"activation": "relu", "separate_critic": False, "advantage_floor": 0.0}
+
+
+@dataclass(frozen=True)
+class Task:
+    """Describes what the policy sees and does, and for how long, for defaults and checks that depend on it."""
+
+    images: bool = False
+    screens: bool = False  # large images or a frozen encoder's features, whose rollouts take long
+    discrete: bool = False
+    continuous: bool = False
+    atari: bool = False
+    unbounded: bool = False  # a continuous action has an infinite bound
+    steps: int = 1_000_000  # the budget
+    memory: bool = False  # the policy has a recurrent core
+    game: bool = False  # the env has several agents
+    tensor: bool = False  # the env steps thousands of copies at once, in torch
+    choices: tuple[int, ...] = ()  # the size of each discrete part of an action
+    rollouts: int = 1  # in a batch, over all ranks
+    envs: int | None = None  # in a rollout, if the user has said
+
+    def select(self, **tables: Mapping[str, Any]) -> dict[str, Any]:
+        """Merges, in the order given, those of the tables that apply: always, grids, or the name of a true field."""
+        applies = vars(self) | {"always": True, "grids": self.images and not self.screens}
+        return {name: value for kind, table in tables.items() if applies[kind] for name, value in table.items()}
+
+    @property
+    def largeness(self) -> float:
+        """Returns where the budget lies on a log scale, from 0 for a small one to 1 for a large one."""
+        if self.screens or self.tensor:  # their batches are sized for the hardware
+            return 1.0
+        return min(max(math.log(self.steps / SMALL_BUDGET) / math.log(LARGE_BUDGET / SMALL_BUDGET), 0.0), 1.0)
+
+    def rate(self, small: float, large: float) -> float:
+        """Returns a value between those for a small and a large budget, to two digits."""
+        return float(f"{small * (large / small) ** self.largeness:.2g}")
+
+    def count(self, small: int, large: int) -> int:
+        """Returns a whole number between those for a small and a large budget."""
+        return round(small * (large / small) ** self.largeness)
+
+    def size(self, small: int, large: int) -> int:
+        """Returns a power of two between those for a small and a large budget."""
+        return 2 ** round(math.log2(small * (large / small) ** self.largeness))
+
+    def batch(self, envs: tuple[int, int], length: tuple[int, int]) -> dict[str, int]:
+        """Returns the envs of an actor and the length of a rollout, given each for a small and a large budget.
+
+        Short of a large budget, the batch keeps its size: more actors share its envs, and more envs take fewer steps.
+        """
+        total, steps = self.size(*envs), self.size(*length)
+        if self.largeness == 1:
+            return {"envs_per_actor": total, "rollout_length": steps}
+        each = self.envs or math.ceil(total / self.rollouts)
+        shortest = steps if self.memory else min(steps, _SHORTEST_ROLLOUT)
+        fitted = 2 ** round(math.log2(total * steps / (each * self.rollouts)))
+        return {"envs_per_actor": each, "rollout_length": min(max(fitted, shortest), steps)}
+
+
+def shared_defaults(task: Task, flat: Mapping[str, Any], **tables: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns an algorithm's defaults for flat observations, under what a kind of task changes for all, and for it."""
+    always = {"gamma": None, "stagger": True, "held_noise_steps": min(task.steps * 3 // 10, _MOST_HELD_NOISE_STEPS)}
+    shared: dict[str, dict[str, Any]] = {
+        "grids": {**_IMAGES, "steps": 5_000_000, "entropy_coef": 0.03},
+        # A screen's rollouts take long, so a second credit would add lag and no speed.
+        "screens": {**_IMAGES, "steps": 10_000_000, "entropy_coef": 0.01, "lr": 4e-4, "max_grad_norm": 0.5}
+        | {"envs_per_actor": 16, "rollout_length": 16, "credits": 1}
+        | {"gamma": 0.99, "held_noise_steps": 0, "entropy_target": None},
+        # With no bonus the noise shrinks for as long as a run lasts, until the policy cannot mend what it forgets.
+        "continuous": {"entropy_coef": 0.003, "log_std_init": -0.5, "entropy_target": None},
+        "atari": {"reward_min": -1.0, "reward_max": 1.0, "normalise_rewards": False},
+        "game": {"stagger": False, "held_noise_steps": 0},
+        "tensor": {"stagger": False, "held_noise_steps": 0, "gamma": 0.99},
+    }
+    tables = {kind: {**table, **tables.get(kind, {})} for kind, table in shared.items()}
+    return task.select(always=always | dict(flat), **tables)
