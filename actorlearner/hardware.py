@@ -29,8 +29,10 @@ def cpus() -> int:
 
 
 def memory() -> int:
-    """Returns the bytes that this process may use, within its container's or its job's limit."""
+    """Returns the bytes that this process may use, within its container's, its job's or `ulimit`'s limit."""
     limits = [psutil.virtual_memory().total]
+    if hasattr(psutil, "RLIMIT_AS") and (most := (process := psutil.Process()).rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        limits.append(max(0, most - process.memory_info().vms))  # what libraries have mapped counts against it too
     with suppress(OSError):
         group = Path(Path("/proc/self/cgroup").read_text().strip().rpartition("::")[2].lstrip("/"))
         for folder in (group, *group.parents):

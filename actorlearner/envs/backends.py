@@ -38,10 +38,10 @@ def maker_for(config: EnvConfig, offered: Mapping[str, Any] | None = None) -> En
     """Returns the maker of a config's envs. `offered` is what a factory may ask for."""
     if config.env is None:
         raise UsageError("no env was named. Give --env, or a preset: `actorlearner presets` lists them.")
-    keywords.require_whole(config.env_kwargs, "env_kwargs")
-    keywords.require_whole([each for each in config.wrappers if not isinstance(each, str)], "wrappers")
+    kwargs = keywords.usable(config.env_kwargs, "env_kwargs")
+    wrappers = [each if isinstance(each, str) else keywords.usable(each, "wrappers") for each in config.wrappers]
     offered = {"rank": 0, "actor_id": 0, "device": "cpu", "env_index": 0, **(offered or {})}
-    return maker_of(config.env, config.env_kwargs, config.wrappers, offered, config.sticky_actions, config.env_threads)
+    return maker_of(config.env, kwargs, wrappers, offered, config.sticky_actions, config.env_threads)
 
 
 def open_batch(

@@ -8,12 +8,13 @@ from typing import Any, Self
 import gymnasium as gym
 
 from actorlearner import imports
+from actorlearner.config import keywords
 from actorlearner.envs import old_api
 from actorlearner.errors import UsageError
 
 
 class IsAGame(UsageError):
-    """A PettingZoo env was found where a Gymnasium env was asked for."""
+    """An env of several agents was found where an env of one was asked for."""
 
 
 @dataclass(frozen=True)
@@ -59,10 +60,10 @@ class EnvMaker:
 
     def one(self) -> gym.Env:
         """Makes a single env, wrapped."""
-        if _is_pettingzoo(env := self._made()):
+        if _is_game(env := self._made()):
             getattr(env, "close", lambda: None)()
             raise IsAGame(
-                f"env {self.name} is a PettingZoo env. Only actors step those, so it takes no --env-backend or "
+                f"env {self.name} has several agents. Only actors step such a game, so it takes no --env-backend or "
                 "--tuple-agents, and is for no vector env."
             )
         if not isinstance(env := old_api.modernised(env), gym.Env):
@@ -73,9 +74,9 @@ class EnvMaker:
         return self._wrapped(env)
 
     def game(self) -> Any:
-        """Makes a PettingZoo env, wrapped."""
-        if not _is_pettingzoo(env := self._made()):
-            raise UsageError(f"the run is of a PettingZoo env, but env {self.name} returned a {type(env).__name__}.")
+        """Makes an env of several agents, wrapped."""
+        if not _is_game(env := self._made()):
+            raise UsageError(f"the run is of a game, but env {self.name} returned a {type(env).__name__}.")
         return self._wrapped(env)
 
     def _made(self) -> Any:
@@ -152,7 +153,8 @@ class EnvMaker:
 
     def _call(self, factory: Callable[..., Any], **ours: Any) -> Any:
         named = imports.parameters(factory)
-        arguments = {**{key: value for key, value in self.offered.items() if key in named}, **self.kwargs, **ours}
+        offered = {key: value for key, value in self.offered.items() if key in named}
+        arguments = {**offered, **keywords.for_call(factory, self.kwargs), **ours}
         try:
             imports.signature(factory).bind(**arguments)
         except TypeError as error:
@@ -166,7 +168,7 @@ class EnvMaker:
             entry = gym.spec(name).entry_point if make is gym.make else gym.spec(name).vector_entry_point
             if "env_index" in self.offered and "env_index" in imports.parameters(_entry_point(entry)):
                 ours["env_index"] = self.offered["env_index"]
-            return make(name, **{**ours, **self.kwargs})
+            return make(name, **{**ours, **keywords.for_call(_entry_point(entry), self.kwargs)})
         except gym.error.DependencyNotInstalled as error:
             raise UsageError(f"env {name} needs a package that is not installed: {error}") from None
         except TypeError as error:
@@ -181,8 +183,12 @@ class EnvMaker:
         return env
 
 
-def _is_pettingzoo(env: Any) -> bool:
-    """Goes by what sets its API apart, and so needs no import: the spaces are methods that take an agent."""
+def _is_game(env: Any) -> bool:
+    """Goes by what sets PettingZoo's and RLlib's APIs apart, and so needs no import: the spaces are given by agent."""
+    if any(kind.__name__ == "MultiAgentEnv" for kind in type(env).__mro__):
+        return True
+    if isinstance(getattr(env, "action_spaces", None), Mapping) and getattr(env, "action_space", None) is None:
+        return True
     return callable(getattr(type(env), "action_space", None)) and not isinstance(env, gym.Env)
 
 
@@ -193,7 +199,7 @@ def _entry_point(entry: Any) -> Any:
 def _wrap(wrapper: Any, env: Any, kwargs: dict[str, Any]) -> Any:
     name, named = imports.name_of(wrapper), imports.parameters(wrapper)
     if isinstance(wrapper, type) and issubclass(wrapper, gym.Wrapper) and not isinstance(env, gym.Env):
-        if _is_pettingzoo(env):
+        if _is_game(env):
             raise UsageError(f"the wrapper {name} is for Gymnasium envs. Use one of PettingZoo's or SuperSuit's.")
         raise UsageError(f"the wrapper {name} is for single envs, and this is a vector env. Use a VectorWrapper.")
     try:
@@ -204,4 +210,4 @@ def _wrap(wrapper: Any, env: Any, kwargs: dict[str, Any]) -> Any:
     for key, value in kwargs.items():  # TOML has no tuples
         if isinstance(value, list) and key in named and str(named[key].annotation).startswith("tuple"):
             kwargs[key] = tuple(value)
-    return wrapper(env, **kwargs)
+    return wrapper(env, **keywords.for_call(wrapper, kwargs))

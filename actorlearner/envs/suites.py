@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium as gym
 
 from actorlearner import imports
+from actorlearner.config import keywords
 from actorlearner.envs.make import EnvMaker
 from actorlearner.errors import UsageError
 
@@ -44,7 +45,7 @@ class AtariMaker(EnvMaker):
             import ale_py  # noqa: F401
 
     def _one_by_id(self, name: str) -> gym.Env:
-        settings = self._settings()
+        settings = keywords.for_call(self.factory(), self._settings())
         if settings.get("obs_type") == "ram":
             return _Fire(gym.make(name, **settings))
         skip = settings.pop("frameskip", _FRAME_SKIP)
@@ -69,7 +70,9 @@ class AtariMaker(EnvMaker):
             **self._settings(),
         }
         try:
-            return AtariVectorEnv(gym.spec(name).kwargs["game"], num_envs, **settings)
+            return AtariVectorEnv(
+                gym.spec(name).kwargs["game"], num_envs, **keywords.for_call(AtariVectorEnv, settings)
+            )
         except TypeError as error:
             raise UsageError(f"env {name}: {error}. See --env-kwargs.") from None
 

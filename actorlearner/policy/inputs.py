@@ -31,9 +31,10 @@ class Input(nn.Module):
         self.shape = leaf.shape or (1,)
         self.is_screen = leaf.is_byte_screen
         self.factor = 1 / leaf.peak
+        self._any_length = isinstance(leaf, SequenceLeaf)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.reshape(-1, *self.shape).float()
+        x = (x if self._any_length else x.reshape(-1, *self.shape)).float()
         return x if self.factor == 1 else x * self.factor
 
     def observe(self, values: np.ndarray, counted: np.ndarray, all_reduce: AllReduce) -> None:
