@@ -40,5 +40,8 @@ class EnvPool:
     def recv(self) -> Any:
         return self._pool.recv()
 
+    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        raise UsageError(f"EnvPool's envs are compiled, so {name!r} cannot be set. Use --env-backend sync.")
+
     def close(self) -> None:
         self._pool.close()

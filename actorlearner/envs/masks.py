@@ -1,8 +1,5 @@
 """Reads action masks from wherever an env gives them: its observation, its info or its `action_masks` method."""
 
-from dataclasses import dataclass
-from typing import Any
-
 import numpy as np
 
 from actorlearner.envs.adapters.infos import Infos, entry
@@ -10,24 +7,15 @@ from actorlearner.envs.adapters.step_arrays import lists_rows
 from actorlearner.errors import EnvFault
 from actorlearner.spaces import Spaces
 from actorlearner.spaces.actions import Actions
+from actorlearner.spaces.masks import mask_leaf
 from actorlearner.spaces.observations import MASK, Leaf
-
-
-@dataclass(frozen=True, kw_only=True)
-class MaskLeaf(Leaf):
-    """Stores the mask in an observation flat, in whichever form the env gives it."""
-
-    actions: Actions
-
-    def check(self, value: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
-        return self.actions.flat_mask(value, batch)
 
 
 def stored_leaves(spaces: Spaces) -> list[Leaf]:
     """Returns the parts of an observation that an adapter is to store for training."""
     if spaces.mask != "observation":
         return spaces.leaves
-    return [*spaces.leaves, MaskLeaf(MASK, (spaces.actions.logits,), np.dtype(bool), (MASK,), actions=spaces.actions)]
+    return [*spaces.leaves, mask_leaf(spaces)]
 
 
 def masks_in(infos: Infos, actions: Actions, required: np.ndarray) -> np.ndarray:

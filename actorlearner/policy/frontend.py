@@ -15,7 +15,7 @@ from actorlearner.errors import UsageError, suggestion
 from actorlearner.policy import transforms
 from actorlearner.policy.encoders import ENCODER_NAMES, IMAGE_ENCODERS
 from actorlearner.policy.heads import HEADS, Head
-from actorlearner.spaces import Spaces
+from actorlearner.spaces import MASK_PLACES, Spaces
 from actorlearner.spaces.actions import Actions
 from actorlearner.spaces.arrangement import FAR, Arrangement, channels_last
 from actorlearner.spaces.kinds import image_axes
@@ -69,10 +69,12 @@ def _has_custom_reader(leaf: Leaf, config: PolicyConfig) -> bool:
 
 
 def explain(frontend: "Frontend", spaces: Spaces) -> Iterator[str]:
-    """Yields lines that say how each observation key, after its transforms, and the action are understood."""
+    """Yields lines that say how each observation key, after its transforms, the action and its mask are understood."""
     for leaf in frontend.leaves:
         yield f"{leaf.name}: {leaf.explain(frontend.normalise)}" + ", for the critic only" * leaf.critic_only
     yield from spaces.actions.explain()
+    if spaces.mask:
+        yield f"action mask: from {MASK_PLACES[spaces.mask]}"
 
 
 class Frontend(nn.Module):

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
@@ -122,9 +124,11 @@ class Leaf:
         except ValueError:
             raise EnvFault(f"{self.name} is ragged, but its space says {self.shape}.") from None
         if array.shape != batch + self.shape:
-            if self.shape in ((), (1,)) and array.shape in (batch, (*batch, 1)):
-                return array.reshape(batch + self.shape)
-            raise EnvFault(f"{self.name} has shape {array.shape}, but its space says {batch + self.shape}.")
+            if self.shape not in ((), (1,)) or array.shape not in (batch, (*batch, 1)):
+                raise EnvFault(f"{self.name} has shape {array.shape}, but its space says {batch + self.shape}.")
+            array = array.reshape(batch + self.shape)
+        if array.dtype.hasobject:
+            array = self._numbers(array)
         if array.dtype.kind not in "biuf":
             raise EnvFault(f"{self.name} holds {array.dtype} values, but its space says {self.dtype}.")
         if array.dtype.kind == "f" and self.dtype.kind != "f" and (odd := array != array.round()).any():
@@ -132,6 +136,14 @@ class Leaf:
                 f"{self.name} holds {array[odd][0]}, but its space says {self.dtype}. Declare it as float32."
             )
         return array
+
+    def _numbers(self, objects: np.ndarray) -> np.ndarray:
+        """Reads an array of Python objects, such as a row of a table whose columns differ in type."""
+        for index, each in enumerate(objects.flat):
+            if not isinstance(each, Real | Decimal | np.bool_):
+                raise EnvFault(f"{self.name} holds {each!r:.40} at entry {index}, but its space says {self.dtype}.")
+        numbers = np.array(objects.tolist())
+        return numbers.astype(float) if numbers.dtype.hasobject else numbers
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -168,9 +168,22 @@ class VectorAdapter(LocalAdapter):
         return [layer for layer in layers(self.env) if hasattr(layer, name)]
 
     def _attribute(self, name: str) -> Any:
-        if not (owners := self._owners(name)):
-            raise NoSuchAttribute(f"the env has no attribute {name!r}")
-        return getattr(owners[0], name)
+        if owners := self._owners(name):
+            return getattr(owners[0], name)
+        if name == "set_wrapper_attr":
+            return self._set_wrapper_attr
+        raise NoSuchAttribute(f"the env has no attribute {name!r}")
+
+    def _set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        """Stands in for the method of single envs, so that a user's call works whichever form of the env is stepped."""
+        if not (owners := self._owners(name) or layers(self.env)[-1:] * force):
+            return False
+        current: Any = getattr(owners[0], name, None)
+        if isinstance(current, np.ndarray) and current.shape == (self.size, *np.shape(value)):  # a row for each env
+            current[:] = value
+        else:
+            setattr(owners[0], name, value)
+        return True
 
     def _has_rows(self, value: Any, sequences: Any) -> bool:
         if isinstance(value, np.ndarray):
