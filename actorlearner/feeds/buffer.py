@@ -194,13 +194,13 @@ class Buffer:
         return arrays | sizes | {"waiting": self._waiting} | (self.episodes.state() if self.episodes else {})
 
     def restore(self, saved: Mapping[str, Any]) -> None:
-        """Takes back the `state` of a buffer of the same capacity, which need not have had priorities."""
+        """Takes back the `state` of a buffer of the same capacity. It may have had no priorities, or fewer entities."""
         for column in self._stacked:  # a frame's place depends on the size that the pool had
             pool = column.arrays["pool"]
             column.arrays["pool"] = np.zeros((saved[f"{column.leaf.key}.frames"], pool.shape[1]), pool.dtype)
         for name, array in self.arrays():
             if name != "priorities":
-                array[... if array.ndim == 0 else slice(len(saved[name]))] = saved[name]
+                array[(*map(slice, saved[name].shape), ...)] = saved[name]
         self.written = saved["written"]
         self._waiting = saved["waiting"].copy()
         held = np.flatnonzero(self.successor != NO_STEP)

@@ -8,20 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from actorlearner.config.schema import Config
-from actorlearner.envs.goals import GoalRules, Outcomes
-from actorlearner.errors import UsageError
+from actorlearner.envs.goals import GoalRules
 from actorlearner.feeds.buffer import Buffer
+from actorlearner.feeds.goal_rewards import GoalRewards
 from actorlearner.rollout import Rollout, RolloutSpec
-from actorlearner.spaces.observations import ACHIEVED, DESIRED
+from actorlearner.spaces.observations import ACHIEVED, DESIRED, Leaf
 
 log = logging.getLogger(__name__)
-_ENOUGH_TO_REFUSE = 16  # steps
-_ENOUGH_TO_DOUBT = 1000
-_CAUSES = (
-    "If a wrapper changes rewards or goals, give it a compute_reward that does the same, or use --reward-scale in its "
-    "place. If the reward depends on `info`, name the keys in --hindsight-info. Or give your own function as "
-    "--compute-reward."
-)
+_ENOUGH_TO_DOUBT = 1000  # steps
+# The buffer holds this beside each step's outcomes: the part of its reward that compute_reward stands for.
+GOAL_REWARD = Leaf("goal_reward", (), np.dtype(np.float32))
 
 
 class Relabelled(NamedTuple):
@@ -38,28 +34,21 @@ class Hindsight:
         self._share = config.replay.hindsight_share
         self._rules = rules
         self._rng = rng
-        self._names = [leaf.key for leaf in spec.outcomes]
+        self._names = [leaf.key for leaf in spec.outcomes if leaf is not GOAL_REWARD]
+        self.rewards = GoalRewards(rules)
         self.counts: Counter[str] = Counter()  # of the real steps
 
-    def observe(self, rollout: Rollout) -> None:
-        """Checks compute_reward against the env's real rewards, and notes whether reaching a goal ends an episode."""
-        valid, counts = rollout.valid, self.counts
-        if not valid.any():
-            return
-        outcomes = {name: array[valid] for name, array in rollout.outcomes.items()}
-        goals, real = rollout.obs[DESIRED], rollout.reward[valid]
-        rewards = self._rules.rewards(outcomes, goals[:-1][valid])
-        if (wrong := _differ(rewards, real)).any():  # an env that moves its goal may pay by the new one
-            wrong &= _differ(self._rules.rewards(outcomes, goals[1:][valid]), real)
-        reached, before = self._reached(outcomes, rewards), counts.copy()
-        counts.update(steps=len(real), wrong=int(wrong.sum()), reached=int(reached.sum()))
-        counts.update(ended=int((reached & rollout.terminated[valid]).sum()))
-        if wrong.any():
-            example = f"compute_reward gives {rewards[wrong][0]:g} for a step whose reward was {real[wrong][0]:g}"
-            if counts["steps"] >= _ENOUGH_TO_REFUSE and 2 * counts["wrong"] > counts["steps"]:
-                raise UsageError(f"{example}, and is wrong for most steps, so --hindsight cannot use it. {_CAUSES}")
-            if not before["wrong"]:
-                log.warning(f"{example}, so some of the rewards that --hindsight makes will be wrong. {_CAUSES}")
+    def observe(self, rollout: Rollout) -> Rollout:
+        """Returns a rollout with its `GOAL_REWARD`, and notes whether reaching a goal ends an episode."""
+        goal_reward = np.zeros_like(rollout.reward)
+        if rollout.valid.any():
+            goal_reward[rollout.valid], reached = self.rewards.observe(rollout)
+            self._count(reached, rollout.terminated[rollout.valid])
+        return replace(rollout, outcomes={**rollout.outcomes, GOAL_REWARD.key: goal_reward})
+
+    def _count(self, reached: np.ndarray, terminated: np.ndarray) -> None:
+        counts, before = self.counts, self.counts.copy()
+        counts.update(steps=len(reached), reached=int(reached.sum()), ended=int((reached & terminated).sum()))
         if before["steps"] < _ENOUGH_TO_DOUBT <= counts["steps"] == counts["reached"]:
             log.warning(
                 "compute_reward has so far paid no more for reaching a goal than for missing it, so --hindsight cannot "
@@ -75,11 +64,13 @@ class Hindsight:
         steps = places[which]
         outcomes = {name: buffer.steps[f"outcomes/{name}"].take(steps, 0) for name in self._names}
         goals = buffer.steps[f"outcomes/{ACHIEVED}"].take(buffer.episodes.later(steps, self._rng), 0)
-        rewards = self._rules.rewards(outcomes, goals)
+        computed = self._rules.rewards(outcomes, goals)
+        real, by_own_goal = (buffer.steps[name].take(steps) for name in ("reward", f"outcomes/{GOAL_REWARD.key}"))
+        rewards = self.rewards.relabelled(outcomes, real, by_own_goal, computed)
         terminated = self._rules.terminated(outcomes, goals)
         if terminated is None:  # the env has no compute_terminated, so its real episodes must tell
             ends_at_goal = 2 * self.counts["ended"] > self.counts["reached"]
-            terminated = self._reached(outcomes, rewards) if ends_at_goal else np.zeros(len(which), bool)
+            terminated = self.rewards.reached(outcomes, computed) if ends_at_goal else np.zeros(len(which), bool)
         return Relabelled(which, goals, rewards, terminated)
 
     def with_mixed_goals(self, rollout: Rollout) -> Rollout:
@@ -88,12 +79,3 @@ class Hindsight:
         swapped = self._rng.random(desired.shape[:2]) < 0.5
         desired[swapped] = achieved[swapped]
         return replace(rollout, obs={**rollout.obs, DESIRED: desired})
-
-    def _reached(self, outcomes: Outcomes, rewards: np.ndarray) -> np.ndarray:
-        """Says which steps were paid as much as if they had hit their goal exactly."""
-        return rewards >= self._rules.rewards(outcomes, outcomes[ACHIEVED])
-
-
-def _differ(computed: np.ndarray, real: np.ndarray) -> np.ndarray:
-    """Allows for goals that were rounded to their space's dtype after the env had computed its reward."""
-    return np.abs(computed - real) > 1e-4 + 1e-3 * np.abs(real)

@@ -21,7 +21,7 @@ from actorlearner.envs.goals import GoalRules, with_outcomes
 from actorlearner.errors import UsageError
 from actorlearner.feeds.buffer import MOST_ROWS, Buffer, buffer_bytes
 from actorlearner.feeds.device import DeviceMover
-from actorlearner.feeds.hindsight import Hindsight
+from actorlearner.feeds.hindsight import GOAL_REWARD, Hindsight
 from actorlearner.feeds.priorities import Priorities
 from actorlearner.feeds.queue import QueueFeed
 from actorlearner.feeds.rewards import RewardScaler
@@ -49,7 +49,8 @@ class ReplayFeed(QueueFeed):
         self._config = replay = config.replay
         self._group = group
         self._rank_data = config.cluster.rank_data
-        self._spec = spec = with_outcomes(spec, config)
+        spec = with_outcomes(spec, config)
+        self._spec = spec = replace(spec, outcomes=(*spec.outcomes, GOAL_REWARD)) if replay.hindsight else spec
         loading.refuse(list(_size_problems(config, spec.length * spec.width)))  # a game has several slots for each env
         _require_memory(spec, config, group)
         self.buffer = Buffer(spec, replay.replay_size, replay.prioritised, replay.hindsight)
@@ -60,6 +61,9 @@ class ReplayFeed(QueueFeed):
         self._hindsight = Hindsight(config, spec, _goal_rules(config, group), self._rng) if replay.hindsight else None
         self._entered = 0
         self._owed = 0.0
+        self._start = replay.replay_start  # the transitions after which updates are owed
+        self._refills = False  # whether the run was resumed without its buffer, and has not learned since
+        self._resumed_at: float | None = None  # the progress at that time
 
     @staticmethod
     def default_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -91,16 +95,24 @@ class ReplayFeed(QueueFeed):
         self.rewards.observe(rollout)
         config, steps = self._config, 0
         for each in self._of_all_ranks(rollout):
-            if self._hindsight:
-                self._hindsight.observe(each)
-            self.buffer.add(each, self._priorities.top)
+            self.buffer.add(self._hindsight.observe(each) if self._hindsight else each, self._priorities.top)
             steps += int(np.count_nonzero(each.valid))
+        if self._refills:
+            self._shorten_refill(progress)
         self._entered += steps
-        self._owed += config.updates_per_step * min(steps, max(0, self._entered - config.replay_start))
+        self._owed += config.updates_per_step * min(steps, max(0, self._entered - self._start))
         self._priorities.anneal(progress)
         due = int(self._owed + 1e-9) if self.buffer.transitions else 0
         self._owed -= due
         return Samples(partial(self._samples, due), self._size)
+
+    def _shorten_refill(self, progress: float) -> None:
+        """Ends the refilling of the buffer once it has taken half of what was left of the run, so the rest learns."""
+        if self._resumed_at is None:
+            self._resumed_at = progress
+        if self._group.broadcast(progress >= (self._resumed_at + 1) / 2) and self._entered >= self._size:
+            self._start = min(self._start, self._entered)
+        self._refills = self._entered < self._start
 
     def _of_all_ranks(self, rollout: Rollout) -> list[Rollout]:
         group = self._group
@@ -166,9 +178,10 @@ class ReplayFeed(QueueFeed):
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"rng": json.dumps(self._rng.bit_generator.state)}
         if self._hindsight:
-            state["hindsight"] = dict(self._hindsight.counts)
+            state |= {"hindsight": dict(self._hindsight.counts), "remainders": self._hindsight.rewards.state()}
         if self._config.save_replay:
             state |= {"entered": self._entered, "owed": self._owed, "top_priority": self._priorities.top}
+            state |= {"start": self._start} if self._start < self._config.replay_start else {}
             held = self.buffer.state()
             state["buffer"] = {
                 name: torch.from_numpy(x) if isinstance(x, np.ndarray) else x for name, x in held.items()
@@ -182,10 +195,14 @@ class ReplayFeed(QueueFeed):
             bits.state = np.random.PCG64([int(bits.random_raw()), self._group.rank]).state
         if self._hindsight:
             self._hindsight.counts.update(state.get("hindsight", {}))
+            self._hindsight.rewards.restore(state.get("remainders", {}))
+        self._refills = "buffer" not in state
         if "buffer" in state:
             saved = {name: x.numpy() if isinstance(x, Tensor) else x for name, x in state["buffer"].items()}
             self.buffer = Buffer(self._spec, int(saved["capacity"]), config.prioritised, config.hindsight)
-            self.buffer.restore(saved)
+            # An earlier buffer lacks this, and took all of a reward for the goal's.
+            self.buffer.restore({f"outcomes/{GOAL_REWARD.key}": saved["reward"]} | saved)
+            self._start = min(self._start, state.get("start", self._start))
             self._entered = state["entered"]
             self._owed = state["owed"]
             self._priorities.top = state["top_priority"]

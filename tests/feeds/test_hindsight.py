@@ -199,16 +199,55 @@ def test_what_would_be_relabelled_wrongly_is_refused(options, error, words):
         Sample(**options)
 
 
+def test_a_reward_function_that_ignores_its_goals_gets_one_warning(messages):
+    Sample(compute_reward=lambda a, g, info: -np.ones(a.shape[:-1]), count=90)
+    assert sum("cannot help" in line for line in messages) == 1
+
+
+class Paying(Walk):
+    """Pays `more(t, action, reached)` beyond what compute_reward gives."""
+
+    def __init__(self, more, **settings):
+        super().__init__(**settings)
+        self.more = more
+
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        return obs, reward + self.more(self.t, action, reward == 0), *rest
+
+
 @pytest.mark.parametrize(
-    ("options", "words"),
+    ("more", "wants"),
     [
-        ({"env": partial(Walk, wants=2), "compute_reward": lambda a, g, info: 5 * (a == g).all(-1) - 1}, "be wrong"),
-        ({"compute_reward": lambda a, g, info: -np.ones(a.shape[:-1]), "count": 90}, "cannot help"),
+        (lambda t, action, reached: -7.0 * (t == 2), None),
+        (lambda t, action, reached: -7.0 * (t == 2), 4),
+        (lambda t, action, reached: -0.25 - 0.5 * action, None),
+        (lambda t, action, reached: -0.125, None),
+        (lambda t, action, reached: 10.0 * reached - 7.0 * (t == 2), 4),
     ],
+    ids=["penalty", "penalty before the goal", "cost of actions", "cost of time", "bonus and penalty"],
 )
-def test_a_doubtful_reward_function_gets_one_warning(options, words, messages):
-    Sample(**options)
-    assert sum(words in line for line in messages) == 1
+def test_a_step_with_a_new_goal_keeps_what_compute_reward_does_not_know(more, wants):
+    sample = Sample(partial(Paying, more, wants=wants), n_step=1)
+    actions = sample.whole.actions[sample.new, 0]
+    assert sample.hit[sample.step == 1].any()
+    assert torch.equal(sample.reward, sample.paid + more(sample.step + 1, actions, sample.hit))
+
+
+def test_a_reward_for_nearing_the_real_goal_is_refused():
+    with pytest.raises(UsageError, match="seems to depend on the goal"):
+        Sample(partial(Paying, lambda t, action, reached: -0.1 * abs(t - 4), wants=4))
+
+
+def test_a_buffer_from_before_remainders_were_kept_is_relabelled_by_compute_reward_alone():
+    original = Sample(partial(Paying, lambda t, action, reached: -0.125), save_replay=True).trainer
+    state = original.feed.state_dict()
+    del state["buffer"]["outcomes/goal_reward"], state["remainders"]
+    original.feed.load_state_dict(state)
+    relabelled = original.feed._hindsight.relabel(
+        original.feed.buffer, original.feed.buffer.sample((1, 99), np.random.default_rng(0))[0]
+    )
+    assert set(relabelled.rewards.tolist()) == {-1, 0}
 
 
 def test_the_normaliser_of_a_constant_desired_goal_tells_relabelled_goals_apart():
