@@ -16,6 +16,15 @@ from actorlearner.config import secrets
 from actorlearner.errors import UsageError
 
 IMPORT = "<import>"
+# The options that hold keyword arguments, and those that name the code to which they go.
+TAKERS = {
+    "env_kwargs": ("env",),
+    "eval_env_kwargs": ("eval_env",),
+    "wrappers": (),
+    "policy_kwargs": ("policy", "encoder", "encoders"),
+    "algo_kwargs": ("algo",),
+    "optimiser_kwargs": ("optimiser",),
+}
 TRUTH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 

@@ -10,6 +10,7 @@ from actorlearner.errors import UsageError
 from actorlearner.evaluation.matches import Contest, FixedOpponent
 from actorlearner.games.opponents import RANDOM, fixed_opponents, is_saved_policy, name_of
 from actorlearner.games.players import ScriptPlayer
+from actorlearner.launch.opponent_copies import ORIGINAL
 from actorlearner.launch.plan import Plan
 from actorlearner.launch.policies import saved_policies
 from actorlearner.policy.policy import Policy
@@ -27,7 +28,8 @@ def load_opponent(reference: Any, policy_spaces: Mapping[str, Spaces]) -> FixedO
         return FixedOpponent(name_of(reference), reference)
     if not (path := Path(reference).expanduser()).exists():
         raise UsageError(f"there is no opponent at {path}. Give `random`, a run folder, or a function as module:name.")
-    policies = saved_policies(checkpoints.newest(path)[1])
+    checkpoint = checkpoints.newest(path)[1]
+    policies, path = saved_policies(checkpoint), checkpoint.get(ORIGINAL, path)
     for spaces in policy_spaces.values():
         if not any(spaces.plays_like(policy.spaces) for policy in policies.values()):
             raise UsageError(f"the opponent {path} has no policy for {spaces}. It must come from the same game.")

@@ -1,6 +1,7 @@
 """Decides what is to be run: a new run, or the rest of a saved one."""
 
 import logging
+import math
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, fields
@@ -8,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from actorlearner.algorithms import Task, registry
-from actorlearner.config import loading
+from actorlearner.config import keywords, loading, secrets
 from actorlearner.config.schema import Config, PolicyConfig, flag, plain
 from actorlearner.envs.registration import Registration
 from actorlearner.errors import UsageError
+from actorlearner.launch import opponent_copies
 from actorlearner.launch.options import complete
 from actorlearner.launch.request import Request
 from actorlearner.launch.resolve import anchored, resolve
@@ -24,7 +26,7 @@ log = logging.getLogger(__name__)
 _FIXED = {entry.name for entry in fields(PolicyConfig)} | {"algo", "optimiser", "warm_start"}
 _FIXED |= {"tuple_agents", "policy_map", "central_critic"}
 # These are fixed too if the buffer was saved.
-_FIXED_BY_REPLAY = {"replay_size", "max_entities", "max_agents", "hindsight", "hindsight_info"}
+_FIXED_BY_REPLAY = {"replay_size", "max_agents", "hindsight", "hindsight_info"}
 _UNSAVED = ("run_dir", "resume_if_exists")
 
 
@@ -56,7 +58,7 @@ def make_plan(request: Request, stack: ExitStack, local_ranks: int | None = None
     given, start = anchored(request.options), request.resume
     wanted = Path(given["run_dir"]).expanduser() if given.get("run_dir") else None
     if start is None and not (wanted and folder.goes_on(wanted, given.get("resume_if_exists", False))):
-        return Plan(*resolve(given, request.mode, local_ranks), request.mode), None
+        return Plan(*_settled(given, request.mode, local_ranks), request.mode), None
     start = start or wanted
     assert start
     home = folder.home_of(start)
@@ -68,9 +70,9 @@ def make_plan(request: Request, stack: ExitStack, local_ranks: int | None = None
     mode, given = started_by if request.resume else request.mode, given | {"run_dir": str(home)}
     if request.resume is None and not checkpoints.listed(home):
         log.warning(f"the run in {home} ended before its first checkpoint, so it starts again from step 0")
-        return Plan(*resolve(given, mode, local_ranks), mode), held
+        return Plan(*_settled(given, mode, local_ranks), mode), held
     path, checkpoint = checkpoints.newest(start)
-    config, spaces = resolve(_changed(checkpoint, given), mode, local_ranks, resumes=True)
+    config, spaces = _settled(_changed(checkpoint, given), mode, local_ranks, resumes=True)
     # The run goes on with the saved spaces, since its policy and its replay buffer are laid out by them.
     saved = {}
     for name, policy in checkpoint["policies"].items():
@@ -85,6 +87,13 @@ def make_plan(request: Request, stack: ExitStack, local_ranks: int | None = None
     return Plan(config, saved, mode, path.absolute(), checkpoint), held
 
 
+def _settled(
+    given: Mapping[str, Any], mode: str, local_ranks: int | None, resumes: bool = False
+) -> tuple[Config, dict[str, Spaces]]:
+    config, spaces = resolve(given, mode, local_ranks, resumes)
+    return opponent_copies.with_copies(config), spaces
+
+
 def _changed(checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the saved options with the user's changes, each of which is logged or refused."""
     saved = loading.restore(checkpoint["options"])
@@ -94,17 +103,21 @@ def _changed(checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> dict[st
     saved = {name: value for name, value in saved.items() if name in own or not isinstance(value, loading.Unparsed)}
     saved = loading.parse_rest(saved, own)
     saved = {name: value for name, value in saved.items() if not name.startswith("profile")}  # of one start only
+    given = _over_saved(given, saved)
     before = plain(registry.defaults(kind, Task()) | saved)
     changes = {name: value for name, value in plain(given).items() if name not in _UNSAVED and value != before[name]}
     has_buffer = any("buffer" in policy["feed"] for policy in checkpoint["policies"].values())
     fixed = _FIXED | (_FIXED_BY_REPLAY if has_buffer else set())
     fixed |= {name for name, entry in own.items() if entry.metadata.get("fixed")}
+    if has_buffer and changes.get("max_entities", math.inf) < before["max_entities"]:  # more are padded
+        fixed |= {"max_entities"}
     loading.refuse(
         [
             f"{flag(name)} cannot change on resume: the run has {before[name]}, not {changes[name]}. "
             "Drop it, or start a new run."
             for name in sorted(changes.keys() & fixed)
             if not _moved(before[name], changes[name])
+            and secrets.comparable(before[name], name) != secrets.comparable(changes[name], name)
         ]
     )
     options = saved | dict(given)
@@ -114,6 +127,19 @@ def _changed(checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> dict[st
             options["batch_rollouts"] = changes["batch_rollouts"] = rollouts
     for name, value in changes.items():
         log.info(f"{flag(name)} changes from {before[name]} to {value}")
+    return options
+
+
+def _over_saved(given: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the given options with the saved keywords that they do not repeat, and the saved copies of opponents."""
+    options = dict(given)
+    for name in given.keys() & saved.keys() & keywords.TAKERS.keys() - {"wrappers"}:
+        takers = [each for each in keywords.TAKERS[name] if each in given]
+        pairs = [(plain(saved.get(each)), plain(given[each])) for each in takers]
+        if all(old == new or _moved(old, new) for old, new in pairs):  # another env has other keywords
+            options[name] = keywords.updated(saved[name], given[name])
+    if "opponents" in given:
+        options["opponents"] = opponent_copies.kept(given["opponents"], saved.get("opponents", ()))
     return options
 
 

@@ -1,0 +1,87 @@
+"""What a resumed run keeps of its keywords, its replay buffer and its opponents."""
+
+import shutil
+from functools import partial
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+import actorlearner
+from actorlearner.cli import main
+from actorlearner.launch.opponents import load_opponent
+from tests import toys
+from tests.commands import checkpoint, summary, weights
+from tests.games.toy_games import Nim
+from tests.parts import plan_for, rollouts_of, trainer_for
+
+SMALL = {"envs_per_actor": 4, "rollout_length": 8, "hidden": [8], "test_episodes": 0, "threads": 1}
+DQN = SMALL | {"algo": "dqn", "minibatch_size": 8, "updates_per_step": 0.25}
+
+
+class Paying(toys.Toy):
+    def __init__(self, pay=1, length=10):
+        super().__init__(length)
+        self.pay = pay
+
+    def reward(self, action):
+        return float(self.pay)
+
+
+def resume(run, line):
+    assert main(["resume", str(run), *line.split()]) == 0
+    return checkpoint(run)["options"]
+
+
+def test_keywords_that_are_not_repeated_stay_with_their_env(train):
+    run = train(env=Paying, env_kwargs={"pay": 10, "length": 5}, algo="a2c", steps=32, **SMALL).run_dir
+    assert resume(run, "--steps 64 --env-kwargs pay=1")["env_kwargs"] == {"pay": 1, "length": 5}
+    assert resume(run, "--steps 96 --env tests.toys:Toy --env-kwargs length=3")["env_kwargs"] == {"length": 3}
+    assert resume(run, "--steps 128 --env-kwargs {}")["env_kwargs"] == {}
+
+
+def test_a_resume_that_is_shorter_than_the_refilling_of_the_buffer_learns_in_its_second_half(train):
+    run = train(env=Paying, replay_start=256, steps=320, **DQN).run_dir
+    assert summary(run)["gradient_steps"] == 16
+    resume(run, "--steps 480")  # five batches, of which the last two come after the middle
+    assert summary(run)["gradient_steps"] == 16 + 16
+    resume(run, "--steps 1120")  # a long one refills as much as ever
+    assert summary(run)["gradient_steps"] == 32 + (640 - 256) / 4
+
+
+class Crowd(toys.Toy):
+    observation_space = spaces.Sequence(toys.box(2), stack=True)
+
+    def observe(self):
+        return np.full((self.t % 4 + 1, 2), self.t + 1, np.float32)
+
+
+def test_a_saved_buffer_is_padded_when_there_may_be_more_entities(train):
+    options = DQN | {"env": Crowd, "replay_start": 8, "replay_size": 200, "save_replay": True}
+    plans = [plan_for(**options, max_entities=most) for most in (4, 8)]
+    small, large = (trainer_for(plan).feed for plan in plans)
+    small.batch(rollouts_of(plans[0])[0], 0)
+    large.load_state_dict(small.state_dict())
+    (before,), (after,) = (feed.buffer.observations(np.arange(30)).values() for feed in (small, large))
+    assert before.any() and np.array_equal(after, np.pad(before, ((0, 0), (0, 4), (0, 0))))
+
+    run = train(**options, max_entities=4, steps=32).run_dir
+    assert resume(run, "--steps 64 --max-entities 8")["max_entities"] == 8
+    assert summary(run)["gradient_steps"] == (64 - 8) / 4
+    assert main(["resume", str(run), "--max-entities", "6"]) == 2
+
+
+def test_a_run_keeps_the_opponent_that_it_began_with(train, tmp_path):
+    options = SMALL | {"env": Nim, "algo": "a2c", "lr": 0.1, "lr_schedule": "constant"}
+    first = train(**options, steps=64).run_dir
+    began_with = weights(first)
+    again = partial(train, **options, opponents=[first], run_dir=tmp_path / "second", resume_if_exists=True)
+    second = again(steps=64).run_dir
+    resume(first, "--steps 256")
+    assert not all(torch.equal(began_with[name], each) for name, each in weights(first).items())
+    assert f"league/win_rate/{first.name}" in again(steps=2000).league
+    shutil.rmtree(first)
+    (met,) = resume(second, "--steps 2100")["opponents"]
+    held = load_opponent(met, {}).policies["main"].state_dict()
+    assert all(torch.equal(held[name], each) for name, each in began_with.items())
+    assert len(actorlearner.evaluate(second, episodes=2).returns) == 2
