@@ -13,6 +13,7 @@ from actorlearner.acting import Policies
 from actorlearner.collector import ActorIdentity, Collecting
 from actorlearner.config import keywords, loading
 from actorlearner.config.schema import POLICY_REFERENCES, Config
+from actorlearner.envs.loaded import LoadedEnv
 from actorlearner.envs.registration import Registration
 from actorlearner.errors import RunFailed
 from actorlearner.inference.client import CentralPolicies
@@ -58,10 +59,11 @@ class Actor:
 
     def run(self) -> None:
         """Acts for one learner after another, until one has finished."""
+        loaded = LoadedEnv(self.own.get("env"))
         while True:
             try:
                 with closing(Link(self.address, self.key, patient=self.id is not None)) as link:
-                    self._stay(link, link.join(self.give_up, self.id))
+                    self._stay(link, link.join(self.give_up, self.id), loaded)
             except Finished:
                 return
             except Lost as lost:
@@ -69,7 +71,9 @@ class Actor:
                     return
                 log.warning(f"{lost}; joining again")
 
-    def _stay(self, link: Link, welcome: Mapping[str, Any]) -> None:
+    def _stay(self, link: Link, welcome: Mapping[str, Any], loaded: LoadedEnv) -> None:
+        named = welcome.get("env", welcome["options"]["env"])
+        loaded.require_current(named)
         central = welcome["options"].get("inference") == "central"
         if self.allowed is not None:
             _check_imports([welcome["options"], welcome["policies"], welcome["opponents"]], self.allowed)
@@ -92,6 +96,8 @@ class Actor:
             if threading.current_thread() is threading.main_thread():  # or they are not this actor's alone
                 processes.seed_globals(identity.first_seed(config))
             collector = stack.enter_context(closing(open_collector(policies, config, identity, link.beat)))
+            if self.id is None:  # a supervised actor joins only once
+                loaded.note(named)
             link.ready(describe_all(collector.policy_spaces), policies.fingerprint)
             if other := difference(collector.policy_spaces, policies.spaces):
                 log.warning(f"this actor's env has {other}")

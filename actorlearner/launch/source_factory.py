@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from actorlearner import hardware, processes
+from actorlearner import hardware, imports, processes
 from actorlearner.actor import Actor
 from actorlearner.collector import ActorIdentity
 from actorlearner.config.schema import plain
@@ -28,6 +28,7 @@ from actorlearner.launch.local.children import start_actor
 from actorlearner.launch.local.supervisor import Supervisor
 from actorlearner.launch.plan import Plan
 from actorlearner.policy.weights import fixed_weights
+from actorlearner.runs.fingerprints import fingerprints
 from actorlearner.runs.league import League
 from actorlearner.runs.profiles import Profile
 from actorlearner.runs.progress import Progress
@@ -131,6 +132,8 @@ class SourceFactory:
         prefix = f"rank-{rank}-" if rank else ""
         welcome = {
             "options": plain(config.options()),
+            # With a fingerprint where it has no import path, since all lambdas have one name.
+            "env": " #".join([imports.name_of(config.env.env), *fingerprints({"env": config.env.env}).values()]),
             "policies": {
                 name: {"blueprint": policy.blueprint.describe(), "fixed": fixed_weights(policy).snapshot()()}
                 for name, policy in trainers.policies.items()
