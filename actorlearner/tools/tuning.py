@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from actorlearner import hardware, processes
 from actorlearner.algorithms import registry
-from actorlearner.config.schema import Config
+from actorlearner.config.schema import OPTIONS, Config
 from actorlearner.errors import RunFailed, UsageError
 from actorlearner.launch.cluster.ranks import launch
 from actorlearner.launch.local.signals import Signals
@@ -22,11 +22,12 @@ _WARM_UP_SECONDS = 0.4
 _WINDOW_SECONDS = 1.5
 _LEAST_UPDATES = 4
 _ENDING = 2.0  # seconds that a trial is given to stop in
-# A trial does without the options that start so: it must neither end early nor leave anything behind.
-_LEFT_OUT = (
-    *("max_seconds", "stop_at_return", "checkpoint_epoch", "save_replay", "resume_if_exists", "eval_", "test_"),
-    *("launcher", "print_script", "bind", "key", "profile"),
-)
+# A trial does without these options: it must neither end early nor leave anything behind.
+_LEFT_OUT = {
+    *("max_seconds", "stop_at_return", "checkpoint_epoch", "save_replay", "resume_if_exists"),
+    *("launcher", "print_script", "bind", "key"),
+    *(name for name in OPTIONS if name.startswith(("eval_", "test_", "profile"))),
+}
 _TRIAL = {"steps": 10**12, "report_seconds": 0.1, "quiet": True}
 
 
@@ -85,7 +86,7 @@ class Tuner:
         self._pinned = pinned
         self._deadline = deadline
         self._signals = signals
-        self._given = {name: value for name, value in given.items() if not name.startswith(_LEFT_OUT)}
+        self._given = {name: value for name, value in given.items() if name not in _LEFT_OUT}
         self._given |= _TRIAL | ({} if given.get("launcher", "local") == "local" else {"learners": 1})
         config, spaces = resolve(self._given, "train")
         # Each trial decides on double-buffering for itself, unless the user has.

@@ -276,3 +276,9 @@ def test_a_success_rate_and_a_logged_number_are_drawn_and_no_charts_overlap(tmp_
 def test_no_key_that_a_run_writes_itself_counts_as_logged(train):
     run = train(env="CartPole-v1", algo="ppo", steps=256, callbacks=lambda row, run: run.log("my/level", 1)).run_dir
     assert [chart.key for chart in charts.sections(gathered(run))["Logged"]] == ["my/level"]
+
+
+def test_an_own_option_tells_runs_apart_whatever_its_name_starts_with(tmp_path):
+    for seed, size in enumerate([8, 8, 64]):
+        make(tmp_path / str(seed), seed=seed, key_size=size, key=f"{seed}.key", eval_env_kwargs={"level": seed})
+    assert [len(group.runs) for group in gathered(tmp_path)] == [2, 1]

@@ -1,3 +1,4 @@
+import math
 import os
 import signal
 import tomllib
@@ -5,6 +6,11 @@ from functools import partial
 
 import pytest
 
+from actorlearner.algorithms import A2C
+from actorlearner.launch.local.signals import Signals
+from actorlearner.launch.options import complete, gather
+from actorlearner.launch.resolve import resolve
+from actorlearner.tools import tuning
 from actorlearner.tools.tuning import Sizing, climb, neighbours
 from tests.commands import summary
 
@@ -74,3 +80,22 @@ def test_tune_ends_on_time_or_on_a_signal_and_overwrites_nothing(commands, tmp_p
     tune.ends(130)
     assert not list(tmp_path.glob("*.toml"))
     assert "exists" in commands.run(f"{slow} --out .", status=2)
+
+
+class Keyed(A2C):
+    class Options(A2C.Options):
+        key_size: int = 8
+
+
+def first_trial(monkeypatch, **given):
+    """Returns the config that the tuner's first trial would run with."""
+    requests = []
+    monkeypatch.setattr(tuning, "launch", lambda request, signals: requests.append(request))
+    tuner = tuning.Tuner(complete(gather(None, {"env": "tests.toys:Toy"} | given)), (), math.inf, Signals())
+    tuner.speed(tuner.start)
+    return resolve(requests[0].options, "train")[0]
+
+
+def test_a_trial_has_an_algorithms_own_options_whatever_their_names_start_with(monkeypatch):
+    config = first_trial(monkeypatch, algo=Keyed, key_size=64, eval_every=100)
+    assert (config.options()["key_size"], config.evaluation.eval_every) == (64, None)

@@ -9,12 +9,13 @@ import numpy as np
 from actorlearner.config.schema import OPTIONS
 from actorlearner.tools.report.records import POINTS, RunRecord, default_settings
 
-# How the names of settings start that change neither what a run learns nor how fast.
-_INCIDENTAL = (
-    *("seed", "max_seconds", "stop_at_return", "episode_window", "resume_if_exists", "eval_", "test_", "profile"),
-    *("quiet", "report_", "histogram_seconds", "checkpoint_", "keep_checkpoints", "save_replay"),
-    *("bind", "key", "insecure", "sbatch.", "print_script", "actor_timeout", "rank_timeout", "max_restarts"),
-)
+# The options that change neither what a run learns nor how fast.
+_INCIDENTAL = {
+    *("seed", "max_seconds", "stop_at_return", "episode_window", "resume_if_exists"),
+    *("quiet", "histogram_seconds", "keep_checkpoints", "save_replay"),
+    *("bind", "key", "insecure", "sbatch", "print_script", "actor_timeout", "rank_timeout", "max_restarts"),
+    *(name for name in OPTIONS if name.startswith(("eval_", "test_", "profile", "report_", "checkpoint_"))),
+}
 
 
 @dataclass
@@ -35,7 +36,7 @@ def gather(runs: Sequence[RunRecord]) -> list[RunGroup]:
     _add_algorithms_defaults(runs)
     alike = defaultdict(list)
     for run in runs:
-        alike[frozenset(item for item in run.settings.items() if not item[0].startswith(_INCIDENTAL))].append(run)
+        alike[frozenset(item for item in run.settings.items() if _matters(item[0]))].append(run)
     groups = [RunGroup(number, same[0].name, same) for number, same in enumerate(alike.values())]
     distinguishing = _distinguishing(groups)
     for group in groups:
@@ -45,6 +46,10 @@ def gather(runs: Sequence[RunRecord]) -> list[RunGroup]:
             seeds = {run.settings.get("seed") for run in group.runs}
             group.label = f"{', '.join(words)} ({size} {'seeds' if len(seeds) == size else 'runs'})"
     return groups
+
+
+def _matters(setting: str) -> bool:
+    return setting.partition(".")[0] not in _INCIDENTAL
 
 
 def _add_algorithms_defaults(runs: Sequence[RunRecord]) -> None:
@@ -72,7 +77,7 @@ def _distinguishing(groups: Sequence[RunGroup]) -> list[str]:
 
     chosen = ["env", "algo"] if kinds(["env"]) > 1 else ["algo"]
     for name in differing(groups):
-        if not name.startswith(_INCIDENTAL) and kinds([*chosen, name]) > kinds(chosen):
+        if _matters(name) and kinds([*chosen, name]) > kinds(chosen):
             chosen.append(name)
     return chosen
 
