@@ -94,7 +94,8 @@ def cases(algo: str) -> dict[str, dict[str, Any]]:
         "Actors with `--lag 0` or `1`": env() | {"actors": 1, "lag": 1},
         "`--inference central`": env() | {"actors": 1, "inference": "central"},
         "`--learners`": env() | {"learners": 2},
-        "`--rank-data split` or `shared`": env() | {"learners": 2, "actors": 1, "rank_data": "split"},
+        "`--rank-data split`": env() | {"learners": 2, "actors": 1, "rank_data": "split"},
+        "`--rank-data shared`": env() | {"learners": 2, "actors": 1, "rank_data": "shared"},
         "`--cutoff-share`": env() | {"learners": 2, "cutoff_share": 0.5},
     }
     return {row: {"algo": algo, "actors": 0, "envs_per_actor": 2} | options for row, options in found.items()}
