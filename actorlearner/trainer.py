@@ -46,6 +46,7 @@ class Trainer:
         self.precision = hardware.precision(config.compute.precision, device)
         policy.precision = PRECISIONS[self.precision]
         policy.epsilon.zero_()  # a warm start may have brought another algorithm's
+        policy.log_prob_moves_normalisers = False  # they move after each update, by its batch alone
         group.broadcast_in_place([*policy.parameters(), *policy.buffers()])
         self.optimiser = Optimiser(policy.parameters(), config.optimiser, group, config.compute.precision == "fp16")
         self.horizon = Horizon(config, group.all_reduce_sum)
@@ -56,6 +57,8 @@ class Trainer:
         parts.adopt()
         if earlier.options.get("algo") == plain(config.algorithm.algo):
             parts.take_over(earlier.parts)
+        if config.run.warm_start:
+            self.algorithm.after_warm_start()
         self.path = fast.accelerate(self.algorithm, config.compute)
         self.optimisers = [each for each in parts.optimisers.values() if each.parameters and each.rule]
         spec = policy.rollout_spec(
@@ -99,7 +102,8 @@ class Trainer:
         if (shape := tuple(getattr(reward, "shape", ()))) != (wanted := tuple(rollout.reward.shape)):
             raise UsageError(f"rewards must return a tensor of shape [T, B], here {wanted}, not {shape}.")
         reward = torch.as_tensor(reward).float()
-        return replace(rollout, reward=reward if torch.is_tensor(rollout.reward) else reward.cpu().numpy())
+        reward = reward if torch.is_tensor(rollout.reward) else reward.cpu().numpy()
+        return replace(rollout, reward=reward, extras={**rollout.extras, "env_reward": rollout.reward})
 
     @property
     def gradient_steps(self) -> int:
@@ -200,7 +204,7 @@ class Trainers(dict[str, Trainer]):
 
 def _algorithm(config: Config, gamma: float, policy: Policy, optimiser: Optimiser) -> Algorithm:
     kind, extra = registry.find(config.algorithm.algo), config.algorithm.algo_kwargs
-    keywords.require_whole(extra, "algo_kwargs")
+    extra = keywords.for_call(kind, keywords.usable(extra, "algo_kwargs"))
     named = imports.parameters(kind)
     if (unknown := extra.keys() - named.keys()) and not any(each.kind is each.VAR_KEYWORD for each in named.values()):
         raise UsageError(f"{kind.__name__} takes no {', '.join(sorted(unknown))}. See --algo-kwargs.")

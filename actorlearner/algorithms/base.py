@@ -130,6 +130,9 @@ class Algorithm(ABC):
         """Names the setting to change when its updates are the bottleneck, if it has one."""
         return None
 
+    def after_warm_start(self) -> None:  # noqa: B027
+        """Is called once, after the constructor, if the policy comes from --warm-start."""
+
     def after_update(self, rollout: Rollout, metrics: Metrics, progress: float) -> None:  # noqa: B027
         """Is called on every rank after each update, native or not, with the rollouts and what `update` returned."""
 

@@ -10,10 +10,11 @@ from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
 from actorlearner import imports
+from actorlearner.algorithms import optimiser
 from actorlearner.algorithms.auto import AUTO, Choice, preferences
 from actorlearner.algorithms.base import Algorithm
 from actorlearner.algorithms.task import Task
-from actorlearner.config import combinations, loading
+from actorlearner.config import combinations, loading, secrets
 from actorlearner.config.schema import OPTIONS, AlgorithmConfig, Config, flag, option, section
 from actorlearner.errors import UsageError, suggestion
 
@@ -103,7 +104,8 @@ def defaults(kind: type[Algorithm], task: Task, given: Mapping[str, Any] = Mappi
         options["entropy_target"] = None
     if given.get("inference") == "central":
         options["held_noise_steps"] = 0
-    return options | kind.feed.default_options(options | dict(given))
+    options |= kind.feed.default_options(options | dict(given))
+    return options | optimiser.default_options(options | dict(given))
 
 
 def provisional(given: Mapping[str, Any], task: Task | None = None) -> Config:
@@ -132,6 +134,7 @@ def notices(config: Config, usual: Mapping[str, Any]) -> Iterator[str]:
             unread.setdefault(" or ".join(filter(None, [", ".join(names[:-1]), names[-1]])), []).append(flag(name))
     yield from (f"{', '.join(flags)} will have no effect without {names}" for names, flags in unread.items())
     yield from kind.feed.notices(config)
+    yield from optimiser.notices(config.optimiser, usual)
 
 
 def config_for(kind: type[Algorithm], config: Config) -> Any:
@@ -139,5 +142,6 @@ def config_for(kind: type[Algorithm], config: Config) -> Any:
     table = all_options(kind)
     values = {name: loading.default_of(entry) for name, entry in table.items()}
     values |= loading.parse_rest(config.algorithm_options, table) | vars(config.algorithm)
+    values |= {name: secrets.filled(values[name], name) for name in table}
     added = [(name, entry.type, option(None, "")) for name, entry in table.items()]
     return section(make_dataclass("Options", added, bases=(AlgorithmConfig,), frozen=True), values)

@@ -103,6 +103,10 @@ class SAC(Algorithm):
         self.wanted_entropy = config.target_entropy * policy.spaces.actions.continuous
         policy.epsilon.fill_(1.0)  # actions are uniformly random until the first update
 
+    def after_warm_start(self) -> None:
+        """Has the policy fill the buffer, in place of random play."""
+        self.policy.epsilon.zero_()
+
     def declared_loss(self, progress: float) -> SoftActorCriticLoss:
         """Has the native kernels run in place of `take_steps`. To change the maths, subclass it or use --no-fast."""
         config = self.config

@@ -52,6 +52,9 @@ class GameConfig:
     policy_map: tuple[str, ...] = option(
         (), "shared, separate, or PATTERN=NAME for each group. Default: one policy for agents with equal spaces."
     )
+    agent_ids: Literal["auto", "on", "off"] = option(
+        "auto", "Tell a shared policy which agent it plays. auto: not in duels in turn, nor in crowds.", fixed=True
+    )
     max_agents: int | None = option(
         None, "The most agents of one policy that are alive at once in an env; none: all that it lists.", least=1
     )
