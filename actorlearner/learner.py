@@ -14,7 +14,7 @@ def learn(source: Source, trainers: Trainers, group: Group, progress: Progress, 
         batch = batch or source.get(progress.version)
         decision = agree(group, progress.vote(batch), hooks.due())
         if batch and decision.update:
-            for update in trainers.learn_from(batch, progress.share):
+            for update in trainers.learn_from(batch, progress.fraction):
                 hooks.record(update)
             progress.add(decision)
             source.publish_if_due(progress.version, trainers.weights)

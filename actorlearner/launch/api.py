@@ -46,6 +46,7 @@ def train(
 
     Each of `callbacks` is given each row of metrics.jsonl as a dict, and stops the run by returning False.
     One that has a parameter named `run` is also given a `Run`, with which to call the envs, log and save.
+    A run that is resumed without `callbacks` has those again that can be imported.
     On Ctrl-C or another signal to stop, the run is saved, and then the signal takes its usual course.
     """
     each = tuple(callbacks) if isinstance(callbacks, Iterable) else () if callbacks is None else (callbacks,)
@@ -53,7 +54,7 @@ def train(
         raise UsageError(f"callbacks takes a function of one report, or a list of them, not {callbacks!r}.")
     for callback in each:
         _require_arguments(callback)
-    outcome = start(_gathered(source, options), "train", callbacks=each)
+    outcome = start(_gathered(source, options), "train", callbacks=None if callbacks is None else each)
     if number := outcome.summary.get("signal"):
         signal.raise_signal(number)
     return Result(outcome.folder, outcome.summary)
@@ -114,7 +115,7 @@ def start(
     options: dict[str, Any],
     mode: str,
     resume: Path | None = None,
-    callbacks: tuple[Callback, ...] = (),
+    callbacks: tuple[Callback, ...] | None = None,
     pristine: bool = False,
 ) -> Outcome:
     """Runs a job here, or hands it to a cluster. `pristine` says that this process has run no code of the user's."""
@@ -141,10 +142,12 @@ def start(
     if scored or (mode == "train" and (known.get("actors") != 0 or several) and not without_torch):
         processes.preload(PRELOAD, pristine=pristine)  # before this process imports torch
     from actorlearner.launch.cluster.ranks import launched
+    from actorlearner.runs.random_state import keeping_random_state
 
     if not resume and _restarted(options.get("run_dir")):
         options = options | {"resume_if_exists": True}
-    with launched(Request(options, mode, resume, callbacks, known.get("learners"))) as outcome:
+    request = Request(options, mode, resume, callbacks, known.get("learners"))
+    with keeping_random_state(), launched(request) as outcome:
         if outcome.rank == 0 and (resume or options.get("run_dir")):  # or else it would start anew
             slurm.requeue_if_due(outcome.summary.get("signal"))
     return outcome

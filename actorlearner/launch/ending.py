@@ -6,7 +6,7 @@ import threading
 from typing import Any
 
 from actorlearner.algorithms.optimiser import Diverged
-from actorlearner.errors import RunFailed
+from actorlearner.errors import RunFailed, scrubbed
 from actorlearner.runs import checkpoints
 from actorlearner.runs.checkpointing import Checkpointer
 from actorlearner.runs.console import number, standing
@@ -60,7 +60,9 @@ class RunEnding:
         summary = self._progress.summary() | {"updates": updates, "gradient_steps": steps}
         summary |= {"league": self._league.figures()} if self._league else {}
         summary |= {"test": test} if test else {}
-        summary |= {"stop_reason": "error", "error": str(failure) or type(failure).__name__} if failure else {}
+        summary |= (
+            {"stop_reason": "error", "error": scrubbed(str(failure)) or type(failure).__name__} if failure else {}
+        )
         if writer:
             summary |= writer.bottleneck.summary() | {"best_checkpoint": writer.saver.best and writer.saver.best.name}
             writer.note("summary.json", summary)

@@ -15,11 +15,13 @@ from actorlearner.errors import UsageError, suggestion
 from actorlearner.group import Group
 from actorlearner.launch.plan import Plan
 from actorlearner.launch.resolve import resolve
+from actorlearner.launch.warm_start import require_same_keys
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.policy import Policy
 from actorlearner.policy.record import Record
 from actorlearner.rollout import POLICY
 from actorlearner.runs import checkpoints
+from actorlearner.runs.random_state import keeping_random_state
 from actorlearner.spaces import Spaces
 from actorlearner.trainer import Trainer
 
@@ -33,7 +35,7 @@ def saved_policy(
     for key in (objects or {}).keys() - {*POLICY_REFERENCES, "policy_kwargs"}:
         raise UsageError(f"unknown argument {key}.{suggestion(key, POLICY_REFERENCES)}")
     saved = _entry(checkpoint, name)
-    with torch.random.fork_rng(devices=[]):
+    with keeping_random_state():
         policy = Policy(Blueprint.rebuild(saved["blueprint"], objects))
     _load(policy, saved["weights"], "the checkpoint")
     policy.duelling = saved["duelling"]
@@ -69,6 +71,7 @@ def first_policy(plan: Plan, name: str = POLICY) -> Policy:
     return policy
 
 
+@keeping_random_state()
 def untrained_policy(given: Mapping[str, Any]) -> Policy:
     """Returns the policy that a run with these options starts from, as its algorithm sets it up."""
     plan = Plan(*resolve(given, "train"), "train")
@@ -76,9 +79,7 @@ def untrained_policy(given: Mapping[str, Any]) -> Policy:
         raise UsageError(f"make_policy makes one policy, but this game has {', '.join(plan.policy_spaces)}.")
     config = plan.config
     plain_torch = replace(config, compute=replace(config.compute, fast=False, precision="fp32"))
-    with torch.random.fork_rng(devices=[]):
-        first = first_policy(plan, *plan.policy_spaces)
-        policy = Trainer(plain_torch, first, torch.device("cpu"), Group()).policy_copy()
+    policy = Trainer(plain_torch, first_policy(plan, *plan.policy_spaces), torch.device("cpu"), Group()).policy_copy()
     policy.epsilon.zero_()
     policy.record = replace(policy.record, options=plain(config.options()), parts={})
     return policy
@@ -87,6 +88,8 @@ def untrained_policy(given: Mapping[str, Any]) -> Policy:
 def _warm_policy(config: PolicyConfig, spaces: Spaces, run: Path, name: str) -> Policy:
     path, checkpoint = checkpoints.newest(run)
     saved = _entry(checkpoint, name if len(checkpoint["policies"]) > 1 else None)
+    require_same_keys(saved, spaces, path)
+    spaces = spaces.telling_apart(saved["blueprint"]["spaces"].get("agent_ids", ()))
     policy = Policy(Blueprint(config, spaces, saved["blueprint"]["origin"]))
     _load(policy, saved["weights"], f"--warm-start {path}")
     _tell_of_dropout(policy)

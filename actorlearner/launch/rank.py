@@ -9,7 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from actorlearner import fast, hardware, imports
+import numpy as np
+
+from actorlearner import fast, hardware, imports, processes
 from actorlearner.config.schema import Config
 from actorlearner.envs.stalls import InlineGuard
 from actorlearner.group import Group, RankLost
@@ -23,9 +25,9 @@ from actorlearner.launch.request import Callback
 from actorlearner.launch.source_factory import SourceFactory
 from actorlearner.learner import learn
 from actorlearner.policy.frontend import explain
-from actorlearner.runs import folder, profiles
+from actorlearner.runs import checkpoints, folder, profiles
 from actorlearner.runs.bottleneck import Setup
-from actorlearner.runs.callbacks import Callbacks, Run
+from actorlearner.runs.callbacks import Callbacks, Run, restored
 from actorlearner.runs.checkpointing import Checkpointer, Checkpointing
 from actorlearner.runs.evaluations import Evaluation
 from actorlearner.runs.folder import Folder
@@ -44,7 +46,12 @@ log = logging.getLogger(__name__)
 
 
 def run_rank(
-    plan: Plan, group: Group, held: Folder | None, signals: Signals, local_rank: int, callbacks: Sequence[Callback] = ()
+    plan: Plan,
+    group: Group,
+    held: Folder | None,
+    signals: Signals,
+    local_rank: int,
+    callbacks: Sequence[Callback] | None = None,
 ) -> tuple[Path, dict[str, Any]]:
     """Returns the run's folder and its summary. `held` is that folder, if it exists already and this is rank 0."""
     config = plan.config
@@ -56,6 +63,15 @@ def run_rank(
         writer = _open_writer(plan, trainers, held, outer) if group.rank == 0 else None
         path = Path(group.broadcast(writer and os.path.abspath(writer.folder.path)))
         progress = Progress(config.run, plan.checkpoint and plan.checkpoint["run"], lambda: signals.received)
+        if callbacks is None:
+            with group.without_timeout():
+                callbacks = restored(progress.callbacks) if writer else ()
+        else:
+            progress.callbacks = [imports.name_of(each) for each in callbacks]
+        if writer and progress.stop_reason == "seconds":
+            log.info(
+                f"the run has had its {config.run.max_seconds:g} s already. To train further, raise --max-seconds."
+            )
         evaluator = None
         if writer and config.evaluation.wanted:
             evaluator = Evaluator(plan, trainers.policies, writer, lambda: signals.received, progress.episodes)
@@ -143,12 +159,15 @@ def _open_trainers(plan: Plan, group: Group, local_rank: int, stack: ExitStack) 
     group.use_device(device)
     stack.enter_context(hardware.computing(compute.threads))
     stack.enter_context(hardware.kernels(compute, device))
+    # The user's network or algorithm may draw from any global generator.
+    start = plan.checkpoint["run"]["env_steps"] if plan.checkpoint else 0
+    processes.seed_globals(int(np.random.SeedSequence([plan.config.run.seed, group.rank, start]).generate_state(1)[0]))
     with group.without_timeout():
         trainers = Trainers(
             {name: Trainer(plan.config, first_policy(plan, name), device, group) for name in plan.policy_spaces}
         )
-        if plan.checkpoint:
-            trainers.load_state_dict(plan.checkpoint["policies"])
+        if plan.checkpoint and plan.checkpoint_path:
+            trainers.load_state_dict(checkpoints.with_buffer(plan.checkpoint_path, plan.checkpoint)["policies"])
     # Idle threads of torch and BLAS spin, on the kernels' cores.
     if all(fast.is_all_native(trainer.algorithm) for trainer in trainers.values()):
         stack.enter_context(hardware.computing(1))

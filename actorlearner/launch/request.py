@@ -13,7 +13,7 @@ class Request:
     options: Mapping[str, Any]
     mode: str = "train"  # or "learner", which starts no actors
     resume: Path | None = None
-    callbacks: tuple[Callback, ...] = ()
+    callbacks: tuple[Callback, ...] | None = None  # None keeps those of a run that is resumed
     saved_learners: int | None = None  # of the run that is resumed
 
 

@@ -1,5 +1,6 @@
 """Calls the user's callbacks, and gives them the `run` with which they steer it."""
 
+import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from actorlearner.runs.progress import Progress
 from actorlearner.runs.reporting import Reporter
 from actorlearner.runs.writer import RunWriter
 from actorlearner.trainer import Trainers
+
+log = logging.getLogger(__name__)
 
 
 class Run:
@@ -108,6 +111,26 @@ class Callbacks(Hook):
         finally:
             self._reporter.release_row()
         return any(map(_is_false, answers))
+
+
+def restored(names: Sequence[str]) -> list[Callable[..., object]]:
+    """Imports the callbacks that a resumed run had, and warns of each that it must do without."""
+    callbacks = []
+    for name in names:
+        if name.startswith(imports.UNIMPORTABLE):
+            problem = "it was defined on the spot, and has no import path."
+        else:
+            try:
+                callbacks.append(imports.load(name, "callback"))
+                log.info(f"the callback {name} is called as before")
+                continue
+            except UsageError as error:
+                problem = str(error)
+        log.warning(
+            f"the run goes on without its callback {name.removeprefix(imports.UNIMPORTABLE)}: {problem} "
+            "To keep it, call `train` with `callbacks`, the same `run_dir` and `resume_if_exists=True`."
+        )
+    return callbacks
 
 
 def _asks_for_run(callback: Callable[..., object]) -> bool:

@@ -1,17 +1,19 @@
 """Reads and writes checkpoints: `torch.save` archives of tensors and plain data, with a SHA-256 in the comment."""
 
+import errno
 import hashlib
 import logging
 import os
 import re
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 
-from actorlearner.errors import UsageError
+from actorlearner.errors import RunFailed, UsageError
 from actorlearner.runs import files, migrations
 
 log = logging.getLogger(__name__)
@@ -50,12 +52,24 @@ def read(path: Path) -> dict[str, Any]:
     except (PermissionError, FileNotFoundError) as error:
         raise UsageError(f"cannot read {path}: {error.strerror}.") from None
     except Exception as error:  # what a broken archive raises is not documented
+        if _lies_with_the_machine(error):
+            cause = f"{type(error).__name__}: {error}".removesuffix(": ").rstrip(".")
+            raise RunFailed(f"cannot read {path}: {cause}. The file may well be whole, and is left as it is.") from None
         raise Damaged(f"{path} is damaged, or is no checkpoint: {str(error).partition('.')[0][:120]}.") from None
     if version > FORMAT:
         raise UsageError(f"{path} has format {version}, and this version reads up to {FORMAT}. Upgrade actorlearner.")
     if missing := _PARTS - state.keys():
         raise Damaged(f"{path} is damaged, or is no checkpoint: it lacks {', '.join(sorted(missing))}.")
     return state
+
+
+def _lies_with_the_machine(error: BaseException) -> bool:
+    """Says whether memory or the disk has failed. A broken archive gives EINVAL, by seeking to before its start."""
+    if isinstance(error, OSError):
+        return error.errno not in (None, errno.EINVAL)
+    if isinstance(error, MemoryError) or re.search(r"(?i)allocate|bad_alloc|(out of|not enough) memory", str(error)):
+        return True
+    return error.__context__ is not None and isinstance(error.__context__, MemoryError)
 
 
 def listed(folder: Path) -> dict[int, Path]:
@@ -79,6 +93,29 @@ def newest(run: Path) -> tuple[Path, dict[str, Any]]:
     if paths:
         raise UsageError(f"every checkpoint in {run} is damaged. Restore one from a copy, or train in a new folder.")
     raise UsageError(f"{run} has no checkpoint. Name a run folder that has saved one, or start again with `train`.")
+
+
+def to_resume(run: Path) -> tuple[Path, Mapping[str, Any]]:
+    """Reads what `newest` does, with the replay buffer that a resume is to have."""
+    path, state = newest(run)
+    return path, with_buffer(path, state)
+
+
+def with_buffer(path: Path, state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Gives a best checkpoint, which is written without its replay buffer, the newest that its run has saved."""
+    if not state["options"].get("save_replay") or _has_buffer(state):
+        return state
+    for other in reversed(listed(path.parent.parent).values()):
+        with suppress(Damaged):
+            if other.name != path.name and _has_buffer(donor := read(other)):
+                log.info(f"{path.name} has no replay buffer, so that of {other.name} comes back")
+                feeds = {name: {"feed": each["feed"]} for name, each in donor["policies"].items()}
+                return {**state, "policies": {name: each | feeds[name] for name, each in state["policies"].items()}}
+    return state
+
+
+def _has_buffer(state: Mapping[str, Any]) -> bool:
+    return any("buffer" in policy.get("feed", ()) for policy in state["policies"].values())
 
 
 def chosen(run: Path, best: bool) -> tuple[Path, dict[str, Any]]:

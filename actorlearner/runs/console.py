@@ -10,6 +10,8 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from actorlearner.errors import scrubbed
+
 log = logging.getLogger("actorlearner")
 
 
@@ -19,7 +21,7 @@ class _Printer(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
         stream = sys.stderr if warning else sys.stdout
-        text = "warning: " * warning + self.prefix + record.getMessage()
+        text = "warning: " * warning + self.prefix + scrubbed(record.getMessage())
         encoding = stream.encoding or "utf-8"
         try:
             print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
@@ -90,7 +92,8 @@ class Display:
             f"lag {lag}  actors {figures['actors']:.0f}"
         )
         if self._live:
-            self._live.update(self._task, completed=done, description=f"{line}\n{bottleneck}".strip())
+            by_time = self._steps * figures["seconds"] / self._max_seconds if self._max_seconds else 0
+            self._live.update(self._task, completed=max(done, by_time), description=f"{line}\n{bottleneck}".strip())
         else:
             self._write(f"{line}  {bottleneck}".strip())
 

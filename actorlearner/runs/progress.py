@@ -1,5 +1,6 @@
 """Counts a run's steps, episodes and rollouts, and decides with the other ranks when to update and when to stop."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -15,6 +16,8 @@ from actorlearner.rollout import Rollouts, join_episodes
 from actorlearner.runs.episodes import Episodes
 
 _LEAST_WAIT = 30.0  # for a first rollout, before --max-seconds ends a run that has not begun
+# The part of --max-seconds that schedules ignore, so that a limit which is never near leaves a run reproducible.
+_GRACE = 0.02
 
 
 @dataclass
@@ -23,6 +26,7 @@ class Vote:
 
     signal: int
     out_of_time: bool
+    seconds: float
     steps: int | None = None  # of its batch, if it has one
     lag: int = 0
     episodes: dict[str, np.ndarray] = field(default_factory=dict)
@@ -55,20 +59,24 @@ class Progress:
         self.episodes = Episodes(config.episode_window, saved.get("episodes"))
         self.max_lag: int = saved.get("max_policy_lag", 0)
         self.env_calls: tuple[EnvCall, ...] = tuple(call | {"restored": True} for call in saved.get("env_calls", ()))
-        self.stop_reason = self._goal_reached()
+        self.callbacks: list[str] = list(saved.get("callbacks", ()))  # their import paths, for a resume
         self.signal = 0
         self.clock = Clock(saved.get("seconds", 0.0))
+        self._agreed_seconds = self.clock.seconds  # by rank 0's clock, at the last update
+        self.stop_reason = self._goal_reached() or ("seconds" if self.clock.has_passed(config.max_seconds) else None)
         self.rollouts = RolloutCounts(saved.get("counts", {}), self.version)
         self._received_signal = signal
 
     @property
-    def share(self) -> float:
-        return min(1.0, self.env_steps / self.config.steps)
+    def fraction(self) -> float:
+        """Returns how near the run is to --steps or --max-seconds, whichever is nearer. All ranks have the same."""
+        by_time = (self._agreed_seconds / (self.config.max_seconds or math.inf) - _GRACE) / (1 - _GRACE)
+        return min(1.0, max(self.env_steps / self.config.steps, by_time))
 
     def vote(self, batch: Rollouts | None) -> Vote:
         if batch:
             self.clock.start(ago=batch.env_seconds + batch.inference_seconds)
-        vote = Vote(self._received_signal(), self.clock.has_passed(self.config.max_seconds))
+        vote = Vote(self._received_signal(), self.clock.has_passed(self.config.max_seconds), self.clock.seconds)
         if batch:
             vote.steps = batch.steps
             vote.lag = self.version - batch.version
@@ -81,6 +89,7 @@ class Progress:
         self.env_steps += sum(vote.steps or 0 for vote in decision.votes)
         self.episodes.add(join_episodes([vote.episodes for vote in decision.votes]))
         self.version += 1
+        self._agreed_seconds = decision.votes[0].seconds
 
     def goes_on(self, decision: Decision) -> bool:
         """Stops the run if a round has given a reason to, and says whether it goes on."""
@@ -108,6 +117,7 @@ class Progress:
             "counts": dict(self.rollouts.total()),
             "episodes": self.episodes.state(),
             "env_calls": list(self.env_calls),
+            "callbacks": self.callbacks,
         }
 
     def summary(self) -> dict[str, Any]:

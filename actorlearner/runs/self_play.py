@@ -38,10 +38,10 @@ class LeagueKeeper(Hook):
         self._state = state
         self._writer = None if config.evaluation.eval_every else writer  # or else evaluations choose the best
         self._self_play = config.game.self_play
-        self._every = config.game.league_every or max(1, config.run.steps // _ENTRIES)
+        self._every = config.game.league_every
         self._results: list[MatchResult] = []
         self._version = progress.version
-        self._env_steps = progress.env_steps
+        self._span = self._present_span()
         if self._self_play and not league.past:
             self._add_past_self()
 
@@ -53,8 +53,8 @@ class LeagueKeeper(Hook):
             return
         self._version = self._progress.version
         self._share_results()
-        if self._progress.env_steps // self._every > self._env_steps // self._every:
-            self._env_steps = self._progress.env_steps
+        if (span := self._present_span()) > self._span:
+            self._span = span
             if self._self_play:
                 self._add_past_self()
             if sum(map(len, self._league.tests.values())) >= _LEAST_TESTS:
@@ -64,6 +64,10 @@ class LeagueKeeper(Hook):
         self._share_results()
         if self._progress.env_steps:
             self._keep_if_best()
+
+    def _present_span(self) -> int:
+        """Counts the spans of the run so far. Each new one begins with a past self."""
+        return self._progress.env_steps // self._every if self._every else int(self._progress.fraction * _ENTRIES)
 
     def _share_results(self) -> None:
         self._league.record([result for rank in self._trainers.group.gather(self._results) for result in rank])

@@ -2,15 +2,10 @@
 
 import logging
 import os
-import random
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-import torch
 
 from actorlearner.config import loading
 from actorlearner.config.schema import OPTIONS, plain
@@ -22,6 +17,7 @@ from actorlearner.launch.resolve import anchored
 from actorlearner.policy.policy import Policy
 from actorlearner.rollout import POLICY
 from actorlearner.runs import checkpoints
+from actorlearner.runs.random_state import keeping_random_state
 from actorlearner.tools.evaluate import score_policies
 
 log = logging.getLogger(__name__)
@@ -31,6 +27,7 @@ _KEYWORDS = {"episodes": "eval_episodes", "envs": "eval_envs", "max_episode_step
 _KEYWORDS |= {name: name for name in ("env", "env_kwargs", "env_backend", "wrappers", "sticky_actions", "seed")}
 
 
+@keeping_random_state()
 def evaluate(
     run_or_policy: RunOrPolicy,
     /,
@@ -58,10 +55,10 @@ def evaluate(
         policies = {POLICY: _copy_of(run_or_policy, best)}
         given["policy_map"] = ()  # in a game, it plays every agent that it can
     given |= _env_options(next(iter(policies.values())).record.options, given) | {"eval_stochastic": not deterministic}
-    with _keeping_random_state():
-        return score_policies(policies, given, against=against)
+    return score_policies(policies, given, against=against)
 
 
+@keeping_random_state()
 def export(
     run_or_policy: RunOrPolicy, path: str | os.PathLike[str], /, *, name: str | None = None, best: bool = False
 ) -> Path:
@@ -98,15 +95,3 @@ def _env_options(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str
     if (env := given["env"] or run.get("eval_env") or run.get("env")) is None:
         raise UsageError("this policy comes from no run, so evaluate needs an env.")
     return {"env": env, "env_kwargs": kwargs_by_env.get(plain(env), {}) | given.get("env_kwargs", {})}
-
-
-@contextmanager
-def _keeping_random_state() -> Iterator[None]:
-    """Undoes the seeding of the global generators, which the caller or a run's inline envs may draw from."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
