@@ -41,6 +41,8 @@ class Event(NamedTuple):
 class Game(ABC):
     """Steps one env. Its episode is over when no event asks for a move."""
 
+    takes_turns = False  # whether an agent may have to wait while others move
+
     def __init__(self, env: Any) -> None:
         self.env = env
         self.with_state = False
@@ -161,6 +163,8 @@ class ParallelGame(Game):
 
 class TurnGame(Game):
     """Adapts an `AECEnv`, in which one agent moves at a time, in any order."""
+
+    takes_turns = True
 
     def reset(self, seed: int | None) -> list[Event]:
         self.env.reset(seed=seed)

@@ -1,16 +1,20 @@
 """Decides which policy plays which agent, and which agents are on one side."""
 
+import logging
 import re
 from collections.abc import Hashable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import cache
 
 from actorlearner.config.schema import GameConfig
 from actorlearner.errors import UsageError
-from actorlearner.games.adapters import Game, TurnGame
+from actorlearner.games.adapters import Game
 from actorlearner.rollout import POLICY
-from actorlearner.spaces import Role, Spaces
+from actorlearner.spaces import Role, Spaces, listed
 from actorlearner.spaces.observations import MASK
 
+log = logging.getLogger(__name__)
+_MOST_TOLD_APART = 64  # agents of one policy, by default: their inputs grow with the square of their number
 _MOST_REMEMBERED = 10_000  # agents, in an env that keeps making up new names
 
 
@@ -32,13 +36,27 @@ def policies_for(game: Game, config: GameConfig, max_entities: int) -> dict[str,
                     f"{own[agent]}. Give them a policy each, or drop --policy-map."
                 )
         # An agent that is unborn, or waits for its turn, has had no chance to show a mask.
-        unseen = isinstance(game, TurnGame) or not set(agents) & set(game.env.agents)
+        unseen = game.takes_turns or not set(agents) & set(game.env.agents)
         has_mask = first.actions.sizes and (masked.intersection(agents) or (masked and unseen))
         seats = config.max_agents or (max(8, 2 * len(agents)) if game.is_open_ended else len(agents))
-        role = Role(tuple(map(str, agents)), seats if game.is_open_ended else min(seats, len(agents)), state)
+        seats = seats if game.is_open_ended else min(seats, len(agents))
+        names = tuple(map(str, agents))
+        role = Role(names, seats, state, names if _are_told_apart(names, game, config) else ())
         mask = "info" if has_mask else None
         found[name] = Spaces(first.observation_space, first.action_space, mask, 1, max_entities, role)  # type: ignore[arg-type]
     return found
+
+
+def _are_told_apart(agents: Sequence[str], game: Game, config: GameConfig) -> bool:
+    """Says whether the policy of these agents gets an input that says which of them moves.
+
+    Rivals who move in turn, as in board and card games, see the game from their own seats and should play it alike.
+    An env that does not list its agents makes their names up.
+    """
+    if config.agent_ids != "auto":
+        return config.agent_ids == "on" and len(agents) > 1
+    are_rivals_in_turn = config.has_opponents and game.takes_turns and len(sides_of(agents)) == len(agents)
+    return 1 < len(agents) <= _MOST_TOLD_APART and not (are_rivals_in_turn or game.is_open_ended)
 
 
 class Lineup:
@@ -55,6 +73,8 @@ class Lineup:
             if len(self._found) > _MOST_REMEMBERED:
                 self._found.clear()
             self._found[agent] = self._find(str(agent), _spaces_of(game, agent))
+            if (known := self._spaces[self._found[agent]].agent_ids) and str(agent) not in known:
+                _warn_of_new_agents(known)
         return self._found[agent]
 
     def require_all(self, game: Game) -> None:
@@ -85,6 +105,11 @@ def sides_of(agents: Sequence[Hashable]) -> list[str]:
 
 def side_of(agent: Hashable, sides: Sequence[str]) -> str:
     return stem if (stem := _stem(agent)) in sides else str(agent)
+
+
+@cache
+def _warn_of_new_agents(known: tuple[str, ...]) -> None:
+    log.warning(f"the game has new agents for the policy that tells {listed(known)} apart. They act as the average one")
 
 
 def _stem(agent: Hashable) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from heapq import heappop, heappush
 from typing import Any
 
@@ -13,7 +14,7 @@ from actorlearner.envs.adapters.step_arrays import Columns, split_rows
 from actorlearner.envs.masks import stored_leaves
 from actorlearner.errors import EnvFault, UsageError
 from actorlearner.games.adapters import Event
-from actorlearner.spaces import STATE, Spaces
+from actorlearner.spaces import AGENT, STATE, Spaces
 from actorlearner.spaces.observations import MASK
 
 
@@ -67,7 +68,7 @@ class ScriptPlayer(Player):
 
 
 class ObservationRows:
-    """Gathers events' observations, masks and states as checked arrays."""
+    """Gathers events' observations, masks, states and agents as checked arrays."""
 
     def __init__(self, spaces: Spaces, size: int) -> None:
         def allocate(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -80,6 +81,8 @@ class ObservationRows:
         self._arrays = self._own.arrays | self._state.arrays
         if spaces.mask == "info":
             self._arrays[MASK] = allocate((spaces.actions.logits,), bool)
+        self._arrays |= {leaf.key: allocate(leaf.shape, leaf.dtype) for leaf in spaces.agent_leaves}
+        self._id_of = lru_cache(1024)(spaces.role.id_of) if spaces.role and spaces.agent_ids else None
         self.agents: list[Agent] = []
 
     def add(self, agent: Agent, event: Event) -> None:
@@ -94,6 +97,8 @@ class ObservationRows:
                 raise EnvFault(f"its info has an {MASK}, but had none after reset. Give it from the start.")
         except EnvFault as error:
             raise agent.fault(error) from None
+        if self._id_of:
+            self._arrays[AGENT][row] = self._id_of(agent.name)
         self.agents.append(agent)
 
     def take(self, final: bool = False) -> tuple[list[Agent], Arrays]:

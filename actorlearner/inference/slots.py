@@ -35,7 +35,7 @@ class ServedSlots:
         self._generator = torch.Generator(policy.device).manual_seed(seed)
         self._state = torch.zeros(0, policy.state_size, device=policy.device)
         self._features: dict[tuple[Policy, int], dict[Any, Any]] = {}
-        raw = [*policy.spaces.leaves, *policy.spaces.mask_leaves]
+        raw = [*policy.spaces.leaves, *policy.spaces.mask_leaves, *policy.spaces.agent_leaves]
         self.inputs = {"prepare": raw, "prepare_final": raw, "act": [*spec.leaves], "state": []}
         blank = {leaf.key: np.zeros((1, *leaf.shape), leaf.dtype) for leaf in raw}
         self._stacks = [stack[:0] for stack in policy.frontend.prepare(blank, (), np.ones(1, bool))[1]]

@@ -17,6 +17,7 @@ from actorlearner.policy import encoders
 from actorlearner.policy.cores import Core
 from actorlearner.policy.custom import CustomModule
 from actorlearner.policy.encoders import ENCODER_NAMES
+from actorlearner.spaces import AGENT
 from actorlearner.spaces.observations import Leaf, SequenceLeaf
 
 # A network returns its outputs [outputs, N], values [N], next state [B, S], and the features [N, F] of its outputs.
@@ -137,7 +138,10 @@ class Network(nn.Module):
 
 
 class CustomNetwork(nn.Module):
-    """Stands for a network of the user's own, which shows no features."""
+    """Stands for a network of the user's own, which shows no features.
+
+    The user's module takes the observation alone, so agents that share it differ by an offset of its results.
+    """
 
     state_size = 0
     features = 0
@@ -149,6 +153,10 @@ class CustomNetwork(nn.Module):
                 f"a network given by --policy could act on {hidden[0]}, which is for the critic only. "
                 "Give your module as --encoder: the actor and the critic then get one each."
             )
+        self.agent_offsets = None
+        if leaves[-1].key == AGENT:
+            *leaves, agent = leaves
+            self.agent_offsets = nn.Parameter(0.1 * torch.randn(*agent.shape, outputs + 1))
         self.own = CustomModule(config.policy, "policy", leaves, not leaves[0].path, outputs, **config.policy_kwargs)
         result = self.own.try_out()
         shapes = [tuple(getattr(part, "shape", ())) for part in (result if isinstance(result, tuple) else [result])]
@@ -160,12 +168,17 @@ class CustomNetwork(nn.Module):
 
     def forward(self, inputs: Mapping[str, Tensor], state: Tensor, resets: Tensor | None) -> NetworkOutput:
         outputs, values = self.own(inputs)
-        return outputs.float().T, values.float().flatten(), state, None
+        outputs, values = outputs.float().T, values.float().flatten()
+        if self.agent_offsets is not None:
+            with _full_precision(outputs):
+                offsets = (inputs[AGENT] @ self.agent_offsets).T
+            outputs, values = outputs + offsets[:-1], values + offsets[-1]
+        return outputs, values, state, None
 
 
 def _branches(leaves: list[Leaf], config: PolicyConfig) -> list[Branch]:
     """Makes a branch for each image, each sequence and each key in --encoders, and one that all other leaves share."""
-    keys = [leaf.key for leaf in leaves]
+    keys = [leaf.key for leaf in leaves if leaf.key != AGENT]
     for key in config.encoders.keys() - keys:
         raise UsageError(f"--encoders names {key!r}, but the observation has {', '.join(keys)}.{suggestion(key, keys)}")
     for choice in (config.encoder, *config.encoders.values()):
@@ -183,6 +196,8 @@ def _branches(leaves: list[Leaf], config: PolicyConfig) -> list[Branch]:
         choice = config.encoders.get(leaf.key, config.encoder if leaf.axes and not own else None)
         if choice == "auto" or (choice is None and isinstance(leaf, SequenceLeaf) and not own):
             choice = "nature" if leaf.is_screen else "grid" if leaf.axes else "mlp"
+        if own and leaf.key == AGENT:  # the user's encoder takes the observation alone
+            choice = "mlp"
         if choice is None:
             rest.append(leaf)
         else:

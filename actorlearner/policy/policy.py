@@ -21,10 +21,12 @@ from actorlearner.policy.frozen import EarlierRunEncoder, PretrainedEncoder
 from actorlearner.policy.heads import EpsilonGreedy, bounded
 from actorlearner.policy.inputs import input_for
 from actorlearner.policy.network import CustomNetwork, Network, Tower
+from actorlearner.policy.omissions import Omissions
 from actorlearner.policy.outputs import Output, Outputs, ScoredOutputs
 from actorlearner.policy.reading import Given, read_actions, read_observations
 from actorlearner.policy.record import Record
 from actorlearner.rollout import Rollout, RolloutSpec
+from actorlearner.spaces import AGENT
 from actorlearner.spaces.actions import one_of
 from actorlearner.spaces.conversion import as_array
 from actorlearner.spaces.observations import MASK, Leaf
@@ -48,7 +50,7 @@ class Policy(nn.Module):
         self.observation_space = self.spaces.observation_space
         self.action_space = self.spaces.action_space
         self.frontend = frontend_of(blueprint)
-        self.leaves = self.frontend.leaves
+        self.leaves = sorted(self.frontend.leaves + self.spaces.agent_leaves, key=lambda leaf: leaf.critic_only)
         self.input_of = {leaf.key: input_for(leaf, config.normalise_observations) for leaf in self.leaves}
         self.inputs = nn.ModuleList(self.input_of.values())
         head = head_for(config.distribution, self.spaces, config.log_std_init)
@@ -63,6 +65,7 @@ class Policy(nn.Module):
         self.samples = False  # whether its run found that sampling plays clearly better than the likeliest action
         self.log_prob_moves_normalisers = True  # as cloning needs; a trainer moves them itself
         self.record = Record()
+        self._omissions = Omissions()
         self._running_statistics = modes.layers_with_statistics(self)
 
     @property
@@ -78,7 +81,8 @@ class Policy(nn.Module):
 
     def describe(self) -> dict[str, Any]:
         """Returns the policy as a checkpoint holds it."""
-        return {"blueprint": self.blueprint.describe(), "weights": dict(self.state_dict()), "duelling": self.duelling}
+        traits = {"duelling": self.duelling, "samples": self.samples}
+        return {"blueprint": self.blueprint.describe(), "weights": dict(self.state_dict()), **traits}
 
     def rollout_spec(self, length: int, envs: int) -> RolloutSpec:
         width = envs * self.spaces.seats
@@ -179,24 +183,35 @@ class Policy(nn.Module):
         episode_start: Any = None,
         deterministic: bool | None = None,
         action_masks: Any = None,
+        agent: Any = None,
     ) -> tuple[Any, State | None]:
         """Returns actions that are ready for `env.step`, for one raw observation or a batch, and the next state.
 
         `episode_start` says where to clear the state. `action_masks` is for masks that are not in the observation.
         Unless `deterministic` is given, it takes the likeliest action, or draws one if the policy `samples`.
+        `agent` names who moves, or lists who does in each row. Only a policy that tells agents apart reads it.
         """
         if deterministic is None:
             deterministic = not self.samples
-        given = read_observations(self.spaces, obs, action_masks, "predict")
-        (outputs, _, after), mask, history = self._step(given, state, episode_start)
+        given = read_observations(self.spaces, obs, action_masks, agent, "predict")
+        (outputs, _, after), mask, history = self._step(given, state, episode_start, for_any_agent=agent is None)
         outputs = bounded(outputs)
         drawn = self.head.mode(outputs, mask) if deterministic else self.head.sample(outputs, mask, self.epsilon)
         actions = self.spaces.actions.for_env({name: tensor.cpu().numpy() for name, tensor in drawn.items()})
-        state = (after.cpu().numpy(), *history) if self.state_size or history else None
-        return actions if given.batched else one_of(actions, 0), state
+        next_state = (after.cpu().numpy(), *history) if self.state_size or history else None
+        if next_state:
+            self._omissions.note_state(next_state[0], state is not None or bool(given.flags(episode_start).all()))
+        return actions if given.batched else one_of(actions, 0), next_state
 
     @torch.no_grad()
-    def value(self, obs: Any, state: State | None = None, episode_start: Any = None, action_masks: Any = None) -> Any:
+    def value(
+        self,
+        obs: Any,
+        state: State | None = None,
+        episode_start: Any = None,
+        action_masks: Any = None,
+        agent: Any = None,
+    ) -> Any:
         """Returns the discounted return that the critic expects, in the env's reward units: a float, or [N].
 
         The arguments are those of `predict`. For DQN it is the value of the best legal action.
@@ -209,7 +224,7 @@ class Policy(nn.Module):
             raise UsageError("with --critic-only, the state from predict lacks the critic's memory. Pass no state.")
         head: Any = self.head
         chooses = isinstance(head, EpsilonGreedy)
-        given = read_observations(self.spaces, obs, action_masks, "value", for_critic=True, needs_mask=chooses)
+        given = read_observations(self.spaces, obs, action_masks, agent, "value", for_critic=True, needs_mask=chooses)
         (outputs, values, _), mask, _ = self._step(given, state, episode_start)
         if chooses:
             values = head.best_values(outputs, values if self.duelling else None, mask)
@@ -218,7 +233,12 @@ class Policy(nn.Module):
 
     @torch.no_grad()
     def action_probabilities(
-        self, obs: Any, state: State | None = None, episode_start: Any = None, action_masks: Any = None
+        self,
+        obs: Any,
+        state: State | None = None,
+        episode_start: Any = None,
+        action_masks: Any = None,
+        agent: Any = None,
     ) -> np.ndarray:
         """Returns the chance of each discrete action when sampling, [actions] or [N, actions]; 0 for a masked one.
 
@@ -226,18 +246,20 @@ class Policy(nn.Module):
         """
         if not self.spaces.actions.sizes:
             raise UsageError("action_probabilities needs discrete actions. For a density, use log_prob.")
-        given = read_observations(self.spaces, obs, action_masks, "action_probabilities")
-        (outputs, _, _), mask, _ = self._step(given, state, episode_start)
+        given = read_observations(self.spaces, obs, action_masks, agent, "action_probabilities")
+        (outputs, _, _), mask, _ = self._step(given, state, episode_start, for_any_agent=agent is None)
         probabilities = self.head.probabilities(bounded(outputs), mask, self.epsilon).cpu().numpy()
         return probabilities if given.batched else probabilities[0]
 
-    def log_prob(self, obs: Any, actions: Any, episode_start: Any = None, action_masks: Any = None) -> Tensor:
+    def log_prob(
+        self, obs: Any, actions: Any, episode_start: Any = None, action_masks: Any = None, agent: Any = None
+    ) -> Tensor:
         """Returns the log-probability of actions as the env takes them, [] or [N], with gradients.
 
         For a policy with memory the rows are consecutive steps, and `episode_start` [N] marks where episodes begin.
-        A backward pass also moves the normalisers towards `obs`, so that cloning learns them as training does.
+        Outside a run, a backward pass also moves the normalisers towards `obs`, so that cloning learns them too.
         """
-        given = read_observations(self.spaces, obs, action_masks, "log_prob")
+        given = read_observations(self.spaces, obs, action_masks, agent, "log_prob")
         taken = self._tensors(read_actions(self.spaces, actions, given))
         prepared, resets = self._in_order(given, episode_start)
         tensors = self._tensors(prepared)
@@ -252,15 +274,28 @@ class Policy(nn.Module):
             log_prob.register_hook(observe)
         return log_prob if given.batched else log_prob[0]
 
-    def _step(self, given: Given, state: State | None, episode_start: Any) -> tuple[Output, Tensor | None, History]:
-        """Takes one step of each of several envs. Returns the output, the mask and the frame stacks."""
+    def _step(
+        self, given: Given, state: State | None, episode_start: Any, for_any_agent: bool = False
+    ) -> tuple[Output, Tensor | None, History]:
+        """Takes one step of each of several envs. Returns the output, the mask and the frame stacks.
+
+        With `for_any_agent`, the actions must suit each of the agents that the policy tells apart.
+        """
         if state is not None and len(state[0]) != given.count:
             raise UsageError(f"the state is for {len(state[0])} envs, but there are {given.count} observations.")
         fresh = given.flags(episode_start)
         prepared, history = self.frontend.prepare(given.leaves, tuple(state[1:]) if state else (), fresh)
         core = np.where(fresh[:, None], 0, state[0]) if state else np.zeros((given.count, self.state_size))
+        if np.isnan(core).any():
+            raise UsageError("the state holds NaN. Pass the one that predict returned, or None at an episode's start.")
         tensors = self._tensors(prepared)
-        return self(tensors, torch.tensor(core, dtype=torch.float32, device=self.device)), tensors.get(MASK), history
+        memory = torch.tensor(core, dtype=torch.float32, device=self.device)
+        if for_any_agent and (agents := self.spaces.agent_ids):
+            each = {key: tensor.repeat_interleave(len(agents), 0) for key, tensor in tensors.items()}
+            each[AGENT] = torch.eye(len(agents), device=self.device).repeat(given.count, 1)
+            outputs = bounded(self(each, memory.repeat_interleave(len(agents), 0)).outputs)
+            self._omissions.note_no_agent(agents, self.head, outputs, each.get(MASK))
+        return self(tensors, memory), tensors.get(MASK), history
 
     def _in_order(self, given: Given, episode_start: Any) -> tuple[dict[str, np.ndarray], Tensor | None]:
         """Prepares observations as consecutive steps of one env. Returns them, and the core's resets."""

@@ -1,19 +1,19 @@
 """Reads the observations and actions that a user gives to a policy, one or a batch."""
 
-import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from actorlearner.errors import EnvFault, UsageError
-from actorlearner.spaces import Spaces
-from actorlearner.spaces.observations import MASK, Leaf
+from actorlearner.errors import EnvFault, UsageError, suggestion
+from actorlearner.spaces import AGENT, MASK_PLACES, Role, Spaces, listed
+from actorlearner.spaces.masks import mask_leaf
+from actorlearner.spaces.observations import MASK, Leaf, SequenceLeaf
 
 
 @dataclass
 class Given:
-    """Holds a user's observations as a batch of leaves, with any mask."""
+    """Holds a user's observations as a batch of leaves, with any mask and any input for the agent."""
 
     leaves: dict[str, np.ndarray]
     batched: bool
@@ -31,7 +31,7 @@ class Given:
 
 
 def read_observations(
-    spaces: Spaces, obs: Any, masks: Any, caller: str, for_critic: bool = False, needs_mask: bool = True
+    spaces: Spaces, obs: Any, masks: Any, agent: Any, caller: str, for_critic: bool = False, needs_mask: bool = True
 ) -> Given:
     """Checks observations against the spaces. Keys that only the critic sees are left out, unless `for_critic`."""
     leaves = spaces.leaves if for_critic else spaces.actor_leaves
@@ -41,19 +41,28 @@ def read_observations(
         if masks is None and spaces.mask == "observation" and needs_mask:
             if MASK not in obs:
                 raise EnvFault(f"observation[{MASK!r}] is missing, but its space has it.")
-            masks = obs[MASK]
+            masks = mask_leaf(spaces).check(obs[MASK], batch)
         if masks is not None:
             raw[MASK] = np.atleast_2d(spaces.actions.flat_mask(masks, batch))
             if spaces.actions.nothing_legal(raw[MASK]).any():
                 raise EnvFault("the action mask allows nothing.")
-        elif spaces.mask and needs_mask:
-            warnings.warn(f"this policy was trained with action masks: pass `action_masks` to {caller}.", stacklevel=4)
+    except UsageError as error:
+        raise UsageError(f"{caller}: {error}") from None
     except (EnvFault, ValueError) as error:
         advice = "It takes observations as the env gives them, without the info."
         if leaves[0].path and isinstance(obs, list):
             advice = "A batch of nested observations is one such observation, with a batch at each key."
         raise UsageError(f"{caller}: {error} {advice}") from None
-    return Given(raw, bool(batch))
+    if spaces.mask and needs_mask and MASK not in raw:
+        place = MASK_PLACES[spaces.mask]
+        raise UsageError(
+            f"{caller}: this policy has only ever chosen among legal actions, so it needs the action mask. "
+            f"The env keeps that in {place}: pass action_masks={place}."
+        )
+    given = Given(raw, bool(batch))
+    if spaces.role and spaces.agent_ids:
+        raw[AGENT] = _agent_rows(spaces.role, agent, given.count, caller)
+    return given
 
 
 def read_actions(spaces: Spaces, actions: Any, given: Given) -> dict[str, np.ndarray]:
@@ -69,8 +78,29 @@ def read_actions(spaces: Spaces, actions: Any, given: Given) -> dict[str, np.nda
     return taken
 
 
+def _agent_rows(role: Role, agent: Any, count: int, caller: str) -> np.ndarray:
+    """Returns the input of one agent, or of one for each observation, [N, agents]. None is the average agent."""
+    several = isinstance(agent, list | tuple | np.ndarray) and str(agent) not in role.agent_ids
+    names = list(agent) if several else [agent] * count
+    if len(names) != count:
+        raise UsageError(f"{caller}: agent has {len(names)} names, but there are {count} observations.")
+    for name in names if agent is not None else ():
+        if str(name) not in role.agent_ids:
+            hint = suggestion(str(name), role.agent_ids)
+            raise UsageError(f"{caller}: this policy plays {listed(role.agent_ids)}, and no agent {name!r}.{hint}")
+    return np.stack([role.id_of(name) for name in names])
+
+
 def _checked(leaf: Leaf, obs: Any, batch: tuple[int, ...]) -> np.ndarray:
-    array = leaf.check(leaf.pick(obs), batch).astype(leaf.dtype).reshape(-1, *leaf.shape)
+    value = leaf.pick(obs)
+    if isinstance(leaf, SequenceLeaf):  # the network pools entities, so it takes more than training had room for
+        most = max((len(leaf._columns(each)[0]) for each in (value if batch else [value])), default=0)
+        leaf = replace(leaf, shape=(max(most, leaf.shape[0]), *leaf.shape[1:]))
+    array = leaf.check(value, batch).astype(leaf.dtype).reshape(-1, *leaf.shape)
     if leaf.outside(array).any():
         raise EnvFault(f"{leaf.name} lies outside its space.")
+    if array.dtype.kind == "f" and (faulty := leaf.faulty(array)).any():
+        row = f" in row {faulty.nonzero()[0][0]}" if batch else ""
+        value = array[faulty][0]
+        raise UsageError(f"{leaf.name} holds {'NaN' if np.isnan(value) else value}{row}, which is not in its space.")
     return array

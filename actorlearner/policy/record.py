@@ -18,6 +18,7 @@ class Record:
     rewards: Mapping[str, Any] = field(default_factory=lambda: Moments(1).state())  # of the discounted returns
     parts: Mapping[str, Any] = field(default_factory=dict)  # the weights of the algorithm's own modules, by name
     has_values: bool = False
+    saw_episodes_end: bool = True  # or else its env may be endless, and is scored under a lower cap
 
     @classmethod
     def of(cls, options: Mapping[str, Any], saved: Mapping[str, Any]) -> Self:

@@ -139,7 +139,7 @@ class Actions:
     def flat_mask(self, mask: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
         """Returns a mask as one bool for each logit. It may come flat, or in one piece for each part of the action."""
         if type(mask) is np.ndarray and mask.shape == (*batch, self.logits):  # as nearly all are, at each step
-            return mask.astype(bool)
+            return _as_flags(mask)
         if isinstance(mask, Mapping):
             if not isinstance(self.space, spaces.Dict) or not mask.keys() & self.space.keys():
                 raise EnvFault(f"the action mask has the keys {list(mask)}, which {self.space} has not.")
@@ -150,7 +150,7 @@ class Actions:
             flat = as_array(mask).reshape(*batch, -1)
         if flat.shape[-1] != self.logits:
             raise EnvFault(f"the action mask has {flat.shape[-1]} entries, but {self.space} needs {self.logits}.")
-        return flat.astype(bool)
+        return _as_flags(flat)
 
     def _pieces(self, mask: Any, batch: tuple[int, ...]) -> Iterator[np.ndarray]:
         """Yields a nested mask's pieces in the order of the space. A part that the mask lacks is all legal."""
@@ -171,6 +171,12 @@ class Actions:
     def nothing_legal(self, masks: np.ndarray) -> np.ndarray:
         """Returns [N]: whether some choice has no legal value."""
         return ~np.all([masks[:, choice].any(axis=1) for choice in self.choices], axis=0)
+
+
+def _as_flags(mask: np.ndarray) -> np.ndarray:
+    if mask.dtype.kind == "f" and np.isnan(mask).any():
+        raise EnvFault("the action mask holds NaN.")
+    return mask.astype(bool)
 
 
 def one_of(batch: Any, index: int) -> Any:

@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 import actorlearner
 from actorlearner import UsageError
+from actorlearner.algorithms import PPO
 from tests.commands import ROOT
 from tests.fast.cases import env_with
 from tests.parts import stir
@@ -108,6 +109,16 @@ def test_only_a_backward_pass_moves_the_normalisers():
     assert not policy.inputs[0].mean.any()
     loss.backward()
     assert policy.inputs[0].mean.tolist() == pytest.approx(X.mean(0) + 20)
+
+
+def test_log_prob_in_a_loss_leaves_the_normalisers_of_a_run_alone(train):
+    class Imitating(PPO):
+        def extra_losses(self, batch, outputs):
+            return {"imitation": 0 * self.policy.log_prob(np.full((100, 1), 2.0), [0] * 100).mean()}
+
+    result = train(env=Salary, algo=Imitating, steps=64, envs_per_actor=4, rollout_length=8)
+    normaliser = actorlearner.load_policy(result).inputs[0]
+    assert (normaliser.moments.count, normaliser.mean.item()) == (result.env_steps, 0)
 
 
 def test_the_value_needs_the_keys_of_the_critic():

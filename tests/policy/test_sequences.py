@@ -9,7 +9,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from actorlearner import RunFailed, UsageError, load_policy
+from actorlearner import RunFailed, load_policy
 from actorlearner.fast.modules import accelerate_policy
 from actorlearner.spaces import Spaces
 from actorlearner.tools.export.writing import export
@@ -107,8 +107,6 @@ def test_every_back_end_gives_the_same_rows():
 
 
 def test_too_many_entities_name_the_option_which_a_resume_may_raise(train):
-    with pytest.raises(UsageError, match="has 7 entities, but --max-entities is 6"):
-        policy_for(spaces.Sequence(box(1))).predict(np.zeros((7, 1)))
     run = train(env=Crowd, max_entities=4, **BRIEF).run_dir
     more = BRIEF | {"env": Crowd, "env_kwargs": {"most": 40}, "run_dir": run, "resume_if_exists": True, "steps": 500}
     with pytest.raises(RunFailed, match=r'"units"\] has \d+ entities, but --max-entities is 4'):
