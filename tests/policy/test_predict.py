@@ -63,7 +63,7 @@ def test_a_policy_with_memory_says_when_its_state_is_dropped(memory, messages):
         policy.predict([0.0], episode_start=True)
     assert not messages
     for _ in range(5):
-        _, state = policy.predict([0.0])
+        policy.predict([0.0])
     assert len(messages) == 1 and "predict is not given its `state`" in messages[0]
     assert pickle.loads(pickle.dumps(policy._omissions))._said == set()
 

@@ -16,13 +16,19 @@ from torch import nn
 
 from actorlearner import RunFailed, UsageError, load_policy
 from actorlearner.cli import main
+from actorlearner.config.schema import PolicyConfig
 from actorlearner.policy import transforms
+from actorlearner.policy.blueprint import Blueprint
+from actorlearner.policy.policy import Policy
+from actorlearner.spaces import Spaces
 from actorlearner.spaces.description import walk
-from actorlearner.tools.export import formats
+from actorlearner.tools.export import agreement, formats
+from actorlearner.tools.export.standalone import Standalone
 from actorlearner.tools.export.writing import export
 from tests import toys
 from tests.commands import ROOT
 from tests.envs.test_spaces import ACTIONS, BRIEF, OBSERVATIONS
+from tests.parts import stir
 from tests.policy.test_agreement import SCREEN, prepared
 from tests.toys import box, image
 
@@ -112,8 +118,7 @@ def assert_agrees(policy, path):
                 mask[:, [choice.stop - 1 for choice in known.actions.choices]] = True
             actions, state = policy.predict(obs, state, fresh, action_masks=mask)
             if state and not theirs:
-                stacks = sum(part[0].size for part in state[1:])
-                theirs = [np.zeros((count, policy.state_size + stacks + bool(stacks)), np.float32)]
+                theirs = [np.zeros((count, Standalone(policy).state_size), np.float32)]
             for part in theirs:
                 part[fresh] = 0
             results = run([*(leaf.pick(obs) for leaf in known.leaves), *([mask] if known.mask else []), *theirs])
@@ -141,6 +146,49 @@ def test_runs_in_bf16_and_with_an_earlier_runs_encoder_export(train, tmp_path, s
     for result in (first, train(env=env, frozen_encoder=str(first.run_dir), **BRIEF)):
         assert main(["export", str(result.run_dir), "--out", str(path)]) == 0
         assert_agrees(load_policy(result), path)
+
+
+@pytest.mark.parametrize("suffix", [".onnx", slow(".pt2")])
+def test_a_file_samples_as_its_policy_does_and_gives_no_action_for_bad_input(tmp_path, suffix):
+    seen = spaces.Dict(kind=spaces.Discrete(3, start=5), x=box(2, low=-np.inf, high=9))
+    action = spaces.Tuple([spaces.Discrete(3), box(1, low=-100, high=100), box(1, low=0, high=255, dtype=np.uint8)])
+    config = PolicyConfig(hidden=(4,), core="gru", core_size=4, log_std_init=-3.0)
+    policy, path = stir(Policy(Blueprint(config, Spaces(seen, action, "info")))), tmp_path / f"policy{suffix}"
+    policy.samples = True
+    assert "draws its actions at random" in export(policy, path)
+    run, count = formats.FORMATS[suffix][1](path.read_bytes()), 4000
+    kind, x, state = np.full(count, 5), np.zeros((count, 2), np.float32), np.zeros((count, 4), np.float32)
+    mask = np.tile([True, False, True], (count, 1))
+    chances = policy.action_probabilities({"kind": 5, "x": x[0]}, action_masks=mask[0])
+    x[0, 1], x[1, 0], kind[2], kind[3], mask[4], state[5, 0] = np.nan, np.inf, 4, 8, False, np.nan
+    x[6, 0] = -np.inf  # which its space allows
+
+    choice, real, byte, state = run([kind, x, mask, state])
+    assert (choice[:6] == -(2**63)).all() and (byte[:6] == -(2**63)).all()
+    assert np.isnan(real[:6]).all() and np.isnan(state[:6]).all()
+    assert np.isfinite(real[6:]).all() and np.isfinite(state[6:]).all() and byte[6:].min() >= 0
+    assert np.bincount(choice[7:]) / len(choice[7:]) == pytest.approx(chances, abs=0.05)
+    assert real[7:].std() == pytest.approx(100 * np.exp(-3), rel=0.1)
+
+
+def test_a_frame_stack_keeps_the_digits_of_a_clock():
+    clock = box(1, low=1.7e9, high=1.7e9 + 10, dtype=np.float64)
+    policy = prepared({"env": partial(toys.Sampled, clock, box(1)), "transforms": ["stack=2"]}, size=0.3)[1]
+    module, state, actions = Standalone(policy), None, []
+    theirs = torch.zeros(1, module.state_size)
+    for reading in 1.7e9 + np.array([[[1.0]], [[7.0]], [[4.0]]]):
+        wanted, state = policy.predict(reading, state)
+        action, theirs = module(torch.tensor(reading), theirs)
+        assert action.item() == pytest.approx(wanted.item(), abs=1e-4)
+        actions.append(wanted.item())
+    assert np.ptp(actions) > 0.01
+
+
+def test_a_file_that_samples_otherwise_than_predict_is_found_out():
+    module = Standalone(prepared({"env": "CartPole-v1"})[1], samples=True)
+    agreement.compare_draws(module, lambda inputs: [module(*map(torch.tensor, inputs)).numpy()])
+    with pytest.raises(RunFailed, match="its action is not drawn as `predict` draws it"):
+        agreement.compare_draws(module, lambda inputs: [np.zeros(len(inputs[0]), np.int64)])
 
 
 @pytest.mark.parametrize("size", [(84, 84), (210, 31), (7, 160), (300, 200), (1, 1)])

@@ -7,11 +7,12 @@ from operator import getitem
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
 
 from actorlearner.errors import RunFailed
 from actorlearner.spaces.description import Path, walk
-from actorlearner.spaces.observations import Leaf, SequenceLeaf
+from actorlearner.spaces.observations import MASK, Leaf, SequenceLeaf
 from actorlearner.tools.export.formats import Runner
 from actorlearner.tools.export.standalone import Standalone
 
@@ -19,10 +20,11 @@ BATCHES = (1, 7)
 STEPS = 13
 # Rounding in a deep network stays far below this share of a value's size, and a fault goes far above it.
 _TOLERANCE = 1e-3
+_DRAWS = 1000  # of each observation, to compare two ways of sampling
 
 
 def first_inputs(module: Standalone, count: int, rng: np.random.Generator) -> list[np.ndarray]:
-    """Returns random observations and masks, and the initial state."""
+    """Returns random observations, masks and agents, and the initial state."""
     return _inputs(module, _observations(module, count, rng), count, rng)
 
 
@@ -40,6 +42,8 @@ def _inputs(module: Standalone, obs: Any, count: int, rng: np.random.Generator) 
         inputs.append(rng.random((count, known.actions.logits)) < 0.5)
         for choice in known.actions.choices:
             inputs[-1][np.arange(count), rng.integers(choice.start, choice.stop, count)] = True
+    if known.agent_ids:
+        inputs.append(rng.integers(len(known.agent_ids), size=count))
     return inputs + [np.zeros((count, module.state_size), np.float32)] * bool(module.state_size)
 
 
@@ -58,8 +62,7 @@ def compare(module: Standalone, run: Runner) -> tuple[float, int]:
             fresh = rng.random(count) < 0.2
             if step and module.state_size:
                 inputs[-1] = results[-1] * ~fresh[:, None]
-            mask = inputs[len(policy.spaces.actor_leaves)] if policy.spaces.mask else None
-            actions, state = policy.predict(obs, state, fresh, True, mask)
+            actions, state = policy.predict(obs, state, fresh | (not step), True, *_mask_and_agents(module, inputs))
             results = list(run(inputs))
             pairs = [(reduce(getitem, path, actions), got) for path, got in zip(module.parts, results, strict=False)]
             if state:
@@ -70,6 +73,35 @@ def compare(module: Standalone, run: Runner) -> tuple[float, int]:
                 elif (ties := ties + int((wanted != got).sum())) > 1:
                     raise RunFailed(f"its {name} is not the one that `predict` chooses")
     return largest, ties
+
+
+def compare_draws(module: Standalone, run: Runner) -> None:
+    """Requires that a file which samples draws its actions as often as `predict` does, as far as chance tells."""
+    rng = np.random.default_rng(0)
+    obs = _observations(module, 1, rng)
+    inputs = _inputs(module, obs, 1, rng)
+    count = int(np.clip(2**24 // sum(each.size for each in inputs), 100, _DRAWS))
+    inputs = [each.repeat(count, 0) for each in inputs]
+    leaves = module.policy.spaces.actor_leaves
+    batch = _nested((leaf.path, [leaf.pick(obs)[0]] * count) for leaf in leaves)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        actions = module.policy.predict(batch, None, True, False, *_mask_and_agents(module, inputs))[0]
+        results = run(inputs)
+    for name, path, got in zip(module.outputs, module.parts, results, strict=False):
+        both = np.stack([reduce(getitem, path, actions), got]).astype(float)
+        edges = np.quantile(both, [0.1, 0.3, 0.5, 0.7, 0.9], axis=(0, 1))
+        slack = _TOLERANCE * np.abs(both).max(initial=1) * (got.dtype.kind == "f")
+        wanted, found = (both[:, None] <= edges[:, None] + slack).mean(2)
+        # This is seven standard errors or more, which chance does not reach.
+        if not np.abs(wanted - found).max(initial=0) < 5 / count**0.5:
+            raise RunFailed(f"its {name} is not drawn as `predict` draws it")
+
+
+def _mask_and_agents(module: Standalone, inputs: list[np.ndarray]) -> tuple[np.ndarray | None, list[str] | None]:
+    """Returns those of a file's inputs as `predict` takes them."""
+    named, agents = dict(zip(module.inputs, inputs, strict=True)), module.policy.spaces.agent_ids
+    return named.get(MASK), [agents[number] for number in named["agent"]] if agents else None
 
 
 def _difference(name: str, wanted: np.ndarray, got: np.ndarray) -> float:

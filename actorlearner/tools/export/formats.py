@@ -2,6 +2,7 @@
 
 import builtins
 import io
+import json
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -72,6 +73,8 @@ def write_onnx(program: ExportedProgram, module: Standalone, file: IO[bytes]) ->
     model = converted.model_proto
     for value in (*model.graph.input, *model.graph.output):
         value.type.tensor_type.shape.dim[0].dim_param = "batch"
+    if agents := module.policy.spaces.agent_ids:
+        model.metadata_props.add(key="agents", value=json.dumps(agents))
     file.write(model.SerializeToString())
 
 

@@ -1,5 +1,6 @@
 """Writes a policy's file, and keeps it only if it acts as the policy does."""
 
+import io
 import re
 import site
 import sysconfig
@@ -15,7 +16,7 @@ from actorlearner.policy.policy import Policy
 from actorlearner.runs import files
 from actorlearner.spaces.observations import SequenceLeaf
 from actorlearner.tools.export import agreement, formats
-from actorlearner.tools.export.standalone import Standalone
+from actorlearner.tools.export.standalone import Standalone, no_action
 
 
 def export(policy: Policy, path: Path) -> str:
@@ -25,15 +26,17 @@ def export(policy: Policy, path: Path) -> str:
     if suffix == ".onnx" and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise UsageError("ONNX needs the `onnx` extra: in the checkout, pip install '.[onnx]'. A .pt2 file does not.")
     module = Standalone(policy)
-    write, read = formats.FORMATS[suffix]
     example = agreement.first_inputs(module, 3, np.random.default_rng(0))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with files.replacing(path) as file, formats.silence(), hardware.computing(1):
-            write(formats.trace(module, example), module, file)
-            file.seek(0)
-            run = read(file.read())
+            data, run = _traced(module, example, suffix)
             largest, ties = agreement.compare(module, run)
+            if policy.samples:  # only the likeliest actions can be compared one by one
+                module = Standalone(policy, samples=True)
+                data, run = _traced(module, example, suffix)
+                agreement.compare_draws(module, run)
+            file.write(data)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror or error}.") from None
     except RunFailed as error:
@@ -49,14 +52,27 @@ def export(policy: Policy, path: Path) -> str:
     lines = [f"  {side:6}  {name:{width}}  {x.dtype!s:7}  {_shape(x)}" for side, name, x in rows]
     if any(isinstance(leaf, SequenceLeaf) for leaf in policy.spaces.actor_leaves):
         lines.append("A sequence has a row for each entity: its features, and then a 1. The other rows are zeros.")
+    if agents := policy.spaces.agent_ids:
+        lines.append(f"The agent is {', '.join(f'{number} for {name}' for number, name in enumerate(agents))}.")
+    if policy.samples:
+        lines.append("It draws its actions at random, since the run found that to play better than the likeliest ones.")
+    markers = dict.fromkeys(str(no_action(space)).replace("nan", "NaN") for space in module.parts.values())
+    lines.append(f"For an input that is NaN or otherwise unfit to act on, the action is {' or '.join(markers)}.")
     if module.state_size:
         lines.append("Start state at zeros, pass next_state back in, and zero an env's row when its episode starts.")
     found = f"differ by at most {largest:.1e}" if largest else "are the same"
     lines.append(
-        f"On {sum(agreement.BATCHES) * agreement.STEPS} random observations its actions and the policy's {found}"
-        f"{', but for one choice' if ties else ''}."
+        f"On {sum(agreement.BATCHES) * agreement.STEPS} random observations its {'likeliest ' * policy.samples}"
+        f"actions and the policy's {found}{', but for one choice' if ties else ''}."
     )
     return "\n".join([f"Wrote {path} ({path.stat().st_size / 1e3:,.0f} kB)", *lines])
+
+
+def _traced(module: Standalone, example: list[np.ndarray], suffix: str) -> tuple[bytes, formats.Runner]:
+    """Returns the bytes of a module's file, and a function that runs them."""
+    write, read = formats.FORMATS[suffix]
+    write(formats.trace(module, example), module, file := io.BytesIO())
+    return file.getvalue(), read(file.getvalue())
 
 
 def _shape(array: np.ndarray) -> str:
