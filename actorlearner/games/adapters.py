@@ -1,10 +1,8 @@
-"""Hides the rules of PettingZoo's two APIs behind one: each step gives a list of events."""
+"""Hides the rules of PettingZoo's two APIs and of RLlib's behind one: each step gives a list of events."""
 
-import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Container, Hashable, Mapping
 from copy import deepcopy
 from enum import Enum
 from functools import cached_property
@@ -15,20 +13,22 @@ import numpy as np
 
 from actorlearner.envs.make import EnvMaker
 from actorlearner.errors import EnvFault, UsageError
+from actorlearner.games.dicts import ALL, NO_AGENTS, AgentDicts
 from actorlearner.games.tuples import TupleAsParallel
 from actorlearner.spaces.conversion import as_array
 
-log = logging.getLogger(__name__)
+_MOST_IDLE_STEPS = 10_000
 
 
 class Status(Enum):
     MOVES = "is to move"
     TERMINATED = "terminated"
     TRUNCATED = "truncated"
+    PAID = "is paid"  # while it waits, before it has appeared, or after it has ended
 
 
 class Event(NamedTuple):
-    """Says that an agent is to move or has ended, and what it was paid since its last move."""
+    """Says that an agent is to move or has ended, and what it was paid since its last event."""
 
     agent: Hashable
     status: Status
@@ -91,9 +91,14 @@ class Game(ABC):
     def _state(self) -> Callable[[], Any]:
         # Many envs, some of PettingZoo's own among them, keep a variable under this name.
         if callable(getattr(getattr(self.env, "unwrapped", self.env), "state", None)):
-            with suppress(NotImplementedError):
+            try:
                 self.env.state()
                 return self.env.state
+            except NotImplementedError:
+                pass
+            except AttributeError as error:  # PettingZoo's own method looks up the env's name for its error
+                if error.name != "metadata":
+                    raise
         return self._joined_observations
 
     @cached_property
@@ -112,8 +117,6 @@ class Game(ABC):
 
 class ParallelGame(Game):
     """Adapts a `ParallelEnv`, in which all living agents move at once."""
-
-    _warned = False
 
     def reset(self, seed: int | None) -> list[Event]:
         result = self.env.reset(seed=seed)
@@ -138,15 +141,7 @@ class ParallelGame(Game):
         """Lists the agents that have ended first, so that others can have their slots."""
         self._seen = observations
         self._infos = infos
-        before = self._alive
-        self._alive = dict.fromkeys(
-            agent for agent in self.env.agents if not (terminated.get(agent) or truncated.get(agent))
-        )
-        statuses = {
-            agent: Status.TRUNCATED if truncated.get(agent) and not terminated.get(agent) else Status.TERMINATED
-            for agent in before
-            if agent not in self._alive
-        } | dict.fromkeys(self._alive, Status.MOVES)
+        statuses = self._statuses(terminated, truncated)
         state = self._state() if self.with_state and (self._alive or Status.TRUNCATED in statuses.values()) else None
         events = []
         for agent, status in statuses.items():
@@ -154,11 +149,59 @@ class ParallelGame(Game):
                 raise EnvFault(f"{agent} {status.value}, but has no observation.")
             reward = _reward(rewards.get(agent, 0.0), agent)
             events.append(Event(agent, status, reward, infos.get(agent) or {}, observations.get(agent), state))
-        if len(rewards) > len(statuses) and not ParallelGame._warned:
-            for agent in [agent for agent in rewards if agent not in statuses and rewards[agent]][:1]:
-                ParallelGame._warned = True
-                log.warning(f"{agent} was paid while it was not playing. Such rewards are ignored")
+        return _payments(rewards, rewards.keys() - statuses.keys()) + events
+
+    def _statuses(self, terminated: Any, truncated: Any) -> dict[Hashable, Status]:
+        """Notes who is alive, and returns the status of each agent that has ended or is to move."""
+        before = self._alive
+        self._alive = dict.fromkeys(
+            agent for agent in self.env.agents if not (terminated.get(agent) or truncated.get(agent))
+        )
+        return {
+            agent: Status.TRUNCATED if truncated.get(agent) and not terminated.get(agent) else Status.TERMINATED
+            for agent in before
+            if agent not in self._alive
+        } | dict.fromkeys(self._alive, Status.MOVES)
+
+
+class DictGame(ParallelGame):
+    """Adapts RLlib's form, in which those agents move that are given an observation, and "__all__" ends the game."""
+
+    def reset(self, seed: int | None) -> list[Event]:
+        self._latest: dict[Hashable, Any] = {}  # what each living agent saw last
+        self._ended: set[Hashable] = set()
+        events = super().reset(seed)
+        self.takes_turns = len(events) == 1
         return events
+
+    def step(self, actions: dict[Hashable, Any]) -> list[Event]:
+        """Steps on with no actions while agents live and none of them is asked."""
+        events = super().step(actions)
+        for _ in range(_MOST_IDLE_STEPS):
+            if not self._alive or any(event.status is Status.MOVES for event in events):
+                return events
+            events = deepcopy(events) + super().step({})
+        raise EnvFault(f"no agent had an observation in {_MOST_IDLE_STEPS:,} steps, and {ALL!r} did not end the game.")
+
+    def _events(self, observations: Any, rewards: Any, terminated: Any, truncated: Any, infos: Any) -> list[Event]:
+        self._asked = [agent for agent in observations if agent not in self._ended and agent not in NO_AGENTS]
+        self._latest |= {agent: observations[agent] for agent in self._asked}
+        events = super()._events(self._latest, rewards, terminated, truncated, infos)
+        self._latest = {agent: self._latest[agent] for agent in self._alive}
+        self.env.agents = list(self._alive)
+        return events
+
+    def _statuses(self, terminated: Any, truncated: Any) -> dict[Hashable, Status]:
+        statuses = {}
+        for agent in self._alive | dict.fromkeys(self._asked):
+            # An agent's own truncation stands, though the game as a whole is said to terminate with it.
+            if terminated.get(agent) or (terminated.get(ALL) and not truncated.get(agent)):
+                statuses[agent] = Status.TERMINATED
+            elif truncated.get(agent) or truncated.get(ALL):
+                statuses[agent] = Status.TRUNCATED
+        self._ended |= statuses.keys()
+        self._alive = {agent: None for agent in (*self._alive, *self._asked) if agent not in statuses}
+        return statuses | {agent: Status.MOVES for agent in self._asked if agent in self._alive}
 
 
 class TurnGame(Game):
@@ -169,11 +212,13 @@ class TurnGame(Game):
     def reset(self, seed: int | None) -> list[Event]:
         self.env.reset(seed=seed)
         self._alive = {}
+        self._gone: set[Hashable] = set()  # the agents that have ended, and left no reward behind in `rewards`
         return self._events()
 
     def step(self, actions: dict[Hashable, Any]) -> list[Event]:
         self.env.step(*actions.values())
-        return self._events()
+        payments = _payments(self.env.rewards, self._gone.difference(self.env.agents)) if self._gone else []
+        return payments + self._events()
 
     def infos(self) -> Mapping[Hashable, Any]:
         return self.env.infos
@@ -201,6 +246,8 @@ class TurnGame(Game):
                 events.append(Event(agent, Status.TRUNCATED, reward, dict(info), *seen))
             self._alive.pop(agent, None)
             env.step(None)
+            if env.agents and not env.rewards.get(agent):
+                self._gone.add(agent)
         for agent in self._alive:
             raise EnvFault(
                 f"{agent} left `agents` without the last turn in which it is told its reward. Set its termination, "
@@ -211,7 +258,15 @@ class TurnGame(Game):
 
 def open_game(maker: EnvMaker, tuple_agents: bool) -> Game:
     env = TupleAsParallel(maker.one()) if tuple_agents else maker.game()
-    return TurnGame(env) if hasattr(type(env), "agent_iter") else ParallelGame(env)
+    if hasattr(type(env), "agent_iter"):
+        return TurnGame(env)
+    return ParallelGame(env) if callable(getattr(env, "action_space", None)) else DictGame(AgentDicts(env))
+
+
+def _payments(rewards: Mapping[Hashable, Any], agents: Container[Hashable]) -> list[Event]:
+    """Returns an event for each of these agents, which have no other, that is paid."""
+    paid = [agent for agent in rewards if agent in agents and agent not in NO_AGENTS and rewards[agent]]
+    return [Event(agent, Status.PAID, _reward(rewards[agent], agent), {}) for agent in paid]
 
 
 def _reward(value: Any, agent: Hashable) -> float:

@@ -31,6 +31,8 @@ class Match:
     agents: dict[Hashable, Agent] = field(default_factory=dict)  # the living
     movers: list[Agent] = field(default_factory=list)
     ended: list[Agent] = field(default_factory=list)
+    gone: dict[Hashable, Agent] = field(default_factory=dict)  # those that have ended, and may still be paid
+    owed: dict[Hashable, float] = field(default_factory=dict)  # to the others, with their next event
     steps: int = 0
     capped: bool = False
     last_info: Mapping[Any, Any] = field(default_factory=dict)  # of the home agent that ended last
@@ -122,11 +124,18 @@ class Arena:
     def _tell(self, match: Match, events: list[Event]) -> None:
         if match.steps == self._most_steps and any(event.status is Status.MOVES for event in events):
             match.capped = True
-            named = {event.agent for event in events}
-            events = [event._replace(status=Status.TERMINATED) for event in events]
+            named = {event.agent for event in events if event.status is not Status.PAID}
+            events = [
+                each if each.status is Status.PAID else each._replace(status=Status.TERMINATED) for each in events
+            ]
             events += [Event(name, Status.TERMINATED, 0.0, {}) for name in match.agents if name not in named]
         match.movers = []
         for event in events:
+            if event.status is Status.PAID:
+                self._pay(match, event)
+                continue
+            if event.agent in match.owed:
+                event = event._replace(reward=event.reward + match.owed.pop(event.agent))
             agent = match.agents.get(event.agent) or self._enter(match, event.agent)
             agent.total += event.reward
             self._notified[agent.player] = None
@@ -135,11 +144,27 @@ class Arena:
                 match.movers.append(agent)
             else:
                 agent.player.release(agent, event)
-                match.ended.append(match.agents.pop(agent.name))
+                match.ended.append(agent)
+                match.gone[agent.name] = match.agents.pop(agent.name)
                 if event.info and match.is_home(agent.name):
                     match.last_info = event.info
+        for agent in () if match.movers else match.gone.values():
+            self._settle(agent)
+
+    def _pay(self, match: Match, event: Event) -> None:
+        if agent := match.gone.get(event.agent):
+            agent.total += event.reward
+            agent.player.pay(agent, event.reward)
+        else:
+            match.owed[event.agent] = match.owed.get(event.agent, 0.0) + event.reward
+
+    def _settle(self, agent: Agent) -> None:
+        agent.player.settle(agent)
+        self._notified[agent.player] = None
 
     def _enter(self, match: Match, name: Hashable) -> Agent:
+        if name in match.gone:  # it is born again
+            self._settle(match.gone.pop(name))
         team = match.away if match.away and not match.is_home(name) else match.home
         match.agents[name] = Agent(name, match.env, team.player_for(name, self._games[match.env]))
         return match.agents[name]

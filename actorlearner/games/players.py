@@ -43,6 +43,12 @@ class Player:
     def release(self, agent: Agent, event: Event) -> None:
         """Notes that an agent has ended."""
 
+    def pay(self, agent: Agent, reward: float) -> None:
+        """Notes a reward for an agent that has ended, whose `total` has it already."""
+
+    def settle(self, agent: Agent) -> None:
+        """Notes that an agent which has ended can be paid no more."""
+
     def prepare(self) -> None:
         """Is called once all games have told their events."""
 

@@ -1,5 +1,6 @@
 """Writes the moves of a policy that learns into rollouts."""
 
+from copy import deepcopy
 from heapq import heapify
 from typing import Any
 
@@ -19,6 +20,9 @@ class RecordingPlayer(PolicyPlayer):
 
     A step runs from an agent's move to its next one, or to its end. A rollout ends when some column is full. The
     others are then padded with invalid rows, and a move whose outcome is still open starts the next rollout's column.
+
+    What an agent is paid after it has ended belongs to its last step. Once the game has paid so, that step stays open
+    until the game ends or the slot is needed. In other games it does not, since it would be stale by then.
     """
 
     def __init__(self, name: str, spaces: Spaces, acting: Acting, spec: RolloutSpec, slots: np.ndarray, seed: int):
@@ -33,6 +37,11 @@ class RecordingPlayer(PolicyPlayer):
         self._rows = [0] * spec.width  # the finished steps of each column, and so the row of its present move
         self._states = np.zeros((spec.width, spec.state_size), np.float32)  # that meet the observation in that row
         self._rollout = self._blank()
+        self._pays_late = False
+        self._waiting: dict[Agent, Event] = {}  # the agents that have ended, and whose last step is open
+        self._closed: dict[
+            Agent, tuple[int, dict[str, float]]
+        ] = {}  # the others' last rows and episodes, if still here
 
     @property
     def longest(self) -> int:
@@ -45,9 +54,36 @@ class RecordingPlayer(PolicyPlayer):
     def ask(self, agent: Agent, event: Event) -> None:
         if agent.moves:
             self._finish_step(agent.slot, event)
+        elif self._waiting and not self._free:
+            self.settle(next(iter(self._waiting)))
         super().ask(agent, event)
 
     def release(self, agent: Agent, event: Event) -> None:
+        if not (self._pays_late and agent.moves):
+            self._close(agent, event)
+            return
+        # The env may write over its final observation.
+        observation, state = (
+            deepcopy((event.observation, event.state)) if event.status is Status.TRUNCATED else (None, None)
+        )
+        self._waiting[agent] = event._replace(info=dict(event.info), observation=observation, state=state)
+
+    def pay(self, agent: Agent, reward: float) -> None:
+        self._pays_late = True
+        if event := self._waiting.get(agent):
+            self._waiting[agent] = event._replace(reward=event.reward + reward)
+        elif agent in self._closed:
+            row, episode = self._closed[agent]
+            episode["return"] = agent.total
+            if agent.moves:
+                self._rollout.reward[row, agent.slot] += reward
+
+    def settle(self, agent: Agent) -> None:
+        if agent in self._waiting:
+            self._close(agent, self._waiting.pop(agent))
+
+    def _close(self, agent: Agent, event: Event) -> None:
+        """Writes an agent's last step and its episode, and frees its slot."""
         if agent.moves:
             self._finish_step(agent.slot, event)
             self._states[agent.slot] = 0
@@ -57,6 +93,7 @@ class RecordingPlayer(PolicyPlayer):
                 self._truncated.add(agent, event)
         episode = {"step": self.clock, "slot": agent.env, "return": agent.total, "length": agent.moves}
         self.episodes.append(episode | numbers_in(event.info, "info/"))
+        self._closed[agent] = self._rows[agent.slot] - 1, self.episodes[-1]
         super().release(agent, event)
 
     def prepare(self) -> None:
@@ -98,6 +135,7 @@ class RecordingPlayer(PolicyPlayer):
             fresh.actions[name][0] = array[moved]
         self._pad(done)
         self.episodes = []
+        self._closed = {}
         self.clock = 0
         self._rows = [0] * self._spec.width
         self._free = [(0, slot) for _, slot in self._free]

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from actorlearner import imports
 from actorlearner.config.schema import EnvConfig, GameConfig, PolicyConfig
 from actorlearner.envs.stalls import exit_as_failure
-from actorlearner.games.adapters import TurnGame
 from actorlearner.games.arena import Arena, Match, opened_games
 from actorlearner.games.lineup import Lineup, policies_for, sides_of
 from actorlearner.games.teams import PolicyTeam, RandomPolicies
@@ -23,7 +22,7 @@ def check_game(env: EnvConfig, config: GameConfig, size: int, say: Callable[[str
     with exit_as_failure(imports.name_of(env.env)), opened_games(env, config.tuple_agents, size) as games:
         games[0].reset(0)
         policy_spaces = policies_for(games[0], config, env.max_entities)
-        say(f"a game in which agents move {'in turn' if isinstance(games[0], TurnGame) else 'at once'}")
+        say(f"a game in which agents move {'in turn' if games[0].takes_turns else 'at once'}")
         _describe(policy_spaces, policy, say)
         say(f"sides, against an opponent: {', '.join(sides_of(games[0].agents()))}")
         for game in games:
