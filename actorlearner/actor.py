@@ -11,7 +11,7 @@ from typing import Any
 from actorlearner import processes
 from actorlearner.acting import Policies
 from actorlearner.collector import ActorIdentity, Collecting
-from actorlearner.config import keywords, loading
+from actorlearner.config import keywords, loading, secrets
 from actorlearner.config.schema import POLICY_REFERENCES, Config
 from actorlearner.envs.loaded import LoadedEnv
 from actorlearner.envs.registration import Registration
@@ -53,7 +53,7 @@ class Actor:
     id: int | None = None  # of a supervised actor
     # Options that beat the learner's: objects that have no import path, and what the user has pinned.
     own: Mapping[str, Any] = field(default_factory=dict)
-    # The modules and files that the learner may have this actor import; None allows any.
+    # The modules, files and variables that the learner may have this actor import or read; None allows any.
     allowed: tuple[str, ...] | None = None
     registration: Registration | None = None
 
@@ -77,6 +77,7 @@ class Actor:
         central = welcome["options"].get("inference") == "central"
         if self.allowed is not None:
             _check_imports([welcome["options"], welcome["policies"], welcome["opponents"]], self.allowed)
+            _check_variables([welcome["options"], welcome["policies"], welcome["opponents"]], self.allowed)
         config = Config.of(loading.restore(welcome["options"]) | dict(self.own))
         compress = config.cluster.compress == "on" or (
             config.cluster.compress == "auto" and self.address.startswith("tcp")
@@ -115,7 +116,18 @@ class Actor:
         turn = welcome["rank"] * config.actor.actors + welcome["id"]
         device = hardware.device(config.actor.actor_device, "--actor-device", turn)
         stack.enter_context(hardware.computing(config.actor.actor_threads))
-        return LocalPolicies(welcome, config, self.own, device), str(device)
+        own = {"policy_kwargs": config.policy.policy_kwargs, **self.own}  # a blueprint lacks their secrets
+        return LocalPolicies(welcome, config, own, device), str(device)
+
+
+def _check_variables(value: Any, allowed: tuple[str, ...]) -> None:
+    """Refuses to read a variable that the user has not allowed, since a learner's keywords could send it anywhere."""
+    for name in secrets.variables_in(value):
+        if name not in allowed:
+            raise RunFailed(
+                f"the learner names the variable {name}, which this actor would read. "
+                f"If you trust it, add --allow {name}."
+            )
 
 
 def _check_imports(value: Any, allowed: tuple[str, ...], named: bool = False) -> None:

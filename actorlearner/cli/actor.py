@@ -17,7 +17,7 @@ def configure(parser: ArgumentParser) -> None:
     add("--key", metavar="FILE", help="The actor.key file from `keygen`.")
     add("--device", metavar="D", help="Where to run the policy. Default: the learner's --actor-device.")
     add("--env", help="Step this env, whatever the learner names, and import nothing else that it names.")
-    add("--allow", nargs="+", default=[], metavar="MODULE", help="With --env: modules or files that may be named too.")
+    add("--allow", nargs="+", default=[], metavar="NAME", help="With --env: modules, files or variables to allow too.")
     add("--profile", metavar="DIR", type=Path, help="Write a profile there.")
     add("--give-up", metavar="TIME", type=seconds, default=300, help="How long to wait for a learner. [300]")
 

@@ -6,12 +6,14 @@ from dataclasses import MISSING, Field, dataclass
 from pathlib import Path
 from typing import Any
 
-from actorlearner.config import sb3_names, toml, values
-from actorlearner.config.schema import OPTIONS, flag
+from actorlearner.config import keywords, sb3_names, secrets, toml, values
+from actorlearner.config.schema import OPTIONS, flag, packed, plain
 from actorlearner.errors import UsageError, suggestion
 
 PREFIX = "ACTORLEARNER_"
 PRESETS = Path(__file__).parent / "presets"
+# The keyword options with secrets that this process has trained with, by their `_purpose`. None if there were several.
+_trained_with: dict[str, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -40,18 +42,55 @@ def gather(
     variables = {name.removeprefix(PREFIX): text for name, text in os.environ.items() if name.startswith(PREFIX)}
     for layer, spell in ((variables, lambda name: PREFIX + name.upper()), (overrides, flag if as_flags else str)):
         later = parse_all(layer, found, spell)
+        later |= {name: _with_secrets_of_both(options[name], later[name]) for name in later.keys() & options.keys()}
         # Order matters, since a switch that is still unparsed may stand in both of its forms.
         options = {name: value for name, value in options.items() if name not in later} | later
     refuse(found if problems is None else [])
     return options
 
 
+def _with_secrets_of_both(earlier: Any, later: Any) -> Any:
+    """Returns the later value of an option, unless one of the two lacks secrets which the other is there to give."""
+    if secrets.is_lacking(later.value if isinstance(later, Unparsed) else later):
+        return secrets.restored(later, earlier) if isinstance(later, dict) else earlier
+    return keywords.updated(earlier, later) if isinstance(later, dict) and secrets.is_lacking(earlier) else later
+
+
 def restore(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Parses options from a checkpoint or a learner."""
+    """Parses options from a checkpoint or a learner.
+
+    A secret that one lacks comes from the option's variable, or else from a like run that this process has trained.
+    """
     problems: list[str] = []
     options = parse_all(saved, problems, str)
+    for name in [name for name in keywords.TAKERS if secrets.is_lacking(options.get(name))]:
+        if (variable := PREFIX + name.upper()) in os.environ:
+            known = parse_all({name: os.environ[variable]}, problems, lambda name: PREFIX + name.upper()).get(name)
+        else:
+            known = _trained_with.get(_purpose(saved, name))
+        options[name] = secrets.restored(options[name], known) if known else options[name]
     refuse(problems)
     return options
+
+
+def remember_secrets(options: Mapping[str, Any]) -> None:
+    """Lets the process that has trained a run evaluate, load and resume it without being given its secrets again."""
+    for name in options_with_secrets({name: options[name] for name in keywords.TAKERS}):
+        earlier = _trained_with.setdefault(purpose := _purpose(options, name), options[name])
+        if packed({name: earlier}) != packed({name: options[name]}):
+            _trained_with[purpose] = None
+
+
+def options_with_secrets(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns those of the options from which `plain` takes a secret out."""
+    hidden, whole = plain(options), packed(options)
+    return {name: options[name] for name in options if secrets.is_lacking(hidden[name]) and hidden[name] != whole[name]}
+
+
+def _purpose(options: Mapping[str, Any], name: str) -> str:
+    """Returns all that is saved of where an option's secrets go: the code, and its other keywords."""
+    names = (name, *keywords.TAKERS[name], *(["env"] if name == "eval_env_kwargs" else []))
+    return repr(plain({each: options.get(each) for each in names}))
 
 
 def parse_all(

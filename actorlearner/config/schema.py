@@ -8,7 +8,7 @@ from dataclasses import Field, dataclass, field, fields, replace
 from typing import Any, Literal, NewType, Self
 
 from actorlearner import imports
-from actorlearner.config import keywords
+from actorlearner.config import keywords, secrets
 
 _KEYWORDS = ("env_kwargs", "eval_env_kwargs", "policy_kwargs", "algo_kwargs", "optimiser_kwargs", "sbatch")
 # The policy's options that may name code of the user's.
@@ -33,7 +33,7 @@ class EnvConfig:
     env_backend: Literal["auto", "sync", "native", "process", "envpool", "tensor"] = option(
         "auto", "How envs are stepped. auto takes the env's own vector form, or else sync. tensor is for torch envs."
     )
-    env_kwargs: dict[str, Any] = option({}, "Keyword arguments for the env.")
+    env_kwargs: dict[str, Any] = option({}, "Keyword arguments for the env. {env:NAME} in one reads that variable.")
     wrappers: tuple[Reference, ...] = option((), "Wrappers by import path, innermost first.")
     env_workers: int | None = option(
         None, "Processes of each actor with the process back end; none: one an env.", least=1
@@ -62,7 +62,7 @@ class GameConfig:
     self_play: bool = option(False, "One policy plays against itself and a league of its past selves.")
     opponents: tuple[Reference, ...] = option((), "Fixed opponents: random, a run folder, or a function.")
     league_size: int = option(16, "The most past selves in the league. The easiest leaves first.", least=1)
-    league_every: int | None = option(None, "Env steps between past selves; none: a fiftieth of --steps.", least=1)
+    league_every: int | None = option(None, "Env steps between past selves; none: a fiftieth of the run.", least=1)
     league_share: float = option(
         0.5, "The share of self-play's matches that are against past selves and --opponents.", above=0, most=1
     )
@@ -168,10 +168,12 @@ class OptimiserConfig:
         None, "Weight decay; none: the optimiser's own, which is 0.01 for adamw.", least=0
     )
     lr: float = option(2e-3, "Learning rate.", least=0)
-    lr_schedule: Literal["linear", "cosine", "constant"] = option("linear", "How the rate falls to zero at --steps.")
+    lr_schedule: Literal["linear", "cosine", "constant"] = option(
+        "linear", "How the rate falls to zero at the run's end."
+    )
     optimiser_eps: float = option(1e-5, "The optimiser's epsilon, for a loss that is a mean over steps.", above=0)
     adam_beta2: float = option(
-        0.999, "adam and adamw: the decay of the squared gradients' mean.", least=0, most=0.99999
+        0.999, "For an optimiser with betas: the decay of the squared gradients' mean.", least=0, most=0.99999
     )
     max_grad_norm: float | None = option(1.0, "Clip the gradient to this norm.", above=0)
     max_bad_updates: int = option(10, "Non-finite gradient steps in a row that end the run.", least=1)
@@ -189,7 +191,7 @@ class ReplayConfig:
     n_step: int = option(3, "Rewards in a target before it bootstraps.", least=1)
     prioritised: bool = option(False, "Sample by the size of the last error.")
     priority_alpha: float = option(0.6, "Exponent of the priorities.", least=0, most=1)
-    priority_beta: float = option(0.4, "Exponent of the importance weights; it rises to 1 at --steps.", least=0, most=1)
+    priority_beta: float = option(0.4, "Exponent of the importance weights; it rises to 1 by the end.", least=0, most=1)
     save_replay: bool = option(False, "Keep the replay buffer in checkpoints.")
     hindsight: bool = option(False, "For goal envs: also learn as if goals that were achieved had been desired.")
     hindsight_share: float = option(0.8, "The share of sampled steps that get such a goal.", above=0, most=1)
@@ -235,7 +237,9 @@ class ClusterConfig:
 class RunConfig:
     """Run"""
 
-    steps: int = option(1_000_000, "Stop after this many env steps. Schedules span it.", least=1)
+    steps: int = option(
+        1_000_000, "Stop after this many env steps. Schedules span it, or --max-seconds if that comes first.", least=1
+    )
     max_seconds: float | None = option(None, "Stop after this many seconds of training.", above=0)
     stop_at_return: float | None = option(None, "Stop once a full window of episodes has this mean return.")
     episode_window: int = option(100, "Episodes in the running mean return.", least=1)
@@ -327,13 +331,27 @@ def section(kind: Any, options: Mapping[str, Any]) -> Any:
 
 
 def plain(value: Any) -> Any:
+    """Returns options as they are saved, sent and shown: `packed`, and without secrets."""
+    if isinstance(value, Mapping):
+        return {name: _without_secrets(name, item) for name, item in packed(value).items()}
+    return [plain(item) for item in value] if isinstance(value, list | tuple) else packed(value)
+
+
+def _without_secrets(name: str, value: Any) -> Any:
+    if name == "wrappers" and isinstance(value, list):
+        return [secrets.hidden(each) if isinstance(each, dict) else each for each in value]
+    is_an_algorithms = name not in OPTIONS and isinstance(value, str | list | dict)
+    return secrets.hidden(value, name) if name in _KEYWORDS or is_an_algorithms else value
+
+
+def packed(value: Any) -> Any:
     """Returns options as TOML, msgpack and a checkpoint can hold them: objects become import paths."""
     if isinstance(value, Mapping):
         if "wrapper" in value:
             return keywords.pack(value)
-        return {str(key): (keywords.pack if key in _KEYWORDS else plain)(item) for key, item in value.items()}
+        return {str(key): (keywords.pack if key in _KEYWORDS else packed)(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [packed(item) for item in value]
     if value is None or type(value) in (bool, int, float, str):
         return value
     if hasattr(value, "__fspath__"):

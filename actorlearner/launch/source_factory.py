@@ -16,7 +16,7 @@ import torch
 from actorlearner import hardware, imports, processes
 from actorlearner.actor import Actor
 from actorlearner.collector import ActorIdentity
-from actorlearner.config.schema import plain
+from actorlearner.config.schema import packed, plain
 from actorlearner.envs.goals import with_outcomes
 from actorlearner.envs.stalls import InlineGuard
 from actorlearner.errors import UsageError
@@ -130,8 +130,10 @@ class SourceFactory:
     ) -> Source:
         config, trainers, rank, stack = self._plan.config, self._trainers, self._group.rank, self._stack
         prefix = f"rank-{rank}-" if rank else ""
+        # Without a key anyone may connect. Local actors are given their options, and any secrets, through a pipe.
+        for_the_wire = packed if config.cluster.key else plain
         welcome = {
-            "options": plain(config.options()),
+            "options": for_the_wire(config.options()),
             # With a fingerprint where it has no import path, since all lambdas have one name.
             "env": " #".join([imports.name_of(config.env.env), *fingerprints({"env": config.env.env}).values()]),
             "policies": {
@@ -155,7 +157,7 @@ class SourceFactory:
             server = InferenceServer(welcome, config, trainers.first.policy.device, profiled)
             stack.callback(server.close)
             own = without_networks(own)
-            welcome |= {"options": plain(own), "policies": None, "served": server.description}
+            welcome |= {"options": for_the_wire(own), "policies": None, "served": server.description}
         terms = Terms(
             welcome,
             self._specs,

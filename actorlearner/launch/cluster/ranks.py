@@ -17,7 +17,7 @@ from rich.console import Console
 from torch import distributed as dist
 
 from actorlearner import imports, processes
-from actorlearner.config import loading
+from actorlearner.config import loading, secrets
 from actorlearner.config.schema import ClusterConfig, Config, plain
 from actorlearner.errors import RunFailed, UsageError
 from actorlearner.group import Group, RankLost, Ranks
@@ -110,7 +110,13 @@ def _join(request: Request, info: RankInfo, stack: ExitStack, signals: Signals |
         with group.without_timeout():
             saved = checkpoints.read(path) if path else None
         spaces = {name: Spaces.rebuild(described) for name, described in told[1].items()}
-        plan = Plan(Config.of(complete(loading.restore(told[0]) | objects)), spaces, told[2], path, saved)
+        # Each rank has been given the secrets itself, which are not sent.
+        agreed = loading.restore(told[0]) | objects
+        for name in options.keys() & agreed.keys():
+            if secrets.is_lacking(told[0][name]):
+                is_table = isinstance(agreed[name], dict)
+                agreed[name] = agreed[name] | options[name] if is_table else options[name]
+        plan = Plan(Config.of(complete(agreed)), spaces, told[2], path, saved)
     return Outcome(*run_rank(plan, group, held, signals, info.local_rank, request.callbacks), info.rank)
 
 

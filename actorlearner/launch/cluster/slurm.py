@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from actorlearner import imports
-from actorlearner.config.schema import Config, flag, plain
+from actorlearner.config import loading, secrets
+from actorlearner.config.schema import Config, flag, packed, plain
 from actorlearner.errors import RunFailed, UsageError
 from actorlearner.launch.request import Outcome, Request
 
@@ -25,7 +26,12 @@ _WARNINGS = [getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if hasattr
 
 def submit(request: Request, config: Config, home: Path) -> Outcome:
     text = script(request, config, home)
+    # The script is saved, so the job gets its secrets from the variables that sbatch passes on.
+    with_secrets = packed(loading.options_with_secrets(request.options))
+    variables = {loading.PREFIX + name.upper(): _text(value) for name, value in with_secrets.items()}
     if config.cluster.print_script:
+        if variables:
+            log.warning(f"the script leaves out secrets. Give them to the job in {', '.join(variables)}")
         print(text, end="")
         return Outcome(home, {})
     try:
@@ -35,7 +41,9 @@ def submit(request: Request, config: Config, home: Path) -> Outcome:
         raise UsageError(f"cannot write to {home}: {error.strerror}. Choose another --run-dir.") from None
     if config.cluster.sbatch.get("wait"):
         log.info(f"waiting for the job to end; its output goes to {home / 'slurm.log'}")
-    done = subprocess.run(["sbatch", "--parsable"], input=text, capture_output=True, encoding="utf-8")
+    done = subprocess.run(
+        ["sbatch", "--parsable"], input=text, capture_output=True, encoding="utf-8", env=os.environ | variables
+    )
     job = done.stdout.strip().partition(";")[0]
     if done.returncode and not job:
         raise UsageError(f"sbatch refused the job: {done.stderr.strip()}\nSee --sbatch.")
@@ -103,6 +111,10 @@ def _directive(name: str, value: Any) -> str:
     text = str(value)
     if not re.fullmatch(r"[a-z][a-z-]*", name) or not text.isprintable():
         raise UsageError(f"--sbatch takes sbatch's long options with values on one line, not {name!r}={value!r}.")
+    if secrets.hidden(text, name) != text:
+        raise UsageError(
+            f"--sbatch {name} would put a secret in the script. Export it in your shell, for sbatch to pass on."
+        )
     if re.search(r"[^\w@%+=:,./-]", text):
         text = '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'
     return f"#SBATCH --{name}" + ("" if value is True else f"={text}")
@@ -117,4 +129,8 @@ def _flags(options: Mapping[str, Any]) -> Iterator[str]:
         if isinstance(value, bool):
             yield flag(name if value else f"no_{name}")
         else:
-            yield f"{flag(name)}={json.dumps(value) if isinstance(value, list | dict) else value}"
+            yield f"{flag(name)}={_text(value)}"
+
+
+def _text(value: Any) -> str:
+    return json.dumps(value) if isinstance(value, list | dict) else str(value)

@@ -30,7 +30,10 @@ def send(request: Request, known: Mapping[str, Any]) -> Outcome:
     loading.refuse(registry.problems(config))
     own = registry.all_options(registry.find(config.algorithm.algo))
     request = replace(request, options=loading.parse_rest(request.options, own))
-    maker_for(config.env).is_vectorised()  # finds it without making one
+    # This finds the env without making one. A script that is only printed needs no secrets yet.
+    maker_for(
+        replace(config.env, env_kwargs={}, wrappers=()) if config.cluster.print_script else config.env
+    ).is_vectorised()
     if not request.resume:
         _check_paths(config)
     if config.cluster.launcher == "ray" and not find_spec("ray"):
@@ -43,7 +46,7 @@ def send(request: Request, known: Mapping[str, Any]) -> Outcome:
         home = Path(config.run.run_dir).expanduser()
         folder.goes_on(home, config.run.resume_if_exists)
     else:
-        home = folder.new_path(imports.name_of(config.env.env), imports.name_of(config.algorithm.algo))
+        home = folder.new_path(imports.name_of(config.env.env), imports.name_of(known.get("algo", registry.AUTO)))
         if config.cluster.print_script:
             home.rmdir()
     home = Path(os.path.abspath(home))
