@@ -52,7 +52,8 @@ def run(arguments: Namespace) -> int:
         best = list(speeds)[-1]
         gain = f"{speeds[best] / speeds[tuner.start]:.2f}x the first" if len(speeds) > 1 else "nothing beat the first"
         verdict = f"{speeds[best]:,.0f} steps/s; {gain}"
-        files.write_text(out, f"# Tuned for one machine: {verdict}.\n{toml.dumps(given | best._asdict())}")
+        options = given | tuner.settled | best._asdict()
+        files.write_text(out, f"# Tuned for one machine: {verdict}.\n{toml.dumps(options)}")
         print(f"\n{toml.dumps(best._asdict())}\n{verdict}. Train with: actorlearner train {shlex.quote(str(out))}")
     elif not tuner.interrupted:
         raise RunFailed(f"{arguments.seconds:g} s were too few to time one layout. Raise --seconds.")

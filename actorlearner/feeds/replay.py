@@ -110,7 +110,7 @@ class ReplayFeed(QueueFeed):
         """Ends the refilling of the buffer once it has taken half of what was left of the run, so the rest learns."""
         if self._resumed_at is None:
             self._resumed_at = progress
-        if self._group.broadcast(progress >= (self._resumed_at + 1) / 2) and self._entered >= self._size:
+        if progress >= (self._resumed_at + 1) / 2 and self._entered >= self._size:
             self._start = min(self._start, self._entered)
         self._refills = self._entered < self._start
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from actorlearner.algorithms import Task, registry
+from actorlearner.algorithms import Algorithm, Task, registry
 from actorlearner.config import keywords, loading, secrets
-from actorlearner.config.schema import Config, PolicyConfig, flag, plain
+from actorlearner.config.schema import OPTIONS, Config, PolicyConfig, flag, plain
 from actorlearner.envs.registration import Registration
 from actorlearner.errors import UsageError
 from actorlearner.launch import opponent_copies
@@ -71,7 +71,7 @@ def make_plan(request: Request, stack: ExitStack, local_ranks: int | None = None
     if request.resume is None and not checkpoints.listed(home):
         log.warning(f"the run in {home} ended before its first checkpoint, so it starts again from step 0")
         return Plan(*_settled(given, mode, local_ranks), mode), held
-    path, checkpoint = checkpoints.newest(start)
+    path, checkpoint = checkpoints.to_resume(start)
     config, spaces = _settled(_changed(checkpoint, given), mode, local_ranks, resumes=True)
     # The run goes on with the saved spaces, since its policy and its replay buffer are laid out by them.
     saved = {}
@@ -91,24 +91,25 @@ def _settled(
     given: Mapping[str, Any], mode: str, local_ranks: int | None, resumes: bool = False
 ) -> tuple[Config, dict[str, Spaces]]:
     config, spaces = resolve(given, mode, local_ranks, resumes)
+    loading.remember_secrets(config.options())
     return opponent_copies.with_copies(config), spaces
 
 
 def _changed(checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the saved options with the user's changes, each of which is logged or refused."""
     saved = loading.restore(checkpoint["options"])
-    given = complete({"algo": saved["algo"], **given})
+    given = complete({**given, "algo": saved["algo"]} if registry.is_auto(given) else given)
     own = registry.all_options(kind := registry.find(given["algo"]))
     # An option that the algorithm has since dropped is left out.
     saved = {name: value for name, value in saved.items() if name in own or not isinstance(value, loading.Unparsed)}
     saved = loading.parse_rest(saved, own)
     saved = {name: value for name, value in saved.items() if not name.startswith("profile")}  # of one start only
     given = _over_saved(given, saved)
-    before = plain(registry.defaults(kind, Task()) | saved)
+    before = plain({name: loading.default_of(entry) for name, entry in (OPTIONS | own).items()} | saved)
     changes = {name: value for name, value in plain(given).items() if name not in _UNSAVED and value != before[name]}
     has_buffer = any("buffer" in policy["feed"] for policy in checkpoint["policies"].values())
     fixed = _FIXED | (_FIXED_BY_REPLAY if has_buffer else set())
-    fixed |= {name for name, entry in own.items() if entry.metadata.get("fixed")}
+    fixed |= {name for name, entry in (OPTIONS | own).items() if entry.metadata.get("fixed")}
     if has_buffer and changes.get("max_entities", math.inf) < before["max_entities"]:  # more are padded
         fixed |= {"max_entities"}
     loading.refuse(
@@ -120,7 +121,9 @@ def _changed(checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> dict[st
             and secrets.comparable(before[name], name) != secrets.comparable(changes[name], name)
         ]
     )
-    options = saved | dict(given)
+    following = _following(kind, saved, {name: given[name] for name in changes})
+    changes |= {name: value for name, value in following.items() if name not in given}
+    options = saved | following | dict(given)
     if options["lag"] != "free" and changes.keys() & {"actors", "lag"} and "batch_rollouts" not in given:
         each = max(1, before["batch_rollouts"] // max(1, before["actors"]))
         if (rollouts := each * max(1, options["actors"])) != before["batch_rollouts"]:
@@ -128,6 +131,12 @@ def _changed(checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> dict[st
     for name, value in changes.items():
         log.info(f"{flag(name)} changes from {before[name]} to {value}")
     return options
+
+
+def _following(kind: type[Algorithm], saved: Mapping[str, Any], changed: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the defaults that follow from the changed options, for those that the run has left at their default."""
+    usual, now = (registry.defaults(kind, Task(steps=saved["steps"]), each) for each in ({}, changed))
+    return {name: now[name] for name in usual if saved.get(name) == usual[name] != now[name]}
 
 
 def _over_saved(given: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:

@@ -24,6 +24,7 @@ from actorlearner.spaces import Spaces
 from actorlearner.spaces.description import spell, walk
 
 log = logging.getLogger(__name__)
+_EPSILON = 0.05
 
 
 def with_inherited_options(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -45,7 +46,10 @@ def with_inherited_options(given: Mapping[str, Any]) -> dict[str, Any]:
     names |= {name for name, entry in own.items() if entry.metadata.get("fixed")}
     if algorithm.head is not None or saved.get("distribution") == "epsilon_greedy":
         names.remove("distribution")
-    return loading.parse_rest(loading.restore({name: saved[name] for name in names & saved.keys()}), own) | dict(given)
+    inherited = loading.parse_rest(loading.restore({name: saved[name] for name in names & saved.keys()}), own)
+    if "epsilon_start" in own:  # the policy fills the buffer, and not random play
+        inherited["epsilon_start"] = max(_EPSILON, given.get("epsilon_end", 0))
+    return inherited | dict(given)
 
 
 def require_same_keys(saved: Mapping[str, Any], spaces: Spaces, path: Path) -> None:
@@ -68,6 +72,7 @@ def with_policy(given: Mapping[str, Any], policy: Any) -> dict[str, Any]:
     """Returns options that start from a policy. It is saved beside the run, where every rank and job can read it."""
     state = _as_checkpoint(policy, "warm_start takes a run, a checkpoint or")
     objects = {name: x for name, x in vars(policy.blueprint.config).items() if imports.UNIMPORTABLE in str(plain(x))}
+    objects |= loading.options_with_secrets(vars(policy.blueprint.config))
     options = {"algo": policy.record.options.get("algo", registry.AUTO), **objects, **given}
     complete(options)  # so that a misspelt option leaves no file behind
     torch.save(state["policies"][POLICY]["weights"], weights := io.BytesIO())
@@ -88,7 +93,7 @@ def _as_checkpoint(policy: Any, taker: str) -> dict[str, Any]:
             "For a Stable-Baselines3 model, pass actorlearner.sb3.convert(model)."
         )
     return {
-        "options": {**policy.record.options, **policy.blueprint.describe()["options"]},
+        "options": {**plain(policy.record.options), **policy.blueprint.describe()["options"]},
         "policies": {POLICY: copied(policy.describe() | policy.record.describe())},
         "run": {"env_steps": 0, "episodes": {"count": 0}},
     }

@@ -6,6 +6,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from actorlearner import hardware, processes
@@ -28,7 +29,7 @@ _LEFT_OUT = {
     *("launcher", "print_script", "bind", "key"),
     *(name for name in OPTIONS if name.startswith(("eval_", "test_", "profile"))),
 }
-_TRIAL = {"steps": 10**12, "report_seconds": 0.1, "quiet": True}
+_TRIAL = {"steps": 10**12, "report_seconds": 0.1, "quiet": True, "test_episodes": 0}
 
 
 class Sizing(NamedTuple):
@@ -86,11 +87,18 @@ class Tuner:
         self._pinned = pinned
         self._deadline = deadline
         self._signals = signals
-        self._given = {name: value for name, value in given.items() if name not in _LEFT_OUT}
-        self._given |= _TRIAL | ({} if given.get("launcher", "local") == "local" else {"learners": 1})
-        config, spaces = resolve(self._given, "train")
-        # Each trial decides on double-buffering for itself, unless the user has.
+        is_local = given.get("launcher", "local") == "local"  # or else a trial is one rank, as on a node of its own
+        config, spaces = resolve(given, "train", None if is_local else 1)
+        # The algorithm and its defaults follow the budget and the layout, so a trial is told those of the real run.
+        self._given = {name: value for name, value in config.options().items() if name not in _LEFT_OUT} | _TRIAL
+        if not is_local:
+            config = replace(config, cluster=replace(config.cluster, learners=1))
+            self._given["learners"] = 1
+        if "double_buffer" not in given:  # each trial decides on it for itself
+            del self._given["double_buffer"]
         self._options = config.options() | {"double_buffer": given.get("double_buffer", False)}
+        # These would follow another layout, and are to be kept with the one that was timed.
+        self.settled = {name: self._options[name] for name in ("algo", "rollout_length")}
         if (
             "replay_start" in registry.find(config.algorithm.algo).feed.options
         ):  # or the trials would time only the filling of the buffer

@@ -4,10 +4,12 @@ import shutil
 from functools import partial
 
 import numpy as np
+import pytest
 import torch
 from gymnasium import spaces
 
 import actorlearner
+from actorlearner import UsageError
 from actorlearner.cli import main
 from actorlearner.launch.opponents import load_opponent
 from tests import toys
@@ -85,3 +87,37 @@ def test_a_run_keeps_the_opponent_that_it_began_with(train, tmp_path):
     held = load_opponent(met, {}).policies["main"].state_dict()
     assert all(torch.equal(held[name], each) for name, each in began_with.items())
     assert len(actorlearner.evaluate(second, episodes=2).returns) == 2
+
+
+def test_a_run_keeps_what_auto_chose_whatever_the_new_budget(train):
+    run = train(env=toys.Steered, steps=32, test_episodes=0, threads=1).run_dir
+    before = checkpoint(run)["options"]
+    after = resume(run, "--algo auto --steps 20M --max-seconds 0.001")
+    assert before["algo"] == "sac"
+    assert {name for name in before if before[name] != after[name]} == {"steps", "max_seconds"}
+
+
+def test_a_default_that_follows_a_changed_option_changes_with_it(train):
+    run = train(env=toys.Toy, algo="ppo", steps=32, **SMALL).run_dir
+    assert resume(run, "--steps 64 --entropy-coef 0.003")["entropy_target"] == 0.5
+    assert resume(run, "--steps 96 --entropy-coef 0")["entropy_target"] is None
+
+
+@pytest.mark.parametrize(("algo", "env", "epsilon"), [("sac", toys.Steered, 0), ("dqn", toys.Toy, 0.05)])
+def test_a_warm_start_keeps_its_algorithm_and_its_policy_fills_the_buffer(train, algo, env, epsilon):
+    first = train(env=env, algo=algo, steps=32, **SMALL).run_dir
+    plan = plan_for(env=env, warm_start=first)
+    assert plan.config.algorithm.algo == algo
+    assert trainer_for(plan).policy.epsilon.item() == pytest.approx(epsilon)
+
+
+@pytest.mark.parametrize("side", ["observations", "actions"])
+def test_a_warm_start_with_a_renamed_key_is_refused(train, side):
+    def env(*keys):
+        return partial(toys.Sampled, **{side: spaces.Dict(dict.fromkeys(keys, toys.box(1, low=-1, high=1)))})
+
+    options = SMALL | {"algo": "a2c", "steps": 32}
+    first = train(env=env("a", "b"), **options)
+    assert train(env=env("a", "b"), warm_start=first, **options).env_steps == 32
+    with pytest.raises(UsageError, match=r'trained with \w+\["a"\], \w+\["b"\], but this env has .*"c"'):
+        train(env=env("c", "b"), warm_start=first, **options)

@@ -96,6 +96,14 @@ def first_trial(monkeypatch, **given):
     return resolve(requests[0].options, "train")[0]
 
 
+def test_a_trial_has_the_algorithm_and_settings_of_the_run_that_is_tuned_for(monkeypatch):
+    real = resolve(gather(None, {"env": "tests.toys:Toy", "steps": 50_000}), "train")[0].options()
+    trial = first_trial(monkeypatch, steps=50_000).options()
+    assert trial["algo"] == "ppo"
+    changed = {name for name in real if real[name] != trial[name]}
+    assert changed == {"steps", "report_seconds", "quiet", "test_episodes", "run_dir"}
+
+
 def test_a_trial_has_an_algorithms_own_options_whatever_their_names_start_with(monkeypatch):
     config = first_trial(monkeypatch, algo=Keyed, key_size=64, eval_every=100)
     assert (config.options()["key_size"], config.evaluation.eval_every) == (64, None)
