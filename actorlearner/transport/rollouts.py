@@ -46,6 +46,8 @@ def from_message(message: Any, spec: RolloutSpec, actor_id: int) -> Rollout:
         _check_arrays(rollout, spec)
         _check_values(rollout, spec)
         _check_notes(rollout, spec)
+        if rollout.episodes:
+            rollout.episodes = rollout.episodes | {"slot": rollout.episodes["slot"] + actor_id * spec.width}
     except BadMessage:
         raise
     except (TypeError, KeyError, AttributeError, IndexError, ValueError) as error:
