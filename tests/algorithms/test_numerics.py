@@ -37,6 +37,21 @@ def test_steps_equal_torchs_own_optimiser_with_clipping(kind, fast, decay):
     torch.testing.assert_close(ours, theirs)
 
 
+@pytest.mark.parametrize("name", ["adam", "nadam", "radam", "adamax"])
+def test_every_optimiser_with_betas_takes_beta2(name):
+    def betas(**options):
+        plan = plan_for(env=toys.Toy, algo="impala", optimiser=name, fast=False, **options)
+        return trainer_for(plan).optimiser.rule.optimiser.param_groups[0]["betas"]
+
+    assert betas(adam_beta2=0.5) == (0.9, 0.5)
+    assert betas() == (0.9, 0.99 if name == "adam" else 0.999)  # IMPALA's own choice is for Adam
+
+
+def test_beta2_gets_a_warning_where_there_are_no_betas(messages):
+    plan_for(env=toys.Toy, algo="impala", optimiser="sgd", adam_beta2=0.5)
+    assert any("--adam-beta2 will have no effect" in line for line in messages)
+
+
 def test_a_bad_update_is_skipped_and_several_in_a_row_stop_the_run():
     parameter = torch.nn.Parameter(torch.ones(2))
     optimiser = Optimiser([parameter], OptimiserConfig(max_bad_updates=3, lr=0), Group())

@@ -10,6 +10,7 @@ import torch
 from gymnasium import spaces
 
 from actorlearner import UsageError
+from actorlearner.algorithms import DQN
 from actorlearner.cli import main
 from actorlearner.errors import EnvFault
 from actorlearner.feeds import episode_index
@@ -234,6 +235,24 @@ def test_a_step_with_a_new_goal_keeps_what_compute_reward_does_not_know(more, wa
     assert torch.equal(sample.reward, sample.paid + more(sample.step + 1, actions, sample.hit))
 
 
+class Cheered(DQN):
+    def rewards(self, batch):
+        return batch.reward + 2
+
+
+def test_what_an_algorithm_adds_to_rewards_is_kept_and_not_held_against_compute_reward():
+    plan = plan_for(env=Walk, **OPTIONS | {"algo": Cheered, "minibatch_size": 4, "updates_per_step": 0.1})
+    trainer = trainer_for(plan)
+    for rollout in rollouts_of(plan, count=10):
+        trainer.update(rollout, 0)
+    assert relabelled_rewards(trainer.feed) == {1, 2}
+
+
+def relabelled_rewards(feed):
+    (places,) = feed.buffer.sample((1, 99), np.random.default_rng(0))
+    return set(feed._hindsight.relabel(feed.buffer, places).rewards.tolist())
+
+
 def test_a_reward_for_nearing_the_real_goal_is_refused():
     with pytest.raises(UsageError, match="seems to depend on the goal"):
         Sample(partial(Paying, lambda t, action, reached: -0.1 * abs(t - 4), wants=4))
@@ -244,10 +263,7 @@ def test_a_buffer_from_before_remainders_were_kept_is_relabelled_by_compute_rewa
     state = original.feed.state_dict()
     del state["buffer"]["outcomes/goal_reward"], state["remainders"]
     original.feed.load_state_dict(state)
-    relabelled = original.feed._hindsight.relabel(
-        original.feed.buffer, original.feed.buffer.sample((1, 99), np.random.default_rng(0))[0]
-    )
-    assert set(relabelled.rewards.tolist()) == {-1, 0}
+    assert relabelled_rewards(original.feed) == {-1, 0}
 
 
 def test_the_normaliser_of_a_constant_desired_goal_tells_relabelled_goals_apart():
