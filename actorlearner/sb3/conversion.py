@@ -41,11 +41,12 @@ def convert(model: Any, vec_normalize: Any = None) -> Policy:
         _copy_statistics(policy, statistics, normaliser)
         _copy_hidden_layers(policy, layers)
         _copy_output_layer(policy, layers, model, factor)
-        parts = _soft_critics(policy, layers, model, factor) if layers.algo == "sac" else {}
+        parts = _soft_critics(policy, layers, model, factor) if layers.algo == "sac" and layers.critics else {}
     options = {"algo": layers.algo, "gamma": float(model.gamma), "normalise_rewards": bool(returns.count)}
     options |= {"dqn": {"duelling": True}, "sac": {"critic_layer_norm": False}}.get(layers.algo, {})
     options |= plain(vars(policy.blueprint.config))
-    policy.record = Record(options, returns.state(), parts, has_values=layers.algo != "sac")
+    has_values = layers.algo == "dqn" or (layers.algo != "sac" and bool(layers.critics))
+    policy.record = Record(options, returns.state(), parts, has_values=has_values)
     _compare(policy, model, normaliser)
     return policy
 
@@ -131,6 +132,7 @@ def _copy_hidden_layers(policy: Policy, layers: Layers) -> None:
 def _copy_output_layer(policy: Policy, layers: Layers, model: Any, factor: float) -> None:
     output: Any = policy.network.output
     weight, bias = _weights(policy, layers, layers.actor)[-1]
+    value = torch.zeros_like(weight[:1]), torch.zeros(1)
     if layers.algo == "dqn":  # with their mean as the state value, a duelling network gives the same action values
         weight, bias = weight * factor, bias * factor
         value = weight.mean(0, keepdim=True), bias.mean(0, keepdim=True)
@@ -139,10 +141,10 @@ def _copy_output_layer(policy: Policy, layers: Layers, model: Any, factor: float
     elif layers.algo == "sac":
         spread = model.policy.actor.log_std
         _fill(output, spread.weight, spread.bias, len(weight))
-        value = torch.zeros_like(weight[:1]), torch.zeros(1)
     else:
-        value_weight, value_bias = _weights(policy, layers, layers.critics[0])[-1]
-        value = value_weight * factor, value_bias * factor
+        if layers.critics:
+            value_weight, value_bias = _weights(policy, layers, layers.critics[0])[-1]
+            value = value_weight * factor, value_bias * factor
         if policy.head.log_std is not None:  # their Gaussian is in the env's units
             centre, half = (torch.tensor(each).flatten().float() for each in policy.spaces.actions.affine[()])
             weight, bias = weight / half[:, None], (bias - centre) / half

@@ -1,5 +1,6 @@
 """Finds the layers and the observations of a Stable-Baselines3 model, and refuses by name what we have no form for."""
 
+import warnings
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -19,7 +20,10 @@ _ALGORITHMS = {"ppo": sb3.PPO, "a2c": sb3.A2C, "dqn": sb3.DQN, "sac": sb3.SAC}
 
 @dataclass
 class Layers:
-    """Holds a model's linear layers, first to last. A critic that shares the actor's CNN has only its last."""
+    """Holds a model's linear layers, first to last. A critic that shares the actor's CNN has only its last.
+
+    Our critics are as deep as the actor, so those of another depth are left out.
+    """
 
     algo: str
     extractor: Any
@@ -48,7 +52,8 @@ def layers_of(model: Any) -> Layers:
         refuse("it explores with use_sde")
     names = {type(make()): name for name, make in ACTIVATIONS.items()}
     if not (activation := names.get(policy.activation_fn)):
-        refuse(f"its activation_fn is {policy.activation_fn.__name__}, and ours are {', '.join(ACTIVATIONS)}")
+        theirs = getattr(policy.activation_fn, "__name__", policy.activation_fn)
+        refuse(f"its activation_fn is {theirs}, and ours are {', '.join(ACTIVATIONS)}")
     if algo == "dqn":
         found = Layers(algo, policy.q_net.features_extractor, activation, _linear(policy.q_net.q_net))
     elif algo == "sac":
@@ -60,9 +65,9 @@ def layers_of(model: Any) -> Layers:
         hidden = policy.mlp_extractor
         found = Layers(algo, policy.pi_features_extractor, activation, [*_linear(hidden.policy_net), policy.action_net])
         found.critics = [[*_linear(hidden.value_net), policy.value_net]]
-    if any(len(critic) != len(found.actor) for critic in found.critics):
-        refuse("its net_arch gives the actor and the critic different numbers of layers")
     _check_extractor(found, model)
+    if any(len(critic) != len(found.actor) for critic in found.critics):
+        found.critics = []
     return found
 
 
@@ -76,7 +81,8 @@ def _check_extractor(found: Layers, model: Any) -> None:
         refuse(f"its features_extractor_class is a custom one, {kind.__name__}")
     if kind is NatureCNN:
         shares = found.algo == "dqn" or (found.algo != "sac" and model.policy.share_features_extractor)
-        if found.hidden or found.extractor.features_dim != 512 or not shares or not model.policy.normalize_images:
+        dense = any(len(stack) > 1 for stack in (found.actor, *found.critics))
+        if dense or found.extractor.features_dim != 512 or not shares or not model.policy.normalize_images:
             refuse("a CnnPolicy must be PPO's, A2C's or DQN's, with the default net_arch and features extractor")
         found.activation = "relu"
         return
@@ -91,12 +97,34 @@ def normaliser_of(model: Any, given: Any, algo: str) -> VecNormalize | None:
     if given is not None and not isinstance(given, VecNormalize):
         raise UsageError(f"convert takes a VecNormalize, as from VecNormalize.load(path, env), not {given!r}.")
     found = given or model.get_vec_normalize_env()
-    # An on-policy model keeps these observations only under a VecNormalize. Nothing public says that it had one.
-    if found is None and algo in ("ppo", "a2c") and getattr(model, "_last_original_obs", None) is not None:
-        raise UsageError("the model was trained under a VecNormalize. Pass it too: convert(model, vec_normalize).")
+    if found is None:
+        _require_no_normaliser(model, algo)
     if found is not None and found.norm_obs and found.clip_obs != 10:
         refuse(f"its VecNormalize has clip_obs={found.clip_obs}, and our normaliser clips at 10")
     return found
+
+
+def _require_no_normaliser(model: Any, algo: str) -> None:
+    """Goes by the last observations that the model keeps, since nothing public says that it had a VecNormalize."""
+    last, original = (getattr(model, name, None) for name in ("_last_obs", "_last_original_obs"))
+    # An on-policy model keeps the original ones only under a VecNormalize, and the others always do.
+    on_policy, space = algo in ("ppo", "a2c"), model.observation_space
+    if original is None or (not on_policy and model.get_env() is not None):
+        return
+    if on_policy or (last is not None and _is_outside(last, space) and not _is_outside(original, space)):
+        raise UsageError("the model was trained under a VecNormalize. Pass it too: convert(model, vec_normalize).")
+    warnings.warn(
+        f"a saved {algo.upper()} model does not show whether it was trained under a VecNormalize. If it was, the "
+        "policy will act wrongly unless you pass that too: convert(model, vec_normalize). If not, load the model "
+        "with its env to say so.",
+        stacklevel=5,
+    )
+
+
+def _is_outside(obs: Any, space: Any) -> bool:
+    if isinstance(space, spaces.Dict):
+        return any(_is_outside(obs[key], part) for key, part in space.items())
+    return isinstance(space, spaces.Box) and bool(((obs < space.low) | (obs > space.high)).any())
 
 
 def statistics_of(normaliser: Any) -> dict[str, Any]:

@@ -112,6 +112,35 @@ def test_a_loaded_model_needs_its_normaliser(tmp_path):
     assert policy.value(np.ones(3)) == actorlearner.sb3.convert(model).value(np.ones(3))
 
 
+@pytest.mark.parametrize(("algo", "actions"), [("dqn", TWO), ("sac", BOX)])
+def test_a_loaded_off_policy_model_is_refused_on_a_sign_of_a_normaliser_or_else_warned_of(tmp_path, algo, actions):
+    def loaded(observations, normalised):
+        (model := trained(algo, observations, actions, normalised, net_arch=[4])).save(tmp_path / "model.zip")
+        return type(model).load(tmp_path / "model.zip", device="cpu")
+
+    with pytest.raises(UsageError, match="trained under a VecNormalize"):
+        actorlearner.sb3.convert(loaded(spaces.Box(50, 60, (3,)), {}))
+    with pytest.warns(UserWarning, match="does not show whether it was trained under a VecNormalize") as caught:
+        actorlearner.sb3.convert(loaded(spaces.Box(-20, 20, (3,)), {}))
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize(
+    ("algo", "layers"),
+    [("ppo", {"pi": [24], "vf": [8, 8]}), ("a2c", {"pi": [6, 6], "vf": []}), ("sac", {"pi": [8], "qf": [8, 8]})],
+)
+def test_a_critic_of_another_depth_starts_afresh(train, algo, layers):
+    model, obs = trained(algo, actions=BOX, net_arch=layers), batch_of(VECTOR)
+    policy = actorlearner.sb3.convert(model)
+    assert policy.predict(obs)[0] == pytest.approx(model.predict(obs, deterministic=True)[0], abs=1e-4)
+    with pytest.raises(UsageError, match="has not learned the values"):
+        policy.value(obs)
+    more = {"env": partial(Noise, VECTOR, BOX), "envs_per_actor": 2, "rollout_length": 4, "steps": 16}
+    more |= {"replay_start": 8, "updates_per_step": 0.25} if algo == "sac" else {}
+    after = actorlearner.load_policy(train(**more, warm_start=policy, lr=1e-5, test_episodes=0))
+    assert 0 < (after.network.output.weight - policy.network.output.weight).abs().max() < 1e-2
+
+
 class Mine(FlattenExtractor):
     pass
 
@@ -121,7 +150,7 @@ class Mine(FlattenExtractor):
     [
         ({"features_extractor_class": Mine}, "Mine"),
         ({"activation_fn": nn.Mish}, "Mish"),
-        ({"net_arch": {"pi": [4], "vf": [4, 4]}}, "net_arch"),
+        ({"activation_fn": partial(nn.LeakyReLU, 0.3)}, "LeakyReLU"),
         ({"normalised": {"clip_obs": 5.0}}, "clip_obs=5"),
     ],
 )
