@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode
 
 from actorlearner.envs.adapters.adapter import Adapter, Closers
 from actorlearner.envs.adapters.infos import Infos, any_has, entry, finals_of, number_columns
+from actorlearner.envs.info_sums import InfoSums
 from actorlearner.envs.masks import masks_in, stored_leaves
 from actorlearner.envs.stalls import close_in_time
 from actorlearner.errors import EnvFault
@@ -58,6 +59,7 @@ class EnvBatch:
         self._told_of_infinity = False
         self._returns = np.zeros(self.size)
         self._lengths = np.zeros(self.size)
+        self._sums = InfoSums(self.size)
         self._lives: np.ndarray | None = None
         self._bad_streak: np.ndarray | None = None
         self._had_bad_observation: np.ndarray | None = None
@@ -89,7 +91,7 @@ class EnvBatch:
         step.obs, step.infos = self._observations(infos), infos
         if len(cut):
             step.final_obs = self._final_observations(infos, step.obs, cut)
-        self._score(step, slots, infos)
+        self._score(step, ended, slots, infos)
         self._leave_out_bad_numbers(step, ended)
         self._check_choices(step.obs)
         if step.final_obs:
@@ -143,15 +145,18 @@ class EnvBatch:
             final[MASK] = masks_in(given, self.spaces.actions, np.zeros(self.size, bool))[cut]
         return final
 
-    def _score(self, step: Step, slots: np.ndarray, infos: Infos) -> None:
+    def _score(self, step: Step, ended: np.ndarray, slots: np.ndarray, infos: Infos) -> None:
         self._returns += step.reward
         self._lengths += step.valid
         self.episodes = {}
+        if any(infos):
+            self._sums.add(infos, step.valid, ended)
         if len(slots):
             self.episodes = {"slot": slots + self.first_slot, "return": self._returns[slots]}
             self.episodes["length"] = self._lengths[slots]
             if any(infos):
                 self.episodes |= number_columns(finals_of(infos), slots, self.size, "info/")
+            self.episodes |= self._sums.take(slots)
             self._returns[slots] = self._lengths[slots] = 0
 
     def fault(self, slot: int, problem: object) -> EnvFault:

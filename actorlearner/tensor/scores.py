@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from actorlearner import hardware
+from actorlearner.envs.info_sums import MOST_SUMS
 from actorlearner.rollout import join_episodes
 from actorlearner.spaces.observations import MASK
 from actorlearner.tensor.interfaces import FINAL_KEYS, Info
@@ -25,11 +26,12 @@ class _Noted(NamedTuple):
 
 
 class Scores:
-    """Keeps each slot's return and length, and the numbers in the info as its episode ends."""
+    """Keeps each slot's return and length, and the numbers in the info as its episode ends, with their sums."""
 
     def __init__(self, size: int, device: torch.device) -> None:
         self._returns = torch.zeros(size, dtype=hardware.dtype(np.float64, device), device=device)
         self._lengths = torch.zeros_like(self._returns)
+        self._sums: dict[str, Tensor] = {}  # of the numbers that the info has for each env
         self._steps: list[_Noted] = []
 
     def add(self, reward: Tensor, ended: Tensor, info: Info) -> None:
@@ -38,11 +40,14 @@ class Scores:
         for name, value in _numbers(info, "info/"):
             if isinstance(value, Tensor) and value.device == ended.device and value.shape in ((), (1,), ended.shape):
                 columns[name] = value.expand(ended.shape)
+                if value.shape == ended.shape and (name in self._sums or len(self._sums) < MOST_SUMS):
+                    self._sums[name] = self._sums.get(name, 0) + value.to(self._returns.dtype).nan_to_num()
             elif isinstance(value, int | float | np.number) or (getattr(value, "is_cpu", False) and not value.ndim):
                 shared[name] = float(value)
+        columns |= {f"{name}/sum": sums for name, sums in self._sums.items()}
         self._steps.append(_Noted(ended, list(columns), torch.stack(list(columns.values())), shared))
-        self._returns.masked_fill_(ended, 0)
-        self._lengths.masked_fill_(ended, 0)
+        for sums in (self._returns, self._lengths, *self._sums.values()):
+            sums.masked_fill_(ended, 0)
 
     def take(self) -> dict[str, np.ndarray]:
         """Waits for the device, and returns the episodes that ended since the last call, as a rollout holds them."""

@@ -45,6 +45,7 @@ def test_steps_and_episodes_survive_an_env_that_reuses_its_buffers(fast, final):
         "return": [3, 6, 3],
         "length": [2, 3, 2],
         "info/depth": [2, 3, 2],
+        "info/depth/sum": [3, 6, 3],
         "info/log/envs": [1, 1, 1],
         "info/log/half": [0.5, 0.5, 0.5],
     }

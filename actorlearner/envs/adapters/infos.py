@@ -120,6 +120,17 @@ def number_columns(infos: Infos, rows: np.ndarray, count: int, prefix: str = "")
     return found
 
 
+def step_numbers(infos: Infos, ended: np.ndarray, prefix: str = "") -> dict[str, np.ndarray]:
+    """Returns the numeric entries of every env: the step's own, and not those of a reset which followed it."""
+    rows = np.arange(len(ended))
+    own = infos if isinstance(infos, list) else {key: value for key, value in infos.items() if key != "final_info"}
+    numbers = number_columns(own, rows, len(rows), prefix)
+    if not (ended.any() and any_has(infos, "final_info")):
+        return numbers
+    finals = number_columns(finals_of(infos), rows, len(rows), prefix)
+    return {key: np.where(ended, finals.get(key, np.nan), numbers.get(key, np.nan)) for key in numbers | finals}
+
+
 def _entries(batch: Info, count: int) -> Iterator[tuple[Any, Any, np.ndarray]]:
     """Yields each key with its rows and mask. A value that has no row for each env speaks for all of them."""
     masks = {f"_{key}" for key in batch}
