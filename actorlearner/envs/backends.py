@@ -16,7 +16,7 @@ from gymnasium.vector import AutoresetMode
 from actorlearner import imports
 from actorlearner.config import keywords
 from actorlearner.config.schema import EnvConfig
-from actorlearner.envs import sharing
+from actorlearner.envs import log_files, normalising, sharing
 from actorlearner.envs.adapters.adapter import Adapter, Closers
 from actorlearner.envs.adapters.opening import open_plain, open_vector
 from actorlearner.envs.adapters.threaded import ThreadedAdapter
@@ -113,8 +113,12 @@ def spaces_of(adapter: Adapter, maker: EnvMaker, config: EnvConfig) -> Spaces:
 
 
 def probe(config: EnvConfig, seed: int, offered: Mapping[str, Any] | None = None) -> Spaces:
-    """Returns the spaces of one env that is made for the purpose."""
+    """Returns the spaces of one env that is made for the purpose, and refuses an env that would spoil the run."""
     with starting(config), closing(open_batch(config, 1, seed, offered)) as batch:
+        if problem := next(normalising.problems(batch.adapter, imports.name_of(config.env)), None):
+            raise UsageError(problem)
+        if notice := left_out_notice(batch):
+            log.info(notice)
         try:
             batch.reset(seed)
         except UsageError:
@@ -124,7 +128,37 @@ def probe(config: EnvConfig, seed: int, offered: Mapping[str, Any] | None = None
         except Exception:
             # Only masks in `info` depend on it. If it fails in actors too, the run reports it with its traceback.
             log.debug("the env's first reset failed", exc_info=True)
+        else:
+            _refuse_sharing(config, overwriting_problem(config, batch, offered))
         return batch.spaces
+
+
+def left_out_notice(batch: EnvBatch) -> str | None:
+    if not (names := batch.adapter.description.left_out):
+        return None
+    return f"left out of the env, so that returns are in its own units: {', '.join(names)}. See --normalise-rewards."
+
+
+def overwriting_problem(config: EnvConfig, first: EnvBatch, offered: Mapping[str, Any] | None = None) -> str | None:
+    """Returns a message if another copy of an env that has been reset opens a file that this one is writing."""
+    if not (files := first.adapter.ask("examine", [0], log_files.written_by)[0]):
+        return None
+    try:
+        with closing(open_batch(config, 1, 0, {**(offered or {}), "env_index": first.size})) as second:
+            second.reset(0)
+            others = second.adapter.ask("examine", [0], log_files.written_by)[0]
+    except Exception:  # the run itself reports an env's faults, with more to say about them
+        log.debug("the trial of two copies of the env failed", exc_info=True)
+        return None
+    if not (
+        shared := [name for file, (name, opening) in files.items() if others.get(file, (name, opening))[1] != opening]
+    ):
+        return None
+    return (
+        f"every copy of env {imports.name_of(config.env)} opens {', '.join(shared)} for writing, and a run makes "
+        "several copies, which would overwrite each other's lines. Give the env a parameter `env_index`, which gets "
+        'another number in each copy, and put that in the file\'s name. Or open the file with mode "a", to append.'
+    )
 
 
 def methods_of(config: EnvConfig, names: Sequence[str], seed: int) -> dict[str, Any]:
@@ -144,8 +178,13 @@ def methods_of(config: EnvConfig, names: Sequence[str], seed: int) -> dict[str, 
 
 
 def require_separate_copies(config: EnvConfig, size: int) -> None:
-    """Refuses an env whose copies disturb each other, or only warns if the user has asked for the sync back end."""
-    if problem := sharing_problem(config, size):
+    """Refuses an env whose copies disturb each other."""
+    _refuse_sharing(config, sharing_problem(config, size))
+
+
+def _refuse_sharing(config: EnvConfig, problem: str | None) -> None:
+    """Raises a problem, or only warns of it if the user has asked for the sync back end."""
+    if problem:
         if config.env_backend != "sync":
             raise UsageError(f"{problem} If the sharing is meant, give --env-backend sync.")
         log.warning(problem)

@@ -9,8 +9,9 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from actorlearner.config.schema import EnvConfig, PolicyConfig
+from actorlearner.envs import normalising
 from actorlearner.envs.adapters.plain import PlainAdapter
-from actorlearner.envs.backends import maker_for, open_batch, sharing_problem
+from actorlearner.envs.backends import left_out_notice, maker_for, open_batch, overwriting_problem, sharing_problem
 from actorlearner.envs.batch import EnvBatch, Observations
 from actorlearner.envs.stalls import exit_as_failure
 from actorlearner.policy.frontend import Frontend, explain, understood
@@ -37,7 +38,7 @@ def check(config: EnvConfig, size: int, say: Callable[[str], None], policy: Poli
         seen = understood(spaces, policy)
         say("\n".join([str(spaces), *explain(Frontend(seen.leaves, policy, None), seen), f"back end: {kind}"]))
         trace, returns, steps, spent = [_copy(obs)], [], 0, 0.0
-        notes: dict[str, None] = {}
+        notes: dict[str, None] = dict.fromkeys(filter(None, [left_out_notice(envs)]))
         start = time.monotonic()
         while time.monotonic() - start < _SECONDS or len(trace) < 2:
             actions, before = envs.random_actions(obs, rng), time.perf_counter()
@@ -49,6 +50,8 @@ def check(config: EnvConfig, size: int, say: Callable[[str], None], policy: Poli
             if len(trace) <= _REPEATED_STEPS:
                 trace.append(_copy(obs))
         problems = list({fault.partition(": ")[2]: fault for fault in envs.faults}.values())
+        problems += normalising.problems(envs.adapter, maker_for(config).name)
+        problems += filter(None, [overwriting_problem(config, envs)])
     say(f"speed: {steps / spent:,.0f} steps/s with {size} envs, {1e6 * spent / max(steps, 1):,.1f} microseconds each")
     if returns:
         say(f"random play: mean return {number(float(np.mean(returns)))} over {len(returns):,} episodes")

@@ -1,7 +1,7 @@
 """Defines the interface that every kind of env is adapted to."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +33,7 @@ class EnvDescription:
     autoreset_mode: AutoresetMode
     metadata: dict[str, Any]
     render_mode: str | None
+    left_out: Sequence[str] = ()  # the wrappers that were taken out, so that training gets the env's own rewards
 
     def require_same_spaces(self, other: Any, env: int) -> None:
         for name in ("observation_space", "action_space"):
@@ -78,8 +79,8 @@ class Adapter(ABC):
         """Returns the answers for `rows`, or for every env, wherever the envs live.
 
         The questions are the methods `get_attr`, `has_attr`, `is_data`, `set_attr`, `call`, `is_wrapped`, `render`,
-        `truncate` and `action_masks` of the adapter that holds the envs. Each takes a list of rows, and looks through
-        wrappers.
+        `truncate`, `examine` and `action_masks` of the adapter that holds the envs. Each takes a list of rows, and
+        looks through wrappers.
         """
         return getattr(self, question)(list(range(self.size)) if rows is None else rows, *args)
 
@@ -89,6 +90,10 @@ class LocalAdapter(Adapter):
 
     @abstractmethod
     def get_attr(self, rows: list[int], name: str) -> list[Any]: ...
+
+    @abstractmethod
+    def examine(self, rows: list[int], function: Callable[[Any], Any]) -> list[Any]:
+        """Returns what a function makes of each env, or of the vector env that it is part of."""
 
     def has_attr(self, rows: list[int], name: str) -> list[bool]:
         try:

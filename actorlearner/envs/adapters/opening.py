@@ -3,6 +3,7 @@
 import errno
 from collections.abc import Callable
 from copy import deepcopy
+from typing import Any
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
@@ -14,6 +15,7 @@ from actorlearner.envs.adapters.step_arrays import all_leaves
 from actorlearner.envs.adapters.vec_env import VecEnvAdapter
 from actorlearner.envs.adapters.vector import GatheredAdapter, VectorAdapter
 from actorlearner.envs.make import EnvMaker
+from actorlearner.envs.normalising import with_true_rewards
 from actorlearner.errors import UsageError
 
 _TRIAL_STEPS = 32
@@ -28,7 +30,7 @@ def open_plain(
     on_progress: Callable[[], None] = lambda: None,
 ) -> PlainAdapter:
     """Makes `size` single envs."""
-    envs = []
+    envs, left_out = [], list[str]()
     for row in range(size):
         try:
             envs.append(maker.starting_at(row).one())
@@ -36,10 +38,13 @@ def open_plain(
             if error.errno == errno.EADDRINUSE and not maker.takes("env_index", False):
                 error.add_note("If each copy of the env needs its own port, give it a parameter `env_index`.")
             raise
+        if for_training:
+            envs[-1], left_out = with_true_rewards(envs[-1])
         closers.append(envs[-1].close)
         on_progress()
     adapter = PlainAdapter(envs, mode, for_training)
     adapter.on_progress = on_progress
+    adapter.description.left_out = left_out
     return adapter
 
 
@@ -56,6 +61,13 @@ def open_vector(maker: EnvMaker, size: int, closers: Closers, for_training: bool
             f"env {maker.name} takes `num_envs`, but for num_envs={size} it returned a {type(env).__name__} with "
             f"num_envs={getattr(env, 'num_envs', None)}. Return a gymnasium.vector.VectorEnv of the size asked for."
         )
+    env, left_out = with_true_rewards(env) if for_training else (env, [])
+    adapter = _adapter_of(env, size, for_training)
+    adapter.description.left_out = left_out
+    return adapter
+
+
+def _adapter_of(env: Any, size: int, for_training: bool) -> Adapter:
     if hasattr(env, "env_method") and hasattr(env, "step_wait"):
         return VecEnvAdapter(env, size, for_training)
     inner = getattr(env, "unwrapped", None)

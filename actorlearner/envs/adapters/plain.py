@@ -1,5 +1,6 @@
 """Adapts plain Gymnasium envs, which are stepped one after another in any autoreset mode."""
 
+from collections.abc import Callable
 from copy import deepcopy
 from functools import cached_property
 from typing import Any
@@ -134,6 +135,9 @@ class PlainAdapter(LocalAdapter):
 
     def is_data(self, rows: list[int], name: str) -> list[bool]:
         return [not callable(found) for found in self.get_attr(rows, name)]
+
+    def examine(self, rows: list[int], function: Callable[[Any], Any]) -> list[Any]:
+        return [function(self.envs[row]) for row in rows]
 
     def set_attr(self, rows: list[int], name: str, values: list[Any]) -> None:
         for row, value in zip(rows, values, strict=True):

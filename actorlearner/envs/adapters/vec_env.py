@@ -1,5 +1,6 @@
 """Adapts a Stable-Baselines3 VecEnv. It is known by its methods, so that nothing here imports torch."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,9 @@ class VecEnvAdapter(LocalAdapter):
 
     def has_attr(self, rows: list[int], name: str) -> list[bool]:
         return [self._env.has_attr(name)] * len(rows)
+
+    def examine(self, rows: list[int], function: Callable[[Any], Any]) -> list[Any]:
+        return [function(self._env)] * len(rows)
 
     def set_attr(self, rows: list[int], name: str, values: list[Any]) -> None:
         if all(value is values[0] for value in values):

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
@@ -129,6 +130,9 @@ class VectorAdapter(LocalAdapter):
         if name in ("observation_space", "action_space", "render_mode"):
             return [getattr(self.description, name)] * len(rows)
         return self._rows_of(self._attribute(name), rows, list)
+
+    def examine(self, rows: list[int], function: Callable[[Any], Any]) -> list[Any]:
+        return [function(self.env)] * len(rows)
 
     def set_attr(self, rows: list[int], name: str, values: list[Any]) -> None:
         owner = (self._owners(name) or [self.env])[0]
