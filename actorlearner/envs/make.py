@@ -187,9 +187,9 @@ def _is_game(env: Any) -> bool:
     """Goes by what sets PettingZoo's and RLlib's APIs apart, and so needs no import: the spaces are given by agent."""
     if any(kind.__name__ == "MultiAgentEnv" for kind in type(env).__mro__):
         return True
-    if isinstance(getattr(env, "action_spaces", None), Mapping) and getattr(env, "action_space", None) is None:
+    if callable(getattr(type(env), "action_space", None)) and not isinstance(env, gym.Env):
         return True
-    return callable(getattr(type(env), "action_space", None)) and not isinstance(env, gym.Env)
+    return getattr(env, "action_space", None) is None and isinstance(getattr(env, "action_spaces", None), Mapping)
 
 
 def _entry_point(entry: Any) -> Any:

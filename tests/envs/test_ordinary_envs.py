@@ -13,6 +13,8 @@ from actorlearner.config.schema import EnvConfig
 from actorlearner.envs import calls
 from actorlearner.envs.backends import maker_for, open_batch
 from actorlearner.errors import EnvFault
+from actorlearner.launch.policies import first_policy
+from tests.parts import plan_for
 
 
 class Row(gym.Env):
@@ -77,6 +79,14 @@ def test_the_newest_of_stacked_masks_applies(env):
             step = batch.recv()
             masks.append((step.final_obs or step.obs)["action_mask"][0].tolist())
     assert masks == np.eye(3, dtype=bool).tolist() * 2
+
+
+def test_predict_takes_the_newest_of_stacked_masks():
+    policy, env = first_policy(plan_for(env=stacked)), stacked()
+    obs = env.reset()[0]
+    for t in range(5):
+        assert policy.predict(obs)[0] == t % 3
+        obs = env.step(t % 3)[0]
 
 
 def test_the_first_lines_name_the_mask(train, messages):
