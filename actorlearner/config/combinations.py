@@ -90,8 +90,11 @@ def notices(config: Config, usual: Mapping[str, Any], atari: bool) -> Iterator[s
         "a network of your own": (_has_own_network(config), ["policy_kwargs"]),
         "--core": (options["core"] != "none", ["core_size", "core_layers"]),
         "--eval-every": (options["eval_every"], ["eval_episodes"]),
-        "--eval-every or --test-episodes": (config.evaluation.wanted, ["eval_envs", "eval_stochastic", "eval_video"]),
-        "evaluations or a final test, except in `eval`": (config.evaluation.wanted, ["eval_env", "eval_env_kwargs"]),
+        "--eval-every or --test-episodes": (config.evaluation.wanted, ["eval_stochastic", "eval_video"]),
+        "evaluations or a final test, except in `eval`": (
+            options["eval_every"] or options["test_episodes"] != 0,
+            ["eval_env", "eval_env_kwargs", "eval_envs"],
+        ),
         "--report-steps none": (not options["report_steps"], ["report_seconds"]),
         "--hindsight": (options["hindsight"], ["hindsight_share", "hindsight_info", "compute_reward"]),
         "--inference central": (options["inference"] == "central", ["inference_batch", "inference_wait_seconds"]),

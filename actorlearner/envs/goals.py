@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode
 
 from actorlearner import imports
 from actorlearner.config.schema import Config
-from actorlearner.envs.adapters.infos import finals_of, number_columns
+from actorlearner.envs.adapters.infos import step_numbers
 from actorlearner.envs.adapters.step_arrays import object_array
 from actorlearner.envs.backends import methods_of
 from actorlearner.envs.batch import EnvBatch, Step
@@ -61,7 +61,7 @@ def outcomes_of(envs: EnvBatch, step: Step, spec: RolloutSpec) -> Outcomes:
     if (bad := ~np.isfinite(achieved).reshape(envs.size, -1).all(1)).any():
         achieved[bad], step.valid = 0, step.valid & ~bad
     outcomes, wanted = {ACHIEVED: achieved}, [leaf.key for leaf in spec.outcomes[1:]]
-    numbers = _numbers(envs, step) if wanted else {}
+    numbers = step_numbers(step.infos, envs.adapter.arrays.ended(), _INFO) if wanted else {}
     for key in wanted:
         values = numbers.get(key, np.full(envs.size, np.nan))
         if (lacking := step.valid & ~np.isfinite(values)).any():
@@ -69,16 +69,6 @@ def outcomes_of(envs: EnvBatch, step: Step, spec: RolloutSpec) -> Outcomes:
             raise envs.fault(int(lacking.argmax()), f"{problem} Give one at every step, and an array as several keys.")
         outcomes[key] = np.where(step.valid, values, 0)
     return outcomes
-
-
-def _numbers(envs: EnvBatch, step: Step) -> dict[str, np.ndarray]:
-    """Returns the numbers in each env's info: the step's own, and not that of a reset which followed it."""
-    rows, ended = np.arange(envs.size), envs.adapter.arrays.ended()
-    numbers = number_columns(step.infos, rows, envs.size, _INFO)
-    if not ended.any():
-        return numbers
-    finals = number_columns(finals_of(step.infos), rows, envs.size, _INFO)
-    return {key: np.where(ended, finals.get(key, np.nan), numbers.get(key, np.nan)) for key in {*numbers, *finals}}
 
 
 class GoalRules:

@@ -200,7 +200,8 @@ class Buffer:
             column.arrays["pool"] = np.zeros((saved[f"{column.leaf.key}.frames"], pool.shape[1]), pool.dtype)
         for name, array in self.arrays():
             if name != "priorities":
-                array[(*map(slice, saved[name].shape), ...)] = saved[name]
+                corner: Any = (*map(slice, saved[name].shape), ...)
+                array[corner] = saved[name]
         self.written = saved["written"]
         self._waiting = saved["waiting"].copy()
         held = np.flatnonzero(self.successor != NO_STEP)

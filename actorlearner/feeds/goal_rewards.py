@@ -41,7 +41,8 @@ class GoalRewards:
         valid = rollout.valid
         outcomes = {name: array[valid] for name, array in rollout.outcomes.items()}
         # These differ where an algorithm has rewards of its own.
-        learned, paid = rollout.reward[valid], rollout.extras.get("env_reward", rollout.reward)[valid]
+        learned = rollout.reward[valid]
+        paid = rollout.extras["env_reward"][valid] if "env_reward" in rollout.extras else learned
         goals = rollout.obs[DESIRED][:-1][valid]
         computed = self._rules.rewards(outcomes, goals)
         if _differ(computed, paid).any():  # an env that moves its goal may pay by the new one

@@ -36,7 +36,7 @@ def _is_there(reference: Any, file: bool = False) -> bool:
     return is_saved_policy(reference) and (os.path.isfile if file else os.path.exists)(reference)
 
 
-def _copy(original: str, folder: Path) -> str:
+def _copy(original: Any, folder: Path) -> Any:
     path, checkpoint = checkpoints.newest(Path(original))
     if ORIGINAL in checkpoint:
         return original

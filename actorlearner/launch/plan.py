@@ -102,7 +102,7 @@ def _changed(checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> dict[st
     own = registry.all_options(kind := registry.find(given["algo"]))
     # An option that the algorithm has since dropped is left out.
     saved = {name: value for name, value in saved.items() if name in own or not isinstance(value, loading.Unparsed)}
-    saved = loading.parse_rest(saved, own)
+    saved = ({"distribution": kind.head} if kind.head else {}) | loading.parse_rest(saved, own)  # format 1 lacks it
     saved = {name: value for name, value in saved.items() if not name.startswith("profile")}  # of one start only
     given = _over_saved(given, saved)
     before = plain({name: loading.default_of(entry) for name, entry in (OPTIONS | own).items()} | saved)

@@ -1,6 +1,7 @@
 """What a resumed run keeps of its keywords, its replay buffer and its opponents."""
 
 import shutil
+from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
@@ -11,9 +12,12 @@ from gymnasium import spaces
 import actorlearner
 from actorlearner import UsageError
 from actorlearner.cli import main
+from actorlearner.config.schema import plain
 from actorlearner.launch.opponents import load_opponent
+from actorlearner.launch.plan import make_plan
+from actorlearner.launch.request import Request
 from tests import toys
-from tests.commands import checkpoint, summary, weights
+from tests.commands import ROOT, checkpoint, summary, weights
 from tests.games.toy_games import Nim
 from tests.parts import plan_for, rollouts_of, trainer_for
 
@@ -121,3 +125,13 @@ def test_a_warm_start_with_a_renamed_key_is_refused(train, side):
     assert train(env=env("a", "b"), warm_start=first, **options).env_steps == 32
     with pytest.raises(UsageError, match=r'trained with \w+\["a"\], \w+\["b"\], but this env has .*"c"'):
         train(env=env("c", "b"), warm_start=first, **options)
+
+
+@pytest.mark.parametrize("name", ["format-1/dqn", "format-1/ppo", "format-2/ppo", "format-2/sac"])
+def test_a_run_of_a_release_keeps_its_settings_with_a_larger_budget(tmp_path, name):
+    shutil.copytree(ROOT / "tests/fixtures" / name, run := tmp_path / "run")
+    with ExitStack() as stack:
+        plan = make_plan(Request({"steps": 20_000_000}, resume=run), stack)[0]
+    before, after = checkpoint(run)["options"], plain(plan.config.options())
+    assert {name for name in before if before[name] != after[name]} == {"steps"}
+    assert (after["stagger"], after["held_noise_steps"], after["entropy_target"]) == (False, 0, None)

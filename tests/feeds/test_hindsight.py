@@ -21,7 +21,7 @@ from tests.integration.test_inproc import with_threads
 from tests.parts import plan_for, rollouts_of, trainer_for
 
 OPTIONS = {"algo": "dqn", "hindsight": True, "replay_start": 1, "replay_size": 150, "n_step": 3, "hidden": [8]}
-OPTIONS |= {"minibatch_size": 2000, "rollout_length": 3, "updates_per_step": 1}
+OPTIONS |= {"minibatch_size": 2000, "rollout_length": 3, "updates_per_step": 1, "stagger": False}
 
 
 class Walk(toys.Toy):
