@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
@@ -14,6 +14,8 @@ from actorlearner.config import loading
 from actorlearner.config.schema import EvalConfig, flag
 from actorlearner.runs.console import number
 
+BEST = "Take the best checkpoint, or the last. [the last, unless an earlier one is clearly better]"
+
 
 def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
@@ -22,9 +24,9 @@ def configure(parser: ArgumentParser) -> None:
     add("--episodes", type=positive, metavar="N", help="[20, or 3 with --video or --render]")
     add("--envs", type=positive, default=8, metavar="N", help="Envs to step at once; one if it is drawn. [8]")
     add("--max-episode-steps", type=positive, metavar="N", help=f"Cut an episode off here. [the run's, or {cap}]")
-    add("--stochastic", action="store_true", help="Sample actions as in training, and do not take the best.")
+    add("--stochastic", action=BooleanOptionalAction, help="Sample actions, or take the likeliest. [as predict does]")
     add("--against", metavar="NAME", help="Play each side of a game against random, a run folder or a function.")
-    add("--best", action="store_true", help="Take the best checkpoint, and not the newest.")
+    add("--best", action=BooleanOptionalAction, help=BEST)
     add("--all", action="store_true", help="Score every checkpoint, in a table by step that marks the best.")
     add("--render", action="store_true", help="Show the episodes in a window.")
     add("--video", type=Path, metavar="FILE", help="Write the episodes to an .mp4 or .gif file.")
@@ -39,7 +41,8 @@ def run(arguments: Namespace) -> int:
         problems.append("--all scores every checkpoint, and --best, --render and --video take one. Drop either.")
     loading.refuse(problems)
     given["eval_episodes"] = arguments.episodes or (3 if arguments.video or arguments.render else 20)
-    given |= {"eval_envs": arguments.envs, "eval_stochastic": arguments.stochastic}
+    given |= {"eval_envs": arguments.envs}
+    given |= {} if arguments.stochastic is None else {"eval_stochastic": arguments.stochastic}
     given |= {"eval_max_episode_steps": arguments.max_episode_steps} if arguments.max_episode_steps else {}
 
     from actorlearner.tools.evaluate import checkpoints_of, score_checkpoint

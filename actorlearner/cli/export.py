@@ -1,13 +1,15 @@
 """Write a run's policy as one file that needs no actorlearner."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
+
+from actorlearner.cli.eval import BEST
 
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", type=Path, help="A run folder or a checkpoint file.")
     parser.add_argument("--out", required=True, metavar="FILE", type=Path, help="Ends in .onnx, or in .pt2 for torch.")
-    parser.add_argument("--best", action="store_true", help="Take the best checkpoint, and not the newest.")
+    parser.add_argument("--best", action=BooleanOptionalAction, help=BEST)
     parser.add_argument("--name", help="The policy to export, if the run has several.")
 
 

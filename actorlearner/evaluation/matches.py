@@ -11,7 +11,7 @@ from actorlearner import processes
 from actorlearner.collector import ActorIdentity
 from actorlearner.config.schema import Config
 from actorlearner.evaluation.score import Score
-from actorlearner.games.adapters import Game
+from actorlearner.games.adapters import Game, Status
 from actorlearner.games.arena import Arena, Match, opened_games
 from actorlearner.games.lineup import Lineup
 from actorlearner.games.opponents import team_for
@@ -43,9 +43,11 @@ def play(
     seeds: int,
     on_progress: Callable[[], None] = lambda: None,
     watch: Callable[[], bool] | None = None,
+    most_steps: int | None = None,
 ) -> Score:
     """Plays what `config.evaluation` asks for. `watch` is called for each frame, and False ends it all.
 
+    Matches are cut off so that all agents together make at most `most_steps` moves.
     An opponent samples its actions, since two policies that take their best would play one match over and over.
     """
     settings, policies, against = config.evaluation, contest.policies, contest.against
@@ -56,7 +58,9 @@ def play(
     ours = PolicyGroup({name: each.eval() for name, each in policies.items()}, config, not settings.eval_stochastic)
     offered = {"env_index": identity.first_env_index(config)}
     with opened_games(config.env, config.game.tuple_agents, envs, offered, on_progress) as games:
-        games[0].reset(seed)
+        at_once = max(1, sum(event.status is Status.MOVES for event in games[0].reset(seed)))
+        cap = settings.eval_max_episode_steps
+        cap = max(1, min(cap, most_steps // (settings.eval_episodes * at_once))) if most_steps else cap
         width = envs * max(len(games[0].agents()), sum(spaces.seats for spaces in ours.spaces.values()))
         teams = [PolicyTeam.of(ours, width, seed, config.game.policy_map)]
         if against:
@@ -75,7 +79,7 @@ def play(
             if watch:
                 watch()
 
-        arena = Arena(games, next_match, on_end, on_progress, settings.eval_max_episode_steps)
+        arena = Arena(games, next_match, on_end, on_progress, cap)
         arena.start(seed)
         told = time.monotonic()
         while arena.matches and (watch is None or watch()):
@@ -97,6 +101,7 @@ def _score(played: list[Match], against: FixedOpponent | None, lineup: Lineup, g
         ours = [agent for agent in match.ended if match.is_home(agent.name)]
         score.returns.append(statistics.fmean([agent.total for agent in ours] or [0.0]))
         score.lengths.append(match.steps)
+        score.steps += sum(agent.moves for agent in match.ended)
         for agent in ours:
             by_policy.setdefault(lineup.policy_of(agent.name, game), []).append(agent.total)
         if against:

@@ -2,9 +2,10 @@
 
 import math
 import statistics
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from actorlearner.runs.conditions import Conditions
 from actorlearner.runs.console import number
 
 
@@ -19,6 +20,8 @@ class Score:
     policy_returns: dict[str, float] = field(default_factory=dict)  # the means in a game with several policies
     against: str | None = None
     outcomes: dict[str, list[int]] = field(default_factory=dict)  # against that opponent, by the policy's side
+    conditions: Conditions | None = None  # what it was measured on
+    steps: int = 0  # that the envs took, also in episodes that were not counted
 
     @property
     def wins(self) -> int:
@@ -68,6 +71,7 @@ class Score:
                 side: {"wins": each.count(1), "draws": each.count(0), "losses": each.count(-1)}
                 for side, each in self.outcomes.items()
             }
+        head |= {"conditions": asdict(self.conditions)} if self.conditions else {}
         return head | self.success() | {"capped": self.capped, "returns": self.returns, "lengths": self.lengths}
 
     def __str__(self) -> str:

@@ -5,27 +5,28 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from actorlearner import processes
 from actorlearner.collector import ActorIdentity, Collector
-from actorlearner.config.schema import Config, EvalConfig
+from actorlearner.config.schema import Config, EvalConfig, RunConfig
 from actorlearner.envs.backends import sharing_problem
 from actorlearner.errors import UsageError
 from actorlearner.evaluation.matches import Contest, play
 from actorlearner.evaluation.score import Score
 from actorlearner.inference.local import collector_for
 from actorlearner.policy.policy import Policy
+from actorlearner.runs.conditions import Conditions
 from actorlearner.runs.episodes import SUCCESS
 from actorlearner.tensor.host import on_host
 
 log = logging.getLogger(__name__)
 # No actor has these incarnations, so their seeds are not those that the policy was trained on.
-TEST, PERIODIC = 2**31, 2**31 + 1
+TEST, PERIODIC, PLAY_OFF = 2**31, 2**31 + 1, 2**31 + 2
 ENDLESS_STEPS = 1000
 
 
@@ -37,16 +38,42 @@ class Episode(NamedTuple):
     success: float  # NaN if the env did not say
 
 
+@dataclass
+class _Steps:
+    most: float
+    taken: int = 0
+
+    def allow(self, more: int) -> bool:
+        return self.taken + more <= self.most
+
+
 def evaluate(
     policy: Policy | Contest,
     config: Config,
     seeds: int = TEST,
     on_progress: Callable[[], None] = lambda: None,
     watch: Callable[[], bool] | None = None,
+    most_steps: int | None = None,
 ) -> Score:
-    """Plays what `config.evaluation` asks for. `watch` is called before each step, and False ends it all."""
+    """Plays what `config.evaluation` asks for. `watch` is called before each step, and False ends it all.
+
+    With `most_steps` the envs take no more than so many in all, and the score may have fewer episodes.
+    """
     if isinstance(policy, Contest):
-        return play(policy, config, seeds, on_progress, watch)
+        score = play(policy, config, seeds, on_progress, watch, most_steps)
+    else:
+        score = _score(policy, config, seeds, on_progress, watch, _Steps(most_steps or math.inf))
+    return replace(score, conditions=conditions_of(config, seeds))
+
+
+def _score(
+    policy: Policy,
+    config: Config,
+    seeds: int,
+    on_progress: Callable[[], None],
+    watch: Callable[[], bool] | None,
+    steps: _Steps,
+) -> Score:
     settings, played = config.evaluation, list[Episode]()
     env = replace(on_host(config.env), terminal_on_life_loss=False, env_workers=None)
     config = replace(config, env=env)
@@ -65,41 +92,61 @@ def evaluate(
         ) as collector:
             if difference := collector.spaces.differs_from(policy.spaces):
                 raise UsageError(f"the env has {difference}, which the policy was trained on.")
-            new = sorted(_play(collector, config, left, watch), key=lambda episode: episode.slot)
+            new = sorted(_play(collector, config, left, watch, steps), key=lambda episode: episode.slot)
         played += new
-        if len(new) == left or not any(episode.capped for episode in new):
+        if len(new) == left or not any(episode.capped for episode in new) or not steps.allow(settings.eval_envs):
             break
     kept = [episode for episode in played if math.isfinite(episode.total)]
     if len(kept) < len(played):
         log.warning(f"{len(played) - len(kept)} of {len(played)} episodes have no finite return, and are left out")
     score = Score([each.total for each in kept], [each.length for each in kept], sum(each.capped for each in kept))
+    score.steps = steps.taken
     if not np.isnan(successes := [each.success for each in kept]).all():
         score.success_rate = float(np.nan_to_num(successes).mean())
     return score
 
 
+def conditions_of(config: Config, seeds: int) -> Conditions:
+    return Conditions.of_evaluation(config, ActorIdentity(incarnation=seeds).first_seed(config))
+
+
+def asking(config: Config, **settings: Any) -> Config:
+    """Returns the config with other settings of evaluation."""
+    return replace(config, evaluation=replace(config.evaluation, **settings))
+
+
+def on_common_episodes(config: Config) -> Config:
+    """Returns the config without the run's own seed, so that runs of all seeds meet the same episodes."""
+    return replace(config, run=replace(config.run, seed=RunConfig.seed))
+
+
+def capped(config: Config) -> Config:
+    """Returns the config for an env that may be endless, with ENDLESS_STEPS in place of the default cap."""
+    is_default = config.evaluation.eval_max_episode_steps == EvalConfig.eval_max_episode_steps
+    return asking(config, eval_max_episode_steps=ENDLESS_STEPS) if is_default else config
+
+
 def capped_if_endless(
-    policy: Policy | Contest, config: Config, seeds: int = TEST, on_progress: Callable[[], None] = lambda: None
+    policy: Policy | Contest, config: Config, on_progress: Callable[[], None] = lambda: None
 ) -> Config:
-    """Returns the config for a run in which no episode has ended, with ENDLESS_STEPS in place of the default cap.
-
-    A test first plays one episode to see if it is merely long. A periodic evaluation has no time for that.
-    """
-    if config.evaluation.eval_max_episode_steps != EvalConfig.eval_max_episode_steps:
-        return config
-    one_episode = replace(config, evaluation=replace(config.evaluation, eval_episodes=1))
-    if seeds == TEST and not evaluate(policy, one_episode, seeds, on_progress).capped:
-        return config
-    return replace(config, evaluation=replace(config.evaluation, eval_max_episode_steps=ENDLESS_STEPS))
+    """Returns what `capped` does, unless a trial episode shows that the env's episodes are merely long."""
+    if (short := capped(config)) is config or evaluate(
+        policy, asking(config, eval_episodes=1), TEST, on_progress
+    ).capped:
+        return short
+    return config
 
 
-def _play(collector: Collector, config: Config, episodes: int, watch: Callable[[], bool] | None) -> Iterator[Episode]:
+def _play(
+    collector: Collector, config: Config, episodes: int, watch: Callable[[], bool] | None, steps: _Steps
+) -> Iterator[Episode]:
     """Yields the first few episodes of each env, since the first to end overall would favour short episodes."""
     envs, cap = config.actor.envs_per_actor, config.evaluation.eval_max_episode_steps
     owed = np.bincount(np.arange(episodes) % envs)
     totals, lengths, told = np.zeros(envs), np.zeros(envs, int), time.monotonic()
-    while owed.any() and (watch is None or watch()):
-        rollout = collector.collect(0)
+    while owed.any() and steps.allow(envs) and (watch is None or watch()):
+        rollout = collector.collect(0, lambda so_far: not steps.allow((so_far + 1) * envs))
+        steps.taken += rollout.valid.size
         for fault in rollout.faults:
             log.warning(fault)
         ends = list(zip(rollout.episodes.get("step", ()), rollout.episodes.get("slot", ()), strict=True))

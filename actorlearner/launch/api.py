@@ -67,11 +67,12 @@ def _require_arguments(callback: Callback) -> None:
 
 
 def load_policy(
-    run: "str | os.PathLike[str] | Result", /, name: str | None = None, *, best: bool = False, **objects: Any
+    run: "str | os.PathLike[str] | Result", /, name: str | None = None, *, best: bool | None = None, **objects: Any
 ) -> "Policy":
-    """Returns the policy of a run folder's newest good checkpoint, or of a checkpoint file, on the CPU.
+    """Returns the policy that a run stands behind, or that of a checkpoint file, on the CPU.
 
-    `best` takes the run's best checkpoint instead, and `name` picks one of a game's several policies.
+    That is the run's last policy, unless an earlier one is clearly better. `best=True` takes the run's best checkpoint,
+    and `best=False` its last. `name` picks one of a game's several policies.
     A class of the user's that the checkpoint names is imported. One that has no import path is passed again here,
     under its option's name: `policy`, `encoder`, `encoders`, `transforms`, `frozen_encoder` or `distribution`.
     """

@@ -6,8 +6,9 @@ import threading
 from typing import Any
 
 from actorlearner.algorithms.optimiser import Diverged
+from actorlearner.config.schema import Config
 from actorlearner.errors import RunFailed, scrubbed
-from actorlearner.runs import checkpoints
+from actorlearner.runs import checkpoints, learning
 from actorlearner.runs.checkpointing import Checkpointer
 from actorlearner.runs.console import number, standing
 from actorlearner.runs.league import League
@@ -53,20 +54,28 @@ class RunEnding:
         if self._on_main_thread:  # or else the process is doing more than this run
             os._exit(1)
 
-    def summarise(self, failure: BaseException | None = None, test: dict[str, Any] | None = None) -> dict[str, Any]:
-        """Returns the summary, which rank 0 also writes."""
+    def summarise(self, failure: BaseException | None = None, **more: Any) -> dict[str, Any]:
+        """Returns the summary with `more` entries. Rank 0 also writes it."""
         steps, writer = self._trainers.gradient_steps, self._writer
         updates = self._trainers.updates(self._progress.version)
         summary = self._progress.summary() | {"updates": updates, "gradient_steps": steps}
         summary |= {"league": self._league.figures()} if self._league else {}
-        summary |= {"test": test} if test else {}
+        summary |= {"learned": learning.has_learned(self._progress, self._league, writer), **more}
         summary |= (
             {"stop_reason": "error", "error": scrubbed(str(failure)) or type(failure).__name__} if failure else {}
         )
         if writer:
-            summary |= writer.bottleneck.summary() | {"best_checkpoint": writer.saver.best and writer.saver.best.name}
+            files = {"checkpoint": writer.saver.chosen, "best_checkpoint": writer.saver.best}
+            summary |= writer.bottleneck.summary() | {name: path and path.name for name, path in files.items()}
             writer.note("summary.json", summary)
         return summary
+
+    def tell_if_not_learned(self, config: Config, summary: dict[str, Any]) -> None:
+        assert self._writer
+        if summary["learned"] is False:
+            log.warning(learning.why_not(config, self._progress, summary["gradient_steps"], self._writer.figures))
+        elif summary["learned"] is None and (reason := learning.why_unknown(config, self._progress)):
+            log.info(reason)
 
     def _save(self, failure: BaseException | None) -> BaseException | None:
         """Returns the first failure, which may be that of the saving."""
@@ -78,7 +87,7 @@ class RunEnding:
         spoiled = isinstance(failure, Diverged) and checkpoints.listed(writer.folder.path)
         if self._progress.env_steps:
             try:
-                writer.saver.save_peak_now() if spoiled else self._checkpointer.save_last()
+                writer.saver.save_best_now() if spoiled else self._checkpointer.save_last()
             except RunFailed as error:
                 if failure:
                     log.warning(str(error))

@@ -39,7 +39,9 @@ def saved_policy(
         policy = Policy(Blueprint.rebuild(saved["blueprint"], objects))
     _load(policy, saved["weights"], "the checkpoint")
     policy.duelling = saved["duelling"]
-    policy.record = Record.of(checkpoint["options"], saved)
+    policy.samples = saved.get("samples", False)
+    ended = bool(checkpoint["run"]["episodes"]["count"])
+    policy.record = replace(Record.of(checkpoint["options"], saved), saw_episodes_end=ended)
     return policy
 
 
@@ -54,6 +56,7 @@ def first_policy(plan: Plan, name: str = POLICY) -> Policy:
         saved = plan.checkpoint["policies"][name]
         policy = Policy(Blueprint(config.policy, spaces, saved["blueprint"]["origin"]))
         _load(policy, saved["weights"], "the checkpoint")
+        policy.samples = saved.get("samples", False)
         return policy
     if config.run.warm_start:
         return _warm_policy(config.policy, spaces, Path(config.run.warm_start), name)
@@ -86,7 +89,7 @@ def untrained_policy(given: Mapping[str, Any]) -> Policy:
 
 
 def _warm_policy(config: PolicyConfig, spaces: Spaces, run: Path, name: str) -> Policy:
-    path, checkpoint = checkpoints.newest(run)
+    path, checkpoint = checkpoints.chosen(run)
     saved = _entry(checkpoint, name if len(checkpoint["policies"]) > 1 else None)
     require_same_keys(saved, spaces, path)
     spaces = spaces.telling_apart(saved["blueprint"]["spaces"].get("agent_ids", ()))
@@ -121,7 +124,7 @@ def _earlier_encoder(config: PolicyConfig) -> tuple[dict[str, Any], dict[str, An
             f"--frozen-encoder: there is no run at {where}. For a pretrained model, name a module that loads it, "
             "as examples/frozen_resnet.py does."
         )
-    policy = saved_policy(checkpoints.newest(Path(where))[1])
+    policy = saved_policy(checkpoints.chosen(Path(where))[1])
     theirs = policy.blueprint.config
     for branch in policy.network.get_submodule("towers.0.branches").children() if theirs.policy is None else []:
         for leaf, encode in zip(policy.leaves, policy.inputs, strict=True):

@@ -23,9 +23,10 @@ from actorlearner.launch.plan import Plan
 from actorlearner.launch.policies import first_policy
 from actorlearner.launch.request import Callback
 from actorlearner.launch.source_factory import SourceFactory
+from actorlearner.launch.verdict import Verdict
 from actorlearner.learner import learn
 from actorlearner.policy.frontend import explain
-from actorlearner.runs import checkpoints, folder, profiles
+from actorlearner.runs import checkpoints, earlier_scores, folder, profiles
 from actorlearner.runs.bottleneck import Setup
 from actorlearner.runs.callbacks import Callbacks, Run, restored
 from actorlearner.runs.checkpointing import Checkpointer, Checkpointing
@@ -62,7 +63,7 @@ def run_rank(
         pids = group.gather(os.getpid())  # every rank has passed its checks
         writer = _open_writer(plan, trainers, held, outer) if group.rank == 0 else None
         path = Path(group.broadcast(writer and os.path.abspath(writer.folder.path)))
-        progress = Progress(config.run, plan.checkpoint and plan.checkpoint["run"], lambda: signals.received)
+        progress = Progress(config.run, earlier_scores.progress_of(plan.checkpoint, config), lambda: signals.received)
         if callbacks is None:
             with group.without_timeout():
                 callbacks = restored(progress.callbacks) if writer else ()
@@ -73,7 +74,7 @@ def run_rank(
                 f"the run has had its {config.run.max_seconds:g} s already. To train further, raise --max-seconds."
             )
         evaluator = None
-        if writer and config.evaluation.wanted:
+        if writer:
             evaluator = Evaluator(plan, trainers.policies, writer, lambda: signals.received, progress.episodes)
             outer.callback(evaluator.close)
         plan.forget_checkpoint()
@@ -96,13 +97,19 @@ def run_rank(
         progress.rollouts.by_rank[group.rank] = source.counts(progress.version - progress.rollouts.first_version)
         with group.without_timeout():
             summary = ending.conclude(failure)
-            if hooks.peak:
-                hooks.peak.warn_of_a_fall()
             factory.finished = progress.stop_reason != "signal"
-            if evaluator and progress.env_steps and factory.finished:
-                actors.close()  # their cores and simulators are free for the test
-                test, progress.signal = evaluator.test(progress.env_steps), signals.received
-                summary = ending.summarise(test=test)
+            if writer and evaluator and progress.env_steps:
+                verdict = Verdict(config, progress, trainers.policies, writer)
+                if factory.finished:
+                    actors.close()  # their cores and simulators are free for the play-off and the test
+                    verdict.play_off(evaluator, guard)
+                verdict.warn_of_a_fall()
+                summary = ending.summarise(**verdict.summary())
+                if factory.finished:
+                    ending.tell_if_not_learned(config, summary)
+                    test = None if signals.received else verdict.test(evaluator)
+                    progress.signal = signals.received
+                    summary = ending.summarise(**verdict.summary() | ({"test": test} if test else {}))
     if writer and profile_folder:
         _tell_of_profile(profile, profile_folder, progress)
     return writer.folder.path if writer else path, summary
@@ -130,21 +137,24 @@ class RankHooks:
         self._profile = profile
         self.process_list = process_list
         self.checkpointer = Checkpointer(progress, trainers, writer, league)
-        self.peak = writer and PeakKeeper(progress, self.checkpointer.light_state, writer)
-        self._keeper = league and LeagueKeeper(
-            league, config, progress, trainers, self.checkpointer.light_state, writer
-        )
+        self._eval_every = config.evaluation.eval_every
+        self._keeper = league and LeagueKeeper(league, config, progress, trainers, self.checkpointer.light_copy, writer)
 
     def in_order(self, source: Source, callbacks: Sequence[Callback]) -> Hooks:
         progress, trainers, writer, checkpointer = self._progress, self._trainers, self._writer, self.checkpointer
         reporter = Reporter(progress, trainers, source, writer, self._league)
         run = Run(progress, trainers, checkpointer, writer) if writer else None
+        evaluation = peak = None
+        if writer and self._evaluator and self._eval_every:
+            evaluation = Evaluation(self._evaluator, self._eval_every, reporter, checkpointer.light_copy, writer)
+        if writer and writer.judge.source == "training":
+            peak = PeakKeeper(progress, checkpointer.light_copy, writer.judge, writer.training)
         hooks = [
-            self._evaluator and writer and Evaluation(self._evaluator, reporter, checkpointer.light_state, writer),
+            evaluation,
             self.process_list,
             self._keeper,
             reporter,
-            self.peak,
+            peak,
             Checkpointing(checkpointer, reporter),
             Callbacks(callbacks, run, reporter, source.call_envs),
             Profiling(self._profile, progress),

@@ -118,11 +118,16 @@ def _has_buffer(state: Mapping[str, Any]) -> bool:
     return any("buffer" in policy.get("feed", ()) for policy in state["policies"].values())
 
 
-def chosen(run: Path, best: bool) -> tuple[Path, dict[str, Any]]:
-    """Reads what `newest` does or, with `best`, the run folder's best checkpoint."""
+def chosen(run: Path, best: bool | None = None) -> tuple[Path, dict[str, Any]]:
+    """Reads a file, or the checkpoint that a run folder stands behind. True takes its `best`, and False its newest."""
     if best and run.is_file():
         raise UsageError(f"{run} is one checkpoint already. Drop --best, or name its run folder.")
     path, state = newest(run)
+    if best is None and run.is_dir() and (step := state.get("kept", {}).get("chosen")):
+        try:
+            return (wanted := path.with_name(f"step-{step}.pt")), state if wanted == path else read(wanted)
+        except UsageError as error:
+            log.warning(f"{error} It was the run's better policy. The last one is taken instead.")
     if not best:
         return path, state
     if not (kept := state.get("kept", {}).get("best")):

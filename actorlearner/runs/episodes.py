@@ -6,37 +6,66 @@ from typing import Any
 import numpy as np
 
 from actorlearner.rollout import join_episodes
+from actorlearner.runs.trend import Trend
 
 SUCCESS = "info/is_success"
 
 
 class Episodes:
-    def __init__(self, window: int, saved: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, window: int, saved: Mapping[str, Any] | None = None, env_steps: int = 0) -> None:
+        """Goes on from what `state` has `saved`, at this step of the run."""
         self._window = window
         self.count = saved["count"] if saved else 0
         self._reported = self.count
         self._recent = {key: np.array(values) for key, values in saved["recent"].items()} if saved else {}
+        self.trend = Trend(saved and saved.get("trend"), env_steps)
+        # Whether the trend is the whole of this task's. A run of an earlier release has kept only its last returns.
+        self.starts_afresh: bool = saved.get("starts_afresh", not self._recent) if saved else True
+        self.steps = 0  # of the episodes that have ended since this start
 
-    def add(self, episodes: Mapping[str, np.ndarray]) -> None:
+    def add(self, episodes: Mapping[str, np.ndarray], env_steps: int = 0) -> None:
         if not episodes:
             return
         order = np.argsort(episodes["step"], kind="stable")
         order = order[np.isfinite(episodes["return"][order])]  # a NaN reward leaves its episode without a score
         self.count += len(order)
+        self.steps += int(episodes["length"][order].sum())
+        totals = episodes.get("team_return", episodes["return"])  # in a game, one agent of each match has it
+        whole = order[np.isfinite(totals[order])]
+        self.trend.add(episodes["slot"][whole], totals[whole], env_steps)
         kept = max(self._window, 100)
         new = {key: values[order[-kept:]] for key, values in episodes.items() if key not in ("step", "slot")}
         self._recent = {key: values[-kept:] for key, values in join_episodes([self._recent, new]).items()}
 
     def mean(self, window: int | None = None) -> float | None:
-        return float(self._recent["return"][-(window or self._window) :].mean()) if self.count else None
+        return float(self._recent["return"][-(window or self._window) :].mean()) if len(self.returns) else None
 
-    def standard_error(self) -> float:
-        """Returns the standard error of `mean`."""
-        returns = self._recent["return"][-self._window :]
-        return float(returns.std() / np.sqrt(len(returns)))
+    @property
+    def returns(self) -> np.ndarray:
+        """Returns those of the window."""
+        return self._column("return")
+
+    @property
+    def deviation(self) -> float | None:
+        return float(self.returns.std(ddof=1)) if len(self.returns) > 1 else None
+
+    @property
+    def longest(self) -> int:
+        return int(self._column("length").max(initial=0))
+
+    @property
+    def mean_length(self) -> float:
+        return float(self._column("length").mean()) if len(self.returns) else 0.0
+
+    @property
+    def lengths_differ(self) -> bool:
+        return self.mean_length < self.longest
+
+    def _column(self, key: str) -> np.ndarray:
+        return self._recent[key][-self._window :] if key in self._recent else np.zeros(0)
 
     def reach(self, goal: float) -> bool:
-        return self.count >= self._window and self._recent["return"][-self._window :].mean() >= goal
+        return len(self.returns) >= self._window and self.returns.mean() >= goal
 
     def take(self) -> dict[str, float]:
         """Returns the count of episodes and, if one has ended since the last call, their means over the window."""
@@ -53,4 +82,5 @@ class Episodes:
         return figures
 
     def state(self) -> dict[str, Any]:
-        return {"count": self.count, "recent": {key: values.tolist() for key, values in self._recent.items()}}
+        recent = {key: values.tolist() for key, values in self._recent.items()}
+        return {"count": self.count, "recent": recent, "trend": self.trend.state(), "starts_afresh": self.starts_afresh}

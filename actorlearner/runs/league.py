@@ -6,10 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from actorlearner.config.schema import GameConfig
 from actorlearner.rollout import MatchResult
+from actorlearner.runs.estimate import Estimate
+from actorlearner.runs.trend import Trend
 
 TEST_WINDOW = 200  # the tests against each fixed opponent that its rates are of
 _MOST_RATED = 32  # results of each batch, since rating one costs as much as a move of a quick game
@@ -46,6 +49,8 @@ class League:
             if config.self_play
         }
         self.tests = {name: deque(saved.get("tests", {}).get(name, ()), TEST_WINDOW) for name in fixed}
+        self.trend = Trend(saved.get("trend"), 0)  # of the tests' outcomes
+        self.self_play = config.self_play
         self._config = config
         self._model: Any = None
         if config.self_play:
@@ -59,7 +64,9 @@ class League:
         self.past[name] = Opponent(policies, self.rating)
         self._trim()
 
-    def record(self, results: Sequence[MatchResult]) -> None:
+    def record(self, results: Sequence[MatchResult], env_steps: int = 0) -> None:
+        tests = np.array([outcome for _, outcome, is_test in results if is_test], float)
+        self.trend.add(np.zeros(len(tests)), tests, env_steps)
         rated = []
         for name, outcome, is_test in results:
             opponent = self.past.get(name) or self.fixed.get(name)
@@ -84,10 +91,12 @@ class League:
             for name, each in (self.fixed | self.past).items()
         }
 
-    def score(self) -> float:
+    def score(self) -> Estimate:
         """Returns what the best policy is chosen by: the rating, plus 5 for each percent of the points in tests."""
         shares = [(sum(outcomes) / len(outcomes) + 1) / 2 for outcomes in self.tests.values() if outcomes]
-        return self.rating + 500 * sum(shares) / max(1, len(shares))
+        tests = sum(map(len, self.tests.values()))
+        error = math.hypot(_SIGMA * self.self_play, 250 / math.sqrt(max(1, tests)))  # that of an even match, at most
+        return Estimate(self.rating + 500 * sum(shares) / max(1, len(shares)), error)
 
     def figures(self) -> dict[str, float]:
         figures = {"league/rating": self.rating, "league/size": len(self.past)} if self._config.self_play else {}
@@ -106,6 +115,7 @@ class League:
             "past": past,
             "fixed": {name: [each.points, each.matches] for name, each in self.fixed.items()},
             "tests": {name: list(outcomes) for name, outcomes in self.tests.items()},
+            "trend": self.trend.state(),
         }
 
     def _trim(self) -> None:

@@ -1,20 +1,14 @@
-"""Keeps the policy at the peak of the training return."""
+"""Puts the policy at the peak of the training return before the judge."""
 
-import logging
-import math
-import os
-import shlex
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from actorlearner.runs.console import number
+from actorlearner.runs.conditions import Conditions
 from actorlearner.runs.hooks import Hook
+from actorlearner.runs.judge import Judge
 from actorlearner.runs.progress import Progress
-from actorlearner.runs.saver import copied
-from actorlearner.runs.writer import RunWriter
 from actorlearner.trainer import Update
 
-log = logging.getLogger(__name__)
 _LEAST_EPISODES = 20  # the first to end are the shortest, and their mean says little
 
 
@@ -33,50 +27,33 @@ class PeakKeeper(Hook):
 
     key = "peak"
 
-    def __init__(self, progress: Progress, state: Callable[[], dict[str, Any]], writer: RunWriter) -> None:
+    def __init__(
+        self, progress: Progress, copy_state: Callable[[], dict[str, Any]], judge: Judge, conditions: Conditions
+    ) -> None:
         self._progress = progress
-        self._state = state
-        self._writer = writer
+        self._copy_state = copy_state
+        self._judge = judge
+        self._conditions = conditions
         self._candidate: Candidate | None = None
         self._acted_version = -1
         self._episodes = progress.episodes.count
-        self._lowest = math.inf
-        self._noise = 0.0  # the standard error of the peak
 
     def record(self, update: Update) -> None:
         self._acted_version = update.batch.version
 
     def run(self, due: bool) -> None:
-        episodes, window = self._progress.episodes, self._progress.config.episode_window
-        if (
-            self._writer.saver.judge
-            or episodes.count == self._episodes
-            or episodes.count < min(window, _LEAST_EPISODES)
-        ):
+        episodes, window, judge = self._progress.episodes, self._progress.config.episode_window, self._judge
+        if episodes.count == self._episodes or len(episodes.returns) < min(window, _LEAST_EPISODES):
             return
         self._episodes = episodes.count
-        score, candidate = episodes.mean() or 0.0, self._candidate
-        self._lowest = min(self._lowest, score)
-        is_record = score > self._writer.saver.best_score
+        entry, candidate = self._progress.entry(self._conditions), self._candidate
+        assert entry
+        judge.note(entry)
+        # On a plateau the policy of each checkpoint takes over, which spares a copy after every few episodes.
+        is_record = judge.is_record(entry) and not (judge.best and judge.best.score == entry.score)
         if candidate and episodes.count >= candidate.episodes + window / 2 and self._acted_version >= candidate.version:
             self._candidate = None
             if is_record:
-                self._writer.keep_peak(candidate.state, score)
-                self._noise = episodes.standard_error()
+                judge.offer(entry._replace(step=candidate.state["run"]["env_steps"]), lambda: candidate.state)
         if is_record and not self._candidate:
-            self._candidate = Candidate(copied(self._state()), self._progress.version, episodes.count)
-
-    def warn_of_a_fall(self) -> None:
-        """Warns if the run has lost much of what it had gained, by more than chance explains."""
-        episodes, saver = self._progress.episodes, self._writer.saver
-        if (last := episodes.mean()) is None or (best := saver.best) is None or saver.judge:
-            return
-        if self._progress.env_calls:  # a curriculum lowers the return on purpose
-            return
-        peak, noise = saver.best_score, math.hypot(self._noise, episodes.standard_error())
-        if peak - last > max((peak - min(self._lowest, last)) / 4, 5 * noise, abs(peak) / 50):
-            log.warning(
-                f"the mean return ended at {number(last)}, far below its peak of {number(peak)}. For the best policy, "
-                f"run `actorlearner eval {shlex.quote(os.fspath(self._writer.folder.path))} --best`, "
-                f"or call load_policy({str(best)!r})."
-            )
+            self._candidate = Candidate(self._copy_state(), self._progress.version, episodes.count)

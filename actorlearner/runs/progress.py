@@ -13,7 +13,10 @@ from actorlearner.config.schema import RunConfig
 from actorlearner.envs.calls import EnvCall
 from actorlearner.group import Group
 from actorlearner.rollout import Rollouts, join_episodes
+from actorlearner.runs.conditions import Conditions
 from actorlearner.runs.episodes import Episodes
+from actorlearner.runs.estimate import Estimate
+from actorlearner.runs.judge import Entry
 
 _LEAST_WAIT = 30.0  # for a first rollout, before --max-seconds ends a run that has not begun
 # The part of --max-seconds that schedules ignore, so that a limit which is never near leaves a run reproducible.
@@ -56,7 +59,8 @@ class Progress:
         self.config = config
         self.env_steps: int = saved.get("env_steps", 0)
         self.version: int = saved.get("version", 0)  # batches learned from
-        self.episodes = Episodes(config.episode_window, saved.get("episodes"))
+        self.episodes = Episodes(config.episode_window, saved.get("episodes"), self.env_steps)
+        self._first_step = self.env_steps
         self.max_lag: int = saved.get("max_policy_lag", 0)
         self.env_calls: tuple[EnvCall, ...] = tuple(call | {"restored": True} for call in saved.get("env_calls", ()))
         self.callbacks: list[str] = list(saved.get("callbacks", ()))  # their import paths, for a resume
@@ -73,6 +77,19 @@ class Progress:
         by_time = (self._agreed_seconds / (self.config.max_seconds or math.inf) - _GRACE) / (1 - _GRACE)
         return min(1.0, max(self.env_steps / self.config.steps, by_time))
 
+    def entry(self, conditions: Conditions) -> Entry | None:
+        """Returns the mean training return, for the judge.
+
+        While most steps belong to episodes that are still going, those that have ended are the short ones. Their mean
+        may then be off by any amount.
+        """
+        if not len(returns := self.episodes.returns):
+            return None
+        score = Estimate.of(returns)
+        if 2 * self.episodes.steps < self.env_steps - self._first_step and self.episodes.lengths_differ:
+            score = score._replace(error=math.inf)
+        return Entry(self.env_steps, score, conditions, self.episodes.longest)
+
     def vote(self, batch: Rollouts | None) -> Vote:
         if batch:
             self.clock.start(ago=batch.env_seconds + batch.inference_seconds)
@@ -87,7 +104,12 @@ class Progress:
         """Counts the batches that the ranks have just learned from."""
         self.max_lag = max(self.max_lag, *(vote.lag for vote in decision.votes))
         self.env_steps += sum(vote.steps or 0 for vote in decision.votes)
-        self.episodes.add(join_episodes([vote.episodes for vote in decision.votes]))
+        tables = [
+            vote.episodes | {"slot": vote.episodes["slot"] * len(decision.votes) + rank}  # a number for each env
+            for rank, vote in enumerate(decision.votes)
+            if vote.episodes
+        ]
+        self.episodes.add(join_episodes(tables), self.env_steps)
         self.version += 1
         self._agreed_seconds = decision.votes[0].seconds
 

@@ -1,10 +1,9 @@
 """Saves checkpoints in a background thread, and deletes those that are no longer wanted."""
 
 import logging
-import math
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +12,21 @@ import torch
 from actorlearner.config.schema import RunConfig
 from actorlearner.errors import RunFailed
 from actorlearner.runs import checkpoints
+from actorlearner.runs.judge import Judge, has_nan
 
 log = logging.getLogger(__name__)
 
 
 class Saver:
-    def __init__(self, folder: os.PathLike[str], config: RunConfig, kept: Mapping[str, Any] | None = None) -> None:
+    """Writes the judge's best policy before each checkpoint, and with each what the judge has decided by then."""
+
+    def __init__(self, folder: os.PathLike[str], config: RunConfig, judge: Judge, epochs: Sequence[int] = ()) -> None:
+        """`epochs` are the steps whose checkpoints are kept for good."""
         self._folder = folder
         self._config = config
-        # The best as (mean return, step), and the steps that are kept for good.
-        self._kept = {"best": None, "epochs": [], **(kept or {})}
+        self._judge = judge
+        self._epochs = list(epochs)
         self._thread = threading.Thread()
-        self.peak: tuple[Mapping[str, Any], float] | None = None  # a state and its score, not written yet
 
     @property
     def busy(self) -> bool:
@@ -32,83 +34,78 @@ class Saver:
 
     @property
     def best(self) -> Path | None:
-        return checkpoints.listed(Path(self._folder)).get(self._kept["best"][1]) if self._kept["best"] else None
+        return self._listed().get(self._judge.best.step) if self._judge.best else None
 
     @property
-    def judge(self) -> str | None:
-        """Describes the evaluations that choose the best checkpoint. It is None while the training return does."""
-        return self._kept.get("judge")
+    def chosen(self) -> Path | None:
+        """Returns the checkpoint that the run stands behind."""
+        return (self._judge.earlier and self.best) or next(reversed(self._listed().values()), None)
 
-    def judge_by(self, judge: str | None) -> None:
-        """Forgets the best checkpoint if it was chosen by other scores than those to come."""
-        if judge != self.judge:
-            self.wait()
-            self._kept = {**self._kept, "best": None, "judge": judge}
-            self.peak = None
-
-    @property
-    def best_score(self) -> float:
-        return max(self._kept["best"][0] if self._kept["best"] else -math.inf, self.peak[1] if self.peak else -math.inf)
-
-    def save_later(self, state: Mapping[str, Any], score: float | None, epoch: bool) -> None:
-        score = None if self.judge else score
-
-        def save(copy: Mapping[str, Any]) -> None:
+    def save_later(self, state: Mapping[str, Any], epoch: bool) -> None:
+        def try_to_save() -> None:
             try:
-                self._save_peak(peak, score)
-                self._save(copy, score, epoch)
+                save()
             except RunFailed as error:
                 log.warning(f"{error} The run goes on, and will try again.")
 
         self.wait()
-        peak = self.peak
-        self._thread = threading.Thread(target=save, args=[copied(state)], name="saving")
+        save = self._saving(copied(state), epoch)
+        self._thread = threading.Thread(target=try_to_save, name="saving")
         self._thread.start()
 
-    def save_now(self, state: Mapping[str, Any], score: float | None, epoch: bool) -> None:
-        score = None if self.judge else score
+    def save_now(self, state: Mapping[str, Any], epoch: bool) -> None:
         self.wait()
-        self._save_peak(self.peak, score)
-        self._save(copied(state, copy=False), score, epoch)
+        self._saving(copied(state, copy=False), epoch)()
 
-    def save_peak_now(self) -> None:
+    def save_best_now(self) -> None:
         self.wait()
-        self._save_peak(self.peak, None)
+        self._write_best(self._judge.best_state, self._judge.describe())
 
-    def _save_peak(self, peak: tuple[Mapping[str, Any], float] | None, next_score: float | None) -> None:
-        """Writes the peak, unless the best checkpoint or the one that is about to be saved is as good."""
-        best = self._kept["best"]
-        is_better = peak and (best is None or (peak[1], peak[0]["run"]["env_steps"]) > tuple(best))
-        if peak and is_better and (next_score is None or peak[1] > next_score):
-            if peak[0]["run"]["env_steps"] in checkpoints.listed(Path(self._folder)):  # whose file may hold more
-                self._kept = {**self._kept, "best": [peak[1], peak[0]["run"]["env_steps"]]}
-            else:
-                self._save(peak[0], peak[1], epoch=False)
+    def amend(self, step: int, samples: bool) -> None:
+        """Writes a checkpoint again, with how its policies play and with what the judge has decided since."""
+        if path := self._listed().get(step):
+            state = checkpoints.read(path)
+            for policy in state["policies"].values():
+                policy["samples"] = samples
+            self._write(state, self._judge.describe(), self._epochs)
 
     def wait(self) -> None:
         if self.busy:
             self._thread.join()
 
-    def _save(self, state: Mapping[str, Any], score: float | None, epoch: bool) -> None:
-        step = state["run"]["env_steps"]
-        kept = {**self._kept, "epochs": self._kept["epochs"] + [step] * epoch}
-        path = Path("checkpoints", f"step-{step}.pt")
-        if score is not None and (self.best is None or score >= kept["best"][0]):
-            kept["best"] = [score, step]
-        parameters = [value for policy in state["policies"].values() for value in policy["weights"].values()]
-        if any(isinstance(value, torch.Tensor) and value.isnan().any() for value in parameters):
+    def _saving(self, state: Mapping[str, Any], epoch: bool) -> Callable[[], None]:
+        """Returns the work of saving. It holds the judge's present decisions, so that another thread may do it."""
+        best, decided, step = self._judge.best_state, self._judge.describe(), state["run"]["env_steps"]
+
+        def save() -> None:
+            if best and best["run"]["env_steps"] != step:
+                self._write_best(best, decided)
+            self._write(state, decided, epochs := self._epochs + [step] * epoch)
+            self._epochs = epochs
+            wanted = {*epochs, decided["best"] and decided["best"][1]}
+            for older, file in list(self._listed().items())[: -self._config.keep_checkpoints]:
+                if older not in wanted:
+                    file.unlink(missing_ok=True)
+
+        return save
+
+    def _write_best(self, state: Mapping[str, Any] | None, decided: Mapping[str, Any]) -> None:
+        if state and state["run"]["env_steps"] not in self._listed():  # a file that is there may hold more
+            self._write(state, decided, self._epochs)
+
+    def _write(self, state: Mapping[str, Any], decided: Mapping[str, Any], epochs: list[int]) -> None:
+        path = Path("checkpoints", f"step-{state['run']['env_steps']}.pt")
+        if has_nan(state):
             raise RunFailed(f"{path.name} was not saved: the weights hold a NaN. Earlier checkpoints are whole.")
         try:
             path = Path(self._folder, path)
             path.parent.mkdir(exist_ok=True)
-            checkpoints.write(path, {**state, "kept": kept})
+            checkpoints.write(path, {**state, "kept": {**decided, "epochs": epochs}})
         except OSError as error:
             raise RunFailed(f"cannot save {path}: {error.strerror or error}. Earlier checkpoints are whole.") from None
-        self._kept = kept
-        wanted = {*kept["epochs"], kept["best"] and kept["best"][1]}
-        for older, file in list(checkpoints.listed(Path(self._folder)).items())[: -self._config.keep_checkpoints]:
-            if older not in wanted:
-                file.unlink(missing_ok=True)
+
+    def _listed(self) -> dict[int, Path]:
+        return checkpoints.listed(Path(self._folder))
 
 
 def copied(value: Any, copy: bool = True) -> Any:

@@ -1,4 +1,4 @@
-"""Feeds a league with results and past selves, and keeps the policy that does best in it."""
+"""Feeds a league with results and past selves, and puts its scores before the judge."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,9 +7,9 @@ from actorlearner.config.schema import Config
 from actorlearner.policy.weights import whole_weights
 from actorlearner.rollout import MatchResult
 from actorlearner.runs.hooks import Hook
+from actorlearner.runs.judge import Entry
 from actorlearner.runs.league import League
 from actorlearner.runs.progress import Progress
-from actorlearner.runs.saver import copied
 from actorlearner.runs.writer import RunWriter
 from actorlearner.trainer import Trainers, Update
 
@@ -28,14 +28,14 @@ class LeagueKeeper(Hook):
         config: Config,
         progress: Progress,
         trainers: Trainers,
-        state: Callable[[], dict[str, Any]],
+        copy_state: Callable[[], dict[str, Any]],
         writer: RunWriter | None,
     ) -> None:
-        """`state` returns the run's state without its replay buffer. Only rank 0 has a `writer`."""
+        """`copy_state` copies the run's state without its replay buffer. Only rank 0 has a `writer`."""
         self._league = league
         self._progress = progress
         self._trainers = trainers
-        self._state = state
+        self._copy_state = copy_state
         self._writer = None if config.evaluation.eval_every else writer  # or else evaluations choose the best
         self._self_play = config.game.self_play
         self._every = config.game.league_every
@@ -58,19 +58,21 @@ class LeagueKeeper(Hook):
             if self._self_play:
                 self._add_past_self()
             if sum(map(len, self._league.tests.values())) >= _LEAST_TESTS:
-                self._keep_if_best()
+                self._offer()
 
     def finish(self) -> None:
         self._share_results()
         if self._progress.env_steps:
-            self._keep_if_best()
+            self._offer()
 
     def _present_span(self) -> int:
         """Counts the spans of the run so far. Each new one begins with a past self."""
         return self._progress.env_steps // self._every if self._every else int(self._progress.fraction * _ENTRIES)
 
     def _share_results(self) -> None:
-        self._league.record([result for rank in self._trainers.group.gather(self._results) for result in rank])
+        self._league.record(
+            [result for rank in self._trainers.group.gather(self._results) for result in rank], self._progress.env_steps
+        )
         self._results = []
 
     def _add_past_self(self) -> None:
@@ -79,6 +81,7 @@ class LeagueKeeper(Hook):
         policies = {name: {"weights": whole_weights(copy).snapshot()()} for name, copy in copies.items()}
         self._league.add(f"self at {self._progress.env_steps}", policies)
 
-    def _keep_if_best(self) -> None:
-        if self._writer and (score := self._league.score()) >= self._writer.saver.best_score:
-            self._writer.keep_peak(copied(self._state()), score)
+    def _offer(self) -> None:
+        if self._writer:
+            entry = Entry(self._progress.env_steps, self._league.score(), self._writer.training)
+            self._writer.judge.offer(entry, self._copy_state)

@@ -1,10 +1,9 @@
 """Writes and shows everything about a run while it goes on. Only rank 0 does."""
 
-import json
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,8 +12,9 @@ from torch import Tensor
 from actorlearner.config import toml
 from actorlearner.config.schema import Config, plain
 from actorlearner.errors import UsageError
-from actorlearner.runs import media
+from actorlearner.runs import earlier_scores, media
 from actorlearner.runs.bottleneck import Bottleneck, Setup
+from actorlearner.runs.conditions import Conditions
 from actorlearner.runs.console import Display
 from actorlearner.runs.fingerprints import fingerprints
 from actorlearner.runs.folder import Folder
@@ -32,18 +32,17 @@ class RunWriter:
         self.folder = folder
         self._config = run
         self._warned = False
-        self._options = plain(config.options()) | {"resume_if_exists": False}
-        del self._options["run_dir"]
-        folder.begin(mode, toml.dumps(self._options), step, fingerprints(config.options()))
-        self.saver = Saver(folder, run, checkpoint and checkpoint.get("kept"))
-        if not config.evaluation.eval_every:
-            self.saver.judge_by("league" if config.game.has_opponents else None)
-        scored = config.for_evaluation()
-        self._judge = json.dumps(plain([scored.env.env, scored.env.env_kwargs, config.evaluation.eval_stochastic]))
+        self.options = plain(config.options()) | {"resume_if_exists": False}
+        del self.options["run_dir"]
+        folder.begin(mode, toml.dumps(self.options), step, fingerprints(config.options()))
+        self.training = Conditions.of_training(self.options)
+        self.judge, epochs = earlier_scores.judge_of(checkpoint, config, folder.path)
+        self.saver = Saver(folder, run, self.judge, epochs)
+        self.figures: dict[str, float] = {}  # the last of each that was reported
         self._row: dict[str, float] = {}  # reported, and not written yet
         self._logged: set[str] = set()
         self._metrics = MetricFiles(folder, step)
-        self._metrics.table(self._options, step)
+        self._metrics.table(self.options, step)
         self._histograms_at = 0.0
         self._last_step = step
         # The display forgets, so that it follows a change and yet does not flicker.
@@ -55,6 +54,7 @@ class RunWriter:
         self, figures: Mapping[str, float], seconds: float, parameters: Iterable[tuple[str, Tensor]]
     ) -> dict[str, float]:
         """Returns the row that `write_row` will write. It is empty if the run has taken no step since the last."""
+        self.figures |= figures
         self.bottleneck.add(figures, seconds)
         self._lately.add(figures, seconds)
         self.display.show(figures, str(self._lately))
@@ -95,22 +95,6 @@ class RunWriter:
     def film(self, tag: str, gif: bytes, step: int) -> None:
         with self._if_there_is_room():
             self._metrics.film(tag, gif, step)
-
-    def save(self, state: Callable[[], dict[str, Any]], score: float | None, must: bool) -> None:
-        """Saves in the background. Unless it `must`, it skips a save while the last is still being written."""
-        if must or not self.saver.busy:
-            self.saver.save_later({"options": self._options, **state()}, score, epoch=must)
-
-    def save_last(self, state: Mapping[str, Any], score: float | None, epoch: bool) -> None:
-        self.saver.save_now({"options": self._options, **state}, score, epoch)
-
-    def keep_peak(self, state: Mapping[str, Any], score: float) -> None:
-        self.saver.peak = {"options": self._options, **state}, score
-
-    def keep_if_best_evaluated(self, state: Mapping[str, Any], score: float) -> None:
-        self.saver.judge_by(self._judge)
-        if score >= self.saver.best_score:
-            self.keep_peak(state, score)
 
     def note(self, name: str, data: Mapping[str, Any]) -> None:
         with self._if_there_is_room():

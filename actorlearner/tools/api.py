@@ -2,18 +2,16 @@
 
 import logging
 import os
-from collections.abc import Mapping
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 from actorlearner.config import loading
-from actorlearner.config.schema import OPTIONS, plain
+from actorlearner.config.schema import OPTIONS
 from actorlearner.errors import UsageError
 from actorlearner.evaluation.score import Score
 from actorlearner.launch.api import Result, load_policy, path_of
 from actorlearner.launch.policies import saved_policies
-from actorlearner.launch.resolve import anchored
 from actorlearner.policy.policy import Policy
 from actorlearner.rollout import POLICY
 from actorlearner.runs import checkpoints
@@ -34,13 +32,14 @@ def evaluate(
     env: Any = None,
     episodes: int = 20,
     *,
-    deterministic: bool = True,
-    best: bool = False,
+    deterministic: bool | None = None,
+    best: bool | None = None,
     against: Any = None,
     **options: Any,
 ) -> Score:
     """Plays whole episodes, on the run's evaluation env unless `env` names another, and returns their score.
 
+    A run gives the policy that `load_policy` does, which acts as `predict` does unless `deterministic` is given.
     `env_kwargs` updates those of the run's env. The other `options` are `envs`, `max_episode_steps`, `seed`,
     `wrappers`, `env_backend` and `sticky_actions`. In a game, `against` is the opponent.
     """
@@ -48,19 +47,19 @@ def evaluate(
     table = {keyword: OPTIONS[name] for keyword, name in _KEYWORDS.items()}
     given = loading.parse_all({"env": env, "episodes": episodes, **options}, problems, str, table=table)
     loading.refuse(problems)
-    given = {_KEYWORDS[keyword]: value for keyword, value in anchored(given).items()}
+    given = {_KEYWORDS[keyword]: value for keyword, value in given.items() if value is not None and value != {}}
     if isinstance(run_or_policy, str | os.PathLike | Result):
         policies = saved_policies(checkpoints.chosen(path_of(run_or_policy), best)[1])
     else:
         policies = {POLICY: _copy_of(run_or_policy, best)}
         given["policy_map"] = ()  # in a game, it plays every agent that it can
-    given |= _env_options(next(iter(policies.values())).record.options, given) | {"eval_stochastic": not deterministic}
+    given |= {} if deterministic is None else {"eval_stochastic": not deterministic}
     return score_policies(policies, given, against=against)
 
 
 @keeping_random_state()
 def export(
-    run_or_policy: RunOrPolicy, path: str | os.PathLike[str], /, *, name: str | None = None, best: bool = False
+    run_or_policy: RunOrPolicy, path: str | os.PathLike[str], /, *, name: str | None = None, best: bool | None = None
 ) -> Path:
     """Writes a policy as one .onnx or .pt2 file that needs no actorlearner, checks it, and returns its path."""
     from actorlearner.tools.export import writing
@@ -74,7 +73,7 @@ def export(
     return path
 
 
-def _copy_of(run_or_policy: Any, best: bool) -> Policy:
+def _copy_of(run_or_policy: Any, best: bool | None) -> Policy:
     """Returns a policy on the CPU that is not the caller's own object."""
     if not isinstance(run_or_policy, Policy):
         raise UsageError(
@@ -84,14 +83,3 @@ def _copy_of(run_or_policy: Any, best: bool) -> Policy:
     if best:
         raise UsageError("best=True chooses among a run's checkpoints, but this is one policy already.")
     return deepcopy(run_or_policy).cpu()
-
-
-def _env_options(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the env and its keywords. One of the run's envs keeps its own keywords, and another env has none."""
-    run = loading.restore(saved)
-    trained, scored = run.get("env_kwargs", {}), run.get("eval_env_kwargs", {})
-    kwargs_by_env = {run.get("env"): trained if run.get("eval_env") else trained | scored}
-    kwargs_by_env |= {run["eval_env"]: scored} if run.get("eval_env") else {}
-    if (env := given["env"] or run.get("eval_env") or run.get("env")) is None:
-        raise UsageError("this policy comes from no run, so evaluate needs an env.")
-    return {"env": env, "env_kwargs": kwargs_by_env.get(plain(env), {}) | given.get("env_kwargs", {})}

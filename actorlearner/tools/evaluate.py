@@ -7,27 +7,28 @@ from pathlib import Path
 from typing import Any
 
 from actorlearner import hardware, imports
-from actorlearner.config import loading
-from actorlearner.config.schema import Config
+from actorlearner.config import keywords, loading
+from actorlearner.config.schema import Config, plain
 from actorlearner.envs.stalls import exit_as_failure
 from actorlearner.errors import UsageError
 from actorlearner.evaluation import screens
 from actorlearner.evaluation.score import Score
-from actorlearner.evaluation.scoring import capped_if_endless, evaluate
+from actorlearner.evaluation.scoring import capped_if_endless, evaluate, on_common_episodes
 from actorlearner.evaluation.watching import watch
 from actorlearner.launch.opponents import to_evaluate
 from actorlearner.launch.policies import saved_policies
+from actorlearner.launch.resolve import anchored
 from actorlearner.policy.policy import Policy
 from actorlearner.runs import checkpoints
 
 log = logging.getLogger(__name__)
 
 
-def checkpoints_of(run: Path, best: bool = False, every: bool = False) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """Yields the newest checkpoint with its path, or the `best` one, or `every` one that can be read."""
+def checkpoints_of(run: Path, best: bool | None = None, every: bool = False) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """Yields the checkpoint that `checkpoints.chosen` gives with its path, or `every` one that can be read."""
     if every and run.is_file():
         raise UsageError(f"{run} is one checkpoint. Drop --all, or name its run folder.")
-    chosen = checkpoints.chosen(run, best)
+    chosen = checkpoints.chosen(run, False if every else best)
     for step, path in checkpoints.listed(run).items() if every else ():
         if step < chosen[1]["run"]["env_steps"]:
             try:
@@ -45,12 +46,7 @@ def score_checkpoint(
     against: Any = None,
 ) -> Score:
     """Plays a checkpoint's policy, with `options` in place of the run's. `window` is the title of one to play in."""
-    policies, may_be_endless = saved_policies(checkpoint), not checkpoint["run"]["episodes"]["count"]
-    if "env_kwargs" in options and "env" not in options:
-        trained = next(iter(policies.values())).record.options.get("env_kwargs", {})
-        if dropped := sorted(trained.keys() - options["env_kwargs"].keys()):
-            log.warning(f"--env-kwargs replaces the run's, so the env has its own default for {', '.join(dropped)}")
-    return score_policies(policies, options, video, window, against, may_be_endless)
+    return score_policies(saved_policies(checkpoint), options, video, window, against)
 
 
 def score_policies(
@@ -59,18 +55,14 @@ def score_policies(
     video: Path | None = None,
     window: str | None = None,
     against: Any = None,
-    may_be_endless: bool = False,
 ) -> Score:
-    """Plays policies as `score_checkpoint` does. `may_be_endless` says that no episode ended in training."""
-    config = Config.of({**loading.restore(next(iter(policies.values())).record.options), **options})
-    if config.env.env is None:
-        raise UsageError("this policy comes from no run, so it needs --env.")
-    if not options.keys() & {"env", "env_kwargs"}:
-        config = config.for_evaluation()
+    """Plays policies as `score_checkpoint` does. Both `eval` and `evaluate` come here."""
+    first = next(iter(policies.values()))
+    config = _config(first, anchored(options))
     with hardware.computing(1), ExitStack() as stack:
         stack.enter_context(exit_as_failure(imports.name_of(config.env.env)))
         policy = to_evaluate(policies, config.game, against)
-        if may_be_endless and "eval_max_episode_steps" not in options:
+        if not first.record.saw_episodes_end and "eval_max_episode_steps" not in options:
             config = capped_if_endless(policy, config)
         shown = [stack.enter_context(screens.video(video.expanduser()))] if video else []
         shown += [stack.enter_context(screens.window(window))] if window else []
@@ -83,3 +75,23 @@ def score_policies(
             "(--max-episode-steps), and count with their return so far"
         )
     return score
+
+
+def _config(policy: Policy, given: Mapping[str, Any]) -> Config:
+    """Returns the run's config for scoring: on its env of evaluations, on common episodes, and with what is `given`."""
+    run = on_common_episodes(Config.of(loading.restore(policy.record.options)))
+    scored = run.for_evaluation().env
+    if (env := given.get("env") or scored.env) is None:
+        raise UsageError("this policy comes from no run, so it needs an env: give --env, or env= in Python.")
+    # One of the run's envs keeps its own keywords, and another env has none.
+    kwargs = next((each.env_kwargs for each in (scored, run.env) if _is_same_env(each.env, env)), None)
+    if kwargs is None and scored.env_kwargs and "env_kwargs" not in given:
+        log.warning(f"this is another env than the run's, so it is not given {', '.join(scored.env_kwargs)}")
+    kwargs = keywords.updated(kwargs or {}, given["env_kwargs"]) if "env_kwargs" in given else kwargs or {}
+    return Config.of({**run.options(), "eval_stochastic": policy.samples, **given, "env": env, "env_kwargs": kwargs})
+
+
+def _is_same_env(saved: Any, given: Any) -> bool:
+    """Says whether both name one env. One that was defined on the spot is known again by its name alone."""
+    old, new = plain(saved) or "", plain(given)
+    return old == new or old == imports.UNIMPORTABLE + new.rpartition(":")[2]

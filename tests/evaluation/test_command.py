@@ -64,12 +64,10 @@ def test_endless_episodes_are_capped_and_counted(score, messages):
     assert score("--max-episode-steps 3 --episodes 11", run=CARTPOLE)["returns"] == [3] * 11
 
 
-def test_keywords_that_fall_back_to_the_envs_defaults_are_named(train, score, messages):
+def test_keywords_are_changed_or_all_dropped(train, score):
     run = train(env=f"{DRAWN}Uneven", env_kwargs={"long": 3}, actors=0, envs_per_actor=4, rollout_length=8, steps=32)
     assert set(score("--env-kwargs long=5", run=run.run_dir)["returns"]) == {1, 5}
-    assert not any("own default" in line for line in messages)
     assert set(score("--env-kwargs", run=run.run_dir)["returns"]) == {1, 40}
-    assert "its own default for long" in messages[-1]
 
 
 def test_all_marks_the_best_and_passes_over_a_damaged_checkpoint(run, score, tmp_path, capsys):

@@ -61,7 +61,7 @@ def test_evaluating_changes_nothing_and_the_test_is_what_eval_gives(train, capsy
     assert {each.name for each in heading.hparam_infos if each.differs} == {"env", "algo", "seed", "lr", "steps"}
 
     assert main(["resume", str(plain.run_dir), "--steps", "256", "--eval-every", "100"]) == 0
-    assert 200 <= metrics(plain.run_dir)[-1]["eval/env_steps"] < 256
+    assert metrics(plain.run_dir)[-1]["eval/env_steps"] == summary(plain.run_dir)["env_steps"]
     assert summary(plain.run_dir)["test"]["episodes"] == 10
 
 

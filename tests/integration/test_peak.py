@@ -34,7 +34,8 @@ def test_the_policy_at_the_peak_is_kept_and_a_fall_is_told(train, messages, fall
     told = [line for line in messages if "far below its peak" in line]
     assert len(told) == falls
     assert all("--best" in line and str(best) in line for line in told)
-    assert (load_policy(result).network.output.bias[1] == -9) == falls
+    assert load_policy(result).network.output.bias[1] > 0.9
+    assert (load_policy(result, best=False).network.output.bias[1] == -9) == falls
 
 
 def test_an_env_that_never_ends_shows_its_reward_for_each_step(train, messages):

@@ -128,13 +128,14 @@ def test_the_best_policy_is_the_best_on_the_env_of_evaluations(train, capsys):
         return min(scores.values(), default=1) > 0.1
 
     result = train(**options, steps=10**9, callbacks=note)
-    assert scores[32] > 0.3 > result.test["success_rate"] == result.test["mean_return"]
+    assert scores[32] > 0.3 > min(scores.values())
+    assert result.test["success_rate"] == result.test["mean_return"] > 0.3
     best, checkpoint = checkpoints.chosen(result.run_dir, True)
     assert result.best_checkpoint == best.name
     assert scores[checkpoint["run"]["env_steps"]] == max(scores.values())
     assert metrics(result.run_dir)[0]["info/is_success"] == metrics(result.run_dir)[0]["episode/return"]
     assert tables.row([records.read(result.run_dir, "")])["Success rate"] == f"{result.test['success_rate']:.0%}"
-    for flags, wanted in [([], 0), (["--env-kwargs", "wanted=1"], 1)]:
+    for flags, wanted in [(["--no-best"], 0), (["--no-best", "--env-kwargs", "wanted=1"], 1)]:
         capsys.readouterr()
         assert cli.main(["eval", str(result.run_dir), "--json", *flags]) == 0
         assert json.loads(capsys.readouterr().out)["mean_return"] == wanted

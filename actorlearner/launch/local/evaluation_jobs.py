@@ -1,0 +1,80 @@
+"""Holds the work that an evaluator has done in a child process. Each job yields its result, and then any video."""
+
+import io
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from actorlearner import hardware
+from actorlearner.config.schema import Config
+from actorlearner.evaluation import scoring
+from actorlearner.evaluation.matches import Contest, FixedOpponent
+from actorlearner.evaluation.playoff import Contender, Evidence, Layout, PlayOff
+from actorlearner.evaluation.score import Score
+from actorlearner.launch.opponents import to_evaluate
+from actorlearner.launch.plan import Plan
+from actorlearner.policy.blueprint import Blueprint
+from actorlearner.policy.policy import Policy
+from actorlearner.runs import checkpoints
+
+_VIDEO_STEPS = 1000
+_VIDEO_PIXELS = 320
+Weights = Mapping[str, Mapping[str, Any]] | Path  # each policy's, or a checkpoint that has them
+Beat = Callable[[], None]
+
+
+@dataclass(frozen=True)
+class Jobs:
+    plan: Plan  # whose env is that of evaluations
+    blueprints: Mapping[str, Blueprint]
+
+    def score(
+        self, config: Config, contenders: Sequence[Weights], seeds: int, may_be_endless: bool, beat: Beat
+    ) -> Iterator[Any]:
+        """Yields the contenders' scores on the same episodes, and then a video of the first."""
+        players = [to_evaluate(self._policies(weights), config.game) for weights in contenders]
+        config = scoring.capped_if_endless(players[0], config, beat) if may_be_endless else config
+        yield [scoring.evaluate(player, config, seeds, beat) for player in players]
+        if config.evaluation.eval_video:
+            from actorlearner.evaluation import screens, watching
+
+            steps = min(_VIDEO_STEPS, config.evaluation.eval_max_episode_steps)
+            one = scoring.asking(config, eval_episodes=1, eval_max_episode_steps=steps)
+            with screens.gif(film := io.BytesIO(), _VIDEO_PIXELS) as screen:
+                watching.watch(players[0], one, [screen], seeds=seeds, on_progress=beat)
+            yield film.getvalue()
+
+    def play_off(
+        self, config: Config, last: Weights, best: Weights | None, known: Evidence, layout: Layout, beat: Beat
+    ) -> Iterator[Any]:
+        """Yields the finding. In self-play every contender meets the last policy, which samples."""
+        final = self._policies(last)
+
+        def play(contender: Contender, samples: bool, layout: Layout) -> Score:
+            policies = final if contender == "last" else self._policies(best if contender == "best" else None)
+            if known.self_play:
+                player: Policy | Contest = Contest(policies, FixedOpponent("itself", None, final))
+            else:
+                player = to_evaluate(policies, config.game)
+            cap = min(layout.max_episode_steps, config.evaluation.eval_max_episode_steps)
+            asked = scoring.asking(
+                config, eval_stochastic=samples, eval_episodes=layout.episodes, eval_max_episode_steps=cap
+            )
+            return scoring.evaluate(player, asked, scoring.PLAY_OFF, beat, most_steps=layout.steps)
+
+        yield PlayOff(known, layout, play).decide()
+
+    def _policies(self, weights: Weights | None) -> dict[str, Policy]:
+        """Builds the run's policies. Without weights they are as a new run's, which explore all the time."""
+        if isinstance(weights, Path):
+            weights = weights_of(checkpoints.read(weights))
+        device = hardware.device(self.plan.config.actor.actor_device, "--actor-device")
+        policies = {name: Policy(blueprint).to(device) for name, blueprint in self.blueprints.items()}
+        for name, policy in policies.items():
+            policy.load_state_dict(weights[name]) if weights else policy.epsilon.fill_(1.0)
+        return policies
+
+
+def weights_of(state: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
+    return {name: policy["weights"] for name, policy in state["policies"].items()}

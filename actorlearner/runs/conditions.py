@@ -1,0 +1,63 @@
+"""Says what a score was measured on. A score is compared only with one that had the same conditions."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, Self
+
+from actorlearner.config import secrets
+from actorlearner.config.schema import Config, plain
+
+Source = Literal["training", "league", "evaluation"]
+_SETUP = ("wrappers", "sticky_actions", "opponents", "self_play")
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """Holds plain data, with no secrets. What follows `setup` is known only of an evaluation."""
+
+    source: Source
+    env: str | None = None
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    setup: dict[str, Any] = field(default_factory=dict)  # the other options that make the task what it is
+    max_episode_steps: int | None = None
+    episodes: int | None = None
+    envs: int | None = None
+    seed: int | None = None
+    stochastic: bool | None = None
+
+    @classmethod
+    def of_training(cls, options: Mapping[str, Any]) -> Self:
+        """Returns the conditions of the scores that training itself gives, for a run's options as they are saved."""
+        source: Source = "league" if options.get("self_play") or options.get("opponents") else "training"
+        return cls(source, *_task(options))
+
+    @classmethod
+    def of_evaluation(cls, config: Config, seed: int) -> Self:
+        """Returns the conditions of episodes on `config.env`, whose first env gets this `seed`."""
+        settings = config.evaluation
+        return cls(
+            "evaluation",
+            *_task(plain(config.options())),
+            max_episode_steps=settings.eval_max_episode_steps,
+            episodes=settings.eval_episodes,
+            envs=min(settings.eval_envs, settings.eval_episodes),
+            seed=seed,
+            stochastic=settings.eval_stochastic,
+        )
+
+    def has_the_task_of(self, other: "Conditions") -> bool:
+        return Conditions(other.source, self.env, self.env_kwargs, self.setup).is_like(other)
+
+    def is_like(self, other: "Conditions") -> bool:
+        return json.dumps(asdict(self), sort_keys=True) == json.dumps(asdict(other), sort_keys=True)  # NaN is NaN here
+
+
+def is_another_task(saved: Mapping[str, Any], config: Config) -> bool:
+    """Says whether a run that had the `saved` options now trains on something else, so that its scores are void."""
+    return not Conditions.of_training(saved).is_like(Conditions.of_training(plain(config.options())))
+
+
+def _task(options: Mapping[str, Any]) -> tuple[str | None, dict[str, Any], dict[str, Any]]:
+    setup = {name: options[name] for name in _SETUP if options.get(name)}
+    return options.get("env"), secrets.comparable(dict(options.get("env_kwargs", {}))), secrets.comparable(setup)

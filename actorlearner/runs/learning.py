@@ -1,0 +1,87 @@
+"""Says whether a run has learned and, if it has not, what is likeliest to help."""
+
+from collections.abc import Mapping
+
+from actorlearner.config.schema import Config
+from actorlearner.runs.console import number
+from actorlearner.runs.estimate import Estimate
+from actorlearner.runs.league import League
+from actorlearner.runs.progress import Progress
+from actorlearner.runs.writer import RunWriter
+
+_RATING_GAIN = 100.0  # that chance does not explain
+_FEW_GRADIENT_STEPS = 300
+_FEW_EPISODES = 200
+
+
+def has_learned(progress: Progress, league: League | None, writer: RunWriter | None) -> bool | None:
+    """Says whether the run does better than at its start by more than chance explains, or None if nothing tells."""
+    episodes, trend = progress.episodes, progress.episodes.trend
+    if league and league.self_play:  # whose returns are always about even
+        risen = league.rating > _RATING_GAIN or league.trend.has_risen(progress.env_steps)
+        return risen or (risen if len(set(episodes.returns.tolist())) <= 3 else None)  # wins say little of stakes
+    if risen := trend.has_risen(progress.env_steps):
+        return True
+    if writer and (peak := writer.judge.earlier) and trend.count:  # which is the policy that the user gets
+        if peak.conditions.source == "league" or not peak.conditions.has_the_task_of(writer.training):
+            return None
+        if peak.score.beats(Estimate.of(trend.start), 5):
+            return True
+    # A curriculum holds the return down on purpose, and one side's gain in a game may be the other's loss.
+    if progress.env_calls or _is_zero_sum(progress):
+        return None
+    return None if trend.began and not episodes.starts_afresh else risen
+
+
+def why_not(config: Config, progress: Progress, gradient_steps: int, figures: Mapping[str, float]) -> str:
+    """Returns a message for a run that has not learned. `figures` are the last that were reported."""
+    trend = progress.episodes.trend
+    start = trend.untrained.mean if trend.untrained else trend.start.mean()
+    change = f" (a mean return of {number(start)} at first, and {number(trend.end.mean())} at the end)"
+    advice = _advice(config, progress, gradient_steps, figures)
+    return f"the run ended no better than it began{'' if config.game.self_play else change}. {advice}"
+
+
+def why_unknown(config: Config, progress: Progress) -> str | None:
+    """Returns a message for a run of which `has_learned` cannot tell, if the user can change that."""
+    count = progress.episodes.trend.count
+    if _is_zero_sum(progress) and not config.game.has_opponents:
+        return "the agents' returns always add up to the same, so they show no progress. --self-play measures it"
+    if count < _FEW_EPISODES and not config.game.self_play:
+        return f"too few episodes have ended ({count}) to tell whether the run has learned. More --steps would tell"
+    return None
+
+
+def _is_zero_sum(progress: Progress) -> bool:
+    trend, returns = progress.episodes.trend, progress.episodes.returns
+    return bool(len(returns) and trend.highest - trend.lowest < 1e-6 * (returns.max() - returns.min()))
+
+
+def _advice(config: Config, progress: Progress, gradient_steps: int, figures: Mapping[str, float]) -> str:
+    trend, lr = progress.episodes.trend, config.optimiser.lr
+    is_warm = config.run.warm_start or trend.began
+    if not lr:
+        return "Its --lr is 0."
+    if not gradient_steps:
+        return "It took no gradient step: raise --steps, or lower --replay-start."
+    if trend.has_fallen and not config.game.self_play:
+        return f"It got worse, so try a lower rate, such as --lr {lr / 5:.1g}."
+    if is_warm:
+        return "It began with a trained policy, which may be as good as it gets. If not, try more --steps."
+    if trend.lowest == trend.highest and not config.game.self_play:
+        return (
+            "Every episode had the same return, so there was nothing to learn from. Check that the reward depends "
+            "on the actions. If it is rare, pay for progress towards it, start some episodes near it, or raise --steps."
+        )
+    if gradient_steps < _FEW_GRADIENT_STEPS:
+        return f"It took only {gradient_steps:,} gradient steps: try more --steps."
+    if trend.count < _FEW_EPISODES:
+        return f"Only {trend.count} episodes ended: try more --steps."
+    unexplained = figures.get("learner/explained_variance", 1.0) < 0.1
+    has_memory = config.policy.core != "none" or any("stack" in str(each) for each in config.policy.transforms)
+    if unexplained and not has_memory and progress.episodes.longest > 1:
+        return (
+            "The observations predict little of the return. If the task needs memory of earlier steps, try "
+            "--core gru. Otherwise check that they hold what the reward depends on, and try more --steps."
+        )
+    return "Unless random play is as good as any here, try more --steps, and then another --algo."

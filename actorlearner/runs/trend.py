@@ -1,0 +1,101 @@
+"""Tells whether a run's returns have risen since its start, by more than chance explains."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from actorlearner.runs.estimate import Estimate
+
+_FIRST = 256  # episodes, about, that stand for the start
+_LAST = 1000  # and at most so many for the end
+_ERRORS = 3.0
+_LEAST_EPISODES = 10  # at each end, to say that there was no rise
+
+
+class Trend:
+    """Keeps the first returns of each env, since the first to end overall are the short ones, and the last returns."""
+
+    def __init__(self, saved: Mapping[str, Any] | None, env_steps: int) -> None:
+        saved = saved or {}
+        self.began: int = saved.get("began", env_steps)  # not 0 if the run's first returns are unknown or void
+        self.count: int = saved.get("count", 0)
+        self.lowest: float = saved.get("lowest", math.inf)
+        self.highest: float = saved.get("highest", -math.inf)
+        self.untrained: Estimate | None = None  # what a new policy makes with the noise of the run's end
+        # Each row has an episode's env, its number in that env, the run's step and the return.
+        self._first = _from_text(saved.get("first", "")).reshape(-1, 4)
+        self._last = _from_text(saved.get("last", ""))
+        self._by_env = Counter(self._first[:, 0].tolist())
+
+    def add(self, envs: np.ndarray, returns: np.ndarray, env_steps: int) -> None:
+        if not len(returns):
+            return
+        if self.count < 10 * max(_FIRST, len(self._by_env)):
+            rows = []
+            for env, total in zip(envs.tolist(), returns.tolist(), strict=True):
+                if (number := self._by_env[env]) * len(self._by_env) < _FIRST:
+                    rows.append((env, number, env_steps, total))
+                self._by_env[env] += 1
+            self._first = np.concatenate([self._first, np.reshape(rows, (-1, 4))])
+        self.count += len(returns)
+        self.lowest = min(self.lowest, float(returns.min()))
+        self.highest = max(self.highest, float(returns.max()))
+        self._last = np.concatenate([self._last, returns])[-_LAST:]
+
+    @property
+    def start(self) -> np.ndarray:
+        return self._starts()[0][:, 3]
+
+    @property
+    def end(self) -> np.ndarray:
+        return self._last[-max(1, self.count // 4) :]
+
+    def has_risen(self, env_steps: int) -> bool | None:
+        """Returns None if too few episodes tell, or if the first of them ended too late to show the start."""
+        starts = self._starts()
+        # A run may learn within its first episodes or its last, so shorter spans are tried too.
+        if any(_is_higher(end, start[:, 3]) for start in starts for end in (self.end, self.end[-100:])):
+            return not self._is_as_good_untrained()
+        if min(len(starts[0]), len(self.end)) < _LEAST_EPISODES:
+            return None
+        seen_early = np.median(starts[0][:, 2]) - self.began <= (env_steps - self.began) / 3
+        return False if seen_early or self.lowest == self.highest else None
+
+    @property
+    def has_fallen(self) -> bool:
+        return _is_higher(self.start, self.end)
+
+    def _is_as_good_untrained(self) -> bool:
+        """Says whether most of a rise is owed to a change in the noise of exploration, and the rest may be chance."""
+        if not self.untrained:
+            return False
+        end = Estimate.of(self.end)
+        return 2 * self.untrained.mean > self.start.mean() + end.mean and not end.beats(self.untrained, _ERRORS)
+
+    def _starts(self) -> list[np.ndarray]:
+        each = min(_FIRST, self.count // 4) // max(1, len(self._by_env))
+        return [self._first[self._first[:, 1] < max(1, count)] for count in (each, each // 8)]
+
+    def state(self) -> dict[str, Any]:
+        figures = {"began": self.began, "count": self.count, "lowest": self.lowest, "highest": self.highest}
+        return figures | {"first": _as_text(self._first), "last": _as_text(self._last)}
+
+
+def _is_higher(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    """Tests two samples by the spread of both together, which holds for few episodes and for rare rewards too."""
+    if not (len(ours) and len(theirs)):
+        return False
+    noise = np.concatenate([ours, theirs]).std() * math.sqrt(1 / len(ours) + 1 / len(theirs))
+    return bool(ours.mean() - theirs.mean() > max(_ERRORS * noise, 1e-9 * abs(ours.mean())))
+
+
+def _as_text(array: np.ndarray) -> str:
+    """Packs numbers as text, since a run's state is copied often and a long list is slow to copy."""
+    return array.astype("<f8").tobytes().hex()
+
+
+def _from_text(text: str) -> np.ndarray:
+    return np.frombuffer(bytes.fromhex(text), "<f8")
