@@ -37,7 +37,7 @@ def _is_there(reference: Any, file: bool = False) -> bool:
 
 
 def _copy(original: Any, folder: Path) -> Any:
-    path, checkpoint = checkpoints.newest(Path(original))
+    path, checkpoint = checkpoints.chosen(Path(original))
     if ORIGINAL in checkpoint:
         return original
     policies = {

@@ -28,7 +28,7 @@ def load_opponent(reference: Any, policy_spaces: Mapping[str, Spaces]) -> FixedO
         return FixedOpponent(name_of(reference), reference)
     if not (path := Path(reference).expanduser()).exists():
         raise UsageError(f"there is no opponent at {path}. Give `random`, a run folder, or a function as module:name.")
-    checkpoint = checkpoints.newest(path)[1]
+    checkpoint = checkpoints.chosen(path)[1]
     policies, path = saved_policies(checkpoint), checkpoint.get(ORIGINAL, path)
     for spaces in policy_spaces.values():
         if not any(spaces.plays_like(policy.spaces) for policy in policies.values()):
