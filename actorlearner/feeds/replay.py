@@ -62,6 +62,7 @@ class ReplayFeed(QueueFeed):
         self._entered = 0
         self._owed = 0.0
         self._start = replay.replay_start  # the transitions after which updates are owed
+        self._is_trained = bool(config.run.warm_start)  # whether the policy came from elsewhere, or from a checkpoint
         self._refills = False  # whether the run was resumed without its buffer, and has not learned since
         self._resumed_at: float | None = None  # the progress at that time
 
@@ -166,6 +167,9 @@ class ReplayFeed(QueueFeed):
             self._priorities.settle(self.buffer)
 
     def as_learned_from(self, rollout: Rollout) -> Rollout:
+        if self._is_trained and self._entered <= self._start:
+            # Moving its normalisers would spoil the policy that fills the buffer, with no update to make up for it.
+            return replace(rollout, valid=rollout.valid & False)
         return self._hindsight.with_mixed_goals(rollout) if self._hindsight else rollout
 
     def updates(self, batches: int, gradient_steps: int) -> int:
@@ -197,6 +201,7 @@ class ReplayFeed(QueueFeed):
             self._hindsight.counts.update(state.get("hindsight", {}))
             self._hindsight.rewards.restore(state.get("remainders", {}))
         self._refills = "buffer" not in state
+        self._is_trained |= self._refills
         if "buffer" in state:
             saved = {name: x.numpy() if isinstance(x, Tensor) else x for name, x in state["buffer"].items()}
             self.buffer = Buffer(self._spec, int(saved["capacity"]), config.prioritised, config.hindsight)

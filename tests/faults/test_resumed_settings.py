@@ -115,6 +115,14 @@ def test_a_warm_start_keeps_its_algorithm_and_its_policy_fills_the_buffer(train,
     assert trainer_for(plan).policy.epsilon.item() == pytest.approx(epsilon)
 
 
+def test_the_policy_that_fills_the_buffer_stays_as_it_was(train):
+    options = DQN | {"env": partial(toys.Sampled, toys.box(2)), "replay_start": 64}
+    first = train(**options, steps=96).run_dir
+    filled, learned = (train(**options, warm_start=first, steps=steps, seed=1).run_dir for steps in (64, 96))
+    means = [weights(run)["inputs.0.mean"] for run in (first, filled, learned)]
+    assert torch.equal(means[0], means[1]) and not torch.equal(means[0], means[2])
+
+
 @pytest.mark.parametrize("side", ["observations", "actions"])
 def test_a_warm_start_with_a_renamed_key_is_refused(train, side):
     def env(*keys):

@@ -77,7 +77,7 @@ def test_a_late_priority_for_an_overwritten_row_is_ignored_and_weights_undo_the_
 
 def test_frames_are_stored_once_and_come_back_whole():
     env = partial(toys.Sampled, toys.image(84, 84, 1), length=40)
-    plan = plan_for(env=env, transforms=["stack=4"], **DQN | {"replay_size": 2000})
+    plan = plan_for(env=env, transforms=["stack=4"], stagger=False, **DQN | {"replay_size": 2000})
     buffer = trainer_for(plan).feed.buffer
     for number, rollout in enumerate(rollouts_of(plan, count=70)):
         rollout.reward[:] = number * 32 + np.arange(1, 33).reshape(8, 4)  # by which its steps are found again
