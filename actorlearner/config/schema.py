@@ -273,11 +273,11 @@ class EvalConfig:
     eval_env_kwargs: dict[str, Any] = option({}, "Its keyword arguments. Without --eval-env they update --env-kwargs.")
     eval_episodes: int = option(10, "Episodes of each evaluation.", least=1)
     eval_envs: int = option(8, "Envs that an evaluation or the test steps at once.", least=1)
-    eval_stochastic: bool = option(False, "Sample actions as in training, and do not take the best.")
+    eval_stochastic: bool = option(False, "Sample actions in evaluations and the test, as training does.")
     eval_max_episode_steps: int = option(30_000, "Cut off an episode that has not ended by then.", least=1)
     eval_video: bool = option(False, "Put a video of each evaluation and of the test in TensorBoard.")
     test_episodes: int | None = option(
-        None, "Episodes of the final test; none: --eval-episodes with --eval-every, or else no test.", least=0
+        None, "Episodes of the final test; none: --eval-episodes with --eval-every. 0 also skips the play-off.", least=0
     )
 
     @property

@@ -186,6 +186,8 @@ def test_links_lead_somewhere_and_flags_exist(page):
             ]
     scripts = [*ROOT.glob("actorlearner/cli/*.py"), *ROOT.glob("bench/*.py"), *ROOT.glob("examples/*.py")]
     known = {name for script in scripts for name in re.findall(r'"(--[a-z-]+)"', script.read_text())}
+    negated = r'"--([a-z-]+)", action=BooleanOptionalAction'
+    known |= {f"--no-{name}" for script in scripts for name in re.findall(negated, script.read_text())}
     known |= {flag(prefix + name) for name in OPTIONS | registry.all_options() for prefix in ("", "no_")}
     known |= {flag(name) for script in scripts for name in re.findall(r"(\w+): .* = option\(", script.read_text())}
     known |= {"--no-", "--check", "--logdir", "--nproc-per-node", "--signal", "--kill-on-bad-exit"}  # of other programs
