@@ -37,6 +37,7 @@ class Evidence:
     self_play: bool
     # Whether the returns may have risen only because the first episodes explored with other noise.
     doubts_start: bool = False
+    is_open: bool = False  # whether a game of self-play hides nothing, so that it needs no mixed strategy
 
 
 class Layout(NamedTuple):
@@ -124,7 +125,7 @@ class PlayOff:
         if suffices or not (drawn := self._score(contender, samples=True)):
             return likeliest
         sampled = _Way(True, Estimate.of(drawn.returns, known.deviation))
-        if known.self_play:
+        if known.self_play and not known.is_open:
             # Against a mixed strategy each of its actions does equally well, but an opponent who knows which one is
             # coming can punish it. So the mix stays, unless it plainly holds blunders.
             blunders = likeliest.score.beats(sampled.score, 2, 0.15 * float(np.std(drawn.returns)))

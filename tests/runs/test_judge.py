@@ -12,11 +12,14 @@ import actorlearner
 from actorlearner import evaluate, load_policy
 from actorlearner.algorithms import IMPALA
 from actorlearner.cli import main
+from actorlearner.config.schema import Config
+from actorlearner.evaluation.open_games import is_played_openly
 from actorlearner.evaluation.playoff import Evidence, Layout, PlayOff
 from actorlearner.evaluation.score import Score
 from actorlearner.runs import checkpoints
 from actorlearner.runs.trend import Trend
 from tests.commands import checkpoint, summary
+from tests.games import toy_games
 
 HERE = "tests.runs.test_judge:"
 SMALL = {"algo": HERE + "Told", "envs_per_actor": 4, "rollout_length": 25, "threads": 1, "stagger": False}
@@ -263,3 +266,14 @@ def test_self_play_keeps_a_mixed_strategy_unless_it_is_needless_or_worse(likelie
 
     known = Evidence(2000, 3, 3.0, 1.0, 0.0, None, None, 0.0, 0.0, evaluated=False, self_play=True)
     assert PlayOff(known, Layout(200, 3, 600), play).decide().samples is samples
+
+
+class BlindNim(toy_games.Nim):
+    def observe(self, agent):
+        return 0
+
+
+@pytest.mark.parametrize(("env", "is_open"), [(toy_games.Nim, True), (BlindNim, False), (toy_games.Higher, False)])
+def test_a_game_is_open_if_nothing_is_dealt_and_moves_are_seen(env, is_open):
+    spaces = actorlearner.make_policy(env=env, algo="ppo").spaces
+    assert is_played_openly(Config.of({"env": env}), spaces, {}) is is_open

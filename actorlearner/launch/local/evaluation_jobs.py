@@ -1,14 +1,17 @@
 """Holds the work that an evaluator has done in a child process. Each job yields its result, and then any video."""
 
 import io
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from actorlearner import hardware
+from actorlearner.collector import ActorIdentity
 from actorlearner.config.schema import Config
-from actorlearner.evaluation import scoring
+from actorlearner.evaluation import open_games, scoring
 from actorlearner.evaluation.matches import Contest, FixedOpponent
 from actorlearner.evaluation.playoff import Contender, Evidence, Layout, PlayOff
 from actorlearner.evaluation.score import Score
@@ -22,6 +25,7 @@ _VIDEO_STEPS = 1000
 _VIDEO_PIXELS = 320
 Weights = Mapping[str, Mapping[str, Any]] | Path  # each policy's, or a checkpoint that has them
 Beat = Callable[[], None]
+Job = Callable[[Beat], Iterator[Any]]
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,10 @@ class Jobs:
     ) -> Iterator[Any]:
         """Yields the finding. In self-play every contender meets the last policy, which samples."""
         final = self._policies(last)
+        if known.self_play:
+            offered = {"env_index": ActorIdentity(evaluates=True).first_env_index(config)}
+            is_open = open_games.is_played_openly(config, next(iter(final.values())).spaces, offered)
+            known = replace(known, is_open=is_open)
 
         def play(contender: Contender, samples: bool, layout: Layout) -> Score:
             policies = final if contender == "last" else self._policies(best if contender == "best" else None)
@@ -70,11 +78,33 @@ class Jobs:
         if isinstance(weights, Path):
             weights = weights_of(checkpoints.read(weights))
         device = hardware.device(self.plan.config.actor.actor_device, "--actor-device")
-        policies = {name: Policy(blueprint).to(device) for name, blueprint in self.blueprints.items()}
-        for name, policy in policies.items():
-            policy.load_state_dict(weights[name]) if weights else policy.epsilon.fill_(1.0)
+        policies = {}
+        for name, blueprint in self.blueprints.items():
+            if weights:  # orthogonal weights are slow to make, and would only be replaced
+                policy = Policy(replace(blueprint, config=replace(blueprint.config, orthogonal_init=False)))
+                policy.load_state_dict(weights[name])
+            else:
+                policy = Policy(blueprint)
+                policy.epsilon.fill_(1.0)
+            policies[name] = policy.to(device)
         return policies
 
 
 def weights_of(state: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
     return {name: policy["weights"] for name, policy in state["policies"].items()}
+
+
+def answer(job: Job, threads: int, pipe: Connection) -> None:
+    """Sends each of a job's results in a list, and an empty list as a sign of progress."""
+    beaten = 0.0
+
+    def beat() -> None:
+        nonlocal beaten
+        if time.monotonic() - beaten > 0.1:
+            beaten = time.monotonic()
+            pipe.send([])
+
+    beat()
+    with hardware.computing(threads):
+        for result in job(beat):
+            pipe.send([result])

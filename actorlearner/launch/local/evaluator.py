@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from actorlearner import hardware, processes
+from actorlearner import processes
 from actorlearner.envs.stalls import InlineGuard
 from actorlearner.errors import RunFailed
 from actorlearner.evaluation import scoring
@@ -19,7 +19,7 @@ from actorlearner.evaluation.playoff import Evidence, Finding, layout_for
 from actorlearner.evaluation.score import Score
 from actorlearner.launch.local import PRELOAD
 from actorlearner.launch.local.children import start_child
-from actorlearner.launch.local.evaluation_jobs import Beat, Jobs, Weights, weights_of
+from actorlearner.launch.local.evaluation_jobs import Job, Jobs, Weights, answer, weights_of
 from actorlearner.launch.plan import Plan
 from actorlearner.policy.policy import Policy
 from actorlearner.runs.episodes import Episodes
@@ -32,7 +32,6 @@ from actorlearner.transport.members import START_SECONDS
 
 log = logging.getLogger(__name__)
 _LAST_WAIT = 10.0  # for an evaluation that is under way when training ends
-Job = Callable[[Beat], Iterator[Any]]
 
 
 class Evaluator:
@@ -169,7 +168,7 @@ class Evaluator:
     def _start(self, name: str, job: Job) -> None:
         self.close()
         self._answers = []
-        work = partial(_answer, job, self._config.actor.actor_threads)
+        work = partial(answer, job, self._config.actor.actor_threads)
         self._thread = threading.Thread(target=self._supervise, args=(name, work), name=name)
         self._cancelled.clear()
         self._thread.start()
@@ -224,19 +223,3 @@ def _figures(kind: str, score: Score, **more: float) -> dict[str, float]:
     figures = {"return": score.mean_return or 0.0, **score.success(), **score.rates(), **more}
     figures |= {f"return/{name}": mean for name, mean in score.policy_returns.items()}
     return {f"{kind}/{name}": value for name, value in figures.items()}
-
-
-def _answer(job: Job, threads: int, pipe: Connection) -> None:
-    """Sends each of a job's answers in a list, and an empty list as a sign of progress."""
-    beaten = 0.0
-
-    def beat() -> None:
-        nonlocal beaten
-        if time.monotonic() - beaten > 0.1:
-            beaten = time.monotonic()
-            pipe.send([])
-
-    beat()
-    with hardware.computing(threads):
-        for answer in job(beat):
-            pipe.send([answer])
