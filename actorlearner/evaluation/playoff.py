@@ -17,6 +17,7 @@ BUDGET = 1 / 20  # of the run's steps
 _FEWEST, _MOST, _MOST_MATCHES = 8, 200, 1000  # episodes of one contender, where the budget allows
 _ENDLESS_STEPS = 1000
 _LEAST_MATCHES = 10
+_LEAST_STEPS = 50  # for which it is worth making envs
 Contender = Literal["last", "best", "untrained"]
 
 
@@ -62,12 +63,18 @@ class _Way(NamedTuple):
 
 def layout_for(known: Evidence, envs: int) -> Layout | None:
     """Returns what each contender plays, or None if the budget is too small to tell anything."""
+    if known.steps < _LEAST_STEPS:
+        return None
     for contenders in (4 if known.fall else 3, 2):
         if (steps := known.steps // contenders) >= (known.longest or 2 * _ENDLESS_STEPS):
             break
     if not known.longest:
         episodes = min(max(steps // _ENDLESS_STEPS, 4), _FEWEST)
-        return Layout(episodes, min(steps // episodes, _ENDLESS_STEPS), steps) if steps >= 50 * episodes else None
+        return (
+            Layout(episodes, min(steps // episodes, _ENDLESS_STEPS), steps)
+            if steps >= _LEAST_STEPS * episodes
+            else None
+        )
     episodes = max(1, min(_wanted_episodes(known), steps // known.longest))
     episodes -= episodes % envs if episodes > envs else 0
     if steps < known.typical or (known.self_play and episodes < _LEAST_MATCHES):

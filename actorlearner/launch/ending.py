@@ -54,13 +54,13 @@ class RunEnding:
         if self._on_main_thread:  # or else the process is doing more than this run
             os._exit(1)
 
-    def summarise(self, failure: BaseException | None = None, **more: Any) -> dict[str, Any]:
+    def summarise(self, failure: BaseException | None = None, more: dict[str, Any] | None = None) -> dict[str, Any]:
         """Returns the summary with `more` entries. Rank 0 also writes it."""
         steps, writer = self._trainers.gradient_steps, self._writer
         updates = self._trainers.updates(self._progress.version)
         summary = self._progress.summary() | {"updates": updates, "gradient_steps": steps}
         summary |= {"league": self._league.figures()} if self._league else {}
-        summary |= {"learned": learning.has_learned(self._progress, self._league, writer), **more}
+        summary |= {"learned": learning.has_learned(self._progress, self._league, writer), **(more or {})}
         summary |= (
             {"stop_reason": "error", "error": scrubbed(str(failure)) or type(failure).__name__} if failure else {}
         )

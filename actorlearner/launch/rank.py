@@ -104,12 +104,12 @@ def run_rank(
                     actors.close()  # their cores and simulators are free for the play-off and the test
                     verdict.play_off(evaluator, guard)
                 verdict.warn_of_a_fall()
-                summary = ending.summarise(**verdict.summary())
+                summary = ending.summarise(more=verdict.summary())
                 if factory.finished:
                     ending.tell_if_not_learned(config, summary)
                     test = None if signals.received else verdict.test(evaluator)
                     progress.signal = signals.received
-                    summary = ending.summarise(**verdict.summary() | ({"test": test} if test else {}))
+                    summary = ending.summarise(more=verdict.summary() | ({"test": test} if test else {}))
     if writer and profile_folder:
         _tell_of_profile(profile, profile_folder, progress)
     return writer.folder.path if writer else path, summary
