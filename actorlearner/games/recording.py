@@ -1,5 +1,6 @@
 """Writes the moves of a policy that learns into rollouts."""
 
+import math
 from copy import deepcopy
 from heapq import heapify
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from actorlearner.acting import Acting
 from actorlearner.envs.adapters.infos import numbers_in
+from actorlearner.envs.info_sums import MOST_SUMS
 from actorlearner.games.adapters import Event, Status
 from actorlearner.games.players import Agent, ObservationRows, PolicyPlayer
 from actorlearner.rollout import Rollout, RolloutSpec, join
@@ -37,6 +39,7 @@ class RecordingPlayer(PolicyPlayer):
         self._rows = [0] * spec.width  # the finished steps of each column, and so the row of its present move
         self._states = np.zeros((spec.width, spec.state_size), np.float32)  # that meet the observation in that row
         self._rollout = self._blank()
+        self._info_sums: dict[int, dict[str, float]] = {}  # over the episode so far, by slot
         self._pays_late = False
         self._waiting: dict[Agent, Event] = {}  # the agents that have ended, and whose last step is open
         self._closed: dict[
@@ -92,7 +95,8 @@ class RecordingPlayer(PolicyPlayer):
             if event.status is Status.TRUNCATED:
                 self._truncated.add(agent, event)
         episode = {"step": self.clock, "slot": agent.env, "return": agent.total, "length": agent.moves}
-        self.episodes.append(episode | numbers_in(event.info, "info/"))
+        sums = {f"info/{key}/sum": total for key, total in self._info_sums.pop(agent.slot, {}).items()}
+        self.episodes.append(episode | numbers_in(event.info, "info/") | sums)
         self._closed[agent] = self._rows[agent.slot] - 1, self.episodes[-1]
         super().release(agent, event)
 
@@ -153,6 +157,11 @@ class RecordingPlayer(PolicyPlayer):
         self._rollout.reward[row, slot] = event.reward
         self._rollout.valid[row, slot] = True
         self._rows[slot] = row + 1
+        if event.info:
+            sums = self._info_sums.setdefault(slot, {})
+            for key, number in numbers_in(event.info).items():
+                if (key in sums or len(sums) < MOST_SUMS) and not math.isnan(number):
+                    sums[key] = sums.get(key, 0.0) + number
 
     def _blank(self) -> Rollout:
         """Returns a rollout of invalid steps, whose observations lie in their spaces."""

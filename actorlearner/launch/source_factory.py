@@ -34,6 +34,7 @@ from actorlearner.runs.profiles import Profile
 from actorlearner.runs.progress import Progress
 from actorlearner.sources import Actors, Inline, Relay, Source
 from actorlearner.spaces import Spaces
+from actorlearner.spaces.observations import SequenceLeaf
 from actorlearner.trainer import Trainers
 from actorlearner.transport import keys, sockets
 from actorlearner.transport.members import START_SECONDS, Terms
@@ -194,11 +195,12 @@ class SourceFactory:
         size = sum(spec.nbytes for spec in self._specs.values())
         needed, memory = size * rollouts, hardware.memory()
         if needed > memory or (actor.actors and size > 2**30):
+            is_padded = any(isinstance(leaf, SequenceLeaf) for spec in self._specs.values() for leaf in spec.leaves)
             raise UsageError(
                 f"a rollout takes {size / 1e9:,.2f} GB, "
                 f"and the {rollouts} under way {needed / 1e9:,.1f} GB. "
                 f"An actor can send 1 GB at once, and this machine has {memory / 1e9:.1f} GB of memory. "
-                "Lower --envs-per-actor, --rollout-length or --batch-rollouts."
+                f"Lower {'--max-entities, ' * is_padded}--envs-per-actor, --rollout-length or --batch-rollouts."
             )
 
 

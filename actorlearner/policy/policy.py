@@ -26,7 +26,7 @@ from actorlearner.policy.outputs import Output, Outputs, ScoredOutputs
 from actorlearner.policy.reading import Given, read_actions, read_observations
 from actorlearner.policy.record import Record
 from actorlearner.rollout import Rollout, RolloutSpec
-from actorlearner.spaces import AGENT
+from actorlearner.spaces import AGENT, Spaces
 from actorlearner.spaces.actions import one_of
 from actorlearner.spaces.conversion import as_array
 from actorlearner.spaces.observations import MASK, Leaf
@@ -83,6 +83,23 @@ class Policy(nn.Module):
         """Returns the policy as a checkpoint holds it."""
         traits = {"duelling": self.duelling, "samples": self.samples}
         return {"blueprint": self.blueprint.describe(), "weights": dict(self.state_dict()), **traits}
+
+    def padded_to(self, max_entities: int) -> "Policy":
+        """Returns a plain copy whose rollouts have room for so many entities in each Sequence."""
+        spaces = Spaces.rebuild(self.blueprint.spaces.describe() | {"max_entities": max_entities})
+        with torch.random.fork_rng(devices=[]):
+            padded = Policy(replace(self.blueprint, spaces=spaces))
+        try:
+            padded.load_state_dict(self.state_dict())
+        except RuntimeError:
+            raise UsageError(
+                f"the env has more entities than the {self.spaces.max_entities} that this policy's own network was "
+                "built for. Train it with a larger --max-entities, or have it pool the entities."
+            ) from None
+        padded.duelling = self.duelling
+        padded.samples = self.samples
+        padded.record = self.record
+        return padded.to(self.device).eval()
 
     def rollout_spec(self, length: int, envs: int) -> RolloutSpec:
         width = envs * self.spaces.seats

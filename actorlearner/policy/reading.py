@@ -94,7 +94,7 @@ def _agent_rows(role: Role, agent: Any, count: int, caller: str) -> np.ndarray:
 def _checked(leaf: Leaf, obs: Any, batch: tuple[int, ...]) -> np.ndarray:
     value = leaf.pick(obs)
     if isinstance(leaf, SequenceLeaf):  # the network pools entities, so it takes more than training had room for
-        most = max((len(leaf._columns(each)[0]) for each in (value if batch else [value])), default=0)
+        most = max(map(leaf.count, value if batch else [value]), default=0)
         leaf = replace(leaf, shape=(max(most, leaf.shape[0]), *leaf.shape[1:]))
     array = leaf.check(value, batch).astype(leaf.dtype).reshape(-1, *leaf.shape)
     if leaf.outside(array).any():

@@ -1,5 +1,6 @@
 """Maps Gymnasium's nested spaces to the flat arrays that rollouts and networks use."""
 
+import math
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
@@ -12,12 +13,13 @@ from actorlearner.errors import UsageError
 from actorlearner.spaces.actions import Actions
 from actorlearner.spaces.description import RULES, describe, rebuild
 from actorlearner.spaces.kinds import understand
-from actorlearner.spaces.observations import MASK, Leaf, leaves_of
+from actorlearner.spaces.observations import MASK, Leaf, SequenceLeaf, leaves_of
 
 MaskSource = Literal["observation", "info", "method"] | None
 MASK_PLACES = {"observation": f'observation["{MASK}"]', "info": f'info["{MASK}"]', "method": "env.action_masks()"}
 STATE = "global_state"  # the key of what a central critic sees
 AGENT = "@agent"  # the key of the input that tells a shared policy which agent it plays
+_LARGEST_SEQUENCE = 2**28  # bytes, since an actor sends at most 1 GB at once
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,13 @@ class Spaces:
         leaves, self.left_out = leaves_of(observation, max_entities)
         self.state_leaves = _state_leaves(role.state, leaves, max_entities) if role and role.state is not None else []
         self.leaves = understand(leaves + self.state_leaves, frames, RULES, {})
+        for leaf in self.leaves:
+            size = math.prod(leaf.shape) * leaf.dtype.itemsize
+            if isinstance(leaf, SequenceLeaf) and size > _LARGEST_SEQUENCE:
+                raise UsageError(
+                    f"padded to {max_entities:,} entities, {leaf.name} takes {size / 1e9:,.1f} GB at each step. "
+                    "Lower --max-entities."
+                )
         if self.mask and not self.actions.sizes:
             raise UsageError(f"the env gives an action mask, but its action space {action} has no discrete part.")
 

@@ -185,6 +185,10 @@ class SequenceLeaf(Leaf):
             padded[:count, -1] = 1
         return padded
 
+    def count(self, value: Any) -> int:
+        """Returns how many entities one sequence has."""
+        return len(self._columns(value)[0])
+
     def _columns(self, value: Any) -> list[np.ndarray]:
         """Returns each part of all the entities, [count, ...], whether they come listed or stacked."""
         listed = isinstance(value, list) or (isinstance(value, tuple) and not self.stacks_tuples)

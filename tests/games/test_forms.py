@@ -122,6 +122,17 @@ def test_in_rllibs_form_those_move_that_get_an_observation(env):
     assert set(batches[0]["pong"].episodes["return"]) == {22}
 
 
+def test_the_numbers_in_an_agents_infos_are_summed_over_its_episode():
+    class Costly(toys.Shifts):
+        def step(self, actions):
+            return *super().step(actions)[:4], {agent: {"cost": self.steps} for agent in actions}
+
+    with collecting(env=Costly, envs_per_actor=1) as (collector, _):
+        episodes = received(collector)[0]["main"].episodes
+    assert episodes["info/cost"].tolist() == [2, 4] * 2
+    assert episodes["info/cost/sum"].tolist() == [1 + 2, 1 + 2 + 3 + 4] * 2
+
+
 def test_a_central_critic_needs_no_metadata():
     bare = type("Bare", (AECEnv,), {name: x for name, x in vars(toys.Turns).items() if name != "metadata"})
     assert not hasattr(bare, "metadata")
