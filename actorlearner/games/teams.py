@@ -87,6 +87,9 @@ class RandomActing:
     def prepare_final(self, raw: Mapping[str, np.ndarray], slots: np.ndarray) -> Arrays:
         return dict(raw)
 
+    def reseed(self, seed: int) -> None:
+        self._rng = np.random.default_rng(seed)
+
     def submit(self, observations: Mapping[str, np.ndarray], slots: np.ndarray | None = None) -> None:
         self._rows = self._size if slots is None else len(slots)
         self._drawn = self._actions.random(self._rows, observations.get(MASK), self._rng)

@@ -171,6 +171,26 @@ def test_a_file_samples_as_its_policy_does_and_gives_no_action_for_bad_input(tmp
     assert real[7:].std() == pytest.approx(100 * np.exp(-3), rel=0.1)
 
 
+SAMPLERS = {
+    "categorical": {"env": "CartPole-v1", "algo": "ppo"},
+    "gaussian": {"env": SHIFTED, "algo": "ppo"},
+    "masked dqn": SHAPES["masked dqn"],
+    "sac": SHAPES["sac"],
+}
+
+
+@pytest.mark.parametrize("suffix", [slow(".onnx"), ".pt2"])
+@pytest.mark.parametrize("name", ["categorical", *map(slow, list(SAMPLERS)[1:])])
+def test_every_head_samples_in_its_file(tmp_path, name, suffix):
+    policy, path = prepared(SAMPLERS[name])[1], tmp_path / f"policy{suffix}"
+    policy.samples = True
+    policy.epsilon.fill_(0.5 * ("dqn" in name))
+    export(policy, path)  # which compares the file's draws with those of predict
+    inputs = agreement.first_inputs(Standalone(policy), 100, np.random.default_rng(0))
+    run = formats.FORMATS[suffix][1](path.read_bytes())
+    assert (run(inputs)[0] != run(inputs)[0]).any()
+
+
 def test_a_frame_stack_keeps_the_digits_of_a_clock():
     clock = box(1, low=1.7e9, high=1.7e9 + 10, dtype=np.float64)
     policy = prepared({"env": partial(toys.Sampled, clock, box(1)), "transforms": ["stack=2"]}, size=0.3)[1]

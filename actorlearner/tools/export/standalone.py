@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from actorlearner.policy.heads import LOG_STD_RANGE, Head, bounded
+from actorlearner.policy.heads import bounded
 from actorlearner.policy.policy import Policy
 from actorlearner.spaces import AGENT
 from actorlearner.spaces.description import Path, walk
@@ -77,13 +78,8 @@ class Standalone(nn.Module):
         head = self.policy.head
         if not self.samples:
             return head.mode(outputs, mask)
-        if type(head) is not Head or head.log_std is None:
+        with _TraceableNoise():
             return head.sample(outputs, mask, self.policy.epsilon)
-        # The head turns uniform noise into a Gaussian's with a function that ONNX lacks.
-        logits, means = outputs.tensor_split([head.actions.logits])
-        noise = torch.randn(means.shape) * head.log_std.clamp(*LOG_STD_RANGE).exp()[:, None]
-        gumbel = -(-torch.rand(outputs.shape).clamp(2**-25, 1 - 2**-24).log()).log()[: head.actions.logits]
-        return head.mode(torch.cat([logits + gumbel, means + noise]) if head.actions.logits else means + noise, mask)
 
     def _prepare(self, raw: dict[str, Tensor], state: Tensor) -> tuple[dict[str, Tensor], list[Tensor]]:
         stacks = list[Tensor]()
@@ -123,6 +119,16 @@ class Standalone(nn.Module):
             values = centre + half_range * chosen["continuous"][:, columns].reshape(-1, *space.shape).to(wide)
             values = (values if dtype.is_floating_point else values.round()).maximum(low).minimum(high)
             yield _marked(values if dtype.is_floating_point else values.long(), rows, marker).to(dtype)
+
+
+class _TraceableNoise(TorchFunctionMode):
+    """Lets a head draw its noise by operations that every format has, for a batch of any size."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.special.ndtri:  # a head gives it uniform noise, to get a Gaussian's
+            return torch.randn_like(args[0])
+        # Even a generator of None selects a kernel that needs a fixed shape.
+        return func(*args, **{name: value for name, value in (kwargs or {}).items() if name != "generator"})
 
 
 def no_action(space: Any) -> np.ndarray:
