@@ -44,7 +44,7 @@ class ActorCritic(Algorithm):
         entropy_target: float | None = option(
             None,
             "Raise the entropy weight while discrete actions have less than this fraction of the largest entropy. "
-            "The fraction falls to 0 over the first half of the run.",
+            "The fraction falls to 0 over three quarters of the run.",
             above=0,
             most=1,
         )
@@ -71,7 +71,7 @@ class ActorCritic(Algorithm):
             yield f"--entropy-floor ({options.entropy_floor}) must not exceed --entropy-coef ({options.entropy_coef})."
         if options.entropy_target and (task.continuous or not options.entropy_coef):
             yield "--entropy-target needs actions that are all discrete, and an --entropy-coef above 0 to raise."
-        if options.distribution == "epsilon_greedy" != cls.head:
+        if options.distribution in ("epsilon_greedy", "joint_epsilon_greedy") and cls.head != "epsilon_greedy":
             yield f"{cls.__name__} learns from the probabilities of its actions: drop --distribution epsilon_greedy."
 
     @abstractmethod

@@ -56,9 +56,10 @@ class Algorithm(ABC):
     @classmethod
     def check_options(cls, options: Any, task: Task) -> Iterator[str]:
         """Yields a sentence for each reason why it cannot run. `options` has every option as an attribute."""
-        if cls.head is not None and _class_name(options.distribution) != _class_name(cls.head):
+        head = _class_name(options.distribution).removeprefix("joint_")
+        if cls.head is not None and head != _class_name(cls.head):
             yield f"{cls.__name__} chooses its actions in its own way: drop --distribution."
-        if options.distribution == "epsilon_greedy" and task.continuous:
+        if head == "epsilon_greedy" and task.continuous:
             yield f"{cls.__name__} needs discrete actions, but the env takes continuous ones. Use --algo ppo."
 
     @classmethod

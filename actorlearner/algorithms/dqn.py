@@ -1,5 +1,9 @@
-"""Implements double, duelling, n-step DQN (Mnih et al. 2015). An action is worth the sum of its parts."""
+"""Implements double, duelling, n-step DQN (Mnih et al. 2015).
 
+An action of several parts has a value for each combination or, if those are too many, is worth the sum of its parts.
+"""
+
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
 from typing import Any, Literal
@@ -15,6 +19,7 @@ from actorlearner.algorithms.optimiser import Optimiser
 from actorlearner.algorithms.task import Task, shared_defaults
 from actorlearner.config.schema import option
 from actorlearner.feeds.replay import ReplayFeed, Transitions
+from actorlearner.policy.heads import MOST_COMBINATIONS
 from actorlearner.policy.outputs import Outputs
 from actorlearner.policy.policy import Policy
 from actorlearner.spaces.observations import MASK
@@ -53,8 +58,17 @@ class DQN(Algorithm):
 
     @classmethod
     def default_options(cls, task: Task) -> dict[str, Any]:
-        flat = {"steps": 400_000, "envs_per_actor": 8, "rollout_length": 16, "n_step": 5, "target_period": 200}
+        flat: dict[str, Any] = {
+            "steps": 400_000,
+            "envs_per_actor": 8,
+            "rollout_length": 16,
+            "n_step": 5,
+            "target_period": 200,
+        }
         flat |= {"minibatch_size": 128, "updates_per_step": 1 / task.size(4, 16), "gamma": 0.99}
+        flat |= {"held_noise_steps": task.held_noise_steps}
+        if cls.is_built_in() and len(task.choices) > 1 and math.prod(task.choices) <= MOST_COMBINATIONS:
+            flat["distribution"] = "joint_epsilon_greedy"  # a subclass may read the outputs part by part
         network = {"hidden": (128, 128), "activation": "relu", "lr": 1e-3, "max_grad_norm": 10.0}
         grids = {"steps": 1_000_000, "lr": 5e-4, "minibatch_size": 64, "replay_start": 5_000, "target_period": 250}
         screens = {"lr": 1e-4, "n_step": 3, "optimiser_eps": 1.5e-4, "max_grad_norm": 10.0, "minibatch_size": 64}
@@ -100,7 +114,8 @@ class DQN(Algorithm):
     def _learn(self, batch: Transitions) -> Metrics:
         targets = self.targets(batch)
         outputs = self.policy.evaluate(batch.obs)
-        values = self._worth(outputs).gather(2, batch.actions.T[..., None]).sum((0, 2))
+        taken = self.policy.head.own_indices(batch.actions)
+        values = self._worth(outputs).gather(2, taken.T[..., None]).sum((0, 2))
         loss = (q_loss(values, targets, self.config.huber_delta) * batch.weights).mean()
         batch.errors.append((values.detach() - targets).abs())
         metrics = self.gradient_step(self.with_extra_losses({"q": loss}, batch, outputs))
@@ -111,7 +126,7 @@ class DQN(Algorithm):
         judged = self.action_values(batch.next_obs, self.target)
         chooser = self.action_values(batch.next_obs) if self.config.double_q else judged
         legal = self.policy.head.choices(
-            judged.new_ones(self.policy.spaces.actions.logits, judged.shape[1]), batch.next_obs.get(MASK), 0
+            judged.new_ones(self.policy.head.outputs, judged.shape[1]), batch.next_obs.get(MASK), 0
         )
         best = returns.greedy_values(chooser.masked_fill(legal.mT == 0, -torch.inf), judged).sum(0)
         return batch.targets(best, self.config.gamma)

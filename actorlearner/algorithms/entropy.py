@@ -12,7 +12,7 @@ from actorlearner.spaces.actions import Actions
 from actorlearner.spaces.conversion import as_array
 from actorlearner.spaces.observations import MASK
 
-_SPAN = 0.5  # the part of the run over which the target falls to zero
+_SPAN = 0.75  # the part of the run over which the target falls to zero
 _LARGEST_WEIGHT = 0.3
 _GAIN = 1.0  # how far the weight's logarithm moves in an update, for an error of the whole range of entropies
 
@@ -31,6 +31,7 @@ class EntropySteering:
     def __init__(self, target: float, weight: float, device: torch.device) -> None:
         self._target = target
         self._most = math.log(max(1.0, _LARGEST_WEIGHT / weight))
+        self._progress = 0.0  # it never falls, so a resume with more steps does not raise the target again
         self._log_factor = torch.zeros((), device=device)
 
     @property
@@ -39,11 +40,13 @@ class EntropySteering:
 
     def update(self, entropy: Tensor, progress: float) -> None:
         """Takes in the last update's entropy, as a fraction of the largest that it could have."""
-        shortfall = self._target * (1 - progress / _SPAN) - entropy
+        self._progress = max(self._progress, progress)
+        shortfall = self._target * (1 - self._progress / _SPAN) - entropy
         self._log_factor = (self._log_factor + _GAIN * shortfall.nan_to_num()).clamp(0, self._most)
 
     def state_dict(self) -> dict[str, float]:
-        return {"log_entropy_factor": float(self._log_factor)}
+        return {"log_entropy_factor": float(self._log_factor), "entropy_progress": self._progress}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._log_factor.fill_(state.get("log_entropy_factor", 0.0))
+        self._progress = state.get("entropy_progress", 0.0)

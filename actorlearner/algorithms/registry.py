@@ -13,7 +13,7 @@ from actorlearner import imports
 from actorlearner.algorithms import optimiser
 from actorlearner.algorithms.auto import AUTO, Choice, preferences
 from actorlearner.algorithms.base import Algorithm
-from actorlearner.algorithms.task import Task
+from actorlearner.algorithms.task import NO_EXPLORATION, Task
 from actorlearner.config import combinations, loading, secrets
 from actorlearner.config.schema import OPTIONS, AlgorithmConfig, Config, flag, option, section
 from actorlearner.errors import UsageError, suggestion
@@ -94,12 +94,12 @@ def choose(task: Task, given: Mapping[str, Any]) -> Choice:
 def defaults(kind: type[Algorithm], task: Task, given: Mapping[str, Any] = MappingProxyType({})) -> dict[str, Any]:
     """Returns the default of every option for an algorithm and a task, beside the options that are `given`."""
     table, problems = OPTIONS | all_options(kind), list[str]()
-    found = kind.default_options(task) | ({} if kind.head is None else {"distribution": kind.head})
+    found = ({} if kind.head is None else {"distribution": kind.head}) | kind.default_options(task)
     changed = loading.parse_all(found, problems, str, lambda key: f"{kind.__name__}'s defaults: ", table)
     loading.refuse(problems)
     options = {name: loading.default_of(entry) for name, entry in table.items()} | changed
     if given.get("warm_start"):  # a trained policy is not to be scattered
-        options |= {"held_noise_steps": 0, "entropy_target": None}
+        options |= NO_EXPLORATION
     if given.keys() & {"entropy_coef", "entropy_floor", "distribution"} or not options["entropy_coef"]:
         options["entropy_target"] = None
     if given.get("inference") == "central":

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -18,11 +19,13 @@ from actorlearner.config.schema import option
 from actorlearner.feeds.replay import ReplayFeed, Transitions
 from actorlearner.policy.encoders import ACTIVATIONS
 from actorlearner.policy.policy import Policy
+from actorlearner.rollout import Rollout
 
 # The policy's value output learns the critics' value, for whoever inspects the policy. Adam moves the weights that only
 # this loss reaches at the full rate, while so small a share leaves the layers that it shares with the actions alone.
 _VALUE_COEF = 1e-4
 _HIDDEN = (128, 128)
+_PESSIMISM = 0.5  # where an episode can terminate, so that a value that is too hopeful costs all that would follow
 
 
 class Critics(nn.Module):
@@ -63,7 +66,9 @@ class SAC(Algorithm):
 
     class Options(Algorithm.Options):
         critic_layer_norm: bool = option(True, "Normalise each hidden layer of the critics.", fixed=True)
-        pessimism: float = option(1.0, "1 takes the lower of the two critics, and 0 their mean.", least=0, most=1)
+        pessimism: float | None = option(
+            None, "1 takes the lower critic, and 0 their mean; none: 0 until an episode terminates.", least=0, most=1
+        )
         tau: float = option(0.005, "How far the target critics move to the critics at each update.", above=0, most=1)
         policy_delay: int = option(2, "Updates of the critics for each one of the policy.", least=1)
         initial_temperature: float = option(0.01, "The weight of the entropy, before it is tuned.", above=0)
@@ -72,10 +77,11 @@ class SAC(Algorithm):
     @classmethod
     def default_options(cls, task: Task) -> dict[str, Any]:
         acting = {"steps": 100_000, "actors": 1, "envs_per_actor": 1, "rollout_length": 16, "episode_window": 10}
-        replay = {"replay_size": 1_000_000, "replay_start": 1_000, "updates_per_step": 2.0, "minibatch_size": 128}
+        replay = {"replay_size": 1_000_000, "replay_start": min(max(task.steps // 20, 1_000), 5_000), "n_step": 1}
+        replay |= {"updates_per_step": task.rate(2, 1 / 4), "minibatch_size": 128, "tau": 0.02, "gamma": 0.99}
         network = {"hidden": _HIDDEN, "activation": "relu", "lr": 1e-3, "optimiser_eps": 1e-8, "max_grad_norm": None}
         images = {"lr": 3e-4, "replay_size": 100_000, "updates_per_step": 0.5}
-        flat = acting | replay | network | {"gamma": 0.99, "n_step": 1}
+        flat = acting | replay | network
         return shared_defaults(task, flat, grids=flat | images, screens=flat | images)
 
     @classmethod
@@ -95,7 +101,8 @@ class SAC(Algorithm):
             yield "--target-entropy must be below 0.69, which is the entropy of a uniformly random action."
 
     def __init__(self, policy: Policy, optimiser: Optimiser, config: Any) -> None:
-        super().__init__(policy, optimiser, config)
+        self._awaits_termination = config.pessimism is None
+        super().__init__(policy, optimiser, replace(config, pessimism=config.pessimism or 0.0))
         self.critics = Critics(policy, config.critic_layer_norm)
         self.target = deepcopy(self.critics).requires_grad_(False)
         self.critic_optimiser = self.add_optimiser(self.critics)
@@ -106,6 +113,21 @@ class SAC(Algorithm):
     def after_warm_start(self) -> None:
         """Has the policy fill the buffer, in place of random play."""
         self.policy.epsilon.zero_()
+
+    def after_update(self, rollout: Rollout, metrics: Metrics, progress: float) -> None:
+        if self._awaits_termination and any(self.optimiser.group.gather(bool(rollout.terminated.any()))):
+            self._grow_cautious()
+
+    def _grow_cautious(self) -> None:
+        self._awaits_termination = False
+        self.config = replace(self.config, pessimism=_PESSIMISM)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"awaits_termination": self._awaits_termination}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self._awaits_termination and not state.get("awaits_termination", True):
+            self._grow_cautious()
 
     def declared_loss(self, progress: float) -> SoftActorCriticLoss:
         """Has the native kernels run in place of `take_steps`. To change the maths, subclass it or use --no-fast."""

@@ -36,7 +36,7 @@ def _add_defaults(kind: Any, defaults: str | Mapping[str, Any]) -> None:
         if isinstance(defaults, Mapping):
             return inherited(cls, task) | dict(defaults)
         if named := import_module(f"{__package__}.registry").BUILT_IN.get(defaults):
-            return named.default_options(task)
+            return {name: x for name, x in named.default_options(task).items() if name != "distribution"}
         return inherited(cls, task)
 
     if isinstance(defaults, str) and not find_spec(f"{__package__}.{defaults.replace('.', '_')}"):

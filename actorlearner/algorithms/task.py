@@ -9,6 +9,7 @@ SMALL_BUDGET = 100_000
 LARGE_BUDGET = 5_000_000
 _SHORTEST_ROLLOUT = 16  # that more envs than usual shorten a rollout to
 _MOST_HELD_NOISE_STEPS = 300_000
+NO_EXPLORATION = {"held_noise_steps": 0, "entropy_target": None, "novelty": 0.0}
 _IMAGES = {"activation": "relu", "separate_critic": False, "advantage_floor": 0.0}
 
 
@@ -42,6 +43,10 @@ class Task:
             return 1.0
         return min(max(math.log(self.steps / SMALL_BUDGET) / math.log(LARGE_BUDGET / SMALL_BUDGET), 0.0), 1.0)
 
+    @property
+    def held_noise_steps(self) -> int:
+        return min(self.steps * 3 // 10, _MOST_HELD_NOISE_STEPS)
+
     def rate(self, small: float, large: float) -> float:
         """Returns a value between those for a small and a large budget, to two digits."""
         return float(f"{small * (large / small) ** self.largeness:.2g}")
@@ -70,18 +75,20 @@ class Task:
 
 def shared_defaults(task: Task, flat: Mapping[str, Any], **tables: Mapping[str, Any]) -> dict[str, Any]:
     """Returns an algorithm's defaults for flat observations, under what a kind of task changes for all, and for it."""
-    always = {"gamma": None, "stagger": True, "held_noise_steps": min(task.steps * 3 // 10, _MOST_HELD_NOISE_STEPS)}
+    # Held noise makes the outcome of a discrete choice look better or worse than it is, to an on-policy learner.
+    held = task.held_noise_steps if task.continuous and not task.discrete else 0
+    always = {"gamma": None, "stagger": True, "novelty": 2.0, "held_noise_steps": held}
     shared: dict[str, dict[str, Any]] = {
         "grids": {**_IMAGES, "steps": 5_000_000, "entropy_coef": 0.03},
         # A screen's rollouts take long, so a second credit would add lag and no speed.
         "screens": {**_IMAGES, "steps": 10_000_000, "entropy_coef": 0.01, "lr": 4e-4, "max_grad_norm": 0.5}
         | {"envs_per_actor": 16, "rollout_length": 16, "credits": 1}
-        | {"gamma": 0.99, "held_noise_steps": 0, "entropy_target": None},
+        | {"gamma": 0.99, **NO_EXPLORATION},
         # With no bonus the noise shrinks for as long as a run lasts, until the policy cannot mend what it forgets.
         "continuous": {"entropy_coef": 0.003, "log_std_init": -0.5, "entropy_target": None},
         "atari": {"reward_min": -1.0, "reward_max": 1.0, "normalise_rewards": False},
-        "game": {"stagger": False, "held_noise_steps": 0},
-        "tensor": {"stagger": False, "held_noise_steps": 0, "gamma": 0.99},
+        "game": {"stagger": False, "held_noise_steps": 0, "novelty": 0.0},
+        "tensor": {"stagger": False, "gamma": 0.99, **NO_EXPLORATION},
     }
     tables = {kind: {**table, **tables.get(kind, {})} for kind, table in shared.items()}
     return task.select(always=always | dict(flat), **tables)

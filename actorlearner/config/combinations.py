@@ -7,7 +7,13 @@ from actorlearner.config import sb3_names
 from actorlearner.config.schema import Config, flag
 
 _WITH_TENSOR_ENVS = {"actors": 0, "batch_rollouts": 1, "double_buffer": False, "rank_data": "own"}
-_WITH_TENSOR_ENVS |= {"terminal_on_life_loss": False, "hindsight": False, "stagger": False, "held_noise_steps": 0}
+_WITH_TENSOR_ENVS |= {
+    "terminal_on_life_loss": False,
+    "hindsight": False,
+    "stagger": False,
+    "held_noise_steps": 0,
+    "novelty": 0,
+}
 
 
 def problems(config: Config) -> Iterator[str]:

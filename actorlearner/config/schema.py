@@ -155,6 +155,7 @@ class AlgorithmConfig:
     reward_min: float | None = option(None, "Clip rewards from below, for learning only.")
     reward_max: float | None = option(None, "Clip rewards from above, for learning only.")
     reward_scale: float = option(1.0, "Multiply rewards by this, after clipping and normalising.", above=0)
+    novelty: float = option(0.0, "Size of an early bonus for rare observations, in typical rewards.", least=0)
     normalise_rewards: bool = option(True, "Divide rewards by the running deviation of the discounted return.")
 
 

@@ -9,7 +9,7 @@ import torch
 from actorlearner.fast import structs
 from actorlearner.fast.native.binding import STRUCTS, Kernels, Struct
 from actorlearner.policy.acting import TorchActing
-from actorlearner.policy.heads import EpsilonGreedy
+from actorlearner.policy.heads import EpsilonGreedy, JointEpsilonGreedy
 from actorlearner.policy.policy import Policy
 from actorlearner.rollout import Rollout
 from actorlearner.spaces.observations import MASK
@@ -20,8 +20,9 @@ class NativeSampling(TorchActing):
 
     def __init__(self, kernels: Kernels, policy: Policy, positions: np.ndarray, seed: int, deterministic: bool) -> None:
         super().__init__(policy, positions, seed, deterministic)
-        slots, actions = len(positions), policy.spaces.actions
+        slots, actions = len(positions), policy.head.actions
         self._kernels = kernels
+        self._joint = policy.head if isinstance(policy.head, JointEpsilonGreedy) else None
         self._explores = isinstance(policy.head, EpsilonGreedy) and not deterministic
         self._epsilons = np.zeros(slots, np.float32)  # by slot
         self._row_epsilons = np.zeros(slots, np.float32)  # like the arrays below, by row of the last `submit`
@@ -56,11 +57,14 @@ class NativeSampling(TorchActing):
     def submit(self, observations: Mapping[str, np.ndarray], slots: np.ndarray | None = None) -> None:
         rows = len(self._positions if slots is None else slots)
         if self._mask is not None:
-            self._mask[:rows] = observations[MASK]
+            mask = observations[MASK]
+            self._mask[:rows] = self._joint.own_mask(torch.from_numpy(mask)).numpy() if self._joint else mask
         if self._explores:
             self._row_epsilons[:rows] = self._epsilons if slots is None else self._epsilons[slots]
         self._draw(observations, slots, rows)
         self._actions = {name: array[:rows].copy() for name, array in self._drawn.items()}
+        if self._joint:
+            self._actions["discrete"] = self._joint.env_indices(torch.from_numpy(self._actions["discrete"]))
         self._scores.append(self._log_prob[:rows].copy())
 
     def log_probs(self) -> np.ndarray:

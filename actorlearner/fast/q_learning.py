@@ -31,13 +31,15 @@ class NativeQLearning(NativeReplayUpdate):
 
     def learn(self, joined: Transitions, size: int, loss: QLoss) -> Metrics:
         transitions = self.transition_fields(joined, size)
+        head = self.algorithm.policy.head
+        transitions["actions"] = head.own_indices(joined.actions).numpy()
         figures = np.zeros((transitions["batches"], CONSTANTS["Q_FIGURES"]))
         call = STRUCTS["QUpdate"](
             network=self.network,
             target=self.target,
             head=self.head,
             optimiser=self.optimiser.struct(self.sums.function),
-            next_mask=joined.next_obs[MASK].numpy() if MASK in joined.next_obs else None,
+            next_mask=head.own_mask(joined.next_obs[MASK]).numpy() if MASK in joined.next_obs else None,
             **transitions,
             gamma=loss.gamma,
             huber_delta=math.inf if loss.huber_delta is None else loss.huber_delta,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from actorlearner.fast.native.binding import CONSTANTS, STRUCTS, Struct
-from actorlearner.policy.heads import LOG_STD_RANGE, EpsilonGreedy, Head
+from actorlearner.policy.heads import LOG_STD_RANGE, EpsilonGreedy, Head, JointEpsilonGreedy
 from actorlearner.policy.inputs import CLIP, Input, Normalised, OneHot
 from actorlearner.policy.network import Network
 from actorlearner.policy.policy import Policy
@@ -25,7 +25,7 @@ ACTIVATIONS = {
     nn.SiLU: "SILU",
     nn.LeakyReLU: "LEAKY_RELU",
 }
-_HEADS = (Head, EpsilonGreedy)  # that `head_struct` describes
+_HEADS = (Head, EpsilonGreedy, JointEpsilonGreedy)  # that `head_struct` describes
 _EXACT_INTEGERS = 2**24  # in float32
 
 

@@ -69,7 +69,8 @@ class ReplayFeed(QueueFeed):
     @staticmethod
     def default_options(options: Mapping[str, Any]) -> dict[str, Any]:
         # Longer targets would value the real goals by old, failing play, and only the new goals by the best action.
-        return {"normalise_rewards": False, "n_step": 1, "gamma": None} if options["hindsight"] else {}
+        goals = {"normalise_rewards": False, "n_step": 1, "gamma": None} if options["hindsight"] else {}
+        return {"novelty": 0.0, **goals}
 
     @staticmethod
     def problems(config: Config) -> Iterator[str]:

@@ -83,7 +83,7 @@ def resolve(
         raise UsageError("with --actors 0 the learner steps the envs itself: use `train`, or give --actors.")
     config = Config.of(options)
     loading.refuse([*registry.problems(config, task), *probing.problems(config, policy_spaces)])
-    if algorithm.head is not None:  # a saved config has only its name
+    if not isinstance(algorithm.head, str | None):  # a saved config has only its name
         config = Config.of(options | {"distribution": algorithm.head})
     _check_envs(config, policy_spaces)
     if config.compute.cuda_graphs and device.type != "cuda":

@@ -25,6 +25,7 @@ from actorlearner.spaces.description import spell, walk
 
 log = logging.getLogger(__name__)
 _EPSILON = 0.05
+_JOINT = "joint_epsilon_greedy"
 
 
 def with_inherited_options(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -47,6 +48,12 @@ def with_inherited_options(given: Mapping[str, Any]) -> dict[str, Any]:
     if algorithm.head is not None or saved.get("distribution") == "epsilon_greedy":
         names.remove("distribution")
     inherited = loading.parse_rest(loading.restore({name: saved[name] for name in names & saved.keys()}), own)
+    if saved.get("distribution") == _JOINT:
+        if algorithm.head != "epsilon_greedy":
+            raise UsageError("the warm start has a value for each combination of an action's parts: use --algo dqn.")
+        inherited["distribution"] = _JOINT
+    elif algorithm.head is not None:
+        inherited["distribution"] = algorithm.head
     if "epsilon_start" in own:  # the policy fills the buffer, and not random play
         inherited["epsilon_start"] = max(_EPSILON, given.get("epsilon_end", 0))
     return inherited | dict(given)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 import torch
+from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -16,6 +17,7 @@ ILLEGAL = -1e30
 LOG_STD_RANGE = (-10.0, 2.0)
 LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
 LARGEST_OUTPUT = 1e15
+MOST_COMBINATIONS = 512  # of an action's parts, for a joint head
 _LARGEST_SQUASHED = 0.999999  # an action is scored as if it were no nearer to a bound
 
 
@@ -43,11 +45,23 @@ class Head(nn.Module):
         for name, array in (("cells", real.cumsum().reshape(real.shape) - 1), ("real", real[..., None])):
             self.register_buffer(name, None if real.all() else torch.tensor(array), persistent=False)
 
+    def own_mask(self, mask: Tensor) -> Tensor:
+        """Returns an env's action mask as one over this head's logits."""
+        return mask
+
+    def own_indices(self, discrete: Tensor) -> Tensor:
+        """Returns an env's discrete actions, [N, parts], as the values of this head's choices."""
+        return discrete
+
+    def env_indices(self, chosen: Tensor) -> Tensor:
+        """Undoes `own_indices`."""
+        return chosen
+
     def choices(self, outputs: Tensor, mask: Tensor | None = None, fill: float = ILLEGAL) -> Tensor:
         """Returns the logits as [choices, largest size, N]. `mask` is [N, logits]."""
         logits = outputs if self.log_std is None else outputs[: self.actions.logits]
         if mask is not None:
-            logits = logits.masked_fill(~mask.T, fill)
+            logits = logits.masked_fill(~self.own_mask(mask).T, fill)
         if self.cells is None:
             return logits.reshape(len(self.actions.sizes), -1, logits.shape[-1])
         return logits[self.cells].masked_fill(~self.real, fill)
@@ -57,7 +71,7 @@ class Head(nn.Module):
         scores = []
         if self.actions.sizes:
             log_probs = self.choices(outputs, mask).log_softmax(1)
-            chosen = log_probs.gather(1, actions["discrete"].T[:, None])
+            chosen = log_probs.gather(1, self.own_indices(actions["discrete"]).T[:, None])
             scores.append((chosen.sum((0, 1)), -(log_probs.exp() * log_probs).sum((0, 1))))
         if self.log_std is not None:
             log_std = self.log_std.clamp(*LOG_STD_RANGE)
@@ -76,7 +90,7 @@ class Head(nn.Module):
 
     def mode(self, outputs: Tensor, mask: Tensor | None) -> dict[str, Tensor]:
         """Returns the likeliest actions."""
-        actions = {"discrete": self.choices(outputs, mask).argmax(1).T} if self.actions.sizes else {}
+        actions = {"discrete": self.env_indices(self.choices(outputs, mask).argmax(1).T)} if self.actions.sizes else {}
         return actions | ({"continuous": outputs[self.actions.logits :].T} if self.actions.continuous else {})
 
     def sample(
@@ -122,6 +136,39 @@ class EpsilonGreedy(Head):
         self, outputs: Tensor, mask: Tensor | None, epsilon: Tensor, generator: torch.Generator | None = None
     ) -> dict[str, Tensor]:
         return self.explore(self.mode(outputs, mask), mask, epsilon, generator)
+
+
+class JointEpsilonGreedy(EpsilonGreedy):
+    """Has a value for each combination of an action's parts, since what one part is worth may depend on the others."""
+
+    parts: Tensor  # of each combination, [combinations, parts]
+    logits: Tensor  # where those parts lie in an env's mask
+    strides: Tensor
+
+    def __init__(self, actions: Actions, log_std: float) -> None:
+        count = math.prod(actions.sizes)
+        if actions.continuous or count > MOST_COMBINATIONS:
+            raise UsageError(f"joint_epsilon_greedy takes up to {MOST_COMBINATIONS} discrete actions: {actions.space}.")
+        super().__init__(Actions(Discrete(count)), None)
+        parts = np.indices(actions.sizes).reshape(len(actions.sizes), -1).T
+        strides = count // np.cumprod(actions.sizes)
+        logits = parts + [choice.start for choice in actions.choices]
+        self._env_logits = actions.logits
+        for name, array in (("parts", parts), ("logits", logits), ("strides", strides)):
+            self.register_buffer(name, torch.tensor(array), persistent=False)
+
+    def own_mask(self, mask: Tensor) -> Tensor:
+        return mask[:, self.logits.to(mask.device)].all(2)
+
+    def own_indices(self, discrete: Tensor) -> Tensor:
+        return (discrete * self.strides).sum(1, keepdim=True)
+
+    def env_indices(self, chosen: Tensor) -> Tensor:
+        return self.parts.to(chosen.device)[chosen[:, 0]]
+
+    def probabilities(self, outputs: Tensor, mask: Tensor | None, epsilon: Tensor) -> Tensor:
+        holds = outputs.new_zeros(len(self.logits), self._env_logits).scatter_(1, self.logits, 1.0)
+        return super().probabilities(outputs, mask, epsilon) @ holds
 
 
 class SquashedGaussian(Head):
@@ -173,4 +220,9 @@ def _squashed_log_density(unsquashed: Tensor, noise: Tensor, log_std: Tensor) ->
     return (-0.5 * noise.square() - log_std - LOG_ROOT_2PI - log_slope).sum(0)
 
 
-HEADS: dict[str, type[Head]] = {"auto": Head, "epsilon_greedy": EpsilonGreedy, "squashed_gaussian": SquashedGaussian}
+HEADS: dict[str, type[Head]] = {
+    "auto": Head,
+    "epsilon_greedy": EpsilonGreedy,
+    "joint_epsilon_greedy": JointEpsilonGreedy,
+    "squashed_gaussian": SquashedGaussian,
+}
