@@ -16,6 +16,7 @@ from actorlearner.collector import ActorIdentity, Collector
 from actorlearner.config.schema import Config, EvalConfig, RunConfig
 from actorlearner.envs.backends import sharing_problem
 from actorlearner.errors import UsageError
+from actorlearner.evaluation.entities import with_room
 from actorlearner.evaluation.matches import Contest, play
 from actorlearner.evaluation.score import Score
 from actorlearner.inference.local import collector_for
@@ -59,11 +60,13 @@ def evaluate(
 
     With `most_steps` the envs take no more than so many in all, and the score may have fewer episodes.
     """
-    if isinstance(policy, Contest):
-        score = play(policy, config, seeds, on_progress, watch, most_steps)
-    else:
-        score = _score(policy, config, seeds, on_progress, watch, _Steps(most_steps or math.inf))
-    return replace(score, conditions=conditions_of(config, seeds))
+
+    def attempt(player: Policy | Contest, config: Config) -> Score:
+        if isinstance(player, Contest):
+            return play(player, config, seeds, on_progress, watch, most_steps)
+        return _score(player, config, seeds, on_progress, watch, _Steps(most_steps or math.inf))
+
+    return replace(with_room(attempt, policy, config), conditions=conditions_of(config, seeds))
 
 
 def _score(
