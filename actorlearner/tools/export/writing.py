@@ -57,7 +57,7 @@ def export(policy: Policy, path: Path) -> str:
     if policy.samples:
         lines.append("It draws its actions at random, since the run found that to play better than the likeliest ones.")
     markers = dict.fromkeys(str(no_action(space)).replace("nan", "NaN") for space in module.parts.values())
-    lines.append(f"For an input that is NaN or otherwise unfit to act on, the action is {' or '.join(markers)}.")
+    lines.append(f"For a row that has a NaN, or is otherwise unfit to act on, it gives {' or '.join(markers)}.")
     if module.state_size:
         lines.append("Start state at zeros, pass next_state back in, and zero an env's row when its episode starts.")
     found = f"differ by at most {largest:.1e}" if largest else "are the same"
