@@ -60,7 +60,10 @@ class PPO(ActorCritic):
         flat |= {"activation": "relu"} if task.largeness < 1 else {}
         screens = {"rollout_length": 64, "lr": 2.5e-4, "clip": 0.1}
         continuous = {"epochs": 10, "lr": task.rate(1e-3, 5e-4)}
-        return shared_defaults(task, flat, grids={"epochs": 4}, screens=screens, continuous=continuous)
+        self_play = {"lr": 3e-4, "epochs": 3}  # or else a mix of moves follows the luck of the last few batches
+        return shared_defaults(
+            task, flat, grids={"epochs": 4}, self_play=self_play, screens=screens, continuous=continuous
+        )
 
     @classmethod
     def check_options(cls, options: Any, task: Task) -> Iterator[str]:

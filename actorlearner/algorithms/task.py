@@ -26,6 +26,7 @@ class Task:
     steps: int = 1_000_000  # the budget
     memory: bool = False  # the policy has a recurrent core
     game: bool = False  # the env has several agents
+    self_play: bool = False
     tensor: bool = False  # the env steps thousands of copies at once, in torch
     choices: tuple[int, ...] = ()  # the size of each discrete part of an action
     rollouts: int = 1  # in a batch, over all ranks
@@ -80,6 +81,9 @@ def shared_defaults(task: Task, flat: Mapping[str, Any], **tables: Mapping[str, 
     always = {"gamma": None, "stagger": True, "novelty": 2.0, "held_noise_steps": held}
     shared: dict[str, dict[str, Any]] = {
         "grids": {**_IMAGES, "steps": 5_000_000, "entropy_coef": 0.03},
+        # Plain self-play goes round in circles. Under a strong entropy bonus it settles near an equilibrium, and
+        # that of the game itself only if the policy mostly meets itself.
+        "self_play": {"entropy_coef": 0.15, "entropy_target": None, "league_share": 0.2},
         # A screen's rollouts take long, so a second credit would add lag and no speed.
         "screens": {**_IMAGES, "steps": 10_000_000, "entropy_coef": 0.01, "lr": 4e-4, "max_grad_norm": 0.5}
         | {"envs_per_actor": 16, "rollout_length": 16, "credits": 1}

@@ -20,7 +20,7 @@ from actorlearner.envs.suites import AtariMaker, maker_of
 from actorlearner.errors import UsageError
 from actorlearner.games import probing
 from actorlearner.games.opponents import is_saved_policy
-from actorlearner.launch import warm_start
+from actorlearner.launch import room, warm_start
 from actorlearner.launch.options import complete
 from actorlearner.policy.frontend import Frontend, understood
 from actorlearner.rollout import POLICY
@@ -83,6 +83,7 @@ def resolve(
         raise UsageError("with --actors 0 the learner steps the envs itself: use `train`, or give --actors.")
     config = Config.of(options)
     loading.refuse([*registry.problems(config, task), *probing.problems(config, policy_spaces)])
+    loading.refuse(list(room.problems(config, policy_spaces, device.type == "cpu")))
     if not isinstance(algorithm.head, str | None):  # a saved config has only its name
         config = Config.of(options | {"distribution": algorithm.head})
     _check_envs(config, policy_spaces)
@@ -108,6 +109,7 @@ def _task(given: Mapping[str, Any], policy_spaces: Mapping[str, Spaces]) -> Task
         steps=given.get("steps", Task.steps),
         memory=seeing.core != "none",
         game=is_game(policy_spaces),
+        self_play=bool(given.get("self_play")),
         tensor=given.get("env_backend") == "tensor",
         choices=max((tuple(each.sizes) for each in actions), key=math.prod),
         envs=given.get("envs_per_actor"),
