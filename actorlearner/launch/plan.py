@@ -72,7 +72,8 @@ def make_plan(request: Request, stack: ExitStack, local_ranks: int | None = None
         log.warning(f"the run in {home} ended before its first checkpoint, so it starts again from step 0")
         return Plan(*_settled(given, mode, local_ranks), mode), held
     path, checkpoint = checkpoints.to_resume(start)
-    config, spaces = _settled(_changed(checkpoint, given), mode, local_ranks, resumes=True)
+    options, before = _changed(checkpoint, given)
+    config, spaces = _settled(options, mode, local_ranks, before)
     # The run goes on with the saved spaces, since its policy and its replay buffer are laid out by them.
     saved = {}
     for name, policy in checkpoint["policies"].items():
@@ -88,15 +89,15 @@ def make_plan(request: Request, stack: ExitStack, local_ranks: int | None = None
 
 
 def _settled(
-    given: Mapping[str, Any], mode: str, local_ranks: int | None, resumes: bool = False
+    given: Mapping[str, Any], mode: str, local_ranks: int | None, saved: Mapping[str, Any] | None = None
 ) -> tuple[Config, dict[str, Spaces]]:
-    config, spaces = resolve(given, mode, local_ranks, resumes)
+    config, spaces = resolve(given, mode, local_ranks, saved)
     loading.remember_secrets(config.options())
     return opponent_copies.with_copies(config), spaces
 
 
-def _changed(checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the saved options with the user's changes, each of which is logged or refused."""
+def _changed(checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the saved options with the user's changes, each of which is logged or refused, and without them."""
     saved = loading.restore(checkpoint["options"])
     given = complete({**given, "algo": saved["algo"]} if registry.is_auto(given) else given)
     own = registry.all_options(kind := registry.find(given["algo"]))
@@ -130,7 +131,7 @@ def _changed(checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> dict[st
             options["batch_rollouts"] = changes["batch_rollouts"] = rollouts
     for name, value in changes.items():
         log.info(f"{flag(name)} changes from {before[name]} to {value}")
-    return options
+    return options, saved
 
 
 def _following(kind: type[Algorithm], saved: Mapping[str, Any], changed: Mapping[str, Any]) -> dict[str, Any]:

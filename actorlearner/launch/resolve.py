@@ -35,13 +35,16 @@ _REFERENCES = ("env", "eval_env", "wrappers", "opponents", "algo", "optimiser", 
 
 
 def resolve(
-    given: Mapping[str, Any], mode: str, local_ranks: int | None = None, resumes: bool = False
+    given: Mapping[str, Any], mode: str, local_ranks: int | None = None, saved: Mapping[str, Any] | None = None
 ) -> tuple[Config, dict[str, Spaces]]:
-    """Returns the config and each policy's spaces. `local_ranks` is how many ranks share this machine, if not all."""
+    """Returns the config and each policy's spaces.
+
+    `local_ranks` is how many ranks share this machine, if not all. `saved` has the options of a run that is resumed.
+    """
     given = anchored(complete(given))
     if mode == "learner":
         given["bind"] = given.get("bind") or DEFAULT_BIND
-    if given.get("warm_start") and not resumes:
+    if given.get("warm_start") and saved is None:
         given = warm_start.with_inherited_options(given)
     device = hardware.device(given.get("device", "auto"))
     policy_spaces, given = _probe(given, device)
@@ -56,7 +59,7 @@ def resolve(
     costly = task.images or bool(given.get("frozen_encoder"))
 
     def laid_out(task: Task) -> tuple[dict[str, Any], dict[str, Any], bool]:
-        defaults = _defaults(algorithm, task, given, resumes)
+        defaults = _defaults(algorithm, task, given, saved)
         options = defaults | given
         cpus = max(1, hardware.cpus() // (local_ranks or options["learners"]))
         chosen = {name: options[name] for name in (*algorithm.default_options(task), *given)}
@@ -116,12 +119,14 @@ def _task(given: Mapping[str, Any], policy_spaces: Mapping[str, Spaces]) -> Task
     )
 
 
-def _defaults(algorithm: type[Algorithm], task: Task, given: Mapping[str, Any], resumes: bool) -> dict[str, Any]:
+def _defaults(
+    algorithm: type[Algorithm], task: Task, given: Mapping[str, Any], saved: Mapping[str, Any] | None
+) -> dict[str, Any]:
     """Returns the algorithm's defaults, with a number of envs that suits the way in which they are stepped."""
+    if saved is not None:  # a run that was saved before an option existed goes on without it
+        table = OPTIONS | registry.all_options(algorithm)
+        return {name: loading.default_of(entry) for name, entry in table.items()} | dict(saved)
     defaults = registry.defaults(algorithm, task, given)
-    if resumes:  # a run that was saved before an option existed goes on without it
-        table = OPTIONS | registry.all_options()
-        defaults |= {name: loading.default_of(entry) for name, entry in table.items() if name not in given}
     if given.get("env_backend") == "process" and not given.get("env_workers"):  # each env is a process
         defaults["envs_per_actor"] = min(16, defaults["envs_per_actor"])
     ranks = given.get("learners", 1) if given.get("rank_data", "own") != "own" else 1

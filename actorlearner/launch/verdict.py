@@ -74,10 +74,11 @@ class Verdict:
         judge = self._judge
         if not (best := judge.earlier) or not (path := self._saver.best):
             return
-        fall = f"the last policy plays far worse than that of step {best.step:,}"
+        fall = f"the last policy plays clearly worse than that of step {best.step:,}"
         if judge.sees_a_fall and judge.latest:
             last, peak = (number(entry.score.mean) for entry in (judge.latest, best))
-            fall = f"the {_SCORES[best.conditions.source]} ended at {last}, far below its peak of {peak}"
+            far = "far " * (best.score.mean - judge.latest.score.mean > abs(best.score.mean) / 10)
+            fall = f"the {_SCORES[best.conditions.source]} ended at {last}, {far}below its peak of {peak}"
         log.warning(
             f"{fall}. So load_policy, eval and export give the best policy, {path}, as with --best. "
             "For the last one, give --no-best or best=False."
