@@ -101,9 +101,9 @@ class Trainer:
         reward = rewards(self.algorithm, batch)
         if (shape := tuple(getattr(reward, "shape", ()))) != (wanted := tuple(rollout.reward.shape)):
             raise UsageError(f"rewards must return a tensor of shape [T, B], here {wanted}, not {shape}.")
-        reward = torch.as_tensor(reward).float()
-        reward = reward if torch.is_tensor(rollout.reward) else reward.cpu().numpy()
-        return replace(rollout, reward=reward, extras={**rollout.extras, "env_reward": rollout.reward})
+        paid = torch.as_tensor(reward).float()
+        placed: Any = paid if torch.is_tensor(rollout.reward) else paid.cpu().numpy()
+        return replace(rollout, reward=placed, extras={**rollout.extras, "env_reward": rollout.reward})
 
     @property
     def gradient_steps(self) -> int:
