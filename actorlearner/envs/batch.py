@@ -26,6 +26,11 @@ _UNDECLARED = (
     'Set its metadata["autoreset_mode"] to gymnasium.vector.AutoresetMode.SAME_STEP. '
     "If it is written in torch, give --env-backend tensor instead."
 )
+_EITHER_MODE = (
+    "the vector env does not say when it resets, and pays for the step after an episode's end. If that is the next "
+    'episode\'s first step, set its metadata["autoreset_mode"] to gymnasium.vector.AutoresetMode.SAME_STEP. If it only '
+    "resets the env, set NEXT_STEP, and its reward is ignored."
+)
 
 
 @dataclass(slots=True)
@@ -55,7 +60,6 @@ class EnvBatch:
         self._terminal_on_life_loss = terminal_on_life_loss
         self._has_fillers = adapter.description.autoreset_mode is AutoresetMode.NEXT_STEP
         self._filler = np.zeros(self.size, bool)  # the slots whose next step only resets them
-        self._warned_of_fillers = False
         self._told_of_infinity = False
         self._returns = np.zeros(self.size)
         self._lengths = np.zeros(self.size)
@@ -113,10 +117,9 @@ class EnvBatch:
         if np.count_nonzero(self.adapter.arrays.has_final) or np.count_nonzero(ended & self._filler):
             raise EnvFault(_UNDECLARED)
         if np.count_nonzero(step.reward[self._filler]):
+            if not self.adapter.description.declares_mode:
+                raise EnvFault(_EITHER_MODE)
             step.reward[self._filler] = 0
-            if not self._warned_of_fillers:
-                log.warning(f"the step after an episode's end has a reward, which is ignored. Perhaps {_UNDECLARED}")
-            self._warned_of_fillers = True
         self._filler = ended
 
     def _observations(self, infos: Infos) -> Observations:

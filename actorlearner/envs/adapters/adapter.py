@@ -34,6 +34,7 @@ class EnvDescription:
     metadata: dict[str, Any]
     render_mode: str | None
     left_out: Sequence[str] = ()  # the wrappers that were taken out, so that training gets the env's own rewards
+    declares_mode: bool = True  # or else `autoreset_mode` is only Gymnasium's default
 
     def require_same_spaces(self, other: Any, env: int) -> None:
         for name in ("observation_space", "action_space"):

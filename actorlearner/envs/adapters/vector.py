@@ -32,6 +32,7 @@ class VectorAdapter(LocalAdapter):
             _autoreset_mode(env),
             getattr(env, "metadata", {}),
             getattr(env, "render_mode", None),
+            declares_mode=_declared_mode(env) is not None,
         )
         super().__init__(size, description, for_training)
         self.env = env
@@ -246,9 +247,13 @@ def _same(a: np.ndarray, b: np.ndarray) -> bool:
     return np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
 
 
-def _autoreset_mode(env: Any) -> AutoresetMode:
+def _declared_mode(env: Any) -> Any:
     # The attribute comes first, since ALE keeps the mode in a metadata dict that all vector envs share.
-    mode = getattr(env, "autoreset_mode", None) or getattr(env, "metadata", {}).get("autoreset_mode", "NextStep")
+    return getattr(env, "autoreset_mode", None) or getattr(env, "metadata", {}).get("autoreset_mode")
+
+
+def _autoreset_mode(env: Any) -> AutoresetMode:
+    mode = _declared_mode(env) or AutoresetMode.NEXT_STEP
     for known in AutoresetMode:
         if str(getattr(mode, "value", mode)).replace("_", "").lower() == known.value.lower():
             return known
