@@ -17,8 +17,7 @@ from actorlearner.spaces.observations import ACHIEVED, DESIRED
 
 log = logging.getLogger(__name__)
 _REMEMBERED = 256  # the remainders of so many steps that missed their goals, and of so many that reached them
-_ENOUGH_TO_REFUSE = 16  # steps
-_ENOUGH_TO_FIT = 64
+_ENOUGH_TO_FIT = 64  # steps
 _CHECKED = 4096  # the first steps of a start. Good play ties even a cost of actions to the distance from the goal.
 _CAUSES = (
     "If a wrapper changes rewards or goals, give it a compute_reward that does the same, or use --reward-scale in its "
@@ -35,6 +34,7 @@ class GoalRewards:
         self._is_checked = False
         self._has_told = False
         self._bonus = 0.0
+        self.size = 0.0  # of the first missed steps' rewards, or of what the goal would have added if that is more
 
     def observe(self, rollout: Rollout) -> tuple[np.ndarray, np.ndarray]:
         """Returns the part of each valid step's reward that compute_reward stands for, and which reached their goal."""
@@ -53,6 +53,9 @@ class GoalRewards:
         if not (self._is_checked or reached.all()):
             places = rollout.obs[ACHIEVED][:-1][valid], outcomes[ACHIEVED]
             self._check(np.column_stack([paid, learned, computed, *_distances(places, goals)])[~reached])
+        if not (self.size or reached.all()):
+            gain = self._rules.rewards(outcomes, outcomes[ACHIEVED]) - computed
+            self.size = float(max(np.median(gain[~reached]), np.median(np.abs(learned[~reached]))))
         if not self._has_told and (other := computed != paid).any():
             self._has_told = True
             log.info(f"{_example(computed[other], paid[other])}. A step keeps that difference when it gets a new goal.")
@@ -92,15 +95,12 @@ class GoalRewards:
             self._is_checked = True
             self._first_steps.clear()
         paid, learned, computed = steps.T[:3]
-        if len(steps) >= _ENOUGH_TO_REFUSE and (other := computed != paid).mean() > 0.5:
-            remainder = paid - computed
-            # Until a goal is reached, a multiple of a sparse reward looks like a cost of each step.
-            is_multiple = not _varies(remainder) and 0 < abs(computed[0]) <= 2 * abs(remainder[0])
-            if is_multiple or _is_explained(remainder, steps[:, 2:]):
-                raise UsageError(
-                    f"{_example(computed[other], paid[other])}. The difference seems to depend on the goal, so "
-                    f"--hindsight cannot say what another goal would have paid. {_CAUSES}"
-                )
+        other = computed != paid
+        if other.mean() > 0.5 and (_is_rescaled(paid, computed) or _is_explained(paid - computed, steps[:, 2:])):
+            raise UsageError(
+                f"{_example(computed[other], paid[other])}. The difference seems to depend on the goal, so "
+                f"--hindsight cannot say what another goal would have paid. {_CAUSES}"
+            )
         if _differ(learned, paid).any() and _is_explained(learned - paid, steps[:, 2:3]):
             raise UsageError(
                 "the algorithm's `rewards` scales the env's, but --hindsight can only keep what it adds to them. "
@@ -122,6 +122,16 @@ def _distances(places: tuple[np.ndarray, ...], goals: np.ndarray) -> list[np.nda
     """Returns the lengths, in three usual measures, from each of the places [N, ...] to the goals."""
     gaps = [np.abs(place.astype(float) - goals).reshape(len(goals), -1) for place in places]
     return [length for gap in gaps for length in (gap.sum(1), (gap**2).sum(1), np.sqrt((gap**2).sum(1)))]
+
+
+def _is_rescaled(paid: np.ndarray, computed: np.ndarray) -> bool:
+    """Says whether the missed steps of a sparse reward pay a fraction of it, or over ten times as much.
+
+    Any other multiple may pass for a cost of each step, since a bonus at the goal then makes up the difference.
+    """
+    if len(paid) < _ENOUGH_TO_FIT or _varies(paid - computed) or not computed[0]:
+        return False
+    return bool(0 < paid[0] / computed[0] < 0.5 or paid[0] / computed[0] > 10)
 
 
 def _is_explained(values: np.ndarray, features: np.ndarray) -> bool:

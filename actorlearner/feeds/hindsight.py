@@ -38,6 +38,11 @@ class Hindsight:
         self.rewards = GoalRewards(rules)
         self.counts: Counter[str] = Counter()  # of the real steps
 
+    @property
+    def has_missed(self) -> bool:
+        """Says whether any real step of the run has missed its goal."""
+        return self.counts["steps"] > self.counts["reached"]
+
     def observe(self, rollout: Rollout) -> Rollout:
         """Returns a rollout with its `GOAL_REWARD`, and notes whether reaching a goal ends an episode."""
         goal_reward = np.zeros_like(rollout.reward)

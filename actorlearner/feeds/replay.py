@@ -82,7 +82,7 @@ class ReplayFeed(QueueFeed):
         if replay.hindsight and config.algorithm.normalise_rewards:
             yield (
                 "--normalise-rewards goes by the real returns, which may all be zero while those of --hindsight are "
-                "not: give --no-normalise-rewards, and --reward-scale if the rewards are far from 1 in size."
+                "not: give --no-normalise-rewards."
             )
         yield from _size_problems(config, actor.rollout_length * actor.envs_per_actor * actor.batch_rollouts)
 
@@ -97,7 +97,7 @@ class ReplayFeed(QueueFeed):
         self.rewards.observe(rollout)
         config, steps = self._config, 0
         for each in self._of_all_ranks(rollout):
-            self.buffer.add(self._hindsight.observe(each) if self._hindsight else each, self._priorities.top)
+            self.buffer.add(self._with_goal_rewards(each), self._priorities.top)
             steps += int(np.count_nonzero(each.valid))
         if self._refills:
             self._shorten_refill(progress)
@@ -107,6 +107,16 @@ class ReplayFeed(QueueFeed):
         due = int(self._owed + 1e-9) if self.buffer.transitions else 0
         self._owed -= due
         return Samples(partial(self._samples, due), self._size)
+
+    def _with_goal_rewards(self, rollout: Rollout) -> Rollout:
+        """Shows a rollout to hindsight. The run's first steps that miss their goal set the unit of its rewards."""
+        if not (hindsight := self._hindsight):
+            return rollout
+        had_missed = hindsight.has_missed
+        rollout = hindsight.observe(rollout)
+        if hindsight.has_missed and not (had_missed or self._is_trained):
+            self.rewards.fit_to(hindsight.rewards.size)
+        return rollout
 
     def _shorten_refill(self, progress: float) -> None:
         """Ends the refilling of the buffer once it has taken half of what was left of the run, so the rest learns."""

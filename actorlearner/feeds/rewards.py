@@ -1,5 +1,7 @@
 """Scales the rewards that are learned from. Stored rewards and reported returns stay raw."""
 
+import logging
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +11,8 @@ from actorlearner.config.schema import AlgorithmConfig
 from actorlearner.moments import AllReduce, Moments
 from actorlearner.rollout import Array, Rollout
 from actorlearner.spaces.conversion import as_array
+
+log = logging.getLogger(__name__)
 
 
 def spread_of(returns: Moments) -> float:
@@ -26,12 +30,21 @@ class RewardScaler:
         self._all_reduce = all_reduce
         self._moments = Moments(1)
         self._returns = np.zeros(0)  # discounted, so far, by slot
+        self._unit = 1.0  # that rewards which are not normalised are divided by
 
     def scaled(self, reward: Array) -> Array:
         reward = self._clipped(reward)
         if self._config.normalise_rewards:
             reward = reward / spread_of(self._moments)
-        return reward * self._config.reward_scale
+        return reward * (self._config.reward_scale / self._unit)
+
+    def fit_to(self, size: float) -> None:
+        """Divides rewards of this usual size by the nearest power of ten, unless the user scales or clips them."""
+        config = self._config
+        if size and config.reward_scale == 1 and config.reward_min is None and config.reward_max is None:
+            self._unit = 10.0 ** round(math.log10(size))
+            if self._unit != 1:
+                log.info(f"rewards are about {size:.2g} in size, and are learned in units of {self._unit:g}")
 
     def _clipped(self, reward: Array) -> Array:
         low, high = self._config.reward_min, self._config.reward_max
@@ -55,7 +68,8 @@ class RewardScaler:
         self._moments.add(returns[counted][:, None], self._all_reduce)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._moments.state()
+        return self._moments.state() | ({} if self._unit == 1 else {"unit": self._unit})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._moments.restore(state)
+        self._unit = 1.0 if self._config.normalise_rewards else state.get("unit", 1.0)

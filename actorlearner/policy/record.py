@@ -40,4 +40,5 @@ class Record:
         returns = Moments(1)
         returns.restore(self.rewards)
         normalised = returns.count and self.options.get("normalise_rewards")
-        return (spread_of(returns) if normalised else 1.0) / self.options.get("reward_scale", 1.0)
+        unit = spread_of(returns) if normalised else self.rewards.get("unit", 1.0)
+        return unit / self.options.get("reward_scale", 1.0)

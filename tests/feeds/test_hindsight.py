@@ -9,7 +9,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from actorlearner import UsageError
+from actorlearner import UsageError, load_policy
 from actorlearner.algorithms import DQN
 from actorlearner.cli import main
 from actorlearner.errors import EnvFault
@@ -183,6 +183,40 @@ def test_a_wrappers_own_compute_reward_is_used():
     assert torch.equal(sample.reward, 2 * sample.paid)
 
 
+def test_a_multiple_of_a_sparse_reward_is_paid_for_new_goals_too():
+    sample = Sample(partial(Walk, wants=4), wrappers=[Doubled], n_step=1)
+    assert sample.hit[sample.step == 1].any()
+    assert torch.equal(sample.reward, 2 * sample.paid)
+
+
+class Priced(Walk):
+    def __init__(self, price):
+        super().__init__()
+        self.price = price
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return self.price * super().compute_reward(achieved_goal, desired_goal, info)
+
+
+@pytest.mark.parametrize(("price", "options"), [(100, {}), (0.001, {}), (100, {"reward_scale": 0.01})])
+def test_rewards_of_any_size_are_learned_in_units_of_the_goals(price, options):
+    sample = Sample(partial(Priced, price), **options)
+    assert sample.reward.numpy() == pytest.approx(sample.paid.numpy())
+
+
+def test_values_and_a_resume_keep_the_unit_of_the_rewards(train):
+    options = OPTIONS | {"minibatch_size": 8, "envs_per_actor": 2, "test_episodes": 0}
+    run = train(env=f"{__name__}:Priced", env_kwargs={"price": 200}, **options, steps=30).run_dir
+    assert load_policy(run).record.reward_unit == 100
+    assert main(["resume", str(run), "--steps", "60"]) == 0
+    assert load_policy(run, best=False).record.reward_unit == 100
+
+
+class Far(Walk):
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return -np.abs(achieved_goal - desired_goal).sum(-1)
+
+
 @pytest.mark.parametrize(
     ("options", "error", "words"),
     [
@@ -190,7 +224,12 @@ def test_a_wrappers_own_compute_reward_is_used():
         ({"env": partial(toys.Sampled, Walk.observation_space)}, UsageError, "needs a function compute_reward"),
         ({"normalise_rewards": True}, UsageError, "give --no-normalise-rewards"),
         ({"transforms": ["stack=2"]}, UsageError, "--transforms would change"),
-        ({"wrappers": [Doubled]}, UsageError, "gives -1 for a step whose reward was -2.*wrapper"),
+        (
+            {"env": partial(Far, wants=4), "wrappers": [Doubled]},
+            UsageError,
+            "gives -3 for a step whose reward was -6.*wrapper",
+        ),
+        ({"wrappers": [Doubled] * 4}, UsageError, "gives -1 for a step whose reward was -16.*wrapper"),
         ({"env": Tiring}, UsageError, r"reads info\['cost'\].*--hindsight-info"),
         ({"env": Tiring, "hindsight_info": ["name"]}, EnvFault, "names name, but step's info has no finite number"),
     ],
@@ -224,9 +263,10 @@ class Paying(Walk):
         (lambda t, action, reached: -7.0 * (t == 2), 4),
         (lambda t, action, reached: -0.25 - 0.5 * action, None),
         (lambda t, action, reached: -0.125, None),
+        (lambda t, action, reached: -1.0, None),
         (lambda t, action, reached: 10.0 * reached - 7.0 * (t == 2), 4),
     ],
-    ids=["penalty", "penalty before the goal", "cost of actions", "cost of time", "bonus and penalty"],
+    ids=["penalty", "penalty before the goal", "cost of actions", "cost of time", "large one", "bonus and penalty"],
 )
 def test_a_step_with_a_new_goal_keeps_what_compute_reward_does_not_know(more, wants):
     sample = Sample(partial(Paying, more, wants=wants), n_step=1)
