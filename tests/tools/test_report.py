@@ -81,6 +81,12 @@ def test_seeds_are_grouped_and_named_by_what_tells_them_apart(tmp_path):
     assert set(groups.differing(found[:2])) == {"seed", "lr", "hidden", "eval_episodes", "quiet", "max_seconds"}
 
 
+def test_a_time_limit_that_ends_a_run_tells_it_apart(tmp_path):
+    for name, seconds in ("a1", 5), ("a2", 5), ("b1", 50):
+        make(tmp_path / name, summary={"stop_reason": "seconds"}, max_seconds=seconds, seed=int(name[1]))
+    assert [len(group.runs) for group in gathered(tmp_path)] == [2, 1]
+
+
 def test_a_run_from_before_an_option_existed_counts_as_having_its_default(train, tmp_path):
     old = shutil.copytree(train(env="CartPole-v1", envs_per_actor=2, steps=1).run_dir, tmp_path / "old")
     options = tomllib.loads((old / "config.toml").read_text())

@@ -34,11 +34,14 @@ class RunGroup:
 
 def gather(runs: Sequence[RunRecord]) -> list[RunGroup]:
     _add_algorithms_defaults(runs)
+    # Schedules span a time limit that ends a run.
+    is_timed = any(run.summary.get("stop_reason") == "seconds" for run in runs)
+    incidental = _INCIDENTAL - {"max_seconds"} if is_timed else _INCIDENTAL
     alike = defaultdict(list)
     for run in runs:
-        alike[frozenset(item for item in run.settings.items() if _matters(item[0]))].append(run)
+        alike[frozenset(item for item in run.settings.items() if _matters(item[0], incidental))].append(run)
     groups = [RunGroup(number, same[0].name, same) for number, same in enumerate(alike.values())]
-    distinguishing = _distinguishing(groups)
+    distinguishing = _distinguishing(groups, incidental)
     for group in groups:
         if (size := len(group.runs)) > 1:
             names = [name for name in distinguishing if name in group.runs[0].settings]
@@ -48,8 +51,8 @@ def gather(runs: Sequence[RunRecord]) -> list[RunGroup]:
     return groups
 
 
-def _matters(setting: str) -> bool:
-    return setting.partition(".")[0] not in _INCIDENTAL
+def _matters(setting: str, incidental: set[str]) -> bool:
+    return setting.partition(".")[0] not in incidental
 
 
 def _add_algorithms_defaults(runs: Sequence[RunRecord]) -> None:
@@ -69,7 +72,7 @@ def differing(groups: Sequence[RunGroup]) -> list[str]:
     return [name for name in names if len({run.settings.get(name) for run in runs}) > 1]
 
 
-def _distinguishing(groups: Sequence[RunGroup]) -> list[str]:
+def _distinguishing(groups: Sequence[RunGroup], incidental: set[str]) -> list[str]:
     """Picks a few settings that are enough to tell the groups apart."""
 
     def kinds(names: list[str]) -> int:
@@ -77,7 +80,7 @@ def _distinguishing(groups: Sequence[RunGroup]) -> list[str]:
 
     chosen = ["env", "algo"] if kinds(["env"]) > 1 else ["algo"]
     for name in differing(groups):
-        if _matters(name) and kinds([*chosen, name]) > kinds(chosen):
+        if _matters(name, incidental) and kinds([*chosen, name]) > kinds(chosen):
             chosen.append(name)
     return chosen
 
