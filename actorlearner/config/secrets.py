@@ -4,6 +4,7 @@ A secret is known by its keyword's name or by its place in a URL, and `HIDDEN` i
 `{env:NAME}` stands for an environment variable. It is saved as it is, and read where the value is used.
 """
 
+import json
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -78,14 +79,18 @@ def variables_in(value: Any) -> list[str]:
 def require(value: Any, option: str) -> None:
     """Refuses an option's value that lacks a secret, or that names a variable which is not set."""
     flag = "--" + option.replace("_", "-")
-    for name, part in value.items() if isinstance(value, Mapping) else [("", value)]:
-        place, text = f"{flag} {name}".strip(), f"{name}=VALUE" if name else "VALUE"
-        if is_lacking(part):
-            raise UsageError(
-                f"{place} held a secret, which is never saved, nor sent without a --key. Give it again, as "
-                f"{flag} {text} (`{option}=` in Python) or as the variable ACTORLEARNER_{option.upper()}='{text}'. "
-                "A run that has {env:NAME} in the secret's place reads it from the variable NAME."
-            )
+    parts = value if isinstance(value, Mapping) else {"": value}
+    if lacking := [name for name, part in parts.items() if is_lacking(part)]:
+        place = f"{flag} {' and '.join(lacking)}".strip()
+        pairs = " ".join(f"{name}=VALUE" if name else "VALUE" for name in lacking)
+        text = json.dumps(dict.fromkeys(lacking, "VALUE")) if lacking[1:] else pairs  # a variable holds only one pair
+        raise UsageError(
+            f"{place} held a secret, which is never saved, nor sent without a --key. Give it again, as "
+            f"{flag} {pairs} (`{option}=` in Python) or as the variable ACTORLEARNER_{option.upper()}='{text}'. "
+            "A run that has {env:NAME} in the secret's place reads it from the variable NAME."
+        )
+    for name, part in parts.items():
+        place = f"{flag} {name}".strip()
         for variable in variables_in(part):
             if variable not in os.environ:
                 raise UsageError(f"{place} names the environment variable {variable}, which is not set here. Set it.")

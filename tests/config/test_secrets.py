@@ -130,3 +130,11 @@ def test_yes_and_no_are_booleans_only_for_a_boolean_parameter():
 
     given = {"wind": "OFF", "noise": "yes", "country": "no", "lights": "off", "other": "on"}
     assert keywords.for_call(Plant, given) == given | {"wind": False, "noise": True}
+
+
+def test_all_lacking_secrets_are_asked_for_at_once_in_a_form_that_is_taken(monkeypatch):
+    saved = secrets.hidden({"token": "Zq9hunter2", "size": 3, "url": "ftp://me:Pw77xyz@host"})
+    with pytest.raises(UsageError, match="--env-kwargs token=VALUE url=VALUE") as refused:
+        secrets.require(saved, "env_kwargs")
+    monkeypatch.setenv("ACTORLEARNER_ENV_KWARGS", str(refused.value).split("'")[1])
+    assert loading.restore({"env_kwargs": saved})["env_kwargs"] == {"token": "VALUE", "size": 3, "url": "VALUE"}
