@@ -143,7 +143,7 @@ class PlayOff:
         """Scores a new policy with the steps that are left. It matters only if its episodes are like the last one's."""
         left = self._known.steps - self._steps
         episodes = min(_wanted_episodes(self._known), int(left / self._known.typical))
-        if episodes < 2:
+        if not episodes:
             return None
         score = self._play("untrained", True, Layout(episodes, 2 * self._known.longest, left))
         self._steps += score.steps

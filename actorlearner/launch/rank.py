@@ -64,6 +64,7 @@ def run_rank(
         writer = _open_writer(plan, trainers, held, outer) if group.rank == 0 else None
         path = Path(group.broadcast(writer and os.path.abspath(writer.folder.path)))
         progress = Progress(config.run, earlier_scores.progress_of(plan.checkpoint, config), lambda: signals.received)
+        progress.episodes.trend.held_noise_steps = config.actor.held_noise_steps
         if callbacks is None:
             with group.without_timeout():
                 callbacks = restored(progress.callbacks) if writer else ()

@@ -115,7 +115,5 @@ class Verdict:
             margin=judge.margin,
             evaluated=judge.source == "evaluation",
             self_play=config.game.self_play,
-            doubts_start=bool(
-                alike and is_new and config.actor.held_noise_steps and trend.has_risen(progress.env_steps)
-            ),
+            doubts_start=bool(alike and is_new and config.actor.held_noise_steps and trend.ends_higher),
         )

@@ -14,12 +14,13 @@ _SETUP = ("wrappers", "sticky_actions", "opponents", "self_play")
 
 @dataclass(frozen=True)
 class Conditions:
-    """Holds plain data, with no secrets. What follows `setup` is known only of an evaluation."""
+    """Holds plain data, with no secrets. What follows `stage` is known only of an evaluation."""
 
     source: Source
     env: str | None = None
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     setup: dict[str, Any] = field(default_factory=dict)  # the other options that make the task what it is
+    stage: int | None = None  # of a curriculum, for the training return
     max_episode_steps: int | None = None
     episodes: int | None = None
     envs: int | None = None

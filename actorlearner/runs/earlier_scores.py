@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,8 @@ def judge_of(checkpoint: Mapping[str, Any] | None, config: Config, folder: Path)
         log.info("the task has changed, so its scores start afresh")
     if not best or not (path := checkpoints.listed(folder).get(best.step)):
         return Judge(source), epochs
-    if source == "evaluation" or best.conditions.is_like(training):  # an evaluation scores it again if need be
+    # An evaluation scores it again if need be, and a curriculum goes on from its stage.
+    if source == "evaluation" or replace(best.conditions, stage=None).is_like(training):
         return Judge(source, best, None if changed else kept.get("scores")), epochs
     if source == "training" and not changed and (again := _in_training(path, training)):
         return Judge(source, again), epochs

@@ -41,7 +41,9 @@ class Judge:
         self.best = best
         self.best_state: Mapping[str, Any] | None = None  # for the saver, which may not have written it yet
         self.latest = Entry.rebuild(saved["latest"]) if saved.get("latest") else None
-        self.task_moves = False  # whether a curriculum changes the training envs, and so the meaning of their returns
+        self.task_moves = (
+            False  # whether a curriculum changes the training envs, and so the meaning of a league's scores
+        )
         self.ruling: bool | None = None  # whether a play-off has found the best to be better than the last
         self._lowest: float = saved.get("lowest", math.inf)
 
@@ -87,7 +89,7 @@ class Judge:
         best, latest = self.best, self.latest
         if not (best and latest and best.step < latest.step and best.conditions.is_like(latest.conditions)):
             return False
-        if self.task_moves and self.source != "evaluation":
+        if self.task_moves and self.source == "league":
             return False
         return best.score.beats(latest.score, _ERRORS[best.conditions.source], self.margin)
 

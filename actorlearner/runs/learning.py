@@ -47,6 +47,10 @@ def why_unknown(config: Config, progress: Progress) -> str | None:
     count = progress.episodes.trend.count
     if _is_zero_sum(progress) and not config.game.has_opponents:
         return "the agents' returns always add up to the same, so they show no progress. --self-play measures it"
+    if progress.episodes.trend.ends_higher and config.actor.held_noise_steps and not config.game.self_play:
+        return (
+            "the return rose only while the noise of exploration changed, so it cannot tell whether the run has learned"
+        )
     if count < _FEW_EPISODES and not config.game.self_play:
         return f"too few episodes have ended ({count}) to tell whether the run has learned. More --steps would tell"
     return None

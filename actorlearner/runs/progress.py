@@ -4,7 +4,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from actorlearner.envs.calls import EnvCall
 from actorlearner.group import Group
 from actorlearner.rollout import Rollouts, join_episodes
 from actorlearner.runs.conditions import Conditions
+from actorlearner.runs.curriculum import Stage
 from actorlearner.runs.episodes import Episodes
 from actorlearner.runs.estimate import Estimate
 from actorlearner.runs.judge import Entry
@@ -63,6 +64,8 @@ class Progress:
         self._first_step = self.env_steps
         self.max_lag: int = saved.get("max_policy_lag", 0)
         self.env_calls: tuple[EnvCall, ...] = tuple(call | {"restored": True} for call in saved.get("env_calls", ()))
+        self._stage = Stage()
+        self._stage.follow(self.env_calls, self.version, self.max_lag, self.episodes)
         self.callbacks: list[str] = list(saved.get("callbacks", ()))  # their import paths, for a resume
         self.signal = 0
         self.clock = Clock(saved.get("seconds", 0.0))
@@ -81,13 +84,15 @@ class Progress:
         """Returns the mean training return, for the judge.
 
         While most steps belong to episodes that are still going, those that have ended are the short ones. Their mean
-        may then be off by any amount.
+        may then be off by any amount. So it may while some are from an earlier stage of a curriculum.
         """
         if not len(returns := self.episodes.returns):
             return None
         score = Estimate.of(returns)
-        if 2 * self.episodes.steps < self.env_steps - self._first_step and self.episodes.lengths_differ:
+        are_short = 2 * self.episodes.steps < self.env_steps - self._first_step and self.episodes.lengths_differ
+        if are_short or not self._stage.is_settled:
             score = score._replace(error=math.inf)
+        conditions = replace(conditions, stage=self._stage.number or None)
         return Entry(self.env_steps, score, conditions, self.episodes.longest)
 
     def vote(self, batch: Rollouts | None) -> Vote:
@@ -111,6 +116,7 @@ class Progress:
         ]
         self.episodes.add(join_episodes(tables), self.env_steps)
         self.version += 1
+        self._stage.follow(self.env_calls, self.version, self.max_lag, self.episodes)
         self._agreed_seconds = decision.votes[0].seconds
 
     def goes_on(self, decision: Decision) -> bool:
