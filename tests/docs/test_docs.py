@@ -20,7 +20,7 @@ from actorlearner.config.schema import OPTIONS, flag
 from actorlearner.launch.options import complete
 from tests.commands import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / name for name in ("README.md", "CONTRIBUTING.md", "CHANGELOG.md")] + sorted(ROOT.glob("docs/*.md"))
 # The other pages are run by `pytest -m slow`.
 QUICK = {
     "README.md",
