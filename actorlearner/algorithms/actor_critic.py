@@ -80,7 +80,7 @@ class ActorCritic(Algorithm):
 
     def shared_loss(self, progress: float) -> ActorCriticLoss:
         """Returns the part of `declared_loss` that this class computes, as fast/native/objective.c does too."""
-        config = self.config
+        config, on_cpu = self.config, self._variance.is_cpu  # the kernels need a CPU, so no other device is read
         return ActorCriticLoss(
             gamma=config.gamma,
             lam=config.lam,
@@ -90,9 +90,9 @@ class ActorCritic(Algorithm):
             normalise_advantages=config.normalise_advantages,
             advantage_memory=config.advantage_memory,
             advantage_floor=config.advantage_floor,
-            variance=self._variance.numpy() if self._variance.is_cpu else np.zeros(2),  # the kernels need a CPU
+            variance=self._variance.numpy() if on_cpu else np.zeros(2),
             value_coef=config.value_coef,
-            entropy_coef=float(self.entropy_weight(progress)),
+            entropy_coef=float(self.entropy_weight(progress)) if on_cpu else config.entropy_coef,
         )
 
     def entropy_weight(self, progress: float) -> Tensor | float:

@@ -112,7 +112,7 @@ def _task(given: Mapping[str, Any], policy_spaces: Mapping[str, Spaces]) -> Task
         steps=given.get("steps", Task.steps),
         memory=seeing.core != "none",
         game=is_game(policy_spaces),
-        self_play=bool(given.get("self_play")),
+        self_play=bool(given.get("self_play")) and is_game(policy_spaces),
         tensor=given.get("env_backend") == "tensor",
         choices=max((tuple(each.sizes) for each in actions), key=math.prod),
         envs=given.get("envs_per_actor"),

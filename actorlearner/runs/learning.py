@@ -52,7 +52,7 @@ def why_unknown(config: Config, progress: Progress) -> str | None:
             "the return rose only while the noise of exploration changed, so it cannot tell whether the run has learned"
         )
     if count < _FEW_EPISODES and not config.game.self_play:
-        return f"too few episodes have ended ({count}) to tell whether the run has learned. More --steps would tell"
+        return f"too few episodes have ended ({count}) to tell whether the run has learned. A longer run would tell"
     return None
 
 
