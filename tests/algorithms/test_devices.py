@@ -261,7 +261,7 @@ def test_no_float64_goes_to_a_device_that_may_lack_it():
 
 def test_cudnn_does_not_tune_passes_whose_size_varies(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
-    plan, seen = plan_for(env=partial(toys.Sampled, toys.image(8, 8, 3)), fast=False), []
+    plan, seen = plan_for(env=partial(toys.Sampled, toys.image(8, 8, 3)), algo="impala", fast=False), []
     trainer = trainer_for(plan)
     trainer.policy.register_forward_hook(lambda *_: seen.append(torch.backends.cudnn.benchmark))
     update(trainer, rollouts_of(plan)[0])
@@ -270,7 +270,8 @@ def test_cudnn_does_not_tune_passes_whose_size_varies(monkeypatch):
 
 
 def test_each_start_and_each_actor_decides_an_automatic_precision(train, monkeypatch, messages, tmp_path):
-    options = {"env": partial(toys.Sampled, toys.image(8, 8, 3)), "envs_per_actor": 16, "rollout_length": 16}
+    batch = {"algo": "impala", "envs_per_actor": 16, "rollout_length": 16}
+    options = {"env": partial(toys.Sampled, toys.image(8, 8, 3)), **batch}
     monkeypatch.setattr(hardware, "has_bf16", lambda device: True)
     run = train(**options, steps=1).run_dir
     monkeypatch.setattr(hardware, "has_bf16", lambda device: False)
@@ -282,7 +283,7 @@ def test_each_start_and_each_actor_decides_an_automatic_precision(train, monkeyp
     monkeypatch.setattr(
         Weights, "load", lambda self, block: used.update(x.dtype for x in self._tensors()) or load(self, block)
     )
-    with_threads(tmp_path / "remote", 1, env="tests.algorithms.test_devices:Board", envs_per_actor=16, steps=512)
+    with_threads(tmp_path / "remote", 1, env="tests.algorithms.test_devices:Board", **batch, steps=512)
     assert torch.float32 in used
     assert torch.bfloat16 not in used
     assert [line for line in messages if "parameters on" in line][-1].endswith("bf16")

@@ -19,6 +19,7 @@ def test_the_loss_equals_stable_baselines3s(value_clip):
     theirs.set_logger(sb3.common.logger.Logger(None, []))
     options = {"envs_per_actor": 1, "rollout_length": 32, "epochs": 2, "entropy_coef": 0.01, "lr": 0.01}
     options |= {"normalise_observations": False, "normalise_rewards": False, "value_clip": value_clip}
+    options |= {"activation": "tanh", "gamma": 0.99, "entropy_target": None}
     plan = plan_for(env="CartPole-v1", env_backend="sync", algo="ppo", **options)
     ours = trainer_for(plan)
     (rollout,) = rollouts_of(plan, stir(ours.policy))

@@ -70,6 +70,7 @@ def test_actions_are_uniform_until_the_first_update(fast):
         rollout_length=125,
         updates_per_step=0.1,
         log_std_init=-5,
+        held_noise_steps=0,  # or else the draws would not be independent
         fast=fast,
     )
     trainer = trainer_for(plan)

@@ -40,6 +40,7 @@ def told(folder, size=2):
 )
 def test_two_ranks_on_uneven_parts_of_a_batch_make_the_update_of_one_on_the_whole(train, options):
     options = {"env": "CartPole-v1", "envs_per_actor": 5, "rollout_length": 32, "steps": 300, **options}
+    options |= {"novelty": 0}  # each rank counts its own visits
     one, two = (train(**options, learners=size) for size in (1, 2))
     torch.testing.assert_close(weights(two.run_dir), weights(one.run_dir), atol=1e-4, rtol=1e-4)
     assert (two.env_steps, two.mean_return_100, two.rollouts) == (one.env_steps, one.mean_return_100, one.rollouts)

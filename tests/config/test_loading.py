@@ -170,7 +170,7 @@ def test_keyword_arguments_are_saved_whole_or_refused_by_name(tmp_path, train):
 
 
 def test_options_that_nothing_reads_get_a_warning(messages):
-    plan_for(env=toys.Toy, prioritised=True, target_kl=0.1)
+    plan_for(env=toys.Toy, algo="impala", prioritised=True, target_kl=0.1)
     assert messages == [
         "--prioritised will have no effect without dqn or sac",
         "--target-kl will have no effect without appo or ppo",

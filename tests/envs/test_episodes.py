@@ -89,7 +89,9 @@ def test_lost_lives_end_learning_but_the_score_is_the_whole_games(train, losses,
 
 
 def test_no_return_is_logged_before_an_episode_ends(train):
-    result = train(env=partial(toys.Toy, 200), envs_per_actor=2, steps=600, report_seconds=1e-6)
+    result = train(
+        env=partial(toys.Toy, 200), envs_per_actor=2, rollout_length=16, stagger=False, steps=600, report_seconds=1e-6
+    )
     assert [row["env_steps"] for row in metrics(result.run_dir) if "episode/return" in row] == [416]
     assert train(env=partial(toys.Toy, 200), envs_per_actor=2, steps=100).mean_return_100 is None
 

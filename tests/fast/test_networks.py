@@ -62,7 +62,9 @@ class Hooked(IMPALA):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_forward_hooks_fire_at_any_batch_size(precision):
-    plan = plan_for(env=FLAT, algo=Hooked, envs_per_actor=64, precision=precision)
+    plan = plan_for(
+        env=FLAT, algo=Hooked, envs_per_actor=64, separate_critic=False, activation="tanh", precision=precision
+    )
     update(trainer := trainer_for(plan), rollouts_of(plan)[0])
     assert trainer.algorithm.rows.count(512) == 4
 
@@ -93,7 +95,7 @@ def test_a_users_own_loss_may_differentiate_twice():
 
 
 def test_a_users_own_update_may_differentiate_twice():
-    plan = plan_for(env=FLAT, algo=Curvature)
+    plan = plan_for(env=FLAT, algo=Curvature, separate_critic=False, activation="tanh")
     assert update(trainer_for(plan), rollouts_of(plan)[0])["curvature"] > 0
 
 

@@ -250,7 +250,7 @@ def test_an_action_out_of_range_is_an_error(kernels, action, more):
     ],
 )
 def test_a_wrong_shape_type_or_index_is_an_error(kernels, spoil, message):
-    trainer = trainer_for(SMALL)
+    trainer = trainer_for(SMALL | {"algo": "impala", "novelty": 0})
     batch = batch_for(trainer, SMALL, np.random.default_rng(0))
     spoil(batch)
     with pytest.raises(ValueError, match=message):

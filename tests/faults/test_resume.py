@@ -158,7 +158,7 @@ def test_actors_of_a_resumed_run_start_with_the_saved_statistics(train):
 @pytest.mark.parametrize("saved", [True, False])
 def test_dqn_goes_on_with_its_buffer_or_warms_up_again(train, saved):
     options = {"algo": "dqn", **REPLAY, "replay_start": 128, "prioritised": True, "epsilon_fraction": 1, **OFTEN}
-    run = train(**SMALL, **options, save_replay=saved).run_dir
+    run = train(**SMALL, **options, updates_per_step=1 / 16, save_replay=saved).run_dir
     assert resume(run, "--steps 640") == 0
     rows = metrics(run)
     assert np.diff([row["updates"] for row in rows[9:]]).tolist() == ([2] * 10 if saved else [0] * 4 + [2] * 6)

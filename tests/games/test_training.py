@@ -52,7 +52,7 @@ def test_a_policy_map_names_the_policies(train, policy_map, names):
 
 
 def test_a_policy_whose_agent_never_moves_is_left_as_it_is(train):
-    result = train(env=partial(toys.Race, 1), policy_map="separate", steps=512, **QUICK)
+    result = train(env=partial(toys.Race, 1), policy_map="separate", algo="impala", steps=512, **QUICK)
     saved = checkpoint(result.run_dir)["policies"]
     assert [saved[name]["parts"]["optimiser"]["updates"] for name in ("first", "second")] == [2, 0]
     assert last(result, "episode/return/second") == -1

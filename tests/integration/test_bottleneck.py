@@ -32,7 +32,10 @@ class Heavy(nn.Linear):
 LIMITS = {
     "env": ({"env": partial(toys.Slow, 0.02)}, "--actors"),
     "inference": ({"env": toys.Toy, "encoder": Heavy, "policy_kwargs": {"acting": 0.04}}, "--actors"),
-    "learner": ({"env": toys.Toy, "encoder": Heavy, "policy_kwargs": {"learning": 0.2}, "algo": "appo"}, "--epochs"),
+    "learner": (
+        {"env": toys.Toy, "encoder": Heavy, "policy_kwargs": {"learning": 0.2}, "algo": "appo", "epochs": 2},
+        "--epochs",
+    ),
 }
 
 
@@ -40,10 +43,11 @@ LIMITS = {
 @pytest.mark.parametrize("part", LIMITS)
 def test_the_slow_part_is_named_with_a_setting(train, messages, part, actors):
     options, setting = LIMITS[part]
-    result = train(**options, **BRIEF, actors=actors)
+    result = train(**{"algo": "impala"} | options, **BRIEF, actors=actors)
     assert result.bottleneck == part
     assert setting in result.bottleneck_advice
-    assert messages[-1].startswith(f"bottleneck: {part} (")
+    stopped = next(index for index, line in enumerate(messages) if line.startswith("stopped ("))
+    assert messages[stopped + 1].startswith(f"bottleneck: {part} (")
     assert any("ETA" in line and f"bottleneck: {part}" in line and setting in line for line in messages)
     assert sum(metrics(result.run_dir)[1][f"bottleneck/{each}"] for each in PARTS) == pytest.approx(1)
 

@@ -88,9 +88,11 @@ def test_the_short_help_has_the_common_options_and_leads_to_the_rest(capsys):
     assert "--rank-timeout" in texts[1] and "--rank-timeout" not in texts[0]
 
 
-def test_a_warm_start_says_when_it_leaves_its_algorithm_unasked(train, messages):
-    first = train(env="CartPole-v1", algo="ppo", steps=64)
-    train(env="CartPole-v1", algo="a2c", steps=64, warm_start=first)
-    assert not any("give --algo" in line for line in messages)
-    train(env="CartPole-v1", steps=64, warm_start=first)
-    assert any("give --algo ppo" in line for line in messages)
+@pytest.mark.parametrize(("earlier", "chosen"), [("dqn", "dqn"), ("a2c", "ppo")])
+def test_a_warm_start_says_which_algorithm_goes_on_unless_one_is_named(train, messages, earlier, chosen):
+    first = train(**SMALL, algo=earlier)
+    train(**SMALL, algo="a2c", warm_start=first)
+    assert not any("auto chose" in line for line in messages)
+    second = train(**SMALL, warm_start=first)
+    assert any(line.startswith(f"auto chose {chosen}, since") for line in messages)
+    assert checkpoints.newest(second.run_dir)[1]["options"]["algo"] == chosen

@@ -73,7 +73,7 @@ CASES = {
     ("case", "fast"), [*((case, False) for case in CASES), ("core and stack", True), ("mask in info", True)]
 )
 def test_a_rollout_equals_that_of_the_same_env_in_numpy(case, fast):
-    plain = plan_for(**CASES[case], fast=fast)
+    plain = plan_for(**CASES[case], fast=fast, held_noise_steps=0, stagger=False)
     tensor = plan_for(**CASES[case] | {"env": in_tensors(CASES[case]["env"])}, fast=fast, env_backend="tensor")
     policy = stir(first_policy(plain))
     policy.epsilon_range.copy_(torch.tensor([0.9, 0.01]))

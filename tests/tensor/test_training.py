@@ -42,7 +42,9 @@ def test_every_algorithm_learns_what_it_does_from_the_same_env_in_numpy(train, a
     replays = "replay_start" in BUILT_IN[algo].feed.options
     env = partial(toys.Sampled, toys.box(3), None if algo == "dqn" else toys.box(2, low=-1, high=1), lambda a: a.sum())
     options = SMALL | {"algo": algo, "fast": fast, "reward_max": 0.5} | ({"replay_start": 100} if replays else {})
-    plain, tensor = train(env=env, **options | {"env_backend": "sync"}), train(env=in_tensors(env), **options)
+    tensor = train(env=in_tensors(env), **options)
+    # The defaults differ by the back end, so the other run is given every option of this one.
+    plain = train(tensor.run_dir / "config.toml", env=env, env_backend="sync")
     torch.testing.assert_close(weights(tensor.run_dir), weights(plain.run_dir), atol=1e-4, rtol=1e-3)
     assert tensor.mean_return_100 == pytest.approx(plain.mean_return_100, abs=1e-4)
 

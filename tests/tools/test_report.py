@@ -88,7 +88,7 @@ def test_a_time_limit_that_ends_a_run_tells_it_apart(tmp_path):
 
 
 def test_a_run_from_before_an_option_existed_counts_as_having_its_default(train, tmp_path):
-    old = shutil.copytree(train(env="CartPole-v1", envs_per_actor=2, steps=1).run_dir, tmp_path / "old")
+    old = shutil.copytree(train(env="CartPole-v1", algo="impala", envs_per_actor=2, steps=1).run_dir, tmp_path / "old")
     options = tomllib.loads((old / "config.toml").read_text())
     del options["tf32"], options["profile_updates"]
     (old / "config.toml").write_text(tomli_w.dumps(options))
