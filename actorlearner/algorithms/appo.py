@@ -15,6 +15,6 @@ class APPO(PPO):
         fine = task.continuous and not task.images  # a Gaussian's mean needs more, smaller steps
         flat: dict[str, Any] = {**task.batch((8, 32), (32, 32)), "entropy_target": ENTROPY_TARGET, "lr": 1e-3}
         flat |= {"epochs": task.count(4 if task.images else 8, 4 if fine else 2)}
-        flat |= {"minibatch_size": task.size(128, 256 if fine else 512), "separate_critic": fine}
+        flat |= {"minibatch_size": task.minibatch(flat, 128, 256 if fine else 512), "separate_critic": fine}
         flat |= {"activation": "relu", "separate_critic": True} if task.largeness < 1 else {}
         return shared_defaults(task, flat, screens={"rollout_length": 32, "epochs": 1, "minibatch_size": 256})

@@ -55,15 +55,17 @@ class PPO(ActorCritic):
     @classmethod
     def default_options(cls, task: Task) -> dict[str, Any]:
         flat: dict[str, Any] = {"lag": 0, "advantages": "gae", "advantage_floor": 0.0, **task.batch((8, 16), (64, 64))}
-        flat |= {"epochs": task.count(10, 4), "minibatch_size": task.size(128, 256), "lr": task.rate(2e-3, 1e-3)}
+        flat |= {"epochs": task.count(10, 4), "minibatch_size": task.minibatch(flat, 128, 256)}
+        flat |= {"lr": task.rate(2e-3, 1e-3)}
         flat |= {"max_grad_norm": 0.5, "separate_critic": True, "entropy_target": ENTROPY_TARGET}
         flat |= {"activation": "relu"} if task.largeness < 1 else {}
         screens = {"rollout_length": 64, "lr": 2.5e-4, "clip": 0.1}
         continuous = {"epochs": 10, "lr": task.rate(1e-3, 5e-4)}
         self_play = {"lr": 3e-4, "epochs": 3}  # or else a mix of moves follows the luck of the last few batches
-        return shared_defaults(
-            task, flat, grids={"epochs": 4}, self_play=self_play, screens=screens, continuous=continuous
-        )
+        # A minibatch takes about as long as its sequences do, however few of them it holds.
+        memory = {"epochs": task.count(6, 4), "minibatch_size": task.minibatch(flat, 256, 1024), "lam": 0.9}
+        tables = {"grids": {"epochs": 4}, "self_play": self_play, "screens": screens, "continuous": continuous}
+        return shared_defaults(task, flat, memory=memory if task.largeness < 1 else {}, **tables)
 
     @classmethod
     def check_options(cls, options: Any, task: Task) -> Iterator[str]:

@@ -8,6 +8,7 @@ from typing import Any
 SMALL_BUDGET = 100_000
 LARGE_BUDGET = 5_000_000
 _SHORTEST_ROLLOUT = 16  # that more envs than usual shorten a rollout to
+_MOST_MINIBATCHES = 32
 _MOST_HELD_NOISE_STEPS = 300_000
 NO_EXPLORATION = {"held_noise_steps": 0, "entropy_target": None, "novelty": 0.0}
 _IMAGES = {"activation": "relu", "separate_critic": False, "advantage_floor": 0.0}
@@ -73,6 +74,11 @@ class Task:
         fitted = 2 ** round(math.log2(total * steps / (each * self.rollouts)))
         return {"envs_per_actor": each, "rollout_length": min(max(fitted, shortest), steps)}
 
+    def minibatch(self, batch: Mapping[str, int], small: int, large: int) -> int:
+        """Returns the size of a minibatch, which is larger than usual if the user's envs make the `batch` huge."""
+        steps = (self.envs or batch["envs_per_actor"]) * batch["rollout_length"] * self.rollouts
+        return max(self.size(small, large), steps // _MOST_MINIBATCHES)
+
 
 def shared_defaults(task: Task, flat: Mapping[str, Any], **tables: Mapping[str, Any]) -> dict[str, Any]:
     """Returns an algorithm's defaults for flat observations, under what a kind of task changes for all, and for it."""
@@ -90,6 +96,8 @@ def shared_defaults(task: Task, flat: Mapping[str, Any], **tables: Mapping[str, 
         | {"gamma": 0.99, **NO_EXPLORATION},
         # With no bonus the noise shrinks for as long as a run lasts, until the policy cannot mend what it forgets.
         "continuous": {"entropy_coef": 0.003, "log_std_init": -0.5, "entropy_target": None},
+        # A core is unrolled step by step, which is most of an update's time: one small core serves the critic too.
+        "memory": {} if task.largeness == 1 else {"separate_critic": False, "core_size": task.size(64, 128)},
         "atari": {"reward_min": -1.0, "reward_max": 1.0, "normalise_rewards": False},
         "game": {"stagger": False, "held_noise_steps": 0, "novelty": 0.0},
         "tensor": {"stagger": False, "gamma": 0.99, **NO_EXPLORATION},

@@ -11,10 +11,12 @@ from actorlearner.spaces.observations import MASK, Leaf
 
 _SPAN = 0.3  # the part of the run for which the bonus lasts
 _MOST_STEPS = 1_000_000  # for which it lasts in a long run
+_PAID_BATCHES = 5  # for which it lasts once the env pays
 _CELLS = 2**16
 _DIRECTIONS = 4  # of the grid, onto which observations with more entries are projected
 _WIDTH = 0.5  # of a cell, in deviations
 _SETTLED = 2000  # steps, after which the grid stays where it is
+_LEAST_SPREAD = 0.3  # of the rarities, over their mean. Where all is equally well known, the bonus would be noise
 _NO_REWARD = 0.1  # stands for the size of the rewards while all are zero
 
 
@@ -58,8 +60,9 @@ class Novelty:
     """Pays one over the root of how often a cell has been visited (Strehl and Littman 2008; Tang et al. 2017).
 
     Each batch's bonus is centred, so that it favours neither long episodes nor short ones, and scaled, so that it does
-    not vanish once a policy keeps to the cells that it knows. It fades to nothing, and the rest of the run learns from
-    the env's rewards alone. Each rank counts its own visits, and a resume counts anew.
+    not vanish once a policy keeps to the cells that it knows. It would drown the rewards that it is there to find,
+    so it soon ends once the env pays a positive one, and otherwise fades. The rest of the run learns from the env's
+    rewards alone. Each rank counts its own visits, and a resume counts anew.
     """
 
     def __init__(self, weight: float, leaves: Sequence[Leaf]) -> None:
@@ -70,12 +73,15 @@ class Novelty:
 
     def added(self, rollout: Rollout, reward: np.ndarray, progress: float) -> np.ndarray:
         """Returns `reward` [T, B] with the bonus, which is in units of its root mean square."""
-        self.spent = max(self.spent + rollout.valid.size / _MOST_STEPS, progress / _SPAN)
-        if self.spent >= 1 or not (counted := rollout.counted).any():
+        counted = rollout.counted
+        paid = bool((rollout.reward[counted] > 0).any())
+        self.spent = max(self.spent + rollout.valid.size / _MOST_STEPS + paid / _PAID_BATCHES, progress / _SPAN)
+        if self.spent >= 1 or not counted.any():
             return reward
         cells = self._cells.of(rollout)
         np.add.at(self._visits, cells[counted], 1)
         rarity = np.maximum(self._visits[cells], 1) ** -0.5
-        bonus = (rarity - rarity[counted].mean()) / (rarity[counted].std() + 1e-9) * counted
+        mean = rarity[counted].mean()
+        bonus = (rarity - mean) / max(rarity[counted].std(), _LEAST_SPREAD * mean) * counted
         size = math.sqrt(np.square(reward[counted], dtype=float).mean()) or _NO_REWARD
         return reward + (self._weight * (1 - self.spent) * size * bonus).astype(np.float32)

@@ -5,6 +5,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+_KEEP_BIASES = (-2.0, 4.0)
+
 
 class Core(nn.Module):
     def __init__(self, kind: str, inputs: int, size: int, layers: int) -> None:
@@ -13,6 +15,19 @@ class Core(nn.Module):
         self._shape = (2 if kind == "lstm" else 1, layers, size)
         self.features = size
         self.state_size = self._shape[0] * layers * size
+
+    @torch.no_grad()
+    def spread_memory_spans(self) -> None:
+        """Biases the gates, so that units keep their state for one step to about fifty (Tallec and Ollivier 2018).
+
+        With no bias each would halve its state at every step, and no gradient would reach a cue from long ago.
+        """
+        keep = torch.linspace(*_KEEP_BIASES, self.features)
+        for layer in range(self.rnn.num_layers):
+            gates = getattr(self.rnn, f"bias_hh_l{layer}").view(-1, self.features)
+            gates[1] = keep  # the LSTM's forget gate, and the GRU's update gate
+            if isinstance(self.rnn, nn.LSTM):
+                gates[0] = -keep
 
     def forward(self, x: Tensor, state: Tensor, resets: Tensor | None) -> tuple[Tensor, Tensor]:
         """Unrolls `x` [T * B, inputs] from `state` [B, S], which is cleared after the steps in `resets` [T, B]."""

@@ -83,7 +83,9 @@ class Tower(nn.Module):
         self.state_size = self.core.state_size if self.core else 0
         if config.orthogonal_init:
             encoders.initialise(self.mixer)
-            encoders.initialise(self.core or nn.Identity(), 1.0)
+            if self.core:
+                encoders.initialise(self.core, 1.0)
+                self.core.spread_memory_spans()
 
     def forward(self, inputs: Mapping[str, Tensor], state: Tensor, resets: Tensor | None) -> tuple[Tensor, Tensor]:
         features = self.mixer(_joined([branch(inputs) for branch in self.branches]))
