@@ -15,19 +15,20 @@ from actorlearner.policy.heads import Head
 from actorlearner.spaces import listed
 
 log = logging.getLogger(__name__)
-_MOST_FIRST_STEPS = 256  # in a row, whose states are all kept, that may still be those of as many envs or agents
+_MOST_QUERIES = 10  # in a row, whose states are dropped, that may still be questions about first steps
+_MOST_FIRST_STEPS = 1024  # in a row, whose states are all kept, that may still be those of as many envs or agents
 # Agents have parts of their own if the chance of an action, or a continuous one from -1 to 1, differs by more than
 # this on average. Those that only happen to differ stay below it, so that no rare observation ends a program.
 _MOST_DIFFERENCE = 0.8
 
 
 class Omissions:
-    """Follows the calls to one policy, and warns of each kind of omission once."""
+    """Follows the calls to one policy, and refuses those that would play wrongly."""
 
     def __init__(self) -> None:
         self._unreturned: list[weakref.ref] = []  # the states given out since one was last passed back
         self._differences = np.zeros(2)  # their sum and their number, over the observations that came with no agent
-        self._said: set[str] = set()
+        self._has_warned = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
@@ -37,17 +38,16 @@ class Omissions:
 
         A loop over envs or agents starts with several calls that have no state, but it keeps what they return.
         """
-        if is_excused or "state" in self._said:
+        if is_excused:
             self._unreturned = []
             return
         dropped = any(each() is None for each in self._unreturned)
         self._unreturned.append(weakref.ref(state))
-        if len(self._unreturned) > (2 if dropped else _MOST_FIRST_STEPS):
-            self._warn(
-                "state",
+        if len(self._unreturned) > (_MOST_QUERIES if dropped else _MOST_FIRST_STEPS):
+            raise UsageError(
                 "this policy has memory, but predict is not given its `state`, so it takes every step for an episode's "
                 "first. Write `action, state = policy.predict(obs, state)`, with state = None at each reset, or pass "
-                "episode_start=True where a first step is meant.",
+                "episode_start=True where a first step is meant."
             )
 
     def note_no_agent(self, agents: Sequence[str], head: Head, outputs: Tensor, mask: Tensor | None) -> None:
@@ -66,9 +66,6 @@ class Omissions:
         self._differences += differences.sum().item(), len(differences)
         if self._differences[0] > _MOST_DIFFERENCE * self._differences[1]:
             raise UsageError(f"this policy plays {listed(agents)}, who act differently. {advice}")
-        self._warn("agent", f"this policy tells {listed(agents)} apart, and now acts as their average. {advice}")
-
-    def _warn(self, kind: str, message: str) -> None:
-        if kind not in self._said:
-            self._said.add(kind)
-            log.warning(message)
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(f"this policy tells {listed(agents)} apart, and now acts as their average. {advice}")

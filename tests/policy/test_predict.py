@@ -54,18 +54,19 @@ def test_a_policy_that_needs_a_mask_says_where_the_env_keeps_it(where, place):
 
 
 @pytest.mark.parametrize("memory", [{"core": "gru", "core_size": 2}, {"transforms": ("stack=2",)}])
-def test_a_policy_with_memory_says_when_its_state_is_dropped(memory, messages):
+def test_a_policy_with_memory_refuses_to_play_on_while_its_state_is_dropped(memory):
     policy = policy_for(box(1), **memory)
     states = [None] * 20  # of as many envs, each of which starts without one
     for _ in range(3):
         states = [policy.predict([0.0], state)[1] for state in states]
-    for _ in range(5):
+    for _ in range(20):
         policy.predict([0.0], episode_start=True)
-    assert not messages
-    for _ in range(5):
+    for _ in range(10):
         policy.predict([0.0])
-    assert len(messages) == 1 and "predict is not given its `state`" in messages[0]
-    assert pickle.loads(pickle.dumps(policy._omissions))._said == set()
+    with pytest.raises(UsageError, match="predict is not given its `state`"):
+        policy.predict([0.0])
+    assert not pickle.loads(pickle.dumps(policy._omissions))._unreturned
+    assert policy.predict([0.0], states[0])[0] in (0, 1)
 
 
 def test_a_policy_that_tells_no_agents_apart_ignores_the_agent():
