@@ -18,6 +18,7 @@ import psutil
 from measure import ACTORLEARNER, HERE, rate, reports, spread
 
 SLOW = "--actors 32 --envs-per-actor 2 --batch-rollouts 16 --hidden 2048 2048 2048 --activation relu --lr 1e-4"
+SLOW += " --algo impala"
 # Each has its words, and the least ratio of central to local inference.
 WORKLOADS = {
     "slow": (["--env", f"{HERE / 'sleepy.py'}:Sleepy", "--env-kwargs", "seconds=0.02", *SLOW.split()], 1.3),

@@ -25,7 +25,7 @@ GAMES = {
     "spread": "mpe2.simple_spread.simple_spread:parallel_env",
 }
 ENVS = 32
-OURS = f"--actors 2 --envs-per-actor {ENVS} --rollout-length 32 --encoder mlp"
+OURS = f"--algo impala --actors 2 --envs-per-actor {ENVS} --rollout-length 32 --encoder mlp"
 RLLIB = replace(peers.RLLIB, script="with_rllib_games.py")
 SYSTEMS = ("bare", "ours", "preset", "rllib")
 

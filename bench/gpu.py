@@ -53,7 +53,8 @@ def run_tests(on_gpu: bool, seconds: float) -> str:
 
 def train(words: list[str], window: float, seconds: float) -> str:
     endless = ["--steps", "1G", "--report-seconds", "0.25", "--quiet", "--run-dir", "run"]
-    with trials.launch([*ACTORLEARNER, "train", *words, *endless], trials.importing(HERE.parent)) as process:
+    command = [*ACTORLEARNER, "train", "--algo", "impala", *words, *endless]
+    with trials.launch(command, trials.importing(HERE.parent)) as process:
         figures = trials.speed(process, window / 2, window, weigh=False, patience=seconds - 1.5 * window)
     return f"{figures['speed']:,.0f} steps/s"
 

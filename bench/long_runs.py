@@ -34,7 +34,8 @@ CARTPOLE = {"env": "CartPole-v1"}
 RANKS = ("multi-impala", "allreduce-a2c", "ddppo", "decoupled-ppo", "decoupled-ppo-shared")
 TASKS = {
     "cartpole": Task("cartpole", {}, 20_000_000, seeds=10),
-    "impala": Task(None, CARTPOLE, 20_000_000),
+    "auto": Task(None, CARTPOLE, 20_000_000),
+    "impala": Task(None, CARTPOLE | {"algo": "impala"}, 20_000_000),
     "appo": Task(None, CARTPOLE | {"algo": "appo"}, 2_500_000),
     "ppo": Task(None, CARTPOLE | INLINE | {"algo": "ppo"}, 2_500_000),
     "a2c": Task(None, CARTPOLE | INLINE | {"algo": "a2c"}, 2_500_000),
@@ -57,11 +58,12 @@ def measured(name: str, seed: int, out: Path) -> dict[str, float]:
             callbacks=lambda row: rows.append(row | {"cpu": time.process_time()}),
             **task.options | {"steps": task.steps, "seed": seed, "run_dir": run, "quiet": True},
             report_steps=task.steps // REPORTS,
-            test_episodes=100,
+            test_episodes=0,
         )
+        last = actorlearner.evaluate(actorlearner.load_policy(result, best=False), episodes=100).mean_return
         returns = (row["episode/return"] for row in rows if "episode/return" in row)
         lowest = min(dropwhile(lambda each: each < task.solved, returns), default=float("nan"))
-        figures = {"last": result.summary["test"]["mean_return"], "lowest": lowest, "speed": slowest_share(rows)}
+        figures = {"last": last, "lowest": lowest, "speed": slowest_share(rows)}
         saved.write_text(json.dumps(figures))
         print(name, seed, figures, file=sys.stderr, flush=True)
     return json.loads(saved.read_text())

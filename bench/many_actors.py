@@ -64,7 +64,7 @@ def simulate(address: str, seconds: float, message: dict[str, Any], credentials:
 def trial(actors: int, offered: float, seconds: float, more: list[str]) -> bool:
     """`offered` is rollouts a second, from all actors."""
     with tempfile.TemporaryDirectory() as run, ThreadPoolExecutor(actors) as threads:
-        words = [f"--{name}={value}" for name, value in OPTIONS.items()] + more
+        words = [f"--{name}={value}" for name, value in (OPTIONS | {"algo": "impala"}).items()] + more
         words += f"--bind tcp://127.0.0.1:* --steps 1G --max-seconds {WARM_UP + seconds} --report-seconds 1".split()
         with subprocess.Popen(
             [*ACTORLEARNER, "learner", *words, "--run-dir", run], stdout=subprocess.PIPE, text=True

@@ -25,7 +25,7 @@ PEERS = {
 # The peers' work: plain SAC on one Python env, with an update of every network for each step.
 PLAIN = (
     "--env Pendulum-v1 --no-critic-layer-norm --n-step 1 --policy-delay 1 --updates-per-step 1 --replay-start 256 "
-    "--rollout-length 64 --precision fp32 --steps 1G --report-seconds 0.5"
+    "--pessimism 1 --held-noise-steps 0 --rollout-length 64 --precision fp32 --steps 1G --report-seconds 0.5"
 )
 # Our flags, and the least ratio to the best peer.
 SPEEDS = {
@@ -38,6 +38,12 @@ SLOW_TURNS = [("actorlearner", SLOW_ENVS), ("sb3", 1), ("sb3", SLOW_ENVS)]
 # The words of a run, its seeds, how their scores are summed up, and the target for that.
 SCORES = {
     "pendulum": ("--env Pendulum-v1 --algo sac --steps 10k --test-episodes 100", 5, min, -200),
+    "mountain-car": ("--env MountainCarContinuous-v0 --algo sac --steps 30k --test-episodes 20", 3, min, 85),
+    "reacher": ("--env Reacher-v5 --algo sac --steps 30k --test-episodes 100", 3, statistics.mean, -6),
+    **{
+        f"{env.lower()}-defaults": (f"--env {env}-v5 --algo sac --test-episodes 10", 3, statistics.mean, target)
+        for env, target in (("HalfCheetah", 7500), ("Hopper", 2500), ("Walker2d", 3000))
+    },
     "hopper": ("hopper-sac --test-episodes 10", 3, statistics.median, 2000),
     "halfcheetah": ("halfcheetah-sac --test-episodes 10", 3, statistics.median, 6000),
 }

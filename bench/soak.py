@@ -33,7 +33,7 @@ REPORT = 0.2
 FLAGS = (
     "--envs-per-actor 32 --rollout-length 8 --batch-rollouts 2 --steps 1G --lr 5e-4 --episode-window 1000 "
     f"--checkpoint-seconds {PERIOD} --actor-timeout {TIMEOUT} --report-seconds {REPORT} --max-restarts 100 "
-    "--resume-if-exists --no-double-buffer"
+    "--algo impala --resume-if-exists --no-double-buffer"
 )
 # The faults that a run lives through, with their weights.
 MINOR = {

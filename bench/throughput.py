@@ -22,8 +22,10 @@ import trials
 from measure import ACTORLEARNER, HERE
 from standings import BASELINE, STAGES, TORCH, TORCH_PEERS, US, Standings
 
-_CARTPOLE = "--env CartPole-v1 --envs-per-actor 256 --rollout-length 16 --batch-rollouts 1 --precision fp32"
+_IMPALA = "--algo impala --rollout-length 16 --batch-rollouts 1"
+_CARTPOLE = f"--env CartPole-v1 {_IMPALA} --envs-per-actor 256 --precision fp32"
 _PPO = "--env Pendulum-v1 --algo ppo --rollout-length 64 --epochs 10 --minibatch-size 64 --precision fp32"
+_PPO += " --novelty 0 --held-noise-steps 0"  # they would have ended long before a long run does
 _ON_PYTHON_ENVS = "--actors 2 --envs-per-actor 32 --env-backend sync"
 OUR_FLAGS = {
     ("cartpole", "vector"): f"{_CARTPOLE} --actors 1",
@@ -33,7 +35,7 @@ OUR_FLAGS = {
     ("encoder", "python"): f"{_PPO} --encoder encoder:encoder --no-separate-critic {_ON_PYTHON_ENVS}",
     ("hopper", "python"): "hopper",
     ("dqn", "vector"): "--env CartPole-v1 --algo dqn",
-    ("pong", "vector"): "--env ALE/Pong-v5 --actors 2 --envs-per-actor 16 --rollout-length 16 --batch-rollouts 1",
+    ("pong", "vector"): f"--env ALE/Pong-v5 {_IMPALA} --actors 2 --envs-per-actor 16",
     ("solve", "vector"): "cartpole --stop-at-return 475",
 }
 # The seconds of warm-up and of measuring.

@@ -21,8 +21,8 @@ is a thousand seconds, and `1M`, with a capital, is a million and gets a warning
 A file has top-level keys only. It may be UTF-8 or UTF-16, with any line ends, dashes for underscores, any letter case
 and quoted numbers. What could be read in two ways, such as `"0,5"`, is refused with its line.
 
-The defaults below are IMPALA's on flat observations. [Other algorithms and tasks](algorithms.md) change some, and a
-run's `config.toml` has those that applied.
+The defaults below are IMPALA's for a large budget on flat observations. [Many follow the algorithm, the task and the
+budget](algorithms.md#defaults), and a run's `config.toml` has those that applied.
 """
 
 
