@@ -58,9 +58,11 @@ class PPO(ActorCritic):
         flat |= {"epochs": task.count(10, 4), "minibatch_size": task.minibatch(flat, 128, 256)}
         flat |= {"lr": task.rate(2e-3, 1e-3)}
         flat |= {"max_grad_norm": 0.5, "separate_critic": True, "entropy_target": ENTROPY_TARGET}
-        flat |= {"activation": "relu"} if task.largeness < 1 else {}
+        flat |= {"activation": "relu"} if task.largeness < 1 and not task.continuous else {}
         screens = {"rollout_length": 64, "lr": 2.5e-4, "clip": 0.1}
-        continuous = {"epochs": 10, "lr": task.rate(1e-3, 5e-4)}
+        # Each step of a continuous action changes little, so a short batch or a long trace would be mostly noise.
+        continuous = {"epochs": 10, "lr": task.rate(1e-3, 5e-4), "lam": task.rate(0.92, 0.95)}
+        continuous |= {} if task.memory else task.batch((8, 16), (128, 64))
         self_play = {"lr": 3e-4, "epochs": 3}  # or else a mix of moves follows the luck of the last few batches
         # A minibatch takes about as long as its sequences do, however few of them it holds.
         memory = {"epochs": task.count(6, 4), "minibatch_size": task.minibatch(flat, 256, 1024), "lam": 0.9}
