@@ -84,4 +84,4 @@ class Novelty:
         mean = rarity[counted].mean()
         bonus = (rarity - mean) / max(rarity[counted].std(), _LEAST_SPREAD * mean) * counted
         size = math.sqrt(np.square(reward[counted], dtype=float).mean()) or _NO_REWARD
-        return reward + (self._weight * (1 - self.spent) * size * bonus).astype(np.float32)
+        return reward + (self._weight * min(1, 2 - 2 * self.spent) * size * bonus).astype(np.float32)
