@@ -3,7 +3,7 @@
 from typing import Any
 
 from actorlearner.algorithms.actor_critic import ENTROPY_TARGET
-from actorlearner.algorithms.impala import IMPALA
+from actorlearner.algorithms.impala import IMPALA, for_few_updates
 from actorlearner.algorithms.task import Task, shared_defaults
 
 
@@ -14,4 +14,4 @@ class A2C(IMPALA):
     def default_options(cls, task: Task) -> dict[str, Any]:
         flat = {"lag": 0, "advantages": "gae", "lam": 1.0, **task.batch((8, 32), (8, 8))}
         flat |= {"max_grad_norm": 0.5, "separate_critic": True, "entropy_target": ENTROPY_TARGET}
-        return shared_defaults(task, flat, continuous={"lr": 1e-3})
+        return shared_defaults(task, flat, continuous={"lr": 1e-3}) | for_few_updates(task)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from actorlearner.algorithms.actor_critic import ENTROPY_TARGET
-from actorlearner.algorithms.ppo import PPO
+from actorlearner.algorithms.ppo import PPO, for_reuse
 from actorlearner.algorithms.task import Task, shared_defaults
 
 
@@ -16,5 +16,7 @@ class APPO(PPO):
         flat: dict[str, Any] = {**task.batch((8, 32), (32, 32)), "entropy_target": ENTROPY_TARGET, "lr": 1e-3}
         flat |= {"epochs": task.count(4 if task.images else 8, 4 if fine else 2)}
         flat |= {"minibatch_size": task.minibatch(flat, 128, 256 if fine else 512), "separate_critic": fine}
-        flat |= {"activation": "relu", "separate_critic": True} if task.largeness < 1 else {}
-        return shared_defaults(task, flat, screens={"rollout_length": 32, "epochs": 1, "minibatch_size": 256})
+        if task.largeness < 1:
+            flat |= {"separate_critic": True, "advantage_floor": round(0.2 * task.largeness, 2)}
+        screens = {"rollout_length": 32, "epochs": 1, "minibatch_size": 256}
+        return shared_defaults(task, flat, screens=screens) | for_reuse(task, 32, 32)

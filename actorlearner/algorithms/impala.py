@@ -10,12 +10,21 @@ from actorlearner.algorithms.declarations import ActorCriticLoss
 from actorlearner.algorithms.task import Task
 
 
+def for_few_updates(task: Task) -> dict[str, Any]:
+    """Returns bolder defaults for a budget that allows only some thousands of gradient steps."""
+    if task.largeness == 1 or task.images:
+        return {}
+    bold = {"activation": "relu", "adam_beta2": 0.99, "lr": task.rate(3e-3, 1e-3 if task.continuous else 2e-3)}
+    return bold | {"advantage_floor": round(0.2 * task.largeness, 2)}
+
+
 class IMPALA(ActorCritic):
     @classmethod
     def default_options(cls, task: Task) -> dict[str, Any]:
         # Adam must forget the large first gradients within a few hundred steps, and not scale up a solved task's noise.
         flat = not (task.images or task.screens or task.continuous)
-        return super().default_options(task) | ({"adam_beta2": 0.99, "optimiser_eps": 3e-4} if flat else {})
+        adam = {"adam_beta2": 0.99, "optimiser_eps": task.rate(1e-5, 3e-4)} if flat else {}
+        return super().default_options(task) | adam | {"lam": task.rate(0.9, 0.95)} | for_few_updates(task)
 
     @classmethod
     def check_options(cls, options: Any, task: Task) -> Iterator[str]:

@@ -43,6 +43,20 @@ def random_shift(images: Tensor, shifts: Tensor) -> Tensor:
     return images[torch.arange(count, device=images.device)[:, None, None], rows[:, :, None], columns[:, None]]
 
 
+def for_reuse(task: Task, envs: int, length: int) -> dict[str, Any]:
+    """Returns the defaults that differ short of a large budget, at which an actor has `envs` and a rollout `length`."""
+    if task.largeness == 1:
+        return {}
+    if task.memory:  # a minibatch takes about as long as its sequences are, however few of them it holds
+        batch = task.batch((8, 16), (64, 64))
+        table = {**batch, "epochs": task.count(6, 4), "minibatch_size": task.minibatch(batch, 256, 1024), "lam": 0.9}
+    elif task.continuous:  # each step changes little, so a short batch or a long trace would be mostly noise
+        table = {**task.batch((8, envs), (128, length)), "lam": task.rate(0.92, 0.95)}
+    else:
+        table = {}
+    return table | ({} if task.continuous else {"activation": "relu"})
+
+
 class PPO(ActorCritic):
     class Options(ActorCritic.Options):
         epochs: int = option(1, "Passes over each batch.", least=1)
@@ -58,16 +72,11 @@ class PPO(ActorCritic):
         flat |= {"epochs": task.count(10, 4), "minibatch_size": task.minibatch(flat, 128, 256)}
         flat |= {"lr": task.rate(2e-3, 1e-3)}
         flat |= {"max_grad_norm": 0.5, "separate_critic": True, "entropy_target": ENTROPY_TARGET}
-        flat |= {"activation": "relu"} if task.largeness < 1 and not task.continuous else {}
         screens = {"rollout_length": 64, "lr": 2.5e-4, "clip": 0.1}
-        # Each step of a continuous action changes little, so a short batch or a long trace would be mostly noise.
-        continuous = {"epochs": 10, "lr": task.rate(1e-3, 5e-4), "lam": task.rate(0.92, 0.95)}
-        continuous |= {} if task.memory else task.batch((8, 16), (128, 64))
+        continuous = {"epochs": 10, "lr": task.rate(1e-3, 5e-4)}
         self_play = {"lr": 3e-4, "epochs": 3}  # or else a mix of moves follows the luck of the last few batches
-        # A minibatch takes about as long as its sequences do, however few of them it holds.
-        memory = {"epochs": task.count(6, 4), "minibatch_size": task.minibatch(flat, 256, 1024), "lam": 0.9}
         tables = {"grids": {"epochs": 4}, "self_play": self_play, "screens": screens, "continuous": continuous}
-        return shared_defaults(task, flat, memory=memory if task.largeness < 1 else {}, **tables)
+        return shared_defaults(task, flat, **tables) | for_reuse(task, 16, 64)
 
     @classmethod
     def check_options(cls, options: Any, task: Task) -> Iterator[str]:
