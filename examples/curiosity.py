@@ -1,7 +1,7 @@
-"""Curiosity by random network distillation (Burda et al. 2018), on a task in which plain PPO never sees a reward.
+"""Curiosity by random network distillation (Burda et al. 2018), on a task in which PPO needs a bonus to see a reward.
 
 actorlearner train --env examples/curiosity.py:Tunnel --algo examples/curiosity.py:RND --steps 150k
-actorlearner train --env examples/curiosity.py:Tunnel --algo ppo --steps 150k
+actorlearner train --env examples/curiosity.py:Tunnel --algo ppo --novelty 0 --steps 150k
 """
 
 import gymnasium as gym
@@ -31,6 +31,10 @@ class Tunnel(gym.Env):
 
 class RND(PPO):
     """A predictor learns to copy a fixed random network. Its error is large where the policy has seldom been."""
+
+    defaults = {"novelty": 0}  # this bonus takes the place of the built-in one
+    defaults |= {"envs_per_actor": 16, "rollout_length": 64, "epochs": 4, "minibatch_size": 256}
+    defaults |= {"lr": 1e-3, "activation": "tanh"}
 
     class Options(PPO.Options):
         curiosity: float = option(0.1, "Weight of the bonus for new observations.", least=0)

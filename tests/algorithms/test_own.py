@@ -296,10 +296,13 @@ def test_the_auxiliary_loss_falls(train):
 
 
 @pytest.mark.parametrize(
-    ("algo", "reason"), [(f"{EXAMPLES}/curiosity.py:RND", "return"), ("ppo", "steps")], ids=["rnd", "ppo"]
+    ("options", "reason"),
+    [({"algo": f"{EXAMPLES}/curiosity.py:RND"}, "return"), ({"algo": "ppo", "novelty": 0}, "steps")],
+    ids=["rnd", "ppo"],
 )
-def test_curiosity_solves_what_plain_ppo_does_not(train, algo, reason):
-    result = train(env=f"{EXAMPLES}/curiosity.py:Tunnel", algo=algo, steps=100_000, stop_at_return=0.9)
+def test_curiosity_solves_what_plain_ppo_does_not(train, options, reason):
+    result = train(env=f"{EXAMPLES}/curiosity.py:Tunnel", **options, steps=100_000, stop_at_return=0.9)
+    assert checkpoint(result.run_dir)["options"]["novelty"] == 0
     assert result.stop_reason == reason
     assert reason == "return" or result.mean_return_100 == 0
 
