@@ -41,7 +41,7 @@ class Pushing(gym.vector.VectorEnv):
 @pytest.mark.parametrize("bounds", [(-np.inf, np.inf), (1e6, 2e6)])
 def test_the_defaults_find_the_force(train, algo, bounds):
     env = partial(Pushing, *bounds)
-    assert evaluate(train(env=env, algo=algo, steps=200_000), env=env).mean_return > 8
+    assert evaluate(train(env=env, algo=algo, steps=50_000), env=env).mean_return > 8
 
 
 @pytest.mark.parametrize("algo", ["impala", "appo", "a2c", "ppo"])

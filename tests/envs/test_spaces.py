@@ -14,7 +14,8 @@ from tests.commands import metrics
 from tests.parts import plan_for, rollouts_of
 from tests.toys import box, image
 
-BRIEF = {"envs_per_actor": 4, "rollout_length": 8, "steps": 160}
+# Torch's threads spin while they wait for each other in a CNN, which is very slow where tests share the cores.
+BRIEF = {"envs_per_actor": 4, "rollout_length": 8, "steps": 160, "threads": 1}
 REPLAY = {"replay_start": 32, "replay_size": 1000, "minibatch_size": 16}
 ALGOS = {"impala": {}, "ppo": {}, "dqn": REPLAY}
 NESTED = spaces.Dict(

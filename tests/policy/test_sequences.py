@@ -116,7 +116,9 @@ def test_too_many_entities_name_the_option_which_a_resume_may_raise(train):
 
 def test_a_set_is_learned_and_its_export_plays_as_well(train, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
-    result = train(env=Crowd, algo="ppo", steps=8000, max_entities=4, gamma=0, hidden=[16], lr=0.01)
+    result = train(
+        env=Crowd, algo="ppo", steps=8000, max_entities=4, gamma=0, hidden=[16], lr=0.01, epochs=4, threads=1
+    )
     export(load_policy(result), tmp_path / "policy.onnx")
     play = partial(
         runpy.run_path(ROOT / "examples/play_onnx.py")["play"], onnxruntime.InferenceSession(tmp_path / "policy.onnx")
