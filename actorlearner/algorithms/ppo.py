@@ -75,7 +75,12 @@ class PPO(ActorCritic):
         screens = {"rollout_length": 64, "lr": 2.5e-4, "clip": 0.1}
         continuous = {"epochs": 10, "lr": task.rate(1e-3, 5e-4)}
         self_play = {"lr": 3e-4, "epochs": 3}  # or else a mix of moves follows the luck of the last few batches
-        tables = {"grids": {"epochs": 4}, "self_play": self_play, "screens": screens, "continuous": continuous}
+        tables: dict[str, Any] = {
+            "grids": {"epochs": 4},
+            "self_play": self_play,
+            "screens": screens,
+            "continuous": continuous,
+        }
         return shared_defaults(task, flat, **tables) | for_reuse(task, 16, 64)
 
     @classmethod
