@@ -58,13 +58,10 @@ class DQN(Algorithm):
 
     @classmethod
     def default_options(cls, task: Task) -> dict[str, Any]:
-        flat: dict[str, Any] = {
-            "steps": 400_000,
-            "envs_per_actor": 8,
-            "rollout_length": 16,
-            "n_step": 5,
-            "target_period": 200,
-        }
+        flat: dict[str, Any] = {"steps": 400_000, "envs_per_actor": 8, "rollout_length": 16}
+        # Much of a short run's play is random, which longer targets would blame on the first action.
+        flat |= {"n_step": task.count(1, 5), "target_period": task.count(50, 200)}
+        flat |= {"epsilon_fraction": task.rate(0.3, 0.1)}
         flat |= {"minibatch_size": 128, "updates_per_step": 1 / task.size(4, 16), "gamma": 0.99}
         flat |= {"held_noise_steps": task.held_noise_steps}
         if cls.is_built_in() and len(task.choices) > 1 and math.prod(task.choices) <= MOST_COMBINATIONS:

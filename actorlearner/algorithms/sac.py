@@ -25,6 +25,7 @@ from actorlearner.rollout import Rollout
 # this loss reaches at the full rate, while so small a share leaves the layers that it shares with the actions alone.
 _VALUE_COEF = 1e-4
 _HIDDEN = (128, 128)
+_MOST_HELD_NOISE_STEPS = 10_000  # replay keeps what they find
 _PESSIMISM = 0.5  # where an episode can terminate, so that a value that is too hopeful costs all that would follow
 
 
@@ -79,11 +80,13 @@ class SAC(Algorithm):
         acting = {"steps": 100_000, "actors": 1, "envs_per_actor": 1, "rollout_length": 16, "episode_window": 10}
         replay: dict[str, Any] = {"replay_size": 1_000_000, "n_step": 1}
         replay |= {"replay_start": min(max(task.steps // 20, 1_000), 5_000)}
-        replay |= {"updates_per_step": task.rate(2, 1 / 4), "minibatch_size": 128, "tau": 0.02, "gamma": 0.99}
-        network = {"hidden": _HIDDEN, "activation": "relu", "lr": 1e-3, "optimiser_eps": 1e-8, "max_grad_norm": None}
-        images = {"lr": 3e-4, "replay_size": 100_000, "updates_per_step": 0.5}
+        replay |= {"updates_per_step": task.rate(4, 1 / 4), "minibatch_size": 128, "tau": 0.02, "gamma": 0.99}
+        replay |= {"policy_delay": task.count(4, 2), "target_entropy": -0.5}
+        network = {"hidden": _HIDDEN, "activation": "relu", "lr": 1.5e-3, "optimiser_eps": 1e-8, "max_grad_norm": None}
+        images = {"lr": 3e-4, "replay_size": 100_000, "updates_per_step": 0.5, "policy_delay": 2}
         flat = acting | replay | network
-        return shared_defaults(task, flat, grids=flat | images, screens=flat | images)
+        held = {"held_noise_steps": min(task.held_noise_steps, _MOST_HELD_NOISE_STEPS)}
+        return shared_defaults(task, flat | held, grids=flat | images, screens=flat | images)
 
     @classmethod
     def check_options(cls, options: Any, task: Task) -> Iterator[str]:
