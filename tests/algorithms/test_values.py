@@ -49,6 +49,6 @@ class Spot(toys.Toy):
 @pytest.mark.parametrize("algo", DISCRETE)
 def test_defaults_learn_from_images(train, algo):
     options = {"replay_start": 500, "replay_size": 10_000, "epsilon_fraction": 0.02} if algo == "dqn" else {}
-    result = train(env=partial(Spot, 1), algo=algo, steps=40_000, stop_at_return=0.9, **options)
+    result = train(env=partial(Spot, 1), algo=algo, steps=40_000, stop_at_return=0.9, threads=1, **options)
     assert result.stop_reason == "return"
     assert metrics(result.run_dir)[-1]["learner/skipped_updates"] == 0

@@ -38,7 +38,7 @@ LARGE = SMALL | {
 }
 LARGE_CASES = [
     LARGE,
-    LARGE | {"algo": "ppo", "epochs": 2, "minibatch_size": 300},
+    LARGE | {"algo": "ppo", "epochs": 2, "minibatch_size": 600},  # more blocks of rows than threads
     LARGE | REPLAY | {"env": env_with(), "replay_size": 5000, "minibatch_size": 330, "updates_per_step": 0.007},
 ]
 
