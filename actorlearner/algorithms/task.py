@@ -9,7 +9,7 @@ SMALL_BUDGET = 100_000
 LARGE_BUDGET = 5_000_000
 _SHORTEST_ROLLOUT = 16  # that more envs than usual shorten a rollout to
 _MOST_MINIBATCHES = 32
-_MOST_HELD_NOISE_STEPS = 300_000
+_HELD_NOISE_STEPS = (20_000, 300_000)
 NO_EXPLORATION = {"held_noise_steps": 0, "entropy_target": None, "novelty": 0.0}
 _IMAGES = {"activation": "relu", "separate_critic": False, "advantage_floor": 0.0}
 
@@ -47,7 +47,9 @@ class Task:
 
     @property
     def held_noise_steps(self) -> int:
-        return min(self.steps * 3 // 10, _MOST_HELD_NOISE_STEPS)
+        """Returns a tenth of the budget, and more of a small one. Held noise slows the learning of fine control."""
+        fewest, most = _HELD_NOISE_STEPS
+        return min(max(self.steps // 10, fewest), most, self.steps * 3 // 10)
 
     def rate(self, small: float, large: float) -> float:
         """Returns a value between those for a small and a large budget, to two digits."""
@@ -86,7 +88,7 @@ def shared_defaults(task: Task, flat: Mapping[str, Any], **tables: Mapping[str, 
     held = task.held_noise_steps if task.continuous and not task.discrete else 0
     always = {"gamma": None, "stagger": True, "novelty": 2.0, "held_noise_steps": held}
     shared: dict[str, dict[str, Any]] = {
-        "grids": {**_IMAGES, "steps": 5_000_000, "entropy_coef": 0.03},
+        "grids": {**_IMAGES, "steps": 5_000_000, "entropy_coef": 0.03, "novelty": 0.0},
         # Plain self-play goes round in circles. Under a strong entropy bonus it settles near an equilibrium, and
         # that of the game itself only if the policy mostly meets itself.
         "self_play": {"entropy_coef": 0.15, "entropy_target": None, "league_share": 0.2},

@@ -11,7 +11,8 @@ from actorlearner.spaces.observations import MASK, Leaf
 
 _SPAN = 0.3  # the part of the run for which the bonus lasts
 _MOST_STEPS = 1_000_000  # for which it lasts in a long run
-_PAID_BATCHES = 5  # for which it lasts once the env pays
+_TELLING_BATCHES = 5  # for which it lasts once the rewards tell the way
+_MOST_FLAT_COSTS = 3
 _CELLS = 2**16
 _DIRECTIONS = 4  # of the grid, onto which observations with more entries are projected
 _WIDTH = 0.5  # of a cell, in deviations
@@ -56,13 +57,19 @@ class Cells:
         return np.floor(rows.clip(-1e9, 1e9) / _WIDTH).astype(np.int64)
 
 
+def _tells_the_way(rewards: np.ndarray) -> bool:
+    """Says whether rewards are more than a few flat costs, such as those of a step and a fall, and a goal's absence."""
+    values = np.unique(rewards)
+    return len(values) > _MOST_FLAT_COSTS or bool((values > 0).any())
+
+
 class Novelty:
     """Pays one over the root of how often a cell has been visited (Strehl and Littman 2008; Tang et al. 2017).
 
     Each batch's bonus is centred, so that it favours neither long episodes nor short ones, and scaled, so that it does
     not vanish once a policy keeps to the cells that it knows. It would drown the rewards that it is there to find,
-    so it soon ends once the env pays a positive one, and otherwise fades. The rest of the run learns from the env's
-    rewards alone. Each rank counts its own visits, and a resume counts anew.
+    so it soon ends once they tell the way, and otherwise fades. The rest of the run learns from the env's rewards
+    alone. Each rank counts its own visits, and a resume counts anew.
     """
 
     def __init__(self, weight: float, leaves: Sequence[Leaf]) -> None:
@@ -73,9 +80,11 @@ class Novelty:
 
     def added(self, rollout: Rollout, reward: np.ndarray, progress: float) -> np.ndarray:
         """Returns `reward` [T, B] with the bonus, which is in units of its root mean square."""
+        if self.spent >= 1:
+            return reward
         counted = rollout.counted
-        paid = bool((rollout.reward[counted] > 0).any())
-        self.spent = max(self.spent + rollout.valid.size / _MOST_STEPS + paid / _PAID_BATCHES, progress / _SPAN)
+        told = _tells_the_way(rollout.reward[counted]) / _TELLING_BATCHES
+        self.spent = max(self.spent + rollout.valid.size / _MOST_STEPS + told, progress / _SPAN)
         if self.spent >= 1 or not counted.any():
             return reward
         cells = self._cells.of(rollout)

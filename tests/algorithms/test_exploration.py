@@ -91,12 +91,23 @@ def test_the_defaults_find_a_reward_that_chance_would_not_and_report_only_the_en
 def test_the_bonus_favours_rare_observations_adds_up_to_nothing_and_ends_for_good():
     plan = plan_for(env=Lock, rollout_length=64)
     rollout, novelty = rollouts_of(plan)[0], Novelty(2.0, first_policy(plan).spaces.leaves)
-    reward, depth = np.ones_like(rollout.reward), next(iter(rollout.obs.values()))[:-1].reshape(64, 4)
+    reward, depth = -np.ones_like(rollout.reward), next(iter(rollout.obs.values()))[:-1].reshape(64, 4)
     bonus = novelty.added(rollout, reward, 0.0) - reward
     assert bonus[depth == 0].max() < bonus[depth == 1].min() < bonus[depth == 2].min()
     assert bonus.mean() == pytest.approx(0, abs=1e-5) and bonus.std() == pytest.approx(2, rel=0.01)
     for progress in (0.3, 0.1):  # a resume with more steps goes back
         assert np.array_equal(novelty.added(rollout, reward, progress), reward)
+
+
+@pytest.mark.parametrize(
+    ("values", "ends"), [([0], False), ([-1, -100], False), ([0, 1], True), ([0, -1, -2, -3], True)], ids=str
+)
+def test_the_bonus_ends_once_the_rewards_tell_the_way(values, ends):
+    plan = plan_for(env=Lock)
+    rollout, novelty = rollouts_of(plan)[0], Novelty(2.0, first_policy(plan).spaces.leaves)
+    rollout = replace(rollout, reward=np.resize(np.float32(values), rollout.reward.shape))
+    rewards = [novelty.added(rollout, rollout.reward, 0.0) for _ in range(6)]
+    assert np.array_equal(rewards[-1], rollout.reward) == ends
 
 
 def test_there_is_little_bonus_where_all_observations_are_equally_common():
