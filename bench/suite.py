@@ -23,7 +23,7 @@ import actorlearner
 from actorlearner.errors import UsageError
 
 DEFAULT, PEER, RANDOM = "auto", "sb3", "random"
-NAMED = ("ppo", "appo", "impala", "a2c", "dqn", "sac")
+NAMED = ("appo", "impala", "a2c", "dqn", "sac")  # at these budgets the default is PPO
 GROUPS = {"Tuned": TUNED, "Set aside": SET_ASIDE}
 LEAST_MEAN, LEAST_TASK, LEAST_NAMED_MEAN, MOST_TIME = 0.9, 0.6, 0.75, 0.2
 

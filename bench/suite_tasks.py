@@ -102,7 +102,7 @@ TUNED = {
     "WindyGridworld": Task(windy, 50_000, -14, OPTIMUM, 10, cap=100),
     "InvalidActions": Task(invalid_actions, 50_000, 100, OPTIMUM, 10),
 }
-# No default was chosen by these.
+# The defaults were not tuned on these, with the one exception that docs/benchmarks.md names.
 SET_ASIDE = {
     "Acrobot": Task("Acrobot-v1", 100_000, -73.5, ZOO, 50),
     "FrozenLake8x8": Task("FrozenLake8x8-v1", 200_000, 0.913, OPTIMUM, 200),

@@ -50,8 +50,8 @@ def for_reuse(task: Task, envs: int, length: int) -> dict[str, Any]:
     if task.memory:  # a minibatch takes about as long as its sequences are, however few of them it holds
         batch = task.batch((8, 16), (64, 64))
         table = {**batch, "epochs": task.count(6, 4), "minibatch_size": task.minibatch(batch, 256, 1024), "lam": 0.9}
-    elif task.continuous:  # each step changes little, so a short batch or a long trace would be mostly noise
-        table = {**task.batch((8, envs), (128, length)), "lam": task.rate(0.92, 0.95)}
+    elif task.continuous:  # each step changes little, so a short batch would be mostly noise
+        table = dict(task.batch((8, envs), (128, length)))
     else:
         table = {}
     return table | ({} if task.continuous else {"activation": "relu"})
