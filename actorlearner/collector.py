@@ -20,6 +20,8 @@ from actorlearner.held_noise import HeldNoise
 from actorlearner.rollout import POLICY, Rollout, Rollouts, RolloutSpec, join, join_episodes, stack
 from actorlearner.spaces import Spaces
 
+_TIMED_PATIENCE = 10_000  # under a time limit, the budget may be far more than the run will take
+
 
 @dataclass(frozen=True)
 class ActorIdentity:
@@ -78,14 +80,16 @@ class RolloutWriter:
         self._noise: HeldNoise | None = None
         self._stagger: Stagger | None = None
 
-    def explore(self, config: Config) -> None:
+    def explore(self, config: Config, rank: int) -> None:
         """Has the envs staggered and the noise held, as far as the options ask."""
         actor = config.actor
-        if actor.held_noise_steps:
+        if actor.held_noise_steps and actor.inference == "actor":
             self._noise = HeldNoise(config, self._seed)
         if actor.stagger:
-            envs = actor.envs_per_actor * max(1, actor.actors) * config.cluster.learners
-            self._stagger = Stagger(self.envs, self._slots, actor.rollout_length, config.run.steps // envs // 4)
+            ranks = config.cluster.learners
+            patience = config.run.steps // (actor.envs_per_actor * max(1, actor.actors) * ranks) // 4
+            patience = min(patience, _TIMED_PATIENCE) if config.run.max_seconds else patience
+            self._stagger = Stagger(self.envs, self._slots * ranks + rank, actor.rollout_length, patience)
 
     def call_envs(self, new: Sequence[EnvCall]) -> None:
         """Makes the calls. Before the first step it then resets again, so that they hold from the first episode."""
@@ -209,7 +213,7 @@ class Collector:
                 acting = make_acting(slots, seed)
                 self._writers.append(self.writer_class(envs, acting, replace(spec, width=size), slots, seed))
                 if not identity.evaluates:
-                    self._writers[-1].explore(config)
+                    self._writers[-1].explore(config, identity.rank)
             self._opened = opened.pop_all()
         self.spaces = self._writers[0].envs.spaces
         self.specs = {POLICY: spec}

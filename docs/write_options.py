@@ -18,7 +18,8 @@ defaults. Switches have a `--no-` form, and `none` clears an option that may be 
 Counts take `1000000`, `1_000_000`, `1e6` or `1M`. Options in seconds take `90`, `90s`, `5m`, `2h` or `1d`. There `1k`
 is a thousand seconds, and `1M`, with a capital, is a million and gets a warning.
 
-A file has top-level keys only. It may be UTF-8 or UTF-16, with any line ends, dashes for underscores, any letter case
+A file's keys are top-level, except those in a table `[tuned]`, which are left out if you name another `--algo` than the
+file does. It may be UTF-8 or UTF-16, with any line ends, dashes for underscores, any letter case
 and quoted numbers. What could be read in two ways, such as `"0,5"`, is refused with its line.
 
 The defaults below are IMPALA's for a large budget on flat observations. [Many follow the algorithm, the task and the

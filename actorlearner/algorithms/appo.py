@@ -3,7 +3,7 @@
 from typing import Any
 
 from actorlearner.algorithms.actor_critic import ENTROPY_TARGET
-from actorlearner.algorithms.ppo import PPO, for_reuse
+from actorlearner.algorithms.ppo import PPO, SELF_PLAY_RATE, for_reuse
 from actorlearner.algorithms.task import Task, shared_defaults
 
 
@@ -19,4 +19,4 @@ class APPO(PPO):
         if task.largeness < 1:
             flat |= {"separate_critic": True, "advantage_floor": round(0.2 * task.largeness, 2)}
         screens = {"rollout_length": 32, "epochs": 1, "minibatch_size": 256}
-        return shared_defaults(task, flat, screens=screens) | for_reuse(task, 32, 32)
+        return shared_defaults(task, flat | for_reuse(task, 32, 32), self_play={"lr": SELF_PLAY_RATE}, screens=screens)

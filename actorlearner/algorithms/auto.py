@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from actorlearner.algorithms.task import LARGE_BUDGET, Task
 
 AUTO = "auto"
-_FEW_STEPS = 30_000
+_FEW_STEPS = range(2_000, 30_001)  # with fewer, replay would hardly have begun
 _MANY_SCREENS = 1_000_000
 _MOST_ACTORS_IN_STEP = 4
 # These options mean something only to actors that run ahead, or that come and go.
@@ -23,8 +23,8 @@ def preferences(task: Task, given: Mapping[str, Any]) -> list[Choice]:
     if reason := _reason_to_run_ahead(task, given):
         return [Choice(name, reason) for name in (("impala", "appo") if task.screens else ("appo",))]
     reuses = Choice("ppo", f"a budget of {task.steps:,} steps is worth learning from several times")
-    unsuited = task.images or task.screens or task.game or task.tensor or given.get("warm_start")
-    if task.steps <= _FEW_STEPS and task.continuous and not unsuited:
+    unsuited = task.images or task.screens or task.game or task.tensor or given.get("warm_start") or given.get("policy")
+    if task.steps in _FEW_STEPS and task.continuous and not unsuited:
         return [Choice("sac", f"continuous actions are learned in {task.steps:,} steps only from replay"), reuses]
     return [reuses]
 

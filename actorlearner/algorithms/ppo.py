@@ -18,6 +18,7 @@ from actorlearner.rollout import Axes, Rollout
 from actorlearner.spaces.observations import MASK
 
 _KL_MARGIN = 1.5
+SELF_PLAY_RATE = 3e-4  # or else a mix of moves follows the luck of the last few batches
 
 
 def clipped_surrogate(log_ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
@@ -74,14 +75,14 @@ class PPO(ActorCritic):
         flat |= {"max_grad_norm": 0.5, "separate_critic": True, "entropy_target": ENTROPY_TARGET}
         screens = {"rollout_length": 64, "lr": 2.5e-4, "clip": 0.1}
         continuous = {"epochs": 10, "lr": task.rate(1e-3, 5e-4)}
-        self_play = {"lr": 3e-4, "epochs": 3}  # or else a mix of moves follows the luck of the last few batches
+        self_play = {"lr": SELF_PLAY_RATE, "epochs": 3}
         tables: dict[str, Any] = {
             "grids": {"epochs": 4},
             "self_play": self_play,
             "screens": screens,
             "continuous": continuous,
         }
-        return shared_defaults(task, flat, **tables) | for_reuse(task, 16, 64)
+        return shared_defaults(task, flat | for_reuse(task, 16, 64), **tables)
 
     @classmethod
     def check_options(cls, options: Any, task: Task) -> Iterator[str]:

@@ -102,7 +102,7 @@ def defaults(kind: type[Algorithm], task: Task, given: Mapping[str, Any] = Mappi
         options |= NO_EXPLORATION
     if given.keys() & {"entropy_coef", "entropy_floor", "distribution"} or not options["entropy_coef"]:
         options["entropy_target"] = None
-    if given.get("inference") == "central":
+    if given.get("inference", options["inference"]) == "central":
         options["held_noise_steps"] = 0
     options |= kind.feed.default_options(options | dict(given))
     return options | optimiser.default_options(options | dict(given))

@@ -29,7 +29,7 @@ class Task:
     game: bool = False  # the env has several agents
     self_play: bool = False
     tensor: bool = False  # the env steps thousands of copies at once, in torch
-    choices: tuple[int, ...] = ()  # the size of each discrete part of an action
+    choices: tuple[int, ...] = ()  # the size of each discrete part of an action, if a built-in network chooses it
     rollouts: int = 1  # in a batch, over all ranks
     envs: int | None = None  # in a rollout, if the user has said
 

@@ -34,8 +34,6 @@ def problems(config: Config) -> Iterator[str]:
         yield "--actors 0 steps envs inline and takes no other actors: drop --bind, or use --actors 1."
     if actor.actors == 0 and actor.inference == "central":
         yield "--inference central serves actor processes, and --actors 0 has none: drop one of the two."
-    if actor.held_noise_steps and actor.inference == "central":
-        yield "--held-noise-steps needs actors that draw their own noise: give 0, or drop --inference central."
     if actor.double_buffer and actor.envs_per_actor % 2:
         yield f"--double-buffer needs an even --envs-per-actor, not {actor.envs_per_actor}."
     if config.env.env_backend == "tensor":
@@ -104,7 +102,7 @@ def notices(config: Config, usual: Mapping[str, Any], atari: bool) -> Iterator[s
         "--report-steps none": (not options["report_steps"], ["report_seconds"]),
         "--hindsight": (options["hindsight"], ["hindsight_share", "hindsight_info", "compute_reward"]),
         "--inference central": (options["inference"] == "central", ["inference_batch", "inference_wait_seconds"]),
-        "--inference actor": (options["inference"] == "actor", ["actor_device"]),
+        "--inference actor": (options["inference"] == "actor", ["actor_device", "held_noise_steps"]),
         "--self-play": (options["self_play"], ["league_size", "league_share"]),
         "--fast": (options["fast"], ["compile", "cuda_graphs"]),
     }

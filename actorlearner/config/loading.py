@@ -12,6 +12,7 @@ from actorlearner.errors import UsageError, suggestion
 
 PREFIX = "ACTORLEARNER_"
 PRESETS = Path(__file__).parent / "presets"
+_TUNED = "tuned"  # a file's table of the options that hold only for the algorithm that it names
 # The keyword options with secrets that this process has trained with, by their `_purpose`. None if there were several.
 _trained_with: dict[str, Any] = {}
 
@@ -38,7 +39,9 @@ def gather(
     """Merges overrides over the environment over the source. Problems are raised, unless a list is given for them."""
     found: list[str] = [] if problems is None else problems
     raw, place = toml.read(_find(source)) if source is not None else ({}, str)
+    tuned = raw.pop(_TUNED) if isinstance(raw.get(_TUNED), dict) else {}
     options = parse_all(raw, found, str, place)
+    own_algo, tuned = options.get("algo"), parse_all(tuned, found, str, place)
     variables = {name.removeprefix(PREFIX): text for name, text in os.environ.items() if name.startswith(PREFIX)}
     for layer, spell in ((variables, lambda name: PREFIX + name.upper()), (overrides, flag if as_flags else str)):
         later = parse_all(layer, found, spell)
@@ -46,7 +49,7 @@ def gather(
         # Order matters, since a switch that is still unparsed may stand in both of its forms.
         options = {name: value for name, value in options.items() if name not in later} | later
     refuse(found if problems is None else [])
-    return options
+    return tuned | options if options.get("algo") == own_algo else options
 
 
 def _with_secrets_of_both(earlier: Any, later: Any) -> Any:

@@ -69,8 +69,10 @@ class ReplayFeed(QueueFeed):
     @staticmethod
     def default_options(options: Mapping[str, Any]) -> dict[str, Any]:
         # Longer targets would value the real goals by old, failing play, and only the new goals by the best action.
-        goals = {"normalise_rewards": False, "n_step": 1, "gamma": None} if options["hindsight"] else {}
-        return {"novelty": 0.0, **goals}
+        goals = {"normalise_rewards": False, "n_step": 1} if options["hindsight"] else {}
+        # Short targets take too long to settle under a long horizon. Hindsight's horizons are short.
+        discount = {"gamma": None if options["hindsight"] else 0.99} if options["gamma"] in (None, 0.99) else {}
+        return {"novelty": 0.0, **goals, **discount}
 
     @staticmethod
     def problems(config: Config) -> Iterator[str]:

@@ -114,7 +114,7 @@ def _task(given: Mapping[str, Any], policy_spaces: Mapping[str, Spaces]) -> Task
         game=is_game(policy_spaces),
         self_play=bool(given.get("self_play")) and is_game(policy_spaces),
         tensor=given.get("env_backend") == "tensor",
-        choices=max((tuple(each.sizes) for each in actions), key=math.prod),
+        choices=() if seeing.policy else max((tuple(each.sizes) for each in actions), key=math.prod),
         envs=given.get("envs_per_actor"),
     )
 
@@ -194,7 +194,9 @@ def _layout(
     fixed = options["lag"] != "free"
     # More actors than these would change how the defaults learn: by the batch with a fixed lag, or else by the lag.
     most = 4 if fixed else task.size(2, 8)
-    actors = given.get("actors", min(most, cpus if costly and cpus <= 2 else max(1, cpus - 1)))
+    most = min(most, cpus if costly and cpus <= 2 else max(1, cpus - 1))
+    rollouts = given.get("batch_rollouts", 0) if fixed else 0  # of which each actor must give equally many
+    actors = given.get("actors", max(count for count in range(1, most + 1) if rollouts % count == 0))
     waiting = options["lag"] == 0 or options["updates_per_step"] >= 1  # actors, for most of the time of an update
     idle = cpus if waiting else cpus - actors * options["actor_threads"]
     # While the server chooses for one half of an actor's envs, the other half can step.

@@ -9,11 +9,13 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from actorlearner.algorithms import registry
+from actorlearner import hardware
+from actorlearner.algorithms import Algorithm, registry
 from actorlearner.algorithms.horizon import Horizon
 from actorlearner.algorithms.task import LARGE_BUDGET, Task
 from actorlearner.cli import main
 from actorlearner.config import loading
+from actorlearner.feeds.replay import ReplayFeed
 from actorlearner.launch.resolve import resolve
 from actorlearner.policy.cores import Core
 from tests import toys
@@ -41,6 +43,7 @@ def batch_size(options):
         (toys.Steered, {"steps": 20_000, "clip": 0.1}, "ppo"),
         (partial(toys.Sampled, None, toys.box(2)), {"steps": 20_000}, "ppo"),
         (toys.Steered, {"steps": 200_000}, "ppo"),
+        (toys.Steered, {"steps": 1_000}, "ppo"),
         (toys.Toy, {"steps": 100_000_000}, "appo"),
         (toys.Toy, {"steps": 100_000, "actors": 16}, "appo"),
         (toys.Toy, {"steps": 100_000, "rho_max": 2.0}, "appo"),
@@ -80,6 +83,31 @@ def test_more_actors_or_envs_share_a_small_budgets_batch():
 def test_a_batch_of_thousands_of_envs_is_not_cut_into_hundreds_of_minibatches(algo):
     options = resolved(algo=algo, steps=1_000_000, actors=1, envs_per_actor=4096)
     assert batch_size(options) / options["minibatch_size"] <= 32
+
+
+@pytest.mark.parametrize(("rollouts", "actors"), [(1, 1), (2, 2), (6, 3), (8, 4)])
+def test_the_actors_share_the_rollouts_that_are_asked_for(monkeypatch, rollouts, actors):
+    monkeypatch.setattr(hardware, "cpus", lambda: 16)
+    assert resolved(steps=500_000, batch_rollouts=rollouts)["actors"] == actors
+
+
+@pytest.mark.parametrize(("preset", "algo"), [("acrobot", "impala"), ("cartpole", "ppo"), ("pendulum", "sac")])
+def test_what_was_tuned_for_a_presets_algorithm_is_not_given_to_another(preset, algo):
+    own, other = loading.gather(preset, {}), loading.gather(preset, {"algo": algo})
+    assert own["activation"] == "tanh" and "activation" not in other
+    assert loading.gather(preset, {"algo": own["algo"], "activation": "elu"})["activation"] == "elu"
+    assert resolve(other | {"device": "cpu"}, "train")[0].algorithm.algo == algo
+
+
+def test_an_algorithm_with_replay_has_a_fixed_discount_and_keeps_its_own():
+    class Replaying(Algorithm):
+        feed = ReplayFeed
+
+    class Short(Replaying):
+        defaults = {"gamma": 0.9}
+
+    assert registry.defaults(Replaying, Task())["gamma"] == 0.99
+    assert registry.defaults(Short, Task(), {"hindsight": True})["gamma"] == 0.9
 
 
 @pytest.mark.parametrize("algo", ["auto", "impala", "dqn"])

@@ -1,7 +1,9 @@
 """What keeps a run exploring: staggered envs, held noise, a bonus for rare observations, and steered entropy."""
 
+import time
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -10,11 +12,14 @@ import torch
 from gymnasium import spaces
 
 import actorlearner
+from actorlearner import held_noise
 from actorlearner.algorithms.entropy import EntropySteering, largest_entropy
+from actorlearner.collector import ActorIdentity
 from actorlearner.feeds.novelty import Novelty
+from actorlearner.held_noise import HeldNoise
 from actorlearner.launch.policies import first_policy
 from tests import toys
-from tests.commands import summary
+from tests.commands import metrics
 from tests.parts import plan_for, rollouts_of
 
 
@@ -67,6 +72,21 @@ def test_early_noise_is_held_and_keeps_its_distribution(algo, fast):
     assert abs(correlation(held.T)) < 0.15  # each env has its own
 
 
+def test_held_noise_ends_with_its_share_of_a_time_limit(monkeypatch):
+    noise = HeldNoise(plan_for(env=toys.Steered, steps=10**9, max_seconds=1000).config, 0)
+    noise.begin(0)
+    assert noise.next_seed() is not None
+    monkeypatch.setattr(held_noise, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 300))
+    noise.begin(0)
+    assert noise.next_seed() is None
+
+
+def test_the_envs_of_different_ranks_are_cut_at_different_steps():
+    plan = plan_for(env=partial(toys.Counting, 100), envs_per_actor=1, learners=4, algo="a2c")
+    ends = {clocks(rollouts_of(plan, count=26, identity=ActorIdentity(rank=rank)))[-1, 0] for rank in range(4)}
+    assert len(ends) == 4
+
+
 class Lock(gym.Env):
     """Pays only for twelve right choices in a row, and a wrong one ends the episode."""
 
@@ -85,7 +105,7 @@ class Lock(gym.Env):
 def test_the_defaults_find_a_reward_that_chance_would_not_and_report_only_the_envs_pay(train):
     run = train(env=Lock, steps=20_000, threads=1, test_episodes=0).run_dir
     assert actorlearner.evaluate(run, episodes=2).mean_return == 1
-    assert 0 < summary(run)["mean_return"] <= 1
+    assert 0 < metrics(run)[-1]["episode/return"] <= 1
 
 
 def test_the_bonus_favours_rare_observations_adds_up_to_nothing_and_ends_for_good():
