@@ -79,7 +79,7 @@ class SAC(Algorithm):
     def default_options(cls, task: Task) -> dict[str, Any]:
         acting = {"steps": 100_000, "actors": 1, "envs_per_actor": 1, "rollout_length": 16, "episode_window": 10}
         replay: dict[str, Any] = {"replay_size": 1_000_000, "n_step": 1}
-        replay |= {"replay_start": min(max(task.steps // 20, 1_000), 5_000)}
+        replay |= {"replay_start": min(max(task.steps // 6, 1_000), 5_000)}
         replay |= {"updates_per_step": task.rate(4, 1 / 4), "minibatch_size": 128, "tau": 0.02, "gamma": 0.99}
         replay |= {"policy_delay": task.count(4, 2), "target_entropy": -0.5}
         network = {"hidden": _HIDDEN, "activation": "relu", "lr": 1.5e-3, "optimiser_eps": 1e-8, "max_grad_norm": None}

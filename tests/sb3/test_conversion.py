@@ -86,7 +86,7 @@ def test_a_converted_model_acts_and_values_alike(train, algo, observations, acti
     with torch.enable_grad():
         env = partial(Noise, observations, actions)
         more = {"env": env, "env_backend": "sync", "envs_per_actor": 2, "rollout_length": 4, "steps": 16}
-        replay = {"replay_start": 8, "updates_per_step": 0.25} if algo in ("dqn", "sac") else {}
+        replay = {"replay_start": 8, "updates_per_step": 0.5} if algo in ("dqn", "sac") else {}
         after = actorlearner.load_policy(train(**more | replay, warm_start=policy, lr=1e-5))
     assert after.record.options["algo"] == algo
     assert 0 < (after.network.output.weight - policy.network.output.weight).abs().max() < 1e-2
@@ -136,7 +136,7 @@ def test_a_critic_of_another_depth_starts_afresh(train, algo, layers):
     with pytest.raises(UsageError, match="has not learned the values"):
         policy.value(obs)
     more = {"env": partial(Noise, VECTOR, BOX), "envs_per_actor": 2, "rollout_length": 4, "steps": 16}
-    more |= {"replay_start": 8, "updates_per_step": 0.25} if algo == "sac" else {}
+    more |= {"replay_start": 8, "updates_per_step": 0.5} if algo == "sac" else {}
     after = actorlearner.load_policy(train(**more, warm_start=policy, lr=1e-5, test_episodes=0))
     assert 0 < (after.network.output.weight - policy.network.output.weight).abs().max() < 1e-2
 
