@@ -97,7 +97,7 @@ def test_a_run_keeps_what_auto_chose_whatever_the_new_budget(train):
     run = train(env=toys.Steered, steps=32, test_episodes=0, threads=1).run_dir
     before = checkpoint(run)["options"]
     after = resume(run, "--algo auto --steps 20M --max-seconds 0.001")
-    assert before["algo"] == "sac"
+    assert before["algo"] == "ppo"  # where a new run of that budget would take APPO
     assert {name for name in before if before[name] != after[name]} == {"steps", "max_seconds"}
 
 
