@@ -17,7 +17,7 @@ from actorlearner.errors import RunFailed, UsageError
 from actorlearner.runs import files, migrations
 
 log = logging.getLogger(__name__)
-FORMAT = 2
+FORMAT = 3
 _MARK = b"sha256:"
 _TRAILER = 2 + len(_MARK) + 64  # the comment's length, and the comment
 _PARTS = {"options", "policies", "run"}

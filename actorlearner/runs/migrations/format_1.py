@@ -1,4 +1,4 @@
-"""Brings the contents of an older checkpoint to the present format, in memory."""
+"""Brings a checkpoint of format 1 to format 2."""
 
 from typing import Any
 
@@ -45,6 +45,3 @@ def _link_rows(buffer: dict[str, Any], options: dict[str, Any]) -> None:
     buffer |= {f"{name.removesuffix('.pool')}.frames": len(x) for name, x in buffer.items() if name.endswith(".pool")}
     buffer |= {"capacity": options["replay_size"] * (length + 1) // length, "written": int(serials.max()) + 1}
     buffer["waiting"] = torch.zeros(0, 2, dtype=torch.int64)
-
-
-STEPS = {1: from_format_1}

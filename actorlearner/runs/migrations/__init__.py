@@ -1,0 +1,21 @@
+"""Brings the contents of an older checkpoint to the present format, in memory.
+
+A step changes the checkpoint in place. It spells out the names and rules of its time, so that the code may move on.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from actorlearner.runs.migrations.format_1 import from_format_1
+
+# Format 2 gained entries while it was current, so each of these keeps what a checkpoint already has.
+_FROM_FORMAT_2: list[Callable[[dict[str, Any]], None]] = []
+
+
+def from_format_2(state: dict[str, Any]) -> None:
+    """Brings each part of the checkpoint to format 3, in the order of the list."""
+    for migrate in _FROM_FORMAT_2:
+        migrate(state)
+
+
+STEPS = {1: from_format_1, 2: from_format_2}
