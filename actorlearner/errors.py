@@ -5,9 +5,8 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 from urllib.parse import quote
 
-_concealed: dict[
-    str, str
-] = {}  # the secrets that this process has handed to the user's code, and what to show for each
+# The secrets that this process has handed to the user's code, and what to show for each.
+_concealed: dict[str, str] = {}
 
 
 def conceal(secret: str, shown: str) -> None:
@@ -31,6 +30,10 @@ class _Scrubbed(Exception):
 
 class UsageError(_Scrubbed, ValueError):
     """The input is bad. The command line prints this without a traceback and exits 2."""
+
+
+class MissingExtra(UsageError, ModuleNotFoundError):
+    """An optional dependency is not installed."""
 
 
 class RunFailed(_Scrubbed, RuntimeError):

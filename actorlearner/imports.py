@@ -4,21 +4,44 @@ import hashlib
 import importlib
 import importlib.util
 import inspect
+import os
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeGuard
 
 import cloudpickle
 
-from actorlearner.errors import UsageError, suggestion
+from actorlearner.errors import MissingExtra, UsageError, suggestion
 
 # Stands in saved configs for an object that cannot be imported, such as a class in a notebook.
 UNIMPORTABLE = "<object> "
 _files: dict[str, Path] = {}  # by module name, those that were imported by their path
+
+
+def is_plain_name(reference: object) -> TypeGuard[str]:
+    """Says whether a reference is a built-in's name or the path of a run, as `adam` and `runs/a` are.
+
+    Anything else refers to the user's code, and is for `load`: an import path, an object, or an object's placeholder.
+    """
+    if not isinstance(reference, str) or reference.startswith(UNIMPORTABLE):
+        return False
+    _, colon, name = reference.rpartition(":")
+    return not colon or not all(map(str.isidentifier, name.split("."))) or os.path.exists(reference)
+
+
+def short_name(reference: object) -> str:
+    """Returns the name of what a reference refers to, without its module or file."""
+    return name_of(reference).removeprefix(UNIMPORTABLE).rpartition(":")[2]
+
+
+def require_extra(extra: str, needed_by: str, *modules: str) -> None:
+    """Refuses to go on unless these top-level modules, which an extra of ours installs, can be imported."""
+    if not all(map(importlib.util.find_spec, modules)):
+        raise MissingExtra(f"{needed_by} needs the `{extra}` extra: in the checkout, pip install '.[{extra}]'.")
 
 
 def load(reference: Any, option: str) -> Any:
@@ -86,7 +109,7 @@ def _module_name(path: Path) -> str:
     return f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
 
 
-def name_of(thing: Any) -> str:
+def name_of(thing: object) -> str:
     """Returns the import path of a class or function, or a marked placeholder where it has none."""
     if isinstance(thing, str):
         return thing

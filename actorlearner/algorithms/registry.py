@@ -30,7 +30,7 @@ def find(reference: Any) -> type[Algorithm]:
     """Returns an algorithm's class. `auto` is PPO until `choose` has seen the task: all take the same options."""
     if isinstance(reference, str) and reference.lower() == AUTO:
         return BUILT_IN["ppo"]
-    if isinstance(reference, str) and ":" not in reference and not reference.startswith(imports.UNIMPORTABLE):
+    if imports.is_plain_name(reference):
         if reference.lower() not in BUILT_IN:
             hint = suggestion(reference.lower(), names := [AUTO, *BUILT_IN])
             raise UsageError(f"unknown algorithm {reference!r}.{hint} Use {', '.join(names)} or an import path.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from actorlearner import hardware
+from actorlearner import hardware, imports
 from actorlearner.algorithms import ReplayFeed, registry
 from actorlearner.config.schema import Config
 from actorlearner.spaces import Spaces
@@ -14,7 +14,7 @@ _OUTPUT_COPIES = 5  # the logits in two layouts, their log-probabilities, and th
 def problems(config: Config, policy_spaces: Mapping[str, Spaces], on_cpu: bool) -> Iterator[str]:
     """Estimates what the output layer and one batch of its outputs take. A GPU holds the batch itself."""
     actor, policy, memory = config.actor, config.policy, hardware.memory()
-    if isinstance(policy.distribution, str) and ":" not in policy.distribution:  # or else it sets its own outputs
+    if imports.is_plain_name(policy.distribution):  # or else it sets its own outputs
         width = policy.core_size if policy.core != "none" else (1, *policy.hidden)[-1]
         replays = issubclass(registry.find(config.algorithm.algo).feed, ReplayFeed)
         for spaces in policy_spaces.values():

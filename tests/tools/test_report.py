@@ -16,7 +16,6 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 from PIL import Image
 
-import actorlearner
 from actorlearner import cli
 from actorlearner.tools.report import charts, groups, records, tables
 from tests.commands import ROOT
@@ -260,9 +259,7 @@ def test_bad_input_is_named_and_changes_nothing(tmp_path, capsys, run, out, mess
 
 
 def test_a_missing_extra_is_named(tmp_path, capsys, monkeypatch):
-    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    monkeypatch.delitem(sys.modules, "actorlearner.tools.report.page", raising=False)
-    monkeypatch.delattr(actorlearner.tools.report, "page", raising=False)
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert report(tmp_path / "out.html", OLD) == 2
     assert "pip install '.[report]'" in capsys.readouterr().err
 

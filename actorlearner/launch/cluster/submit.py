@@ -5,7 +5,6 @@ import re
 import shutil
 from collections.abc import Mapping
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +35,8 @@ def send(request: Request, known: Mapping[str, Any]) -> Outcome:
     ).is_vectorised()
     if not request.resume:
         _check_paths(config)
-    if config.cluster.launcher == "ray" and not find_spec("ray"):
-        raise UsageError("--launcher ray needs the `ray` extra: in the checkout, pip install '.[ray]'.")
+    if config.cluster.launcher == "ray":
+        imports.require_extra("ray", "--launcher ray", "ray")
     if config.cluster.launcher == "slurm" and not config.cluster.print_script and not shutil.which("sbatch"):
         raise UsageError("--launcher slurm needs sbatch, which is not on the PATH. --print-script shows the job.")
     if request.resume:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from actorlearner import imports
 from actorlearner.errors import UsageError, explain_os_error
 from actorlearner.runs import files
 from actorlearner.tools.report import groups, records
@@ -12,10 +13,9 @@ def write(runs: Sequence[Path], out: Path) -> str:
     """Draws the runs as the page or picture that the suffix of `out` names, and returns a line that says so."""
     if out.suffix.lower() not in (".html", ".png"):
         raise UsageError(f"cannot tell what to write to {out}. End --out in .html or .png.")
-    try:
-        from actorlearner.tools.report import page, picture
-    except ModuleNotFoundError as error:
-        raise UsageError(f"{error}. Install the `report` extra: in the checkout, pip install '.[report]'.") from None
+    imports.require_extra("report", "a report", "jinja2", "matplotlib")
+    from actorlearner.tools.report import page, picture
+
     folders = records.find(runs)
     with explain_os_error(f"write {out}", "Choose another --out."):
         out.parent.mkdir(parents=True, exist_ok=True)
