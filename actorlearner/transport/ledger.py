@@ -3,7 +3,6 @@
 import threading
 import time
 from collections import Counter
-from typing import Any
 
 
 class Ledger:
@@ -48,7 +47,7 @@ class Ledger:
             self._spent = Counter()
             return {"held": 0.0, **spent}
 
-    def metrics(self) -> dict[str, Any]:
+    def metrics(self) -> dict[str, float]:
         """Returns the totals, and the rates since the last call."""
         with self.lock:
             totals = (time.monotonic(), self.bytes, self.learner_waited, self.queue_full)

@@ -4,13 +4,23 @@ import logging
 import time
 from collections import deque
 from collections.abc import Mapping
-from typing import Any
 
 import zmq
 
+from actorlearner.envs.calls import EnvCall
 from actorlearner.errors import RunFailed
 from actorlearner.transport import sockets, wire
 from actorlearner.transport.keys import Key
+from actorlearner.transport.messages import (
+    ActorHeader,
+    Answer,
+    FromActor,
+    FromLearner,
+    Grant,
+    Opponents,
+    Request,
+    Welcome,
+)
 
 log = logging.getLogger(__name__)
 # The learner pings every second, even in the middle of an update.
@@ -30,15 +40,15 @@ class Link:
 
     def __init__(self, address: str, key: Key | None, patient: bool = False) -> None:
         """Connects. A `patient` link does not take silence for the learner's end, which a supervisor watches for."""
-        self.env_calls: list[Any] = []  # all that go with the weights that have been taken so far
-        self.opponents: dict[str, dict[str, Any]] = {}  # likewise
+        self.env_calls: list[EnvCall] = []  # all that go with the weights that have been taken so far
+        self.opponents: Opponents = {}  # likewise
         self._has_opponents: list[str] = []  # those of the newest weights that have arrived
         self._address = address
         self._key = key
         self._patient = patient
         self._socket = sockets.connect(address, key)
-        self._grants: deque[dict[str, Any]] = deque()
-        self._answers: dict[int, dict[str, Any]] = {}
+        self._grants: deque[Grant] = deque()
+        self._answers: dict[int, Answer] = {}
         self._requests = 0
         self._run: str | None = None
         self._credits = 0
@@ -48,17 +58,16 @@ class Link:
         self._last_heard = time.monotonic()
         self._last_sent = self._last_heard
 
-    def join(self, give_up: float, actor_id: int | None = None) -> dict[str, Any]:
+    def join(self, give_up: float, actor_id: int | None = None) -> Welcome:
         """Says hello until the learner answers, for up to `give_up` seconds, and returns its welcome."""
         start = time.monotonic()
         told = None
         keyed = "the same keys" if self._key else "no --key"
         reason = f"no learner has answered at {self._address}. Is one bound there, with {keyed}?"
-        self._send("hello", id=actor_id)
+        self._send({"kind": "hello", "id": actor_id})
         while (waited := time.monotonic() - start) < give_up:
             message = self._receive(min(1.0, give_up - waited))
             if message and message["kind"] == "welcome":
-                self._run = message["run"]
                 self._beat_seconds = min(1.0, message["options"]["actor_timeout"] / 8)
                 return message
             if message and message["kind"] == "wait":
@@ -67,13 +76,13 @@ class Link:
             if waited > 0.9 and told != reason:
                 log.info(f"waiting for up to {give_up:g} s: {(told := reason)}")
             if not message or message["kind"] == "wait":  # a hello is lost with a learner that dies before it answers
-                self._send("hello", id=actor_id)
+                self._send({"kind": "hello", "id": actor_id})
         raise RunFailed(f"gave up after {give_up:g} s: {reason}")
 
-    def ready(self, spaces: Mapping[str, Any], fingerprint: str) -> None:
-        self._send("ready", spaces=spaces, fingerprint=fingerprint)
+    def ready(self, spaces: Mapping[str, object], fingerprint: str) -> None:
+        self._send({"kind": "ready", "spaces": spaces, "fingerprint": fingerprint})
 
-    def wait_for_credit(self, in_order: bool) -> dict[str, Any] | None:
+    def wait_for_credit(self, in_order: bool) -> Grant | None:
         """Spends a credit, and returns the grant whose weights are to be used with it, if they are new.
 
         Grants are taken `in_order` with a fixed lag. Otherwise the newest weights win.
@@ -88,40 +97,43 @@ class Link:
                 if new := grant.get("calls"):
                     self.env_calls += new[len(self.env_calls) - grant["first_call"] :]
                 if told := grant.get("opponents"):
-                    self.opponents = {name: self.opponents.get(name, {}) | told[name] for name in told}
+                    self.opponents = {name: {**self.opponents.get(name, {}), **told[name]} for name in told}
             if self._credits:
                 self._credits -= 1
                 return weights
-            self._take(self._receive(self._beat_seconds))
-            self.beat()
+            self._wait()
 
-    def send(self, rollouts: list[dict[str, Any]], compress: bool) -> None:
+    def send(self, rollouts: list[dict[str, object]], compress: bool) -> None:
         self._drain()  # first, so that the learner learns of the newest weights that have arrived
         self._sequence += 1
-        self._send("rollout", compress, sequence=self._sequence, rollouts=rollouts)
+        self._send({"kind": "rollout", "sequence": self._sequence, "rollouts": rollouts}, compress)
 
-    def request(self, request: Mapping[str, Any], compress: bool) -> int:
+    def request(self, request: Request, compress: bool) -> int:
         """Asks the learner's inference server for something, and returns the number of its answer."""
         self._requests += 1
-        self._send("request", compress, request={**request, "number": self._requests})
+        self._send({"kind": "request", "request": {**request, "number": self._requests}}, compress)
         return self._requests
 
-    def wait_for_answer(self, number: int) -> dict[str, Any]:
+    def wait_for_answer(self, number: int) -> Answer:
         while number not in self._answers:
-            self._take(self._receive(self._beat_seconds))
-            self.beat()
+            self._wait()
         return self._answers.pop(number)
 
     def beat(self) -> None:
         """Tells the learner of progress. It is cheap enough to call after every env step."""
         if time.monotonic() - self._last_sent >= self._beat_seconds:
             self._drain()
-            self._send("alive")
+            self._send({"kind": "alive"})
 
     def close(self) -> None:
         if self._run:
-            self._send("bye")
+            self._send({"kind": "bye"})
         self._socket.close(100 if self._run else 0)
+
+    def _wait(self) -> None:
+        if message := self._receive(self._beat_seconds):
+            self._take(message)
+        self.beat()
 
     def _drain(self) -> None:
         while message := self._receive(0):
@@ -129,13 +141,13 @@ class Link:
         if time.monotonic() - self._last_heard > SILENCE_SECONDS and not self._patient:
             raise Lost(f"the learner has been silent for {SILENCE_SECONDS:g} s")
 
-    def _take(self, message: dict[str, Any] | None) -> None:
-        match message and message["kind"]:
-            case "grant" if message:
+    def _take(self, message: FromLearner) -> None:
+        match message["kind"]:
+            case "grant":
                 self._grants.append(message)
                 self._version = message.get("version", self._version)
                 self._has_opponents = list(message.get("opponents", self._has_opponents))
-            case "answer" if message:
+            case "answer":
                 self._answers[message["number"]] = message
             case "again":
                 self._credits += 1
@@ -144,7 +156,7 @@ class Link:
             case "rejoin" | "welcome":
                 raise Lost("the learner has stopped or started anew")
 
-    def _receive(self, seconds: float) -> dict[str, Any] | None:
+    def _receive(self, seconds: float) -> FromLearner | None:
         if not self._socket.poll(int(1000 * seconds)):
             return None
         try:
@@ -157,17 +169,19 @@ class Link:
             raise RunFailed(f"the learner refused this actor: {message.get('reason')}")
         if protocol != wire.PROTOCOL:
             raise RunFailed(f"the learner speaks protocol {protocol} and this actor {wire.PROTOCOL}.")
+        if kind == "welcome":
+            self._run = self._run or message["run"]
         self._last_heard = time.monotonic()
         return message
 
-    def _send(self, kind: str, compress: bool = False, **fields: Any) -> None:
-        header = {"kind": kind, "protocol": wire.PROTOCOL, "run": self._run, "has": self._version}
-        header["has_calls"] = len(self.env_calls)
-        header |= {"has_opponents": self._has_opponents} if self._has_opponents else {}
+    def _send(self, message: FromActor, compress: bool = False) -> None:
+        header = ActorHeader(protocol=wire.PROTOCOL, run=self._run, has=self._version, has_calls=len(self.env_calls))
+        if self._has_opponents:
+            header["has_opponents"] = self._has_opponents
         try:
-            self._socket.send_multipart(wire.encode(header | fields, compress), zmq.NOBLOCK, copy=False)
+            self._socket.send_multipart(wire.encode({**header, **message}, compress), zmq.NOBLOCK, copy=False)
         except zmq.Again:
-            if kind in ("rollout", "request"):  # nobody is reading
+            if message["kind"] in ("rollout", "request"):  # nobody is reading
                 self._drain()  # it may have just finished
                 raise Lost("the learner takes no messages") from None
         self._last_sent = time.monotonic()

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
-from typing import Any, Protocol
+from typing import Protocol
 
 import zmq
 
@@ -15,6 +15,7 @@ from actorlearner.config.schema import ActorConfig
 from actorlearner.rollout import RolloutSpec
 from actorlearner.transport import rollouts, wire
 from actorlearner.transport.ledger import Ledger
+from actorlearner.transport.messages import Answer, FromLearner, Grant, LearnerHeader, RunDescription
 from actorlearner.transport.pacing import FixedLag, FreeLag, Member, Snapshot
 from actorlearner.transport.wire import BadMessage
 
@@ -29,10 +30,10 @@ class InferenceService(Protocol):
     """Chooses actions for the actors, on a thread of its own. It gets the weights in their place."""
 
     def publish(self, snapshot: Snapshot) -> None: ...
-    def put(self, member: Member, message: Any) -> None: ...
+    def put(self, member: Member, message: object) -> None: ...
     def forget(self, member: Member) -> None: ...
     def fileno(self) -> int: ...  # readable when there are answers
-    def answers(self) -> Iterable[tuple[Member, dict[str, Any]]]: ...
+    def answers(self) -> Iterable[tuple[Member, Answer]]: ...
     def metrics(self) -> dict[str, float]: ...
 
 
@@ -40,10 +41,10 @@ class InferenceService(Protocol):
 class Terms:
     """Holds what a learner tells its actors, and what it expects of them."""
 
-    welcome: Mapping[str, Any]
+    welcome: RunDescription
     specs: Mapping[str, RolloutSpec]  # by policy
     # Given an actor's spaces and the fingerprint of its weights, says why it cannot take part.
-    objection: Callable[[Any, Any], str | None]
+    objection: Callable[[object, object], str | None]
     local_actors: int = 0  # the ids below this are kept for them
     server: InferenceService | None = None
 
@@ -54,7 +55,7 @@ class Members:
         self._config = config
         self._terms = terms
         self._ledger = ledger
-        self._run = secrets.token_hex(8)
+        self._header = LearnerHeader(protocol=wire.PROTOCOL, run=secrets.token_hex(8))
         self.version = first.version
         self.by_route: dict[bytes, Member] = {}
         self.by_id: dict[int, Member] = {}
@@ -76,9 +77,9 @@ class Members:
 
     def send_answers(self, server: InferenceService) -> None:
         for member, answer in server.answers():
-            self._send(member.route, "answer", **answer)
+            self._send(member.route, {"kind": "answer", **answer})
 
-    def handle(self, route: bytes, frames: Sequence[Any]) -> None:
+    def handle(self, route: bytes, frames: Sequence[wire.Frame]) -> None:
         member = self.by_route.get(route)
         try:
             message = wire.decode(frames, self._most_bytes)
@@ -86,9 +87,9 @@ class Members:
                 raise BadMessage("is not one of ours")
             if kind == "hello":
                 self._hello(route, message)
-            elif member is None or str(message.get("run")) != self._run:
+            elif member is None or str(message.get("run")) != self._header["run"]:
                 if kind != "bye":
-                    self._send(route, "rejoin")
+                    self._send(route, {"kind": "rejoin"})
                 if kind == "rollout":
                     raise BadMessage("is a rollout for another run, or from an actor that has not joined")
             else:
@@ -102,7 +103,7 @@ class Members:
         for member in list(self.by_id.values()):
             member.heard += stalled
             patience = self._config.actor_timeout if member.ready else max(self._config.actor_timeout, START_SECONDS)
-            if not self._send(member.route, "ping"):
+            if not self._send(member.route, {"kind": "ping"}):
                 self._forget(member, "has gone")
             elif now - member.heard > patience and member.id >= self._terms.local_actors:  # the supervisor has the rest
                 self._forget(member, f"has made no progress for {patience:g} s")
@@ -110,7 +111,7 @@ class Members:
     def dismiss(self, finished: bool) -> None:
         """Tells the actors to stop if the run has `finished`, and otherwise to wait for it to resume."""
         for route in self.by_route:
-            self._send(route, "stop" if finished else "rejoin")
+            self._send(route, {"kind": "stop" if finished else "rejoin"})
         # Closing a connection that still brings data resets it, and the peer may lose what it has not read yet.
         remote = any(number >= self._terms.local_actors for number in self.by_id)
         deadline = time.monotonic() + _FAREWELL_SECONDS
@@ -124,7 +125,7 @@ class Members:
         self._terms.server.publish(snapshot)
         return replace(snapshot, weights=lambda: None)
 
-    def _hello(self, route: bytes, message: Mapping[str, Any]) -> None:
+    def _hello(self, route: bytes, message: Mapping[str, object]) -> None:
         if (theirs := message.get("protocol")) != wire.PROTOCOL or type(theirs) is not int:
             versions = f"it speaks protocol {theirs!r:.20} and the learner {wire.PROTOCOL}."
             self._refuse(route, f"{versions} Install the same version on both sides.")
@@ -135,15 +136,18 @@ class Members:
         if type(wanted) is not int or not 0 <= wanted < self._terms.local_actors:
             wanted = next(number for number in count(self._terms.local_actors) if number not in self.by_id)
         if wanted >= self.pacing.capacity:
-            self._send(route, "wait", reason=f"the learner has all the {self.pacing.capacity} actors that it takes")
+            reason = f"the learner has all the {self.pacing.capacity} actors that it takes"
+            self._send(route, {"kind": "wait", "reason": reason})
             return
         if wanted in self.by_id:
             self._forget(self.by_id[wanted], "was replaced")
         self.by_id[wanted] = Member(route, wanted, time.monotonic(), time.monotonic())
         self.by_route[route] = self.by_id[wanted]
-        self._send(route, "welcome", id=wanted, incarnation=self._arrivals[wanted], **self._terms.welcome)
+        self._send(
+            route, {"kind": "welcome", "id": wanted, "incarnation": self._arrivals[wanted], **self._terms.welcome}
+        )
 
-    def _from_member(self, member: Member, kind: str, message: Mapping[str, Any]) -> None:
+    def _from_member(self, member: Member, kind: str, message: Mapping[str, object]) -> None:
         member.heard = time.monotonic()
         if type(has := message.get("has")) is int:
             member.has = min(has, member.sent)
@@ -175,7 +179,7 @@ class Members:
         elif kind != "alive":
             raise BadMessage(f"is of the unexpected kind {kind!r:.40}")
 
-    def _rollout(self, member: Member, message: Mapping[str, Any]) -> None:
+    def _rollout(self, member: Member, message: Mapping[str, object]) -> None:
         sequence = message.get("sequence")
         if type(sequence) is not int or sequence <= member.sequence or member.credits < 1:
             self._ledger.reject("duplicate")
@@ -191,7 +195,7 @@ class Members:
                 self._refuse(member.route, f"{member.rejected} of its rollouts in a row were bad. The last {error}.")
                 self._forget(member, None)
                 return
-            self._send(member.route, "again")  # it keeps the credit, so that one bad rollout stalls nothing
+            self._send(member.route, {"kind": "again"})  # it keeps the credit, so that one bad rollout stalls nothing
             raise
         member.sequence = sequence
         member.credits -= 1
@@ -215,15 +219,15 @@ class Members:
             )
 
     def _grant(self, member: Member, credits: int, snapshot: Snapshot | None) -> None:
-        weights: dict[str, Any] = {}
+        grant = Grant(kind="grant", credits=credits)
         if snapshot is not None:
             start = time.monotonic()
             member.sent = snapshot.version
-            weights = {"version": snapshot.version, "weights": snapshot.weights()}
+            grant |= {"version": snapshot.version, "weights": snapshot.weights()}
             if calls := snapshot.env_calls[member.has_calls :]:
-                weights |= {"calls": calls, "first_call": member.has_calls}
+                grant |= {"calls": calls, "first_call": member.has_calls}
             if snapshot.opponents:
-                weights["opponents"] = {
+                grant["opponents"] = {
                     name: {"chance": told["chance"]} if name in member.has_opponents else told
                     for name, told in snapshot.opponents.items()
                 }
@@ -231,11 +235,11 @@ class Members:
         if not member.credits:
             self._ledger.spend(held=_elapsed(member))
         member.credits += credits
-        self._send(member.route, "grant", credits=credits, **weights)
+        self._send(member.route, grant)
 
     def _refuse(self, route: bytes, reason: str) -> None:
         self._notice(f"refused an actor: {reason}")
-        self._send(route, "refuse", reason=reason)
+        self._send(route, {"kind": "refuse", "reason": reason})
 
     def _forget(self, member: Member, what: str | None) -> None:
         del self.by_route[member.route], self.by_id[member.id]
@@ -251,9 +255,9 @@ class Members:
             last = " (no more of these will be printed)" if self._notices == _MOST_NOTICES else ""
             log.warning("".join(c if c.isprintable() else " " for c in text) + last)
 
-    def _send(self, route: bytes, kind: str, **fields: Any) -> bool:
+    def _send(self, route: bytes, message: FromLearner) -> bool:
         """Sends a message without blocking, and returns whether the peer is still there."""
-        frames = wire.encode({"kind": kind, "protocol": wire.PROTOCOL, "run": self._run, **fields})
+        frames = wire.encode({**self._header, **message})
         try:
             self._socket.send_multipart([route, *frames], zmq.NOBLOCK, copy=False)
         except zmq.ZMQError as error:

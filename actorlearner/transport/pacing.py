@@ -1,12 +1,13 @@
 """Decides who may act with which weights, and which rollouts make the next batch. Grants go to a callback."""
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from actorlearner.config.schema import ActorConfig
+from actorlearner.envs.calls import EnvCall
 from actorlearner.rollout import Rollouts
+from actorlearner.transport.messages import Opponents, Weights
 
 
 @dataclass(eq=False)
@@ -31,14 +32,13 @@ class Member:
 @dataclass(frozen=True)
 class Snapshot:
     version: int
-    weights: Callable[[], Any]
-    env_calls: tuple[Any, ...] = ()  # all of the run's so far
-    # By name, each one's "chance" of a match and its "policies", which an actor is sent only once.
-    opponents: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    weights: Callable[[], Weights | None]
+    env_calls: tuple[EnvCall, ...] = ()  # all of the run's so far
+    opponents: Opponents = field(default_factory=dict)
 
 
 # Gives a member credits, and weights unless they are None.
-Grant = Callable[[Member, int, Snapshot | None], None]
+SendGrant = Callable[[Member, int, Snapshot | None], None]
 
 
 class FreeLag:
@@ -47,7 +47,7 @@ class FreeLag:
     capacity = 16_384  # the most actors that may join
 
     def __init__(
-        self, config: ActorConfig, first: Snapshot, grant: Grant, drop: Callable[[Member, int, int], None]
+        self, config: ActorConfig, first: Snapshot, grant: SendGrant, drop: Callable[[Member, int, int], None]
     ) -> None:
         self._config = config
         self._newest = first
@@ -106,7 +106,7 @@ class FreeLag:
 class FixedLag:
     """Fills batch n with equally many rollouts from each actor, by id, all made with the weights of n - lag."""
 
-    def __init__(self, config: ActorConfig, first: Snapshot, grant: Grant) -> None:
+    def __init__(self, config: ActorConfig, first: Snapshot, grant: SendGrant) -> None:
         self.capacity = config.actors
         self._each = config.batch_rollouts // config.actors
         self._lag = int(config.lag)

@@ -7,14 +7,16 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import closing, nullcontext
-from typing import Any, Protocol
+from typing import Protocol
 
 import zmq
 
 from actorlearner.config.schema import ActorConfig
+from actorlearner.envs.calls import EnvCall
 from actorlearner.rollout import Rollouts
 from actorlearner.transport.ledger import Ledger
 from actorlearner.transport.members import Members, Terms
+from actorlearner.transport.messages import Opponents, Weights
 from actorlearner.transport.pacing import Snapshot
 from actorlearner.transport.sockets import Listener
 
@@ -64,12 +66,15 @@ class Queuer:
             self._wake_writer.send(b"!")
         return batch
 
-    def publish(self, version: int, weights: Callable[[], Any], *notes: Any) -> None:
-        """Queues weights to go out with the next `get`, since each waking of the thread costs turns at the GIL.
-
-        `notes` are the further fields of a `Snapshot`.
-        """
-        self._snapshots.append(Snapshot(version, weights, *notes))
+    def publish(
+        self,
+        version: int,
+        weights: Callable[[], Weights],
+        calls: tuple[EnvCall, ...] = (),
+        opponents: Opponents | None = None,
+    ) -> None:
+        """Queues weights to go out with the next `get`, since each waking of the thread costs turns at the GIL."""
+        self._snapshots.append(Snapshot(version, weights, calls, opponents or {}))
 
     @property
     def actors(self) -> int:
@@ -80,7 +85,7 @@ class Queuer:
         """Counts the rollouts that have not been taken yet. It is exact while `ledger.lock` is held."""
         return self.members.pacing.held + self._batches.qsize() * self._config.batch_rollouts
 
-    def metrics(self) -> dict[str, Any]:
+    def metrics(self) -> dict[str, float]:
         depth = {"queuer/depth": self._batches.qsize(), "queuer/rollouts_waiting": self.members.pacing.held}
         return self.ledger.metrics() | depth | (self._server.metrics() if self._server else {})
 

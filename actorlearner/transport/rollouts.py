@@ -1,9 +1,11 @@
 """Turns a rollout into a message, and checks one on its way back."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from actorlearner import frames
 from actorlearner.rollout import AXES, Rollout, Rollouts, RolloutSpec
@@ -13,20 +15,21 @@ from actorlearner.transport.wire import BadMessage
 MAX_INFO_KEYS = 4096
 
 
-def pack(rollouts: Rollouts, specs: Mapping[str, RolloutSpec], frames_once: bool = False) -> list[dict[str, Any]]:
+def pack(rollouts: Rollouts, specs: Mapping[str, RolloutSpec], frames_once: bool = False) -> list[dict[str, object]]:
     return [to_message(rollouts[name], spec, frames_once) for name, spec in specs.items()]
 
 
-def unpack(messages: Any, specs: Mapping[str, RolloutSpec], actor_id: int) -> Rollouts:
+def unpack(messages: object, specs: Mapping[str, RolloutSpec], actor_id: int) -> Rollouts:
     """Undoes `pack`, and raises BadMessage for anything that the learner could not use."""
-    require(type(messages) is list and len(messages) == len(specs), "does not hold a rollout for each policy")
+    if type(messages) is not list or len(messages) != len(specs):
+        raise BadMessage("does not hold a rollout for each policy")
     found = [from_message(message, spec, actor_id) for message, spec in zip(messages, specs.values(), strict=True)]
     require([each.policy for each in found] == list(specs), "names no policy of this run")
     require(len({each.version for each in found}) == 1, "holds rollouts of different versions")
     return Rollouts(zip(specs, found, strict=True))
 
 
-def to_message(rollout: Rollout, spec: RolloutSpec, frames_once: bool = False) -> dict[str, Any]:
+def to_message(rollout: Rollout, spec: RolloutSpec, frames_once: bool = False) -> dict[str, object]:
     obs = dict(rollout.obs)
     for leaf in spec.leaves:
         if frames_once and leaf.frames > 1:
@@ -36,7 +39,7 @@ def to_message(rollout: Rollout, spec: RolloutSpec, frames_once: bool = False) -
     return {**vars(rollout), "obs": obs, "slots": None, "mean_version": None}
 
 
-def from_message(message: Any, spec: RolloutSpec, actor_id: int) -> Rollout:
+def from_message(message: Mapping[str, Any], spec: RolloutSpec, actor_id: int) -> Rollout:
     try:
         slots = actor_id * spec.width + np.arange(spec.width)
         rollout = Rollout(**{**message, "slots": slots})
@@ -59,7 +62,7 @@ def _restacked(packed: Mapping[str, np.ndarray], leaf: Leaf, spec: RolloutSpec) 
     expect_array("the frame numbers", packed["moved"], (spec.length + 1, spec.width), bool)
     require(not packed["moved"][0].any(), "starts with a frame stack that it does not hold")
     new, numbers = frames.number(packed["moved"], leaf.frames)
-    expect_array("the frames", packed["frames"], (new.sum(), np.prod(leaf.shape) // leaf.frames), leaf.dtype)
+    expect_array("the frames", packed["frames"], (new.sum(), math.prod(leaf.shape) // leaf.frames), leaf.dtype)
     return frames.restack(packed["frames"], numbers, leaf.shape)
 
 
@@ -93,7 +96,8 @@ def _check_values(rollout: Rollout, spec: RolloutSpec) -> None:
 
 
 def _check_notes(rollout: Rollout, spec: RolloutSpec) -> None:
-    episodes, seconds = rollout.episodes, (rollout.env_seconds, rollout.inference_seconds)
+    episodes = rollout.episodes
+    seconds = (rollout.env_seconds, rollout.inference_seconds)
     require(type(rollout.version) is int and type(rollout.policy) is str, "names no version of a policy")
     require(rollout.mean_version is None, "is a batch, not a rollout")
     require(all(type(each) is float and 0 <= each < 1e9 for each in seconds), "has times that are no times")
@@ -120,12 +124,12 @@ def _check_notes(rollout: Rollout, spec: RolloutSpec) -> None:
             require(named and values.shape == (count,) and values.dtype.kind in "if", "has episodes of the wrong shape")
 
 
-def expect_array(name: str, array: Any, shape: tuple[Any, ...], dtype: Any) -> None:
+def expect_array(name: str, array: object, shape: tuple[int, ...], dtype: DTypeLike) -> None:
     if not isinstance(array, np.ndarray) or array.shape != shape or array.dtype != dtype:
         found = f"{array.dtype} {array.shape}" if isinstance(array, np.ndarray) else type(array).__name__
         raise BadMessage(f"has {name} as {found}, not {np.dtype(dtype)} {tuple(map(int, shape))}")
 
 
-def require(condition: Any, problem: str) -> None:
+def require(condition: object, problem: str) -> None:
     if not condition:
         raise BadMessage(problem)

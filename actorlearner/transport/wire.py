@@ -14,6 +14,8 @@ MAX_FRAMES = 4096
 MAX_ITEMS = 2**20  # of a list or a map
 MAX_AXES = 16
 
+Frame = bytes | bytearray | memoryview
+
 _ARRAY = 1
 # Smaller arrays travel inside the header, since each frame costs the queuer a turn at the GIL.
 _OWN_FRAME = 2**16
@@ -28,29 +30,29 @@ class BadMessage(ValueError):
     """A message was not valid. It is dropped and counted."""
 
 
-def encode(message: Any, compress: bool = False) -> list[Any]:
+def encode(message: object, compress: bool = False) -> list[Frame]:
     """Returns a message's frames. Its arrays must not change afterwards, since ZeroMQ does not copy large frames."""
-    frames: list[Any] = [b""]
+    frames: list[Frame] = [b""]
 
-    def pack(value: Any) -> Any:
+    def pack(value: object) -> object:
         if isinstance(value, np.generic):
             return value.item()
         if not isinstance(value, np.ndarray):
             raise TypeError(f"cannot send a {type(value).__name__}")
-        data: Any = np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
+        data: Frame = np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
         squeezed = compress and value.dtype.itemsize == 1 and value.nbytes >= _COMPRESS_FROM
         if squeezed:
             data = lz4.block.compress(data, store_size=False)
         if len(data) >= _OWN_FRAME and len(frames) < MAX_FRAMES:
             frames.append(data)
-            data = len(frames) - 1
+            return msgpack.ExtType(_ARRAY, msgpack.packb([value.dtype.str, value.shape, squeezed, len(frames) - 1]))
         return msgpack.ExtType(_ARRAY, msgpack.packb([value.dtype.str, value.shape, squeezed, data]))
 
     frames[0] = msgpack.packb(message, default=pack)
     return frames
 
 
-def decode(frames: Sequence[Any], max_bytes: int = MAX_BYTES) -> Any:
+def decode(frames: Sequence[Frame], max_bytes: int = MAX_BYTES) -> Any:
     """Returns the message in a list of buffers. Its arrays are writable and aligned."""
     room = max_bytes
 

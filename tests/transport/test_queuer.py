@@ -120,7 +120,7 @@ def test_lost_weights_show_as_runaway_lag_and_are_sent_again(bench, messages):
     take = link._take
 
     def lose_one(message):
-        if message and "weights" in message and not lost:
+        if "weights" in message and not lost:
             lost.append(message.pop("version"))
             del message["weights"]
         take(message)

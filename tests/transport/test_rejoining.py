@@ -41,7 +41,7 @@ def test_an_actor_never_steps_another_env_than_the_run_has(tmp_path, monkeypatch
     was_lost, first_has_gone = Event(), Event()
 
     def lose_the_first_learner(self, message):
-        if message and message["kind"] == "stop" and not was_lost.is_set():
+        if message["kind"] == "stop" and not was_lost.is_set():
             was_lost.set()
             first_has_gone.wait(20)
             file.write_text(SOURCE + edit)

@@ -1,0 +1,134 @@
+"""Defines every message that crosses the wire, in the order in which an actor meets them.
+
+These types bind the sender. The learner trusts no actor, so it checks each field that it reads.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NotRequired, TypedDict
+
+import numpy as np
+
+from actorlearner.envs.calls import EnvCall
+
+Weights = Mapping[str, np.ndarray]  # a block of bytes for each policy, by name
+# By name, each one's "chance" of a match and its "policies", which an actor is sent only once.
+Opponents = Mapping[str, Mapping[str, Any]]
+
+
+class ActorHeader(TypedDict):
+    """Is added to each of an actor's messages, and confirms what the actor has received."""
+
+    protocol: int
+    run: str | None  # as in the welcome
+    has: int  # the version of the newest weights
+    has_calls: int
+    has_opponents: NotRequired[list[str]]
+
+
+class LearnerHeader(TypedDict):
+    """Is added to each of a learner's messages."""
+
+    protocol: int
+    run: str  # a token that is new at each start of a learner
+
+
+class Hello(TypedDict):
+    kind: Literal["hello"]
+    id: int | None  # of a supervised actor
+
+
+class DescribedPolicy(TypedDict):
+    blueprint: dict[str, Any]
+    fixed: np.ndarray  # the weights that learning does not change
+
+
+class RunDescription(TypedDict):
+    """Holds the part of the welcome that is the same for every actor."""
+
+    options: dict[str, Any]
+    env: str  # its name, with a fingerprint if it has no import path
+    policies: dict[str, DescribedPolicy] | None  # None with central inference
+    served: NotRequired[Mapping[str, Any]]  # the inference server's description of its policies
+    opponents: Sequence[object]  # their blueprints
+    precision: str
+    rank: int
+    prefix: str  # of the names of this rank's profiles
+    start_version: int
+
+
+class Welcome(RunDescription):
+    kind: Literal["welcome"]
+    id: int
+    incarnation: int  # how many actors have had this id before
+
+
+class Refusal(TypedDict):
+    """Turns an actor away, for now or for good."""
+
+    kind: Literal["wait", "refuse"]
+    reason: str
+
+
+class Ready(TypedDict):
+    kind: Literal["ready"]
+    spaces: Mapping[str, object]  # of the actor's env, described for each policy
+    fingerprint: str  # of its networks
+
+
+class Grant(TypedDict):
+    """Lets an actor make more rollouts. The optional fields come with new weights only."""
+
+    kind: Literal["grant"]
+    credits: int
+    version: NotRequired[int]
+    weights: NotRequired[Weights | None]  # None with central inference
+    calls: NotRequired[Sequence[EnvCall]]  # those that the actor has not confirmed
+    first_call: NotRequired[int]  # the place of the first of them among all of the run's
+    opponents: NotRequired[Opponents]
+
+
+class Request(TypedDict):
+    """Asks the inference server to run a method on some of an actor's slots."""
+
+    method: str
+    policy: str
+    version: int
+    slots: np.ndarray
+    first: np.ndarray  # which slots begin an episode
+    obs: dict[str, np.ndarray]
+    number: NotRequired[int]  # which the link adds
+
+
+class RequestMessage(TypedDict):
+    kind: Literal["request"]
+    request: Request
+
+
+class Answer(TypedDict):
+    number: int  # the request's
+    version: int  # of the weights that were used
+    rows: dict[str, np.ndarray]
+
+
+class AnswerMessage(Answer):
+    kind: Literal["answer"]
+
+
+class RolloutMessage(TypedDict):
+    kind: Literal["rollout"]
+    sequence: int  # rises with each, so that none counts twice
+    rollouts: list[dict[str, object]]  # the fields of each policy's `Rollout`
+
+
+class ActorSignal(TypedDict):
+    kind: Literal["alive", "bye"]
+
+
+class LearnerSignal(TypedDict):
+    """Carries nothing but its kind. "again" gives back the credit of a rollout that was dropped as malformed."""
+
+    kind: Literal["ping", "again", "rejoin", "stop"]
+
+
+FromActor = Hello | Ready | RequestMessage | RolloutMessage | ActorSignal
+FromLearner = Welcome | Refusal | Grant | AnswerMessage | LearnerSignal
