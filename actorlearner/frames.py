@@ -34,9 +34,8 @@ def number(
     numbers = start - 1 + new.cumsum().reshape(new.shape)
     if first is not None:
         numbers[0, moved[0]] = first[moved[0]]
-    if frames > 1:
-        for t in range(1, len(moved)):
-            numbers[t, moved[t], :-1] = numbers[t - 1, moved[t], 1:]
+    for t in range(1, len(moved)):
+        numbers[t, moved[t], :-1] = numbers[t - 1, moved[t], 1:]
     return new, numbers
 
 
@@ -44,7 +43,5 @@ def restack(pool: np.ndarray, numbers: np.ndarray, shape: tuple[int, ...]) -> np
     """Builds stacks of `shape` from the frames `pool[numbers]`, where `numbers` is [..., frames]."""
     frames = numbers.shape[-1]
     lead = numbers.shape[:-1]
-    if frames == 1:
-        return pool[numbers[..., 0]].reshape(*lead, *shape)
     single = (*lead, *shape[:-1], shape[-1] // frames)
     return np.stack([pool[numbers[..., i]].reshape(single) for i in range(frames)], axis=-2).reshape(*lead, *shape)

@@ -1,1 +1,1 @@
-"""Rollouts in, batches out."""
+"""Turns rollouts into the batches that an algorithm learns from, through a store and a sampler."""

@@ -8,7 +8,7 @@ A rollout's last observation waits in a row without a step, which the slot's nex
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,6 +31,17 @@ def buffer_bytes(spec: RolloutSpec, capacity: int, prioritised: bool, by_episode
     return int(row * capacity)
 
 
+class Windows(NamedTuple):
+    """Holds N windows of up to n steps as arrays on the host, with raw rewards. `Transitions` gives the shapes."""
+
+    obs: dict[str, np.ndarray]
+    actions: dict[str, np.ndarray]
+    rewards: np.ndarray
+    last: np.ndarray
+    terminated: np.ndarray
+    next_obs: dict[str, np.ndarray]
+
+
 class Buffer:
     def __init__(self, spec: RolloutSpec, capacity: int, prioritised: bool = False, by_episode: bool = False) -> None:
         """Takes the `spec` of the batches that will be added. `by_episode` keeps an index of the episodes."""
@@ -43,6 +54,7 @@ class Buffer:
         self._stacked = [column for column in self.columns.values() if isinstance(column, StackedColumn)]
         self._replayed = [each for each in spec.arrays if each.replayed]
         self.steps = {each.name: np.zeros((capacity, *each.shape), each.dtype) for each in self._replayed}
+        self._actions = {kind: self.steps[f"actions/{kind}"] for kind in spec.actions.layout()}
         # The place of the next observation. A step that terminates has none, and is its own successor.
         self.successor = np.full(capacity, NO_STEP, np.int32)
         self.tree = SumTree(capacity) if prioritised else None
@@ -66,14 +78,16 @@ class Buffer:
             self._add(rollout.columns(np.flatnonzero(turns == turn)), priority)
 
     def _add(self, rollout: Rollout, priority: float) -> None:
-        valid, ended = rollout.valid, rollout.terminated | rollout.truncated
+        valid = rollout.valid
+        ended = rollout.terminated | rollout.truncated
         goes_on = valid & ~ended
         kept = np.zeros((len(valid) + 1, valid.shape[1]), bool)
         kept[:-1] = valid
         kept[1:] |= goes_on
         serials, joined, count = self._number(rollout, kept)
         fresh = self._clear(count + len(rollout.final_index))
-        places, final_places = serials % self.capacity, fresh[count:]
+        places = serials % self.capacity
+        final_places = fresh[count:]
         successor = np.where(goes_on, places[1:], places[:-1])
         successor[tuple(rollout.final_index.T)] = final_places
         for column in self.columns.values():
@@ -126,8 +140,8 @@ class Buffer:
         """Draws the places of [minibatches, N] transitions."""
         while True:
             if self.tree:
-                shares = (np.arange(shape[1]) + rng.random(shape)) / shape[1]
-                places = self.tree.find(shares.ravel())
+                fractions = (np.arange(shape[1]) + rng.random(shape)) / shape[1]
+                places = self.tree.find(fractions.ravel())
             else:
                 places = self._uniform(shape[0] * shape[1], rng)
             if not any(column.lost(places).any() for column in self._stacked):
@@ -140,11 +154,28 @@ class Buffer:
 
     def _uniform(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Draws rows and keeps those that are transitions."""
-        filled, places = min(self.written, self.capacity), np.zeros(0, np.int64)
+        filled = min(self.written, self.capacity)
+        places = np.zeros(0, np.int64)
         while len(places) < count:
             drawn = rng.integers(filled, size=min(count * filled // self.transitions + 64, 16 * count))
             places = np.concatenate([places, drawn[self.successor.take(drawn) != NO_STEP]])
         return places[:count]
+
+    def read(self, places: np.ndarray, steps: int, single: np.ndarray | None = None) -> Windows:
+        """Returns the windows that start at `places`. Those whose indices are in `single` are one step long."""
+        rows, last = self.window(places, steps)
+        if single is not None:
+            rows[:, single] = places[single]
+            last[:, single] = (np.arange(steps) == 0)[:, None]
+        successors = self.successor.take(rows[-1])
+        return Windows(
+            obs=self.observations(places),
+            actions={kind: array.take(places, 0) for kind, array in self._actions.items()},
+            rewards=self.steps["reward"].take(rows),
+            last=last,
+            terminated=successors == rows[-1],
+            next_obs=self.observations(successors),
+        )
 
     def window(self, places: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns the places of up to `steps` transitions in a row, and which is each window's last, both [steps, N].
@@ -183,26 +214,25 @@ class Buffer:
         for key, column in self.columns.items():
             yield from ((f"{key}.{name}", array) for name, array in column.arrays.items())
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, np.ndarray]:
         """Returns views of all that it holds, without the rows and frames that are still empty."""
         arrays = dict(self.arrays())
         for name, array in arrays.items():
             filled = arrays[name.removesuffix("pool") + "written"] if name.endswith(".pool") else self.written
             arrays[name] = array[: int(filled)] if array.ndim else array
-        sizes = {"capacity": self.capacity, "written": self.written}
-        sizes |= {f"{column.leaf.key}.frames": len(column.arrays["pool"]) for column in self._stacked}
-        return arrays | sizes | {"waiting": self._waiting} | (self.episodes.state() if self.episodes else {})
+        arrays |= {"capacity": np.array(self.capacity), "written": np.array(self.written), "waiting": self._waiting}
+        arrays |= {f"{column.leaf.key}.frames": np.array(len(column.arrays["pool"])) for column in self._stacked}
+        return arrays | (self.episodes.state() if self.episodes else {})
 
-    def restore(self, saved: Mapping[str, Any]) -> None:
+    def restore(self, saved: Mapping[str, np.ndarray]) -> None:
         """Takes back the `state` of a buffer of the same capacity. It may have had no priorities, or fewer entities."""
         for column in self._stacked:  # a frame's place depends on the size that the pool had
             pool = column.arrays["pool"]
-            column.arrays["pool"] = np.zeros((saved[f"{column.leaf.key}.frames"], pool.shape[1]), pool.dtype)
+            column.arrays["pool"] = np.zeros((int(saved[f"{column.leaf.key}.frames"]), pool.shape[1]), pool.dtype)
         for name, array in self.arrays():
             if name != "priorities":
-                corner: Any = (*map(slice, saved[name].shape), ...)
-                array[corner] = saved[name]
-        self.written = saved["written"]
+                array[tuple(map(slice, saved[name].shape))] = saved[name]
+        self.written = int(saved["written"])
         self._waiting = saved["waiting"].copy()
         held = np.flatnonzero(self.successor != NO_STEP)
         self.transitions = len(held)

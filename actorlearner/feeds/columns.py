@@ -40,10 +40,14 @@ class StackedColumn(Column):
         self._last = np.zeros((0, leaf.frames), np.int64)  # the numbers of each slot's newest stack
 
     def write(self, rollout: Rollout, kept: np.ndarray, places: np.ndarray, final_places: np.ndarray) -> None:
-        pool, written, count, slots = self.arrays["pool"], self.arrays["written"], self.leaf.frames, rollout.slots
+        pool = self.arrays["pool"]
+        written = self.arrays["written"]
+        count = self.leaf.frames
+        slots = rollout.slots
         if (missing := slots.max() + 1 - len(self._last)) > 0:
             self._last = np.pad(self._last, ((0, missing), (0, 0)))
-        planes, last = frames.planes(rollout.obs[self.leaf.key], count, 2), self._last[slots]
+        planes = frames.planes(rollout.obs[self.leaf.key], count, 2)
+        last = self._last[slots]
         moved = frames.continues(planes)
         recent = (last[:, 0] >= written - len(pool) // 4) & (last[:, -1] < written)
         moved[0] = recent & (pool[last % len(pool)] == planes[0]).all(axis=(1, 2))

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from itertools import chain
-from typing import Any
 
 import numpy as np
 
@@ -48,9 +47,11 @@ class EpisodeIndex:
             self._list(done, written - self._capacity)
 
     def _list(self, episodes: list[list[int]], oldest: int) -> None:
-        serials, lengths = np.fromiter(chain(*episodes), np.int64), np.array([len(each) for each in episodes])
+        serials = np.fromiter(chain(*episodes), np.int64)
+        lengths = np.array([len(each) for each in episodes])
         left = lengths.cumsum().repeat(lengths) - np.arange(len(serials))
-        places, left = serials[serials >= oldest] % self._capacity, left[serials >= oldest]
+        places = serials[serials >= oldest] % self._capacity
+        left = left[serials >= oldest]
         entries = np.arange(self._listed, self._listed + len(places)) % self._capacity
         self._ring[entries] = places
         self._entry[places] = entries
@@ -66,14 +67,15 @@ class EpisodeIndex:
         ahead = (rng.random(len(places)) * self._left.take(places)).astype(np.int64)
         return self._ring.take((self._entry.take(places) + ahead) % self._capacity)
 
-    def state(self) -> dict[str, Any]:
-        unfinished = [[slot, list(episode)] for slot, episode in self._open.items()]
+    def state(self) -> dict[str, np.ndarray]:
+        unfinished = np.array([(slot, serial) for slot, episode in self._open.items() for serial in episode], np.int64)
         arrays = {"episodes.ring": self._ring, "episodes.entry": self._entry, "episodes.left": self._left}
-        return arrays | {"episodes.listed": self._listed, "episodes.open": unfinished}
+        return arrays | {"episodes.listed": np.array(self._listed), "episodes.open": unfinished.reshape(-1, 2)}
 
-    def restore(self, saved: Mapping[str, Any]) -> None:
+    def restore(self, saved: Mapping[str, np.ndarray]) -> None:
         self._ring[:] = saved["episodes.ring"]
         self._entry[:] = saved["episodes.entry"]
         self._left[:] = saved["episodes.left"]
-        self._listed = saved["episodes.listed"]
-        self._open = {slot: list(episode) for slot, episode in saved["episodes.open"]}
+        self._listed = int(saved["episodes.listed"])
+        for slot, serial in saved["episodes.open"].tolist():
+            self._open.setdefault(slot, []).append(serial)

@@ -6,7 +6,6 @@ depend on the goal, so it stays with the step. One that comes only with reaching
 
 import logging
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from actorlearner.spaces.observations import ACHIEVED, DESIRED
 log = logging.getLogger(__name__)
 _REMEMBERED = 256  # the remainders of so many steps that missed their goals, and of so many that reached them
 _ENOUGH_TO_FIT = 64  # steps
-_CHECKED = 4096  # the first steps of a start. Good play ties even a cost of actions to the distance from the goal.
+_CHECKED = 4096  # the first steps of a run. Good play ties even a cost of actions to the distance from the goal.
 _CAUSES = (
     "If a wrapper changes rewards or goals, give it a compute_reward that does the same, or use --reward-scale in its "
     "place. If the reward depends on `info`, name the keys in --hindsight-info. Or give your own function as "
@@ -75,12 +74,12 @@ class GoalRewards:
         """Says for which steps compute_reward gave as much as if they had hit their goal exactly."""
         return computed >= self._rules.rewards(outcomes, outcomes[ACHIEVED])
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, list[float]]:
         return {kind: remainders.tolist() for kind, remainders in self._remainders.items()}
 
-    def restore(self, saved: Mapping[str, Any]) -> None:
+    def restore(self, saved: Mapping[str, list[float]]) -> None:
         self._remember(**{kind: np.array(remainders) for kind, remainders in saved.items()})
-        self._is_checked = bool(saved)
+        self._is_checked = True
 
     def _remember(self, **remainders: np.ndarray) -> None:
         for kind, new in remainders.items():
@@ -112,7 +111,8 @@ def _bonus(missed: np.ndarray, reached: np.ndarray) -> float:
     """Returns how much more the remainder is on reaching a goal, if nearly all steps of each kind agree that it is."""
     if not (len(missed) and len(reached) >= 3 and (missed.any() or reached.any())):
         return 0.0
-    (low, usual, high), at_goal = np.quantile(missed, [0.02, 0.5, 0.98]), np.quantile(reached, [0.25, 0.5, 0.75])
+    low, usual, high = np.quantile(missed, [0.02, 0.5, 0.98])
+    at_goal = np.quantile(reached, [0.25, 0.5, 0.75])
     margin = high - low if len(np.unique(missed)) > 8 else 0.0  # a cost of actions may just be least at the goal
     is_apart = at_goal[0] > high + margin or at_goal[2] < low - margin
     return float(at_goal[1] - usual) if is_apart and _differ(at_goal[1], usual) else 0.0
@@ -138,7 +138,8 @@ def _is_explained(values: np.ndarray, features: np.ndarray) -> bool:
     """Says whether values [N] vary, and a linear fit to features [N, k] accounts for nearly all of that."""
     if len(values) < _ENOUGH_TO_FIT or not _varies(values):
         return False
-    values, features = values - values.mean(), features - features.mean(0)
+    values = values - values.mean()
+    features = features - features.mean(0)
     fitted = features @ np.linalg.lstsq(features, values, rcond=None)[0]
     return bool((values - fitted).var() < 0.1 * values.var())
 

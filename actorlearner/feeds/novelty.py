@@ -40,10 +40,10 @@ class Cells:
         def rows(leaves: list[Leaf], dtype: type) -> list[np.ndarray]:
             return [rollout.obs[leaf.key][:-1].reshape(rollout.valid.size, -1).astype(dtype) for leaf in leaves]
 
-        parts = rows(self._categories, np.int64)
+        columns = rows(self._categories, np.int64)
         if self._numbers:
-            parts.append(self._on_grid(np.concatenate(rows(self._numbers, float), 1)))
-        return ((np.concatenate(parts, 1) @ self._multipliers >> 40) % _CELLS).reshape(rollout.valid.shape)
+            columns.append(self._on_grid(np.concatenate(rows(self._numbers, float), 1)))
+        return ((np.concatenate(columns, 1) @ self._multipliers >> 40) % _CELLS).reshape(rollout.valid.shape)
 
     def _on_grid(self, rows: np.ndarray) -> np.ndarray:
         rows[~np.isfinite(rows)] = 0

@@ -30,7 +30,8 @@ class Priorities:
 
     def hand_out(self, buffer: Buffer, drawn: np.ndarray, errors: list[Tensor]) -> np.ndarray:
         """Returns the importance weights of the places `drawn` [minibatches, N], flat, and awaits their `errors`."""
-        assert buffer.tree
+        if not buffer.tree:
+            return np.ones(drawn.size, np.float32)
         self._awaited.append((buffer.serials(drawn.ravel()), errors))
         priorities = buffer.tree.weights.take(drawn)
         return ((priorities.min(1, keepdims=True) / priorities).ravel() ** self.beta).astype(np.float32)
@@ -46,7 +47,8 @@ class Priorities:
 
     def _take_errors(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns serials and the sizes of their errors. They are read at once, since that makes a GPU catch up."""
-        awaited, self._awaited = self._awaited, []
+        awaited = self._awaited
+        self._awaited = []
         given = [(serials, _joined(errors, len(serials))) for serials, errors in awaited if errors]
         if given:
             serials, errors = zip(*given, strict=True)
@@ -58,10 +60,10 @@ class Priorities:
 
 
 def _joined(errors: list[Tensor], count: int) -> Tensor:
-    parts = [torch.as_tensor(each).detach().flatten() for each in errors]
-    if (found := sum(map(len, parts))) != count:
+    flat = [torch.as_tensor(each).detach().flatten() for each in errors]
+    if (found := sum(map(len, flat))) != count:
         raise UsageError(
             f"--prioritised needs an error for each of a sample's {count} transitions, but the algorithm appended "
             f"{found}. {_APPEND}: for two critics, the mean of their errors' sizes."
         )
-    return torch.cat(parts)
+    return torch.cat(flat)

@@ -1,4 +1,4 @@
-"""Feeds off-policy algorithms: rollouts go into replay, and each earns a set number of sampled batches.
+"""Feeds off-policy algorithms: rollouts go into a buffer, and each earns a set number of a sampler's minibatches.
 
 Every rank stores the rollouts of all ranks. They therefore owe the same updates, and rank 0's checkpoint is whole.
 """
@@ -8,35 +8,31 @@ import socket
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from actorlearner import hardware
 from actorlearner.config import loading
 from actorlearner.config.schema import Config, ReplayConfig
 from actorlearner.envs.goals import GoalRules, with_outcomes
 from actorlearner.errors import UsageError
+from actorlearner.feeds.base import Feed, FeedState
 from actorlearner.feeds.buffer import MOST_ROWS, Buffer, buffer_bytes
 from actorlearner.feeds.device import DeviceMover
 from actorlearner.feeds.hindsight import GOAL_REWARD, Hindsight
 from actorlearner.feeds.priorities import Priorities
-from actorlearner.feeds.queue import QueueFeed
 from actorlearner.feeds.rewards import RewardScaler
+from actorlearner.feeds.sampler import TransitionSampler
 from actorlearner.feeds.samples import Samples, Transitions
 from actorlearner.group import Group
 from actorlearner.rollout import AXES, Rollout, RolloutSpec
 from actorlearner.spaces.conversion import as_array
-from actorlearner.spaces.observations import DESIRED
 
 __all__ = ["ReplayFeed", "Samples", "Transitions"]
 
-_DRAWN_AT_ONCE = 64  # minibatches
 
-
-class ReplayFeed(QueueFeed):
+class ReplayFeed(Feed[Samples]):
     """Stores rewards raw, and scales them as they are sampled, so that old and new ones are on one scale."""
 
     options = tuple(entry.name for entry in fields(ReplayConfig))
@@ -46,19 +42,23 @@ class ReplayFeed(QueueFeed):
         self, config: Config, spec: RolloutSpec, mover: DeviceMover, rewards: RewardScaler, seed: int, group: Group
     ) -> None:
         super().__init__(config, spec, mover, rewards, seed, group)
-        self._config = replay = config.replay
+        replay = config.replay
+        self._config = replay
         self._group = group
         self._rank_data = config.cluster.rank_data
         spec = with_outcomes(spec, config)
-        self._spec = spec = replace(spec, outcomes=(*spec.outcomes, GOAL_REWARD)) if replay.hindsight else spec
+        if replay.hindsight:
+            spec = replace(spec, outcomes=(*spec.outcomes, GOAL_REWARD))
+        self._spec = spec
         loading.refuse(list(_size_problems(config, spec.length * spec.width)))  # a game has several slots for each env
         _require_memory(spec, config, group)
         self.buffer = Buffer(spec, replay.replay_size, replay.prioritised, replay.hindsight)
-        self._size = config.algorithm.minibatch_size or 1
-        self._kinds = list(spec.actions.layout())
         self._rng = np.random.default_rng(seed)
         self._priorities = Priorities(replay, group)
         self._hindsight = Hindsight(config, spec, _goal_rules(config, group), self._rng) if replay.hindsight else None
+        read = self._hindsight.read if self._hindsight else Buffer.read
+        size = config.algorithm.minibatch_size or 1
+        self._sampler = TransitionSampler(size, replay.n_step, read, self._priorities, rewards, mover, self._rng)
         self._entered = 0
         self._owed = 0.0
         self._start = replay.replay_start  # the transitions after which updates are owed
@@ -67,7 +67,7 @@ class ReplayFeed(QueueFeed):
         self._resumed_at: float | None = None  # the progress at that time
 
     @staticmethod
-    def default_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    def default_options(options: Mapping[str, object]) -> dict[str, object]:
         # Longer targets would value the real goals by old, failing play, and only the new goals by the best action.
         goals = {"normalise_rewards": False, "n_step": 1} if options["hindsight"] else {}
         # Short targets take too long to settle under a long horizon. Hindsight's horizons are short.
@@ -76,7 +76,8 @@ class ReplayFeed(QueueFeed):
 
     @staticmethod
     def problems(config: Config) -> Iterator[str]:
-        actor, replay = config.actor, config.replay
+        actor = config.actor
+        replay = config.replay
         if config.policy.core != "none":
             yield "replay holds single transitions, so it takes no --core: use --transforms stack=4, or another --algo."
         if config.algorithm.minibatch_size is None:
@@ -97,34 +98,34 @@ class ReplayFeed(QueueFeed):
         """Returns the samples that a batch has earned. Actors wait meanwhile, so the ratio holds for any number."""
         rollout = rollout.map(as_array)  # the buffer is on the host
         self.rewards.observe(rollout)
-        config, steps = self._config, 0
+        steps = 0
         for each in self._of_all_ranks(rollout):
-            self.buffer.add(self._with_goal_rewards(each), self._priorities.top)
+            self.store(each)
             steps += int(np.count_nonzero(each.valid))
         if self._refills:
             self._shorten_refill(progress)
         self._entered += steps
-        self._owed += config.updates_per_step * min(steps, max(0, self._entered - self._start))
+        self._owed += self._config.updates_per_step * min(steps, max(0, self._entered - self._start))
         self._priorities.anneal(progress)
         due = int(self._owed + 1e-9) if self.buffer.transitions else 0
         self._owed -= due
-        return Samples(partial(self._samples, due), self._size)
+        return Samples(partial(self._sampler.draw, self.buffer, due), self._sampler.size)
 
-    def _with_goal_rewards(self, rollout: Rollout) -> Rollout:
-        """Shows a rollout to hindsight. The run's first steps that miss their goal set the unit of its rewards."""
-        if not (hindsight := self._hindsight):
-            return rollout
-        had_missed = hindsight.has_missed
-        rollout = hindsight.observe(rollout)
-        if hindsight.has_missed and not (had_missed or self._is_trained):
-            self.rewards.fit_to(hindsight.rewards.size)
-        return rollout
+    def store(self, rollout: Rollout) -> None:
+        """Adds a rollout of host arrays to the buffer, whatever its source. That alone earns no updates."""
+        if hindsight := self._hindsight:
+            had_missed = hindsight.has_missed
+            rollout = hindsight.observe(rollout)
+            # The run's first steps that miss their goal set the unit of its rewards.
+            if hindsight.has_missed and not (had_missed or self._is_trained):
+                self.rewards.fit_to(hindsight.rewards.size)
+        self.buffer.add(rollout, self._priorities.top)
 
     def _shorten_refill(self, progress: float) -> None:
         """Ends the refilling of the buffer once it has taken half of what was left of the run, so the rest learns."""
         if self._resumed_at is None:
             self._resumed_at = progress
-        if progress >= (self._resumed_at + 1) / 2 and self._entered >= self._size:
+        if progress >= (self._resumed_at + 1) / 2 and self._entered >= self._sampler.size:
             self._start = min(self._start, self._entered)
         self._refills = self._entered < self._start
 
@@ -135,45 +136,6 @@ class ReplayFeed(QueueFeed):
         if self._rank_data == "own":  # each rank counts its slots from 0
             rollout = replace(rollout, slots=rollout.slots * group.size + group.rank)
         return [Rollout(**arrays) for arrays in group.gather({name: getattr(rollout, name) for name in AXES})]
-
-    def _samples(self, count: int, together: int) -> Iterator[Transitions]:
-        for first in range(0, count, _DRAWN_AT_ONCE):
-            drawn = self.buffer.sample((min(_DRAWN_AT_ONCE, count - first), self._size), self._rng)
-            for start in range(0, len(drawn), together):
-                yield self._gather(drawn[start : start + together])
-
-    def _gather(self, drawn: np.ndarray) -> Transitions:
-        """Returns the minibatches at the places `drawn` [minibatches, N], end to end."""
-        buffer, places, errors = self.buffer, drawn.ravel(), list[Tensor]()
-        rows, last = buffer.window(places, self._config.n_step)
-        new = self._hindsight.relabel(buffer, places) if self._hindsight else None
-        if new:  # their windows are one step long, since the next action was chosen for another goal
-            rows[:, new.which] = places[new.which]
-            last[:, new.which] = (np.arange(len(rows)) == 0)[:, None]
-        successors = buffer.successor.take(rows[-1])
-        obs, next_obs = buffer.observations(places), buffer.observations(successors)
-        rewards, terminated = buffer.steps["reward"].take(rows), successors == rows[-1]
-        if new:
-            obs[DESIRED][new.which] = next_obs[DESIRED][new.which] = new.goals
-            rewards[0, new.which] = new.rewards
-            terminated[new.which] |= new.terminated
-        weights = self._priorities.hand_out(buffer, drawn, errors) if buffer.tree else np.ones(len(places), np.float32)
-        with self.mover.moving() as move:
-            first = {name: move(array.take(places, 0)) for name, array in buffer.steps.items()}
-            first["terminated"] = move(buffer.successor.take(places) == places)
-            actions = {kind: first[f"actions/{kind}"] for kind in self._kinds}
-            transitions = Transitions(
-                obs={key: move(array) for key, array in obs.items()},
-                actions=actions if len(actions) > 1 else actions[self._kinds[0]],
-                rewards=move(self.rewards.scaled(rewards)),
-                last=move(last),
-                terminated=move(terminated),
-                next_obs={key: move(array) for key, array in next_obs.items()},
-                weights=move(weights),
-                errors=errors,
-            )
-        transitions.fields = first
-        return transitions
 
     def after_update(self) -> None:
         if self._config.prioritised:
@@ -192,34 +154,30 @@ class ReplayFeed(QueueFeed):
         beta = {"schedule/priority_beta": self._priorities.beta} if self._config.prioritised else {}
         return {"replay/transitions": self.buffer.transitions, **beta}
 
-    def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"rng": json.dumps(self._rng.bit_generator.state)}
+    def state_dict(self) -> FeedState:
+        state = FeedState(rng=json.dumps(self._rng.bit_generator.state))
         if self._hindsight:
             state |= {"hindsight": dict(self._hindsight.counts), "remainders": self._hindsight.rewards.state()}
         if self._config.save_replay:
+            state["buffer"] = {name: torch.from_numpy(array) for name, array in self.buffer.state().items()}
             state |= {"entered": self._entered, "owed": self._owed, "top_priority": self._priorities.top}
             state |= {"start": self._start} if self._start < self._config.replay_start else {}
-            held = self.buffer.state()
-            state["buffer"] = {
-                name: torch.from_numpy(x) if isinstance(x, np.ndarray) else x for name, x in held.items()
-            }
         return state
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        config, bits = self._config, self._rng.bit_generator
+    def load_state_dict(self, state: FeedState) -> None:
+        bits = self._rng.bit_generator
         bits.state = json.loads(state["rng"])
         if self._group.rank:  # the saved state is rank 0's
             bits.state = np.random.PCG64([int(bits.random_raw()), self._group.rank]).state
-        if self._hindsight:
-            self._hindsight.counts.update(state.get("hindsight", {}))
-            self._hindsight.rewards.restore(state.get("remainders", {}))
+        if self._hindsight and "hindsight" in state:  # a resume without a buffer may turn it on
+            self._hindsight.counts.update(state["hindsight"])
+            self._hindsight.rewards.restore(state["remainders"])
         self._refills = "buffer" not in state
         self._is_trained |= self._refills
         if "buffer" in state:
-            saved = {name: x.numpy() if isinstance(x, Tensor) else x for name, x in state["buffer"].items()}
-            self.buffer = Buffer(self._spec, int(saved["capacity"]), config.prioritised, config.hindsight)
-            # An earlier buffer lacks this, and took all of a reward for the goal's.
-            self.buffer.restore({f"outcomes/{GOAL_REWARD.key}": saved["reward"]} | saved)
+            saved = {name: tensor.numpy() for name, tensor in state["buffer"].items()}
+            self.buffer = Buffer(self._spec, int(saved["capacity"]), self._config.prioritised, self._config.hindsight)
+            self.buffer.restore(saved)
             self._start = min(self._start, state.get("start", self._start))
             self._entered = state["entered"]
             self._owed = state["owed"]
@@ -227,7 +185,8 @@ class ReplayFeed(QueueFeed):
 
 
 def _size_problems(config: Config, batch_rows: int) -> Iterator[str]:
-    replay, cluster = config.replay, config.cluster
+    replay = config.replay
+    cluster = config.cluster
     rows = batch_rows * (cluster.learners if cluster.rank_data == "own" else 1)
     if replay.replay_size < max(replay.replay_start, 2 * rows):
         yield (
@@ -237,7 +196,8 @@ def _size_problems(config: Config, batch_rows: int) -> Iterator[str]:
 
 
 def _require_memory(spec: RolloutSpec, config: Config, group: Group) -> None:
-    replay, memory = config.replay, hardware.memory()
+    replay = config.replay
+    memory = hardware.memory()
     ranks = group.gather(host := socket.gethostname()).count(host)  # on this machine
     needed = buffer_bytes(spec, replay.replay_size, replay.prioritised, replay.hindsight) * (ranks + replay.save_replay)
     if needed > memory:

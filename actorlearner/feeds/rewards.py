@@ -47,7 +47,8 @@ class RewardScaler:
                 log.info(f"rewards are about {size:.2g} in size, and are learned in units of {self._unit:g}")
 
     def _clipped(self, reward: Array) -> Array:
-        low, high = self._config.reward_min, self._config.reward_max
+        low = self._config.reward_min
+        high = self._config.reward_max
         return reward if low is None and high is None else reward.clip(low, high)
 
     def observe(self, rollout: Rollout) -> None:

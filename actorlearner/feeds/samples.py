@@ -8,7 +8,9 @@ from torch import Tensor
 from actorlearner import returns
 
 
-class _Transitions(NamedTuple):
+class Transitions(NamedTuple):
+    """Holds N sampled windows of up to n steps."""
+
     obs: dict[str, Tensor]  # [N, ...]
     actions: Any  # [N, n]; a dict of "discrete" and "continuous" where the action has both
     rewards: Tensor  # [n, N]; the rows after a window's last are to be ignored
@@ -17,12 +19,6 @@ class _Transitions(NamedTuple):
     next_obs: dict[str, Tensor]  # [N, ...], after that step
     weights: Tensor  # [N], that undo the bias of priorities
     errors: list[Tensor]  # the algorithm appends the size of each transition's error
-
-
-class Transitions(_Transitions):
-    """Holds N sampled windows of up to n steps. `fields` has every replayed field of their first steps, as stored."""
-
-    fields: dict[str, Tensor]
 
     @property
     def reward(self) -> Tensor:

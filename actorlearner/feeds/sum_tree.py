@@ -25,9 +25,11 @@ class SumTree:
             index = np.unique(index // _FAN)
             weights = level[index].sum(1)
 
-    def find(self, shares: np.ndarray) -> np.ndarray:
-        """Returns the leaves at these shares, 0 to 1, of the total, and never one whose weight is zero."""
-        index, rows, rest = np.zeros(len(shares), int), np.arange(len(shares)), shares * self.total
+    def find(self, fractions: np.ndarray) -> np.ndarray:
+        """Returns the leaves at these fractions, 0 to 1, of the total, and never one whose weight is zero."""
+        index = np.zeros(len(fractions), int)
+        rows = np.arange(len(fractions))
+        rest = fractions * self.total
         for level in reversed(self._levels):
             children = level[index]
             ends = children.cumsum(1)

@@ -44,7 +44,7 @@ def from_message(message: Mapping[str, Any], spec: RolloutSpec, actor_id: int) -
         slots = actor_id * spec.width + np.arange(spec.width)
         rollout = Rollout(**{**message, "slots": slots})
         for leaf in spec.leaves:
-            if isinstance(rollout.obs[leaf.key], dict):
+            if leaf.frames > 1 and isinstance(rollout.obs[leaf.key], dict):
                 rollout.obs[leaf.key] = _restacked(rollout.obs[leaf.key], leaf, spec)
         _check_arrays(rollout, spec)
         _check_values(rollout, spec)

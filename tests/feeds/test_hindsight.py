@@ -14,6 +14,7 @@ from actorlearner.algorithms import DQN
 from actorlearner.cli import main
 from actorlearner.errors import EnvFault
 from actorlearner.feeds import episode_index
+from actorlearner.runs.migrations.feeds import complete_feeds
 from tests import toys
 from tests.commands import ROOT, metrics
 from tests.envs.test_episodes import vector
@@ -290,7 +291,8 @@ def test_what_an_algorithm_adds_to_rewards_is_kept_and_not_held_against_compute_
 
 def relabelled_rewards(feed):
     (places,) = feed.buffer.sample((1, 99), np.random.default_rng(0))
-    return set(feed._hindsight.relabel(feed.buffer, places).rewards.tolist())
+    windows = feed._hindsight.read(feed.buffer, places, 1)
+    return set(windows.rewards[0, windows.obs["desired_goal"][:, 0] != -1].tolist())
 
 
 def test_a_reward_for_nearing_the_real_goal_is_refused():
@@ -301,8 +303,13 @@ def test_a_reward_for_nearing_the_real_goal_is_refused():
 def test_a_buffer_from_before_remainders_were_kept_is_relabelled_by_compute_reward_alone():
     original = Sample(partial(Paying, lambda t, action, reached: -0.125), save_replay=True).trainer
     state = original.feed.state_dict()
-    del state["buffer"]["outcomes/goal_reward"], state["remainders"]
+    buffer = state["buffer"]
+    del buffer["outcomes/goal_reward"], state["remainders"]
+    buffer |= {name: int(buffer[name]) for name in ("capacity", "written", "episodes.listed")}
+    buffer["episodes.open"] = [[0, [7, 8]], [1, []], [2, [9]]]
+    complete_feeds({"policies": {"main": {"feed": state}}})
     original.feed.load_state_dict(state)
+    assert original.feed.state_dict()["buffer"]["episodes.open"].tolist() == [[0, 7], [0, 8], [2, 9]]
     assert relabelled_rewards(original.feed) == {-1, 0}
 
 

@@ -130,6 +130,6 @@ def test_rewards_are_stored_raw_and_sampled_on_one_scale():
     early = next(feed.batch(rollouts[0], 0)).reward
     rollouts[1].reward[:, 1:] *= 50
     late = next(feed.batch(rollouts[1], 0))
-    assert set(late.fields["reward"].tolist()) == {1, 50}
+    assert set(feed.buffer.steps["reward"][feed.buffer.successor >= 0].tolist()) == {1, 50}
     assert late.reward.min() < early.min() / 10
     assert late.reward.unique().tolist() == pytest.approx([late.reward.min().item() * n for n in (1, 50)])

@@ -6,10 +6,13 @@ A step changes the checkpoint in place. It spells out the names and rules of its
 from collections.abc import Callable
 from typing import Any
 
+from actorlearner.runs.migrations.feeds import complete_feeds
 from actorlearner.runs.migrations.format_1 import from_format_1
 
 # Format 2 gained entries while it was current, so each of these keeps what a checkpoint already has.
-_FROM_FORMAT_2: list[Callable[[dict[str, Any]], None]] = []
+_FROM_FORMAT_2: list[Callable[[dict[str, Any]], None]] = [
+    complete_feeds,
+]
 
 
 def from_format_2(state: dict[str, Any]) -> None:
