@@ -13,7 +13,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any
 
 from actorlearner.errors import EnvFault, RunFailed, UsageError
 
@@ -45,7 +44,7 @@ class Ending:
         return f"{who}{',' if names_an_env else ':'} {self.error}"
 
 
-def error_of(work: Callable[..., object], *args: Any) -> UsageError | RunFailed | None:
+def error_of(work: Callable[..., object], *args: object) -> UsageError | RunFailed | None:
     """Calls `work`, and returns what it raised in a form that any process can unpickle."""
     try:
         work(*args)

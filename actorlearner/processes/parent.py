@@ -17,7 +17,6 @@ from functools import partial
 from importlib import import_module
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler, send_handle
-from typing import Any
 
 import cloudpickle
 import psutil
@@ -41,7 +40,7 @@ class _Servers:
 
 
 _servers: defaultdict[int, _Servers] = defaultdict(_Servers)  # by process id
-_interpreters: list[subprocess.Popen[Any]] = []  # kept, since Popen warns if it is dropped while it runs
+_interpreters: list[subprocess.Popen[bytes]] = []  # kept, since Popen warns if it is dropped while it runs
 
 
 class Child(ABC):
@@ -71,13 +70,12 @@ class Process(Child):
 
     Both travel by cloudpickle, so they may be defined on the spot. The child comes from the server that has imported
     `module`. A `foreground` child stays in this process's group, where the terminal's Ctrl-C and Ctrl-Z reach it.
-    Users see these objects as a vector env's `processes`, so they also answer as a `multiprocessing.Process` does.
     """
 
     pid: int
 
     def __init__(
-        self, target: Callable[..., object], *args: Any, name: str, module: str = __name__, foreground: bool = False
+        self, target: Callable[..., object], *args: object, name: str, module: str = __name__, foreground: bool = False
     ) -> None:
         if (script := sys.modules["__main__"]).__name__ == "__mp_main__":  # as in a spawned worker of a sweep
             cloudpickle.register_pickle_by_value(script)
@@ -130,19 +128,8 @@ class Process(Child):
     def kill(self) -> None:
         self._signal(getattr(signal, "SIGKILL", signal.SIGTERM))
 
-    def join(self, timeout: float | None = None) -> None:
-        self.wait(timeout)
-
-    def is_alive(self) -> bool:
-        return not self.wait()
-
-    @property
-    def exitcode(self) -> int | None:
-        self.wait()
-        return self._exitcode
-
     def _signal(self, number: int) -> None:
-        if self.is_alive():
+        if not self.wait():
             with suppress(OSError):
                 os.kill(self.pid, number)
 

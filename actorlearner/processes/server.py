@@ -15,6 +15,7 @@ import time
 from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import recv_handle
 from typing import Any, NamedTuple
 
@@ -29,7 +30,7 @@ _SET_CHILD_SUBREAPER = 36
 
 
 class Running(NamedTuple):
-    process: Any
+    process: BaseProcess
     status: Connection  # to the parent, which is sent the process id, and later the exit code and any crash dump
     crashes: Connection
 

@@ -13,8 +13,9 @@ from torch import distributed as dist
 
 from actorlearner import UsageError, hardware
 from actorlearner.config.schema import Config
-from actorlearner.group import RankLost, Ranks
+from actorlearner.group import RankLost
 from actorlearner.launch.cluster import gpus
+from actorlearner.launch.cluster.rank_group import Ranks
 from tests.commands import actor_pids, alive, metrics, until
 
 ENDLESS = "train --env tests.toys:Slow --env-kwargs seconds=0.002 --envs-per-actor 2 --steps 1G --report-seconds 0.2"
@@ -27,7 +28,7 @@ def rank_0(monkeypatch):
     store.set("host/1", "127.0.0.1")
     store.add("beats/1", 1)
     monkeypatch.setattr(dist, "init_process_group", lambda *args, **kwargs: None)
-    return Ranks(store, "127.0.0.1", 0, 2, 0.5, print)
+    return Ranks(store, "127.0.0.1", 0, 2, 0.5)
 
 
 @pytest.mark.parametrize(("count", "cards"), [(1, [0, 0, 0]), (2, [0, 1, 0]), (4, [0, 1, 2])])

@@ -69,16 +69,16 @@ def test_a_failed_start_closes_the_envs_that_were_made(tmp_path):
 
 def test_a_worker_that_dies_is_an_error_while_another_is_stuck(env):
     env.set_attr("trouble", [FOREVER, None, "exit", None])
-    with pytest.raises(RunFailed, match=r"worker 1 .* exit code 7"):
+    with pytest.raises(RunFailed, match=r"worker 1 .* exited with status 7"):
         env.step(ACTIONS)
     env.close(timeout=0.1)
-    assert not any(process.is_alive() for process in env.processes)
+    assert all(process.wait() for process in env.processes)
 
 
 def test_a_worker_killed_between_steps_is_an_error_from_then_on(env):
     env.processes[0].kill()
     for attempt in (partial(env.step, ACTIONS), env.reset):
-        with pytest.raises(RunFailed, match=r"worker 0 .* signal 9"):
+        with pytest.raises(RunFailed, match=r"worker 0 .* killed by SIGKILL"):
             attempt()
 
 
@@ -109,7 +109,7 @@ def test_close_in_mid_step_and_twice_closes_each_env(env, tmp_path):
     env.close()
     env.close()
     assert closed_envs(tmp_path) == 4
-    assert [process.exitcode for process in env.processes] == [0, 0]
+    assert [process.wait().exitcode for process in env.processes] == [0, 0]
 
 
 def test_slow_closes_finish_and_an_endless_one_is_cut_off(tmp_path):
@@ -117,7 +117,7 @@ def test_slow_closes_finish_and_an_endless_one_is_cut_off(tmp_path):
     env.set_attr("close_seconds", [FOREVER] + [0.5] * 23)
     env.close()
     assert closed_envs(tmp_path) == 23
-    assert [process.exitcode for process in env.processes] == [-signal.SIGKILL, 0]
+    assert [process.wait().exitcode for process in env.processes] == [-signal.SIGKILL, 0]
 
 
 def test_a_child_process_that_forgets_close_still_exits(tmp_path):
@@ -147,7 +147,7 @@ try:
     env.step([0] * 4)
 except KeyboardInterrupt:
     env.close()
-    print([process.exitcode for process in env.processes])
+    print([process.wait().exitcode for process in env.processes])
 """
     assert script(ending, tmp_path).communicate(timeout=60)[0].strip() == "[0, 0]"
     assert closed_envs(tmp_path) == 4

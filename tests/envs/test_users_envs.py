@@ -400,7 +400,7 @@ def test_a_signal_ends_a_run_whose_inline_env_hangs(train, tmp_path, monkeypatch
 
 def test_an_env_that_no_signal_reaches_is_given_up_from_another_thread(monkeypatch):
     monkeypatch.setattr(stalls, "_HEED_SECONDS", 0.25)
-    monkeypatch.setattr(stalls, "_SIGNAL", None)
+    monkeypatch.setattr("actorlearner.processes.liveness._SIGNAL", None)
     failures = queue.SimpleQueue()
     with closing(stalls.InlineGuard("Deaf", lambda: 0, failures.put)) as guard, guard.watching(0.25):
         assert "env Deaf was stuck" in str(failures.get(timeout=60))

@@ -106,7 +106,7 @@ def test_a_killed_server_takes_its_children_and_their_programs_along_and_is_repl
     server, program = child.connection.recv()
     family = [psutil.Process(child.pid), psutil.Process(program)]
     os.kill(server, signal.SIGKILL)
-    assert child.wait(60) and child.exitcode == -signal.SIGKILL
+    assert child.wait(60).exitcode == -signal.SIGKILL
     until(lambda: not alive(family), seconds=10)
     assert start(lambda connection: sys.exit(3)).wait(60).how == "exited with status 3."
 

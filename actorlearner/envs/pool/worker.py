@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import threading
 import traceback
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -16,13 +17,14 @@ from actorlearner import processes
 from actorlearner.envs.adapters import infos, opening
 from actorlearner.envs.adapters.adapter import Adapter, Closers, EnvDescription, NoSuchAttribute, Options, Seeds
 from actorlearner.envs.make import EnvMaker
-from actorlearner.envs.pool import ending
 from actorlearner.envs.pool.shared_arrays import SharedArrays, unpack
 from actorlearner.envs.registration import Registration
+from actorlearner.envs.stalls import close_each
 from actorlearner.errors import EnvFault, RunFailed, UsageError
 from actorlearner.spaces.observations import Leaf
 
 Client = Literal["gymnasium", "sb3", "training"]
+_IN_TURN_SECONDS = 1.0  # for which envs close one by one on the thread that made them, as some need
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,16 @@ def serve(pipe: Connection) -> None:
     except (EOFError, OSError):
         pass  # the parent has closed the pipe, or is gone
     finally:
-        ending.close_all(worker.closers)
+        hurry = threading.Timer(_IN_TURN_SECONDS, _close_at_once, [worker.closers])
+        hurry.start()
+        close_each(worker.closers)
+        hurry.cancel()
+
+
+def _close_at_once(closers: Closers) -> None:
+    """Gives each env a thread, so that a slow one does not keep the others from closing before the worker is killed."""
+    for _ in range(len(closers)):
+        threading.Thread(target=close_each, args=(closers,), daemon=False).start()
 
 
 class EnvWorker:

@@ -1,10 +1,10 @@
 """Sends commands to the env worker processes and takes their replies, without ever waiting for a dead one."""
 
+import math
 import multiprocessing
 import os
 import select
 import socket
-import time
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
@@ -17,6 +17,7 @@ from gymnasium.error import ClosedEnvironmentError
 from actorlearner import processes
 from actorlearner.envs.pool import worker
 from actorlearner.errors import RunFailed, UsageError
+from actorlearner.processes.liveness import LOOK_SECONDS, Silence
 from actorlearner.processes.server import GRACE_SECONDS
 
 
@@ -59,9 +60,9 @@ class Workers:
     def receive(self, timeout: float | None = None) -> list[Any]:
         """Returns the replies to the last command, in order of worker. It raises the first error without waiting."""
         self._require_usable()
-        deadline = None if timeout is None else time.monotonic() + timeout
+        waited = Silence()
         while self._owing:
-            index, message = self._next_message(deadline)
+            index, message = self._next_message(waited, math.inf if timeout is None else timeout)
             self._replies[index], error = cloudpickle.loads(message)
             if error:
                 raise RunFailed(f"env worker {index}: {error}") if type(error) is RunFailed else error
@@ -71,17 +72,17 @@ class Workers:
         """Waits for the replies that an error or an interrupt left unread, and drops them."""
         self._require_usable()
         while self._owing:
-            self._next_message(None)
+            self._next_message(Silence(), math.inf)
         self._replies = {}
 
     def close(self, timeout: float | None = None) -> None:
         if self._finalizer.detach():
             _stop(self.processes, os.getpid(), timeout)
 
-    def _next_message(self, deadline: float | None) -> tuple[int, bytes]:
-        ready = self._poller.poll(None if deadline is None else max(deadline - time.monotonic(), 0) * 1000)
-        if not ready:
-            raise multiprocessing.TimeoutError(f"env workers {sorted(self._owing)} have not answered yet.")
+    def _next_message(self, waited: Silence, timeout: float) -> tuple[int, bytes]:
+        while not (ready := self._poller.poll(1000 * max(0, min(timeout, LOOK_SECONDS)))):
+            if waited.seconds() >= timeout:
+                raise multiprocessing.TimeoutError(f"env workers {sorted(self._owing)} have not answered yet.")
         index, is_pipe = self._sources[ready[0][0]]
         if not is_pipe:
             raise self._died(index)
@@ -96,12 +97,10 @@ class Workers:
 
     def _died(self, index: int) -> RunFailed:
         process = self.processes[index]
-        process.join(1)
-        code = process.exitcode
-        how = f"was killed by signal {-code}" if code and code < 0 else f"ended with exit code {code}"
+        ending = process.wait(1) or processes.Ending("has closed its pipe.")
         self._broken = (
-            f"env worker {index} (pid {process.pid}) died: it {how}. An env may have crashed or run out of memory. "
-            "Close this vector env and make a new one."
+            f"{ending.describe(f'env worker {index} (pid {process.pid})')}\n"
+            "An env may have crashed or run out of memory. Close this vector env and make a new one."
         )
         return RunFailed(self._broken)
 

@@ -1,6 +1,5 @@
 """Starts a job's ranks on this machine, or joins those that torchrun or srun has started."""
 
-import logging
 import os
 import sys
 import traceback
@@ -20,9 +19,9 @@ from actorlearner import imports, processes
 from actorlearner.config import loading, secrets
 from actorlearner.config.schema import ClusterConfig, Config, plain
 from actorlearner.errors import RunFailed, UsageError
-from actorlearner.group import Group, RankLost, Ranks
+from actorlearner.group import Group, RankLost
 from actorlearner.launch.cluster import stores
-from actorlearner.launch.cluster.watchdog import watched
+from actorlearner.launch.cluster.rank_group import Ranks
 from actorlearner.launch.local import PRELOAD
 from actorlearner.launch.local.signals import Signals
 from actorlearner.launch.options import complete
@@ -33,7 +32,6 @@ from actorlearner.runs import checkpoints, folder
 from actorlearner.runs.console import print_messages
 from actorlearner.spaces import Spaces, describe_all
 
-log = logging.getLogger(__name__)
 _SUSPECT_SECONDS = 5.0  # that a silent rank 0 is waited for, when it may be the rank that was lost
 
 
@@ -124,7 +122,7 @@ def _join(request: Request, info: RankInfo, stack: ExitStack, signals: Signals |
 def _joined_group(store: dist.Store, host: str, rank: int, size: int, timeout: float) -> Iterator[Group]:
     """Tells the other ranks of a failure. Rank 0 leaves first, since a launcher may kill all ranks when one exits."""
     patience = timeout
-    with closing(Ranks(store, host, rank, size, timeout, log.info)) as group, watched(group):
+    with closing(Ranks(store, host, rank, size, timeout)) as group, closing(group.watchdog()):
         try:
             yield group
         except RankLost as error:

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from signal import SIGTERM
 
 from actorlearner import processes
@@ -13,6 +13,7 @@ from actorlearner.envs.backends import check_hint
 from actorlearner.envs.stalls import CLOSE_SECONDS
 from actorlearner.errors import RunFailed, UsageError
 from actorlearner.processes import Child, Ending
+from actorlearner.processes.liveness import Silence
 from actorlearner.transport.members import START_SECONDS, Members
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ class SupervisedActor:
     started: float
     failures: int  # quick ones in a row, before this start
     complain_at: float
+    silence: Silence = field(default_factory=Silence)
 
 
 class Supervisor:
@@ -72,11 +74,7 @@ class Supervisor:
 
     def _watch(self) -> None:
         try:
-            while True:
-                before = time.monotonic()
-                self._closing.wait(0.1)
-                if time.monotonic() - before > 1:  # the whole job was paused: let the actors be heard first
-                    self._closing.wait(1.5)
+            while not self._closing.wait(0.1):
                 for number, actor in enumerate(self._actors):
                     if self._closing.is_set():
                         return
@@ -90,20 +88,20 @@ class Supervisor:
         member = self._members.by_id.get(number)
         if actor.child.is_pending():
             actor.started = now
+            actor.silence.beat()
             if now > actor.complain_at:
                 actor.complain_at = now + 300
                 log.warning(f"actor {number} is waiting for room in the cluster")
         working = member is not None and member.ready and member.joined > actor.started
         timeout = max(self._config.actor.actor_timeout, 0 if working else START_SECONDS)
-        if now - max(actor.started, member.heard if member else 0) > timeout:
+        if actor.silence.seconds(member and member.heard) > timeout:
             return Ending("was stuck, with no env step within --actor-timeout, and was killed.")
         return None
 
     def _replace(self, number: int, actor: SupervisedActor, ending: Ending) -> None:
         processes.end([actor.child])
-        if (
-            ending.exitcode == 128 + SIGTERM
-        ):  # a scheduler signals every process, and may not have come to the learner yet
+        # A scheduler signals every process, and may not have come to the learner yet.
+        if ending.exitcode == 128 + SIGTERM:
             self._closing.wait(0.3)
         if self._signal():
             return self._closing.set()
