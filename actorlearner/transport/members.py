@@ -98,14 +98,13 @@ class Members:
             self._ledger.bad_messages += 1
             self._notice(f"dropped a message from {f'actor {member.id}' if member else 'a stranger'}: it {error}")
 
-    def tick(self, now: float, stalled: float) -> None:
-        """Forgets those who have gone or fallen silent. `stalled` is time in which this process did not run."""
+    def tick(self) -> None:
+        """Forgets those who have gone, and remote ones who have fallen silent. The supervisor watches the rest."""
         for member in list(self.by_id.values()):
-            member.heard += stalled
             patience = self._config.actor_timeout if member.ready else max(self._config.actor_timeout, START_SECONDS)
             if not self._send(member.route, {"kind": "ping"}):
                 self._forget(member, "has gone")
-            elif now - member.heard > patience and member.id >= self._terms.local_actors:  # the supervisor has the rest
+            elif self._is_remote(member) and member.silence.seconds(member.heard) > patience:
                 self._forget(member, f"has made no progress for {patience:g} s")
 
     def dismiss(self, finished: bool) -> None:
@@ -113,10 +112,13 @@ class Members:
         for route in self.by_route:
             self._send(route, {"kind": "stop" if finished else "rejoin"})
         # Closing a connection that still brings data resets it, and the peer may lose what it has not read yet.
-        remote = any(number >= self._terms.local_actors for number in self.by_id)
+        remote = any(map(self._is_remote, self.by_id.values()))
         deadline = time.monotonic() + _FAREWELL_SECONDS
         while remote and time.monotonic() < deadline and self._socket.poll(100):
             self._socket.recv_multipart(copy=False)
+
+    def _is_remote(self, member: Member) -> bool:
+        return member.id >= self._terms.local_actors
 
     def _for_actors(self, snapshot: Snapshot) -> Snapshot:
         """Hands a snapshot to the server if there is one. Then the actors are told of it, but get no weights."""
@@ -171,7 +173,7 @@ class Members:
             member.ready = True
             member.since = member.heard
             self._arrivals[member.id] += 1
-            if member.id >= self._terms.local_actors:
+            if self._is_remote(member):
                 log.info(f"actor {member.id} joined")
             self.pacing.join(member)
         elif kind == "bye":
@@ -201,7 +203,7 @@ class Members:
         member.credits -= 1
         member.rejected = 0
         seconds = {"env": rollout.env_seconds, "inference": rollout.inference_seconds, "away": _elapsed(member)}
-        if member.id < self._terms.local_actors and self.delivered.get(member.id, member.joined) < member.joined:
+        if not self._is_remote(member) and self.delivered.get(member.id, member.joined) < member.joined:
             # This is a replacement's first rollout. Its place has given nothing since the last actor's last one.
             seconds["away"] = rollout.env_seconds + rollout.inference_seconds
             seconds["restarts"] = max(0, member.heard - self.delivered[member.id] - seconds["away"])
@@ -246,7 +248,7 @@ class Members:
         self.pacing.leave(member)
         if self._terms.server:
             self._terms.server.forget(member)
-        if what and member.id >= self._terms.local_actors:
+        if what and self._is_remote(member):
             log.log(logging.INFO if what == "left" else logging.WARNING, f"actor {member.id} {what}")
 
     def _notice(self, text: str) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from actorlearner.config.schema import ActorConfig
 from actorlearner.envs.calls import EnvCall
+from actorlearner.processes.liveness import Silence
 from actorlearner.rollout import Rollouts
 from actorlearner.transport.messages import Opponents, Weights
 
@@ -18,6 +19,7 @@ class Member:
     id: int
     joined: float
     heard: float
+    silence: Silence = field(default_factory=Silence)
     ready: bool = False
     credits: int = 0  # granted and not yet spent
     sequence: int = 0  # of its last rollout

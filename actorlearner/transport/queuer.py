@@ -130,7 +130,7 @@ class Queuer:
                 self._receive()
             self._stack()
             if now - ticked >= _TICK_SECONDS:
-                self.members.tick(now, stalled=max(0, now - ticked - 2 * _TICK_SECONDS))
+                self.members.tick()
                 ticked = now
 
     def _receive(self) -> None:

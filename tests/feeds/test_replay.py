@@ -75,6 +75,16 @@ def test_a_late_priority_for_an_overwritten_row_is_ignored_and_weights_undo_the_
     assert sorted(set(next(feed.batch(rollouts[0], 1)).weights.tolist())) == pytest.approx([0.01, 1])
 
 
+def test_a_rollout_that_is_only_stored_earns_no_updates_but_is_sampled():
+    plan = plan_for(env=toys.Toy, updates_per_step=0.25, **DQN)
+    feed, (stored, played) = trainer_for(plan).feed, rollouts_of(plan, count=2)
+    stored.reward[:] = 7
+    feed.store(stored)
+    samples = list(feed.batch(played, 0))
+    assert len(samples) == (played.valid.sum() - 1) // 4
+    assert set(samples[0].reward.tolist()) == {1, 7}
+
+
 def test_frames_are_stored_once_and_come_back_whole():
     env = partial(toys.Sampled, toys.image(84, 84, 1), length=40)
     plan = plan_for(env=env, transforms=["stack=4"], stagger=False, **DQN | {"replay_size": 2000})

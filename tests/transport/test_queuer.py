@@ -190,6 +190,14 @@ def test_an_actor_that_has_gone_is_forgotten(bench):
     assert bench.cycle(bench.join()).slots[0] == 0
 
 
+def test_a_remote_actor_that_falls_silent_is_forgotten(bench, messages, monkeypatch):
+    monkeypatch.setattr(queuer, "_TICK_SECONDS", 0.04)
+    bench = bench(actor_timeout=0.2)
+    bench.credit(bench.join())
+    until(lambda: "actor 0 has made no progress for 0.2 s" in messages)
+    assert bench.queuer.actors == 0
+
+
 def test_a_batchs_mean_lag_counts_each_rollout(bench):
     rollout, period = bench().rollout, Period()
     period.add(Update(stack([replace(rollout, version=version) for version in (2, 5, 5)]), {}, 0.0), 6)
