@@ -2,8 +2,7 @@
 
 import logging
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -21,6 +20,7 @@ log = logging.getLogger(__name__)
 Observations = dict[str, np.ndarray]
 # An env that gives a NaN or an infinity this many times in a row is broken, not unlucky.
 MOST_BAD_STEPS = 100
+_MOST_FAULTS = 10
 _UNDECLARED = (
     "the vector env resets in the same step as an episode ends, but does not say so. "
     'Set its metadata["autoreset_mode"] to gymnasium.vector.AutoresetMode.SAME_STEP. '
@@ -42,7 +42,8 @@ class Step:
     valid: np.ndarray
     # [K, ...], for the slots that were truncated and not terminated, in order.
     final_obs: Observations | None = None
-    infos: Any = None  # as the adapter gave them
+    final_slots: np.ndarray | None = None  # [K], those slots
+    infos: Infos = field(default_factory=dict)  # as the adapter gave them
 
 
 class EnvBatch:
@@ -79,7 +80,7 @@ class EnvBatch:
         self._check_choices(obs)
         return obs
 
-    def send(self, actions: Any) -> None:
+    def send(self, actions: object) -> None:
         """Starts a step, with actions as `Actions.for_env` gives them."""
         self.adapter.send(actions)
 
@@ -95,6 +96,7 @@ class EnvBatch:
         step.obs, step.infos = self._observations(infos), infos
         if len(cut):
             step.final_obs = self._final_observations(infos, step.obs, cut)
+            step.final_slots = cut
         self._score(step, ended, slots, infos)
         self._leave_out_bad_numbers(step, ended)
         self._check_choices(step.obs)
@@ -104,11 +106,17 @@ class EnvBatch:
             self._end_at_lost_lives(step, ended, infos)
         return step
 
+    def take(self) -> tuple[dict[str, np.ndarray], list[str]]:
+        """Returns the episodes that no step has shown, which are none, and the first faults since the last call."""
+        faults = self.faults[:_MOST_FAULTS]
+        self.faults.clear()
+        return {}, faults
+
     def close(self) -> None:
         """Closes the envs within a deadline, and shows any error."""
         close_in_time(self._closers)
 
-    def random_actions(self, obs: Observations, rng: np.random.Generator) -> Any:
+    def random_actions(self, obs: Observations, rng: np.random.Generator) -> object:
         """Returns a legal action for each env."""
         return self.spaces.actions.for_env(self.spaces.actions.random(self.size, obs.get(MASK), rng))
 
@@ -212,7 +220,7 @@ class EnvBatch:
                 bad[slots[rows]] = True
         return bad
 
-    def _check_inside(self, obs: Observations, slots: Any, which: str = "") -> None:
+    def _check_inside(self, obs: Observations, slots: np.ndarray | range, which: str = "") -> None:
         for leaf in self.spaces.leaves:
             if leaf.sizes and (outside := leaf.outside(obs[leaf.key])).any():
                 row = int(outside.argmax())
