@@ -44,7 +44,7 @@ def require_extra(extra: str, needed_by: str, *modules: str) -> None:
         raise MissingExtra(f"{needed_by} needs the `{extra}` extra: in the checkout, pip install '.[{extra}]'.")
 
 
-def load(reference: Any, option: str) -> Any:
+def load(reference: object, option: str) -> Any:
     """Returns the object behind `module:name` or `path/file.py:name`. Anything but a string is returned as it is."""
     if not isinstance(reference, str):
         return reference
@@ -57,7 +57,7 @@ def load(reference: Any, option: str) -> Any:
     where, _, name = reference.rpartition(":")
     if not where or not name:
         raise UsageError(f"{option} {reference!r} is not an import path. Write module:name or path/file.py:name.")
-    found: Any = import_source(where, option)
+    found: object = import_source(where, option)
     for part in name.split("."):
         if not hasattr(found, part):
             raise UsageError(f"{option} {reference!r}: {where} has no {name!r}.{suggestion(part, dir(found))}")
@@ -120,7 +120,7 @@ def name_of(thing: object) -> str:
     return UNIMPORTABLE + name
 
 
-def signature(function: Callable[..., Any]) -> inspect.Signature:
+def signature(function: Callable[..., object]) -> inspect.Signature:
     """Returns a callable's signature even if its annotations name what is imported for type checkers alone."""
     if sys.version_info >= (3, 14):
         from annotationlib import Format
@@ -129,7 +129,7 @@ def signature(function: Callable[..., Any]) -> inspect.Signature:
     return inspect.signature(function)
 
 
-def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+def parameters(function: Callable[..., object]) -> Mapping[str, inspect.Parameter]:
     """Returns the parameters of a callable, or none if it has no signature."""
     try:
         return signature(function).parameters

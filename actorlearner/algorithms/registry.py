@@ -4,7 +4,7 @@ import inspect
 import os
 import pkgutil
 from collections.abc import Iterator, Mapping
-from dataclasses import Field, make_dataclass
+from dataclasses import Field, make_dataclass, replace
 from importlib import import_module
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
@@ -15,9 +15,11 @@ from actorlearner.algorithms.auto import AUTO, Choice, preferences
 from actorlearner.algorithms.base import Algorithm
 from actorlearner.algorithms.task import NO_EXPLORATION, Task
 from actorlearner.config import combinations, loading, secrets
-from actorlearner.config.schema import OPTIONS, AlgorithmConfig, Config, flag, option, section
+from actorlearner.config.option import Option, default_values
+from actorlearner.config.schema import OPTIONS, AlgorithmConfig, Config, option
 from actorlearner.errors import UsageError, suggestion
 
+_ABSENT = object()
 BUILT_IN: dict[str, type[Algorithm]] = {
     name: kind
     for _, name, _ in pkgutil.iter_modules([os.path.dirname(__file__)])
@@ -26,11 +28,11 @@ BUILT_IN: dict[str, type[Algorithm]] = {
 }
 
 
-def find(reference: Any) -> type[Algorithm]:
+def find(reference: object) -> type[Algorithm]:
     """Returns an algorithm's class. `auto` is PPO until `choose` has seen the task: all take the same options."""
-    if isinstance(reference, str) and reference.lower() == AUTO:
-        return BUILT_IN["ppo"]
     if imports.is_plain_name(reference):
+        if reference.lower() == AUTO:
+            return BUILT_IN["ppo"]
         if reference.lower() not in BUILT_IN:
             hint = suggestion(reference.lower(), names := [AUTO, *BUILT_IN])
             raise UsageError(f"unknown algorithm {reference!r}.{hint} Use {', '.join(names)} or an import path.")
@@ -43,7 +45,7 @@ def find(reference: Any) -> type[Algorithm]:
     return found
 
 
-def own_options(kind: type[Algorithm]) -> dict[str, Field]:
+def own_options(kind: type[Algorithm]) -> dict[str, Option]:
     """Returns the options that an algorithm declares, beyond those that every run has."""
     own = {}
     for options in (vars(parent).get("Options") for parent in reversed(kind.__mro__)):
@@ -52,13 +54,16 @@ def own_options(kind: type[Algorithm]) -> dict[str, Field]:
                 if name in OPTIONS or not hasattr(options, name):
                     fix = "Every run has it: set its default in `defaults`" if name in OPTIONS else "It needs a default"
                     raise UsageError(f"{kind.__name__}.Options cannot declare {name}. {fix}.")
-                entry = own[name] = each if isinstance(each := getattr(options, name), Field) else option(each, "")
-                entry.name, entry.type = name, hint
+                value = getattr(options, name)
+                entry = value.metadata["option"] if isinstance(value, Field) else Option(value, "")
+                # The user's classes do not say that an option is a time, and "5m" must not be read as five million.
+                time = entry.time or name.endswith(("_seconds", "_timeout"))
+                own[name] = replace(entry, name=name, type=hint, time=time)
     return own
 
 
-def all_options(*more: type[Algorithm]) -> dict[str, Field]:
-    """Returns the built-in algorithms' options, which any run accepts, and those of `more`."""
+def all_options(*more: type[Algorithm]) -> dict[str, Option]:
+    """Returns the built-in algorithms' options and those of `more`. Any run accepts them, and keeps only its own."""
     return {name: entry for kind in (*BUILT_IN.values(), *more) for name, entry in own_options(kind).items()}
 
 
@@ -71,11 +76,11 @@ def _read_by(kind: type[Algorithm]) -> list[str]:
     return [*own_options(kind), *kind.feed.options]
 
 
-def is_auto(given: Mapping[str, Any]) -> bool:
+def is_auto(given: Mapping[str, object]) -> bool:
     return isinstance(name := given.get("algo", AUTO), str) and name.lower() == AUTO
 
 
-def choose(task: Task, given: Mapping[str, Any]) -> Choice:
+def choose(task: Task, given: Mapping[str, object]) -> Choice:
     """Returns the algorithm that `auto` stands for: the first that suits the task, and reads and takes the options."""
     preferred = preferences(task, given)
     others = [Choice(name, "it takes the options that were given") for name in ("ppo", "appo", "dqn", "sac")]
@@ -91,57 +96,84 @@ def choose(task: Task, given: Mapping[str, Any]) -> Choice:
     return wanted[0]
 
 
-def defaults(kind: type[Algorithm], task: Task, given: Mapping[str, Any] = MappingProxyType({})) -> dict[str, Any]:
+def declared_defaults(kind: type[Algorithm], task: Task) -> dict[str, object]:
+    """Returns the defaults that a class changes by `default_options` and `defaults`, over those of its parents."""
+    found: dict[str, object] = {}
+    computed: dict[str, object] = {}
+    for parent in reversed(kind.__mro__):
+        if method := vars(parent).get("default_options"):
+            before = computed
+            computed = method.__get__(None, kind)(task)
+            # `super().default_options` knows nothing of `defaults`, so these hold for what is passed on unchanged.
+            same = {name for name in found | computed if before.get(name, _ABSENT) == computed.get(name, _ABSENT)}
+            found = {name: x for name, x in found.items() if name in same}
+            found |= {name: x for name, x in computed.items() if name not in same}
+        declared = {} if parent is Algorithm else vars(parent).get("defaults", {})
+        if not isinstance(declared, str):
+            found |= declared
+        elif declared in BUILT_IN:
+            found = declared_defaults(BUILT_IN[declared], task)
+            found.pop("distribution", None)
+        else:
+            raise UsageError(f"{parent.__name__}.defaults is {declared!r}. Use a dict, or {', '.join(BUILT_IN)}.")
+    return found
+
+
+def defaults(kind: type[Algorithm], task: Task, given: Mapping[str, object] = MappingProxyType({})) -> dict[str, Any]:
     """Returns the default of every option for an algorithm and a task, beside the options that are `given`."""
-    table, problems = OPTIONS | all_options(kind), list[str]()
-    found = ({} if kind.head is None else {"distribution": kind.head}) | kind.default_options(task)
+    table = OPTIONS | all_options(kind)
+    problems: list[str] = []
+    found = ({} if kind.head is None else {"distribution": kind.head}) | declared_defaults(kind, task)
     changed = loading.parse_all(found, problems, str, lambda key: f"{kind.__name__}'s defaults: ", table)
     loading.refuse(problems)
-    options = {name: loading.default_of(entry) for name, entry in table.items()} | changed
+    options = default_values(table) | changed
     if given.get("warm_start"):  # a trained policy is not to be scattered
         options |= NO_EXPLORATION
     if given.keys() & {"entropy_coef", "entropy_floor", "distribution"} or not options["entropy_coef"]:
         options["entropy_target"] = None
-    if given.get("inference", options["inference"]) == "central":
-        options["held_noise_steps"] = 0
     options |= kind.feed.default_options(options | dict(given))
     return options | optimiser.default_options(options | dict(given))
 
 
-def provisional(given: Mapping[str, Any], task: Task | None = None) -> Config:
-    """Returns a config from before the machine has been looked at and, without a `task`, the env."""
-    task = task or Task(steps=given.get("steps", Task.steps), tensor=given.get("env_backend") == "tensor")
-    if is_auto(given):
-        given = {**given, "algo": choose(task, given).name}
-    options = defaults(find(given["algo"]), task, given)
-    fixed_lag = (options | dict(given))["lag"] != "free"
-    return Config.of(options | {"batch_rollouts": max(1, given.get("actors", 1)) if fixed_lag else 1} | dict(given))
+def provisional(given: Mapping[str, object], task: Task | None = None) -> Config:
+    """Returns a config to check from before the machine has been looked at and, without a `task`, the env."""
+    asked = Config.of(given)
+    task = task or Task(steps=asked.run.steps, tensor=asked.env.env_backend == "tensor")
+    algo = choose(task, given).name if is_auto(given) else given["algo"]
+    options = defaults(find(algo), task, given) | dict(given) | {"algo": algo}
+    if "batch_rollouts" not in given:
+        options["batch_rollouts"] = 1 if options["lag"] == "free" else max(1, asked.actor.actors)
+    return Config.of(options)
 
 
 def problems(config: Config, task: Task | None = None) -> list[str]:
     """Lists what keeps a config from running. Without a `task`, it checks only what does not depend on one."""
-    kind, options = find(config.algorithm.algo), SimpleNamespace(**config.options())
+    kind = find(config.algorithm.algo)
+    options = SimpleNamespace(**default_values(all_options(kind)) | config.options())
     own = kind.check_options(options, task or Task(images=True))
     return [*combinations.problems(config), *(own or ()), *kind.feed.problems(config)]
 
 
-def notices(config: Config, usual: Mapping[str, Any]) -> Iterator[str]:
+def notices(config: Config, usual: Mapping[str, object]) -> Iterator[str]:
     """Yields a warning for options that were changed from `usual`, and that this algorithm does not read."""
-    kind, options, unread = find(config.algorithm.algo), config.options(), dict[str, list[str]]()
+    kind = find(config.algorithm.algo)
     read = _read_by(kind)
-    for name, value in options.items():
-        if name not in read and value != usual[name] and (names := readers(name)):
-            unread.setdefault(" or ".join(filter(None, [", ".join(names[:-1]), names[-1]])), []).append(flag(name))
-    yield from (f"{', '.join(flags)} will have no effect without {names}" for names, flags in unread.items())
+    unread = [name for name, value in config.options().items() if name not in read and value != usual[name]]
+    yield from combinations.without_effect({name: _either(names) for name in unread if (names := readers(name))})
     yield from kind.feed.notices(config)
     yield from optimiser.notices(config.optimiser, usual)
 
 
+def _either(names: list[str]) -> str:
+    return " or ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
 def config_for(kind: type[Algorithm], config: Config) -> Any:
-    """Returns an algorithm's `config`. It has the built-in algorithms' options too, which any subclass may read."""
-    table = all_options(kind)
-    values = {name: loading.default_of(entry) for name, entry in table.items()}
-    values |= loading.parse_rest(config.algorithm_options, table) | vars(config.algorithm)
-    values |= {name: secrets.filled(values[name], name) for name in table}
+    """Returns an algorithm's `config`: the options that it declares, and those of `AlgorithmConfig`."""
+    table = own_options(kind)
+    saved = {name: value for name, value in config.algorithm_options.items() if name in table}
+    values = default_values(table) | loading.parse_rest(saved, table)
+    values = {name: secrets.filled(value, name) for name, value in values.items()}
     added = [(name, entry.type, option(None, "")) for name, entry in table.items()]
-    return section(make_dataclass("Options", added, bases=(AlgorithmConfig,), frozen=True), values)
+    options = make_dataclass("Options", added, bases=(AlgorithmConfig,), frozen=True)
+    return options(**vars(config.algorithm), **values)

@@ -33,7 +33,7 @@ class Task:
     rollouts: int = 1  # in a batch, over all ranks
     envs: int | None = None  # in a rollout, if the user has said
 
-    def select(self, **tables: Mapping[str, Any]) -> dict[str, Any]:
+    def select(self, **tables: Mapping[str, object]) -> dict[str, object]:
         """Merges, in the order given, those of the tables that apply: always, grids, or the name of a true field."""
         applies = vars(self) | {"always": True, "grids": self.images and not self.screens}
         return {name: value for kind, table in tables.items() if applies[kind] for name, value in table.items()}
@@ -50,6 +50,11 @@ class Task:
         """Returns a tenth of the budget, and more of a small one. Held noise slows the learning of fine control."""
         fewest, most = _HELD_NOISE_STEPS
         return min(max(self.steps // 10, fewest), most, self.steps * 3 // 10)
+
+    @property
+    def advantage_floor(self) -> float:
+        """Returns the default of --advantage-floor, which grows with the budget."""
+        return round(0.2 * self.largeness, 2)
 
     def rate(self, small: float, large: float) -> float:
         """Returns a value between those for a small and a large budget, to two digits."""
@@ -82,12 +87,36 @@ class Task:
         return max(self.size(small, large), steps // _MOST_MINIBATCHES)
 
 
-def shared_defaults(task: Task, flat: Mapping[str, Any], **tables: Mapping[str, Any]) -> dict[str, Any]:
+def for_reuse(task: Task, envs: int, length: int) -> dict[str, object]:
+    """Returns the defaults of an algorithm that passes over a batch several times, short of a large budget.
+
+    At a large one an actor has `envs`, and a rollout this `length`.
+    """
+    if task.largeness == 1:
+        return {}
+    table: dict[str, object] = {} if task.continuous else {"activation": "relu"}
+    if task.memory:  # a minibatch takes about as long as its sequences are, however few of them it holds
+        batch = task.batch((8, 16), (64, 64))
+        table |= {**batch, "epochs": task.count(6, 4), "minibatch_size": task.minibatch(batch, 256, 1024), "lam": 0.9}
+    elif task.continuous:  # each step changes little, so a short batch would be mostly noise
+        table |= task.batch((8, envs), (128, length))
+    return table
+
+
+def for_few_updates(task: Task) -> dict[str, object]:
+    """Returns bolder defaults for a budget that allows only some thousands of gradient steps."""
+    if task.largeness == 1 or task.images:
+        return {}
+    lr = task.rate(3e-3, 1e-3 if task.continuous else 2e-3)
+    return {"activation": "relu", "adam_beta2": 0.99, "lr": lr, "advantage_floor": task.advantage_floor}
+
+
+def shared_defaults(task: Task, flat: Mapping[str, object], **tables: Mapping[str, object]) -> dict[str, Any]:
     """Returns an algorithm's defaults for flat observations, under what a kind of task changes for all, and for it."""
     # Held noise makes the outcome of a discrete choice look better or worse than it is, to an on-policy learner.
     held = task.held_noise_steps if task.continuous and not task.discrete else 0
     always = {"gamma": None, "stagger": True, "novelty": 2.0, "held_noise_steps": held}
-    shared: dict[str, dict[str, Any]] = {
+    shared: dict[str, dict[str, object]] = {
         "grids": {**_IMAGES, "steps": 5_000_000, "entropy_coef": 0.03, "novelty": 0.0},
         # Plain self-play goes round in circles. Under a strong entropy bonus it settles near an equilibrium, and
         # that of the game itself only if the policy mostly meets itself.

@@ -2,17 +2,16 @@
 
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
-from dataclasses import fields
 
 from actorlearner.cli.flags import add_options, options_in
-from actorlearner.config.schema import EnvConfig, GameConfig, PolicyConfig, section
+from actorlearner.config.schema import EnvConfig, GameConfig, PolicyConfig, options_of, section
 from actorlearner.launch.options import complete, gather
 
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("source", nargs="?", metavar="SOURCE", help="A preset or TOML file that names the env.")
     games = ["tuple_agents", "policy_map", "max_agents", "central_critic"]
-    add_options(parser, [*(entry.name for entry in fields(EnvConfig)), *games, "envs_per_actor", "observation_kinds"])
+    add_options(parser, [*options_of(EnvConfig), *games, "envs_per_actor", "observation_kinds"])
 
 
 def run(arguments: Namespace) -> int:
@@ -22,7 +21,9 @@ def run(arguments: Namespace) -> int:
 
     options = complete(gather(arguments.source, options_in(arguments), as_flags=True))
     envs = options.get("envs_per_actor", 8)
-    env, game, policy = (section(kind, options) for kind in (EnvConfig, GameConfig, PolicyConfig))
+    env = section(EnvConfig, options)
+    game = section(GameConfig, options)
+    policy = section(PolicyConfig, options)
     problems = None
     if not game.tuple_agents:
         with suppress(IsAGame):

@@ -1,23 +1,16 @@
 """Makes flags from the config's classes. Their values stay text here: `config.values` reads them, as it does files."""
 
 import argparse
-import os
 import re
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import MISSING, Field, fields
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from actorlearner.config import loading, secrets, values
-from actorlearner.config.schema import OPTIONS, SECTIONS, flag
+from actorlearner.config.option import Option
+from actorlearner.config.schema import OPTIONS, SECTIONS, flag, names_where, options_of
 from actorlearner.errors import UsageError, suggestion
 
 _TRUTH_WORDS = ("true", "false", "yes", "no", "on", "off", "0", "1")
-# The options that `--help` shows. `--help-all` shows the rest too.
-_COMMON = (
-    *("env", "env_kwargs", "wrappers", "actors", "envs_per_actor", "rollout_length", "hidden", "core"),
-    *("algo", "gamma", "minibatch_size", "lr", "device", "steps", "max_seconds", "stop_at_return", "seed"),
-    *("run_dir", "warm_start", "quiet", "eval_every", "test_episodes"),
-)
 
 
 class Parser(argparse.ArgumentParser):
@@ -62,11 +55,11 @@ class Parser(argparse.ArgumentParser):
 
     def _with_help_chosen(self, words: list[str]) -> list[str]:
         """Hides the rarer options from the help, unless all are asked for."""
-        for name in () if "--help-all" in words else OPTIONS.keys() - _COMMON:
+        for name in () if "--help-all" in words else names_where(lambda each: not each.common):
             self._option_string_actions[flag(name)].help = argparse.SUPPRESS
         return ["--help" if word == "--help-all" else word for word in words]
 
-    def _without_algorithm_options(self, words: list[str]) -> tuple[list[str], dict[str, Any]]:
+    def _without_algorithm_options(self, words: list[str]) -> tuple[list[str], dict[str, object]]:
         """Takes out the flags that only an algorithm may know, which are read once torch has been imported."""
         known: list[str] = []
         others: dict[str, list[str]] = {}
@@ -86,22 +79,11 @@ class Parser(argparse.ArgumentParser):
             from actorlearner.algorithms import registry
 
             kind = registry.find(algo)
-            _add_flags(self.add_argument_group(kind.__name__), registry.own_options(kind).values())
-        for name, taken in others.items():
-            is_source = taken and (os.path.exists(taken[-1]) or taken[-1].lower() in loading.preset_names())
-            if is_source and (taken[1:] or _is_switch(name, algo)):
-                known.insert(0, taken.pop())
+            _add_flags(self, kind.__name__, registry.own_options(kind).values())
         return known, {name: taken if taken[1:] else taken[0] if taken else True for name, taken in others.items()}
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See `{self.prog} --help`.")
-
-
-def _is_switch(name: str, algo: str | None) -> bool:
-    from actorlearner.algorithms import registry
-
-    options = registry.all_options(registry.find(algo or registry.AUTO))
-    return name.startswith("no-") or getattr(options.get(name.replace("-", "_")), "type", None) is bool
 
 
 def add_options(parser: argparse.ArgumentParser, only: Collection[str] = OPTIONS) -> None:
@@ -109,36 +91,37 @@ def add_options(parser: argparse.ArgumentParser, only: Collection[str] = OPTIONS
         parser.set_defaults(algorithm_options={})
         parser.add_argument("--help-all", action="help", help=f"show all {len(OPTIONS)} options, not only the common")
     for kind in SECTIONS:
-        if entries := [entry for entry in fields(kind) if entry.name in only]:
-            _add_flags(parser.add_argument_group(kind.__doc__), entries)
+        if entries := [entry for entry in options_of(kind).values() if entry.name in only]:
+            _add_flags(parser, kind.__doc__, entries)
 
 
-def _add_flags(group: Any, entries: Iterable[Field]) -> None:
+def _add_flags(parser: argparse.ArgumentParser, title: str, entries: Iterable[Option]) -> None:
+    group = parser.add_argument_group(title)
     for entry in entries:
         settings: dict[str, Any] = {"metavar": placeholder(entry)}
         if entry.type is bool:
             settings = {"action": argparse.BooleanOptionalAction}
         elif get_origin(entry.type) in (tuple, dict):
             settings |= {"nargs": "*", "action": "store" if entry.name == "hidden" else "extend"}
-        text = f"{entry.metadata['help']} [{shown}]" if (shown := shown_default(entry)) else entry.metadata["help"]
+        text = f"{entry.help} [{shown}]" if (shown := shown_default(entry)) else entry.help
         group.add_argument(flag(entry.name), help=text.replace("%", "%%"), default=argparse.SUPPRESS, **settings)
 
 
-def options_in(arguments: argparse.Namespace) -> dict[str, Any]:
+def options_in(arguments: argparse.Namespace) -> dict[str, object]:
     known = {name: value for name, value in vars(arguments).items() if name in OPTIONS}
     return known | getattr(arguments, "algorithm_options", {})
 
 
-def placeholder(entry: Field) -> str:
-    kind = values.bare_type(entry)
+def placeholder(entry: Option) -> str:
+    kind = entry.bare_type
     if get_origin(kind) is Literal:
         return "|".join(map(str, get_args(kind)))
     kind = get_args(kind)[0] if get_origin(kind) is tuple else get_origin(kind) or kind
     return {int: "N", float: "X", dict: "KEY=VALUE", bool: ""}.get(kind, "NAME")
 
 
-def shown_default(entry: Field) -> str:
-    if entry.default in (MISSING, None, ()) or "Default:" in entry.metadata["help"]:
+def shown_default(entry: Option) -> str:
+    if entry.default in (None, (), {}) or "Default:" in entry.help:
         return ""
     if isinstance(entry.default, bool):
         return "on" if entry.default else "off"

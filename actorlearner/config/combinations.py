@@ -1,19 +1,10 @@
 """Finds options that are each fine but do not go together."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from actorlearner.config import sb3_names
-from actorlearner.config.schema import Config, flag
-
-_WITH_TENSOR_ENVS = {"actors": 0, "batch_rollouts": 1, "double_buffer": False, "rank_data": "own"}
-_WITH_TENSOR_ENVS |= {
-    "terminal_on_life_loss": False,
-    "hindsight": False,
-    "stagger": False,
-    "held_noise_steps": 0,
-    "novelty": 0,
-}
+from actorlearner.config.option import SCORING
+from actorlearner.config.schema import OPTIONS, Config, flag, names_where
 
 
 def problems(config: Config) -> Iterator[str]:
@@ -37,8 +28,8 @@ def problems(config: Config) -> Iterator[str]:
     if actor.double_buffer and actor.envs_per_actor % 2:
         yield f"--double-buffer needs an even --envs-per-actor, not {actor.envs_per_actor}."
     if config.env.env_backend == "tensor":
-        options = config.options()
-        for name in (name for name, value in _WITH_TENSOR_ENVS.items() if options[name] != value):
+        refused = changed(config, names_where(lambda each: not each.with_tensor_envs))
+        for name in ["actors", *refused] if actor.actors else refused:
             yield f"with --env-backend tensor each learner steps one batch of envs on its device: drop {flag(name)}."
     if workers := config.env.env_workers:
         if config.env.env_backend != "process":
@@ -86,29 +77,38 @@ def problems(config: Config) -> Iterator[str]:
         yield "the learning rate follows --lr-schedule: give it as --lr, not in --optimiser-kwargs."
 
 
-def notices(config: Config, usual: Mapping[str, Any], atari: bool) -> Iterator[str]:
-    """Yields a warning for options that were changed from `usual`, and that another option keeps from being read."""
+def changed(config: Config, names: list[str]) -> list[str]:
+    """Returns those of the options that do not have their declared default."""
     options = config.options()
-    needs = {
-        "an ALE env": (atari, ["sticky_actions"]),
-        "a network of your own": (_has_own_network(config), ["policy_kwargs"]),
-        "--core": (options["core"] != "none", ["core_size", "core_layers"]),
-        "--eval-every": (options["eval_every"], ["eval_episodes"]),
-        "--eval-every or --test-episodes": (config.evaluation.wanted, ["eval_stochastic", "eval_video"]),
-        "evaluations or a final test, except in `eval`": (
-            options["eval_every"] or options["test_episodes"] != 0,
-            ["eval_env", "eval_env_kwargs", "eval_envs"],
-        ),
-        "--report-steps none": (not options["report_steps"], ["report_seconds"]),
-        "--hindsight": (options["hindsight"], ["hindsight_share", "hindsight_info", "compute_reward"]),
-        "--inference central": (options["inference"] == "central", ["inference_batch", "inference_wait_seconds"]),
-        "--inference actor": (options["inference"] == "actor", ["actor_device", "held_noise_steps"]),
-        "--self-play": (options["self_play"], ["league_size", "league_share"]),
-        "--fast": (options["fast"], ["compile", "cuda_graphs"]),
+    return [name for name in names if options[name] != OPTIONS[name].default]
+
+
+def notices(config: Config, usual: Mapping[str, object], atari: bool) -> Iterator[str]:
+    """Yields a warning for options that were changed from `usual`, and that another option keeps from being read."""
+    evaluation = config.evaluation
+    met = {
+        "an ALE env": atari,
+        "a network of your own": _has_own_network(config),
+        "--core": config.policy.core != "none",
+        "--eval-every": evaluation.eval_every,
+        "--eval-every or --test-episodes": evaluation.wanted,
+        SCORING: evaluation.eval_every or evaluation.test_episodes != 0,
+        "--report-steps none": not config.run.report_steps,
+        "--hindsight": config.replay.hindsight,
+        "--inference central": config.actor.inference == "central",
+        "--inference actor": config.actor.inference == "actor",
+        "--self-play": config.game.self_play,
+        "--fast": config.compute.fast,
     }
-    for need, (met, names) in needs.items():
-        if not met and (changed := [flag(name) for name in names if options[name] != usual[name]]):
-            yield f"{', '.join(changed)} will have no effect without {need}"
+    options = config.options()
+    asked = [name for name in changed(config, list(OPTIONS)) if options[name] != usual[name]]
+    yield from without_effect({name: need for name in asked if (need := OPTIONS[name].needs) and not met[need]})
+
+
+def without_effect(lacks: Mapping[str, str]) -> Iterator[str]:
+    """Yields a warning for each thing that is lacking, given what each option lacks."""
+    for need in dict.fromkeys(lacks.values()):
+        yield f"{', '.join(flag(name) for name in lacks if lacks[name] == need)} will have no effect without {need}"
 
 
 def _has_own_network(config: Config) -> bool:

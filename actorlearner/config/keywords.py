@@ -16,19 +16,10 @@ from actorlearner.config import secrets
 from actorlearner.errors import UsageError
 
 IMPORT = "<import>"
-# The options that hold keyword arguments, and those that name the code to which they go.
-TAKERS = {
-    "env_kwargs": ("env",),
-    "eval_env_kwargs": ("eval_env",),
-    "wrappers": (),
-    "policy_kwargs": ("policy", "encoder", "encoders"),
-    "algo_kwargs": ("algo",),
-    "optimiser_kwargs": ("optimiser",),
-}
 TRUTH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
-def pack(value: Any) -> Any:
+def pack(value: Any) -> object:
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, Mapping):
@@ -48,7 +39,7 @@ def pack(value: Any) -> Any:
     return name if name.startswith(imports.UNIMPORTABLE) else {IMPORT: name}
 
 
-def unpack(value: Any) -> Any:
+def unpack(value: object) -> Any:
     """Undoes `pack`. What is not tagged is left as it is, so this may be called on what a user gave."""
     if type(value) is list:
         return [unpack(item) for item in value]
@@ -72,13 +63,13 @@ def unpack(value: Any) -> Any:
     return {key: unpack(item) for key, item in value.items()}
 
 
-def usable(value: Any, option: str) -> Any:
+def usable(value: object, option: str) -> Any:
     """Returns keyword arguments as the user's code is to get them, or refuses ones of which a part is missing."""
     require_whole(value, option)
     return secrets.filled(value, option)
 
 
-def for_call(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def for_call(function: Callable[..., object], kwargs: Mapping[str, object]) -> dict[str, Any]:
     """Returns keyword arguments with words such as `no` and `off` as booleans, where the parameter is one."""
     words = {
         name: TRUTH_WORDS[text.lower()]
@@ -88,7 +79,7 @@ def for_call(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> dict[st
     return {**kwargs, **{name: truth for name, truth in words.items() if _takes_boolean(function, name)}}
 
 
-def _takes_boolean(function: Callable[..., Any], name: str) -> bool:
+def _takes_boolean(function: Callable[..., object], name: str) -> bool:
     """Goes by the parameter's annotation, or else by its default. A class may pass it on to its parents."""
     for named in map(imports.parameters, function.__mro__ if isinstance(function, type) else [function]):
         if (parameter := named.get(name)) is None:
@@ -100,12 +91,12 @@ def _takes_boolean(function: Callable[..., Any], name: str) -> bool:
     return False
 
 
-def updated(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+def updated(saved: Mapping[str, object], given: Mapping[str, object]) -> dict[str, object]:
     """Returns saved keyword arguments with the user's changes. Giving none at all drops the saved ones."""
     return {**saved, **given} if given else {}
 
 
-def require_whole(value: Any, option: str) -> None:
+def require_whole(value: object, option: str) -> None:
     """Refuses keyword arguments from a saved run, or a learner, that lack an object which could not be saved."""
     if isinstance(value, str) and value.startswith(imports.UNIMPORTABLE):
         raise UsageError(

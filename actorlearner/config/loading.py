@@ -2,19 +2,20 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import MISSING, Field, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from actorlearner.config import keywords, sb3_names, secrets, toml, values
-from actorlearner.config.schema import OPTIONS, flag, packed, plain
+from actorlearner.config.option import Option, Spelling
+from actorlearner.config.schema import KEYWORD_OPTIONS, OPTIONS, flag, packed, plain
 from actorlearner.errors import UsageError, suggestion
 
 PREFIX = "ACTORLEARNER_"
 PRESETS = Path(__file__).parent / "presets"
 _TUNED = "tuned"  # a file's table of the options that hold only for the algorithm that it names
 # The keyword options with secrets that this process has trained with, by their `_purpose`. None if there were several.
-_trained_with: dict[str, Any] = {}
+_trained_with: dict[str, object] = {}
 
 
 @dataclass(frozen=True)
@@ -22,8 +23,8 @@ class Unparsed:
     """Holds the value of an option that only an algorithm may know, and how to name it in a message."""
 
     key: str
-    value: Any
-    spell: Callable[[str], str]
+    value: object
+    spell: Spelling
     where: str
 
     def place(self, key: str) -> str:
@@ -32,16 +33,19 @@ class Unparsed:
 
 def gather(
     source: str | os.PathLike[str] | None,
-    overrides: Mapping[str, Any],
+    overrides: Mapping[str, object],
     as_flags: bool = False,
     problems: list[str] | None = None,
 ) -> dict[str, Any]:
     """Merges overrides over the environment over the source. Problems are raised, unless a list is given for them."""
     found: list[str] = [] if problems is None else problems
     raw, place = toml.read(_find(source)) if source is not None else ({}, str)
-    tuned = raw.pop(_TUNED) if isinstance(raw.get(_TUNED), dict) else {}
+    tuned = {}
+    if isinstance(table := raw.get(_TUNED), dict):
+        tuned = parse_all(table, found, str, place)
+        del raw[_TUNED]
     options = parse_all(raw, found, str, place)
-    own_algo, tuned = options.get("algo"), parse_all(tuned, found, str, place)
+    own_algo = options.get("algo")
     variables = {name.removeprefix(PREFIX): text for name, text in os.environ.items() if name.startswith(PREFIX)}
     for layer, spell in ((variables, lambda name: PREFIX + name.upper()), (overrides, flag if as_flags else str)):
         later = parse_all(layer, found, spell)
@@ -52,21 +56,23 @@ def gather(
     return tuned | options if options.get("algo") == own_algo else options
 
 
-def _with_secrets_of_both(earlier: Any, later: Any) -> Any:
+def _with_secrets_of_both(earlier: object, later: object) -> object:
     """Returns the later value of an option, unless one of the two lacks secrets which the other is there to give."""
     if secrets.is_lacking(later.value if isinstance(later, Unparsed) else later):
         return secrets.restored(later, earlier) if isinstance(later, dict) else earlier
-    return keywords.updated(earlier, later) if isinstance(later, dict) and secrets.is_lacking(earlier) else later
+    if isinstance(earlier, dict) and isinstance(later, dict) and secrets.is_lacking(earlier):
+        return keywords.updated(earlier, later)
+    return later
 
 
-def restore(saved: Mapping[str, Any]) -> dict[str, Any]:
+def restore(saved: Mapping[str, object]) -> dict[str, Any]:
     """Parses options from a checkpoint or a learner.
 
     A secret that one lacks comes from the option's variable, or else from a like run that this process has trained.
     """
     problems: list[str] = []
     options = parse_all(saved, problems, str)
-    for name in [name for name in keywords.TAKERS if secrets.is_lacking(options.get(name))]:
+    for name in [name for name in KEYWORD_OPTIONS if secrets.is_lacking(options.get(name))]:
         if (variable := PREFIX + name.upper()) in os.environ:
             known = parse_all({name: os.environ[variable]}, problems, lambda name: PREFIX + name.upper()).get(name)
         else:
@@ -76,35 +82,35 @@ def restore(saved: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
-def remember_secrets(options: Mapping[str, Any]) -> None:
+def remember_secrets(options: Mapping[str, object]) -> None:
     """Lets the process that has trained a run evaluate, load and resume it without being given its secrets again."""
-    for name in options_with_secrets({name: options[name] for name in keywords.TAKERS}):
+    for name in options_with_secrets({name: options[name] for name in KEYWORD_OPTIONS}):
         earlier = _trained_with.setdefault(purpose := _purpose(options, name), options[name])
         if packed({name: earlier}) != packed({name: options[name]}):
             _trained_with[purpose] = None
 
 
-def options_with_secrets(options: Mapping[str, Any]) -> dict[str, Any]:
+def options_with_secrets(options: Mapping[str, object]) -> dict[str, object]:
     """Returns those of the options from which `plain` takes a secret out."""
     hidden, whole = plain(options), packed(options)
     return {name: options[name] for name in options if secrets.is_lacking(hidden[name]) and hidden[name] != whole[name]}
 
 
-def _purpose(options: Mapping[str, Any], name: str) -> str:
+def _purpose(options: Mapping[str, object], name: str) -> str:
     """Returns all that is saved of where an option's secrets go: the code, and its other keywords."""
-    names = (name, *keywords.TAKERS[name], *(["env"] if name == "eval_env_kwargs" else []))
+    names = (name, *(OPTIONS[name].keywords_for or ()), *(["env"] if name == "eval_env_kwargs" else []))
     return repr(plain({each: options.get(each) for each in names}))
 
 
 def parse_all(
-    raw: Mapping[str, Any],
+    raw: Mapping[str, object],
     problems: list[str],
-    spell: Callable[[str], str],
+    spell: Spelling,
     place: Callable[[str], str] = lambda key: "",
-    table: Mapping[str, Field] | None = None,
+    table: Mapping[str, Option] | None = None,
 ) -> dict[str, Any]:
     """Parses the options in `table`. Without one it parses those that every run has, and leaves the rest `Unparsed`."""
-    options: dict[str, Any] = {}
+    options: dict[str, object] = {}
     known = table or OPTIONS
     for key, value in raw.items():
         value = value.value if isinstance(value, Unparsed) else value
@@ -118,7 +124,11 @@ def parse_all(
                 parsed = values.parse(known[name], value)
                 options[name] = not parsed if negated else parsed
             except ValueError as error:
-                problems.append(f"{place(key)}{spell(name)} {error}")
+                # The flags of an algorithm take all the words that follow them.
+                took_source = (
+                    spell is flag and name not in OPTIONS and (known[name].type is bool or type(value) is list)
+                )
+                problems.append(f"{place(key)}{spell(name)} {error}" + " Name a preset or file first." * took_source)
         elif table is None:
             options[name] = Unparsed(key, value, spell, place(key))
         else:
@@ -130,7 +140,7 @@ def parse_all(
 
 
 def parse_rest(
-    given: Mapping[str, Any], table: Mapping[str, Field], problems: list[str] | None = None
+    given: Mapping[str, object], table: Mapping[str, Option], problems: list[str] | None = None
 ) -> dict[str, Any]:
     """Parses what was left `Unparsed`, given the algorithms' options."""
     found: list[str] = [] if problems is None else problems
@@ -139,12 +149,6 @@ def parse_rest(
         options |= parse_all({each.key: each.value}, found, each.spell, each.place, {**OPTIONS, **table})
     refuse(found if problems is None else [])
     return options
-
-
-def default_of(entry: Field) -> Any:
-    # By type, since an algorithm that is defined on the spot reaches other ranks as a copy.
-    factory: Any = entry.default_factory
-    return factory() if isinstance(entry.default, type(MISSING)) else entry.default
 
 
 def refuse(problems: list[str]) -> None:

@@ -1,7 +1,8 @@
 """Says what Stable-Baselines3's settings are called here."""
 
 import re
-from collections.abc import Callable
+
+from actorlearner.config.option import Spelling
 
 POLICIES = ("MlpPolicy", "CnnPolicy", "MultiInputPolicy", "MlpLstmPolicy", "CnnLstmPolicy", "MultiInputLstmPolicy")
 NO_POLICY = "{} is not needed: the network follows from the env's spaces. Drop it, and see hidden, encoder and core."
@@ -64,7 +65,7 @@ _OURS = {
 _ABSENT = ("use_sde", "sde_sample_freq", "action_noise", "replay_buffer_class", "optimize_memory_usage")
 
 
-def hint(name: str, spell: Callable[[str], str]) -> str:
+def hint(name: str, spell: Spelling) -> str:
     """Returns a sentence that gives our name for one of theirs, or an empty string."""
     if name in _ABSENT:
         return " That is Stable-Baselines3's, and has no counterpart here."

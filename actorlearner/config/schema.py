@@ -3,68 +3,92 @@
 An algorithm's file declares its own options, and the defaults that it changes.
 """
 
-from collections.abc import Mapping
-from dataclasses import Field, dataclass, field, fields, replace
-from typing import Any, Literal, NewType, Self
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any, Literal, Self, TypeVar
 
 from actorlearner import imports
 from actorlearner.config import keywords, secrets
+from actorlearner.config.option import SCORING, Option, Reference, option
+from actorlearner.config.option import flag as flag
 
-_KEYWORDS = ("env_kwargs", "eval_env_kwargs", "policy_kwargs", "algo_kwargs", "optimiser_kwargs", "sbatch")
-# The policy's options that may name code of the user's.
-POLICY_REFERENCES = ("policy", "encoder", "encoders", "transforms", "frozen_encoder", "distribution")
-# A name or an import path; from Python, the object itself.
-Reference = NewType("Reference", object)
-
-
-def option(default: Any, help: str, **limits: float) -> Any:
-    """Declares an option. `limits` are any of least, above and most, and fixed=True if a resume cannot change it."""
-    metadata = {"help": help, **limits}
-    if isinstance(default, dict):
-        return field(default_factory=default.copy, metadata=metadata)
-    return field(default=default, metadata=metadata)
+Section = TypeVar("Section")
+# A policy's weights fit only the options that they were made with.
+_policy_option = partial(option, fixed=True, inherited=True)
+# This is for what happens around training: when it ends, who may join, and what is scored or kept.
+_side_option = partial(option, incidental=True, in_trials=False)
+_profile_option = partial(_side_option, one_start=True)
 
 
 @dataclass(frozen=True)
 class EnvConfig:
     """Environment"""
 
-    env: Reference | None = option(None, "A Gymnasium id, module:EnvId, module:callable or path/file.py:callable.")
+    env: Reference | None = option(
+        None, "A Gymnasium id, module:EnvId, module:callable or path/file.py:callable.", common=True
+    )
     env_backend: Literal["auto", "sync", "native", "process", "envpool", "tensor"] = option(
         "auto", "How envs are stepped. auto takes the env's own vector form, or else sync. tensor is for torch envs."
     )
-    env_kwargs: dict[str, Any] = option({}, "Keyword arguments for the env. {env:NAME} in one reads that variable.")
-    wrappers: tuple[Reference, ...] = option((), "Wrappers by import path, innermost first.")
+    env_kwargs: dict[str, object] = option(
+        {}, "Keyword arguments for the env. {env:NAME} in one reads that variable.", common=True, keywords_for=("env",)
+    )
+    wrappers: tuple[Reference, ...] = option(
+        (), "Wrappers by import path, innermost first.", common=True, keywords_for=(), task=True
+    )
     env_workers: int | None = option(
         None, "Processes of each actor with the process back end; none: one an env.", least=1
     )
     env_threads: int = option(1, "Threads of each ALE or EnvPool batch.", least=1)
-    sticky_actions: float = option(0.0, "Atari: the chance that a frame repeats the last action.", least=0, most=1)
+    sticky_actions: float = option(
+        0.0, "Atari: the chance that a frame repeats the last action.", least=0, most=1, task=True, needs="an ALE env"
+    )
     max_entities: int = option(32, "The most entities that a Sequence observation may hold.", least=1)
-    terminal_on_life_loss: bool = option(False, "Learn as if a drop in info['lives'] ended the episode.")
+    terminal_on_life_loss: bool = option(
+        False, "Learn as if a drop in info['lives'] ended the episode.", with_tensor_envs=False, with_games=False
+    )
 
 
 @dataclass(frozen=True)
 class GameConfig:
     """Several agents"""
 
-    tuple_agents: bool = option(False, "The Gymnasium env's spaces are Tuples with an entry for each agent.")
+    tuple_agents: bool = option(
+        False, "The Gymnasium env's spaces are Tuples with an entry for each agent.", fixed=True
+    )
     policy_map: tuple[str, ...] = option(
-        (), "shared, separate, or PATTERN=NAME for each group. Default: one policy for agents with equal spaces."
+        (),
+        "shared, separate, or PATTERN=NAME for each group. Default: one policy for agents with equal spaces.",
+        fixed=True,
+        inherited=True,
     )
     agent_ids: Literal["auto", "on", "off"] = option(
         "auto", "Tell a shared policy which agent it plays. auto: not in duels in turn, nor in crowds.", fixed=True
     )
     max_agents: int | None = option(
-        None, "The most agents of one policy that are alive at once in an env; none: all that it lists.", least=1
+        None,
+        "The most agents of one policy that are alive at once in an env; none: all that it lists.",
+        least=1,
+        fixed_by_buffer=True,
     )
-    central_critic: bool = option(False, "The critic also sees the env's state(), or else all agents' observations.")
-    self_play: bool = option(False, "One policy plays against itself and a league of its past selves.")
-    opponents: tuple[Reference, ...] = option((), "Fixed opponents: random, a run folder, or a function.")
-    league_size: int = option(16, "The most past selves in the league. The easiest leaves first.", least=1)
+    central_critic: bool = option(
+        False, "The critic also sees the env's state(), or else all agents' observations.", fixed=True, inherited=True
+    )
+    self_play: bool = option(False, "One policy plays against itself and a league of its past selves.", task=True)
+    opponents: tuple[Reference, ...] = option(
+        (), "Fixed opponents: random, a run folder, or a function.", path=True, task=True
+    )
+    league_size: int = option(
+        16, "The most past selves in the league. The easiest leaves first.", least=1, needs="--self-play"
+    )
     league_every: int | None = option(None, "Env steps between past selves; none: a fiftieth of the run.", least=1)
     league_share: float = option(
-        0.5, "The share of self-play's matches that are against past selves and --opponents.", above=0, most=1
+        0.5,
+        "The share of self-play's matches that are against past selves and --opponents.",
+        above=0,
+        most=1,
+        needs="--self-play",
     )
 
     @property
@@ -77,11 +101,17 @@ class ActorConfig:
     """Actors and pacing"""
 
     actors: int = option(
-        1, "Local actor processes of each learner; 0 steps inline. Default: from the CPUs.", least=0, most=4096
+        1,
+        "Local actor processes of each learner; 0 steps inline. Default: from the CPUs.",
+        least=0,
+        most=4096,
+        common=True,
     )
-    envs_per_actor: int = option(64, "Envs that each actor steps as one batch.", least=1)
-    rollout_length: int = option(16, "Steps of each env in one rollout.", least=1)
-    batch_rollouts: int = option(1, "Rollouts in a batch. With a fixed lag: one from each actor by default.", least=1)
+    envs_per_actor: int = option(64, "Envs that each actor steps as one batch.", least=1, common=True)
+    rollout_length: int = option(16, "Steps of each env in one rollout.", least=1, common=True)
+    batch_rollouts: int = option(
+        1, "Rollouts in a batch. With a fixed lag: one from each actor by default.", least=1, with_tensor_envs=False
+    )
     queue_size: int = option(1, "Batches that may wait for the learner.", least=1)
     credits: int = option(2, "Rollouts that an actor may have under way when the lag is free.", least=1)
     lag: Literal["free", 0, 1] = option("free", "0 is synchronous and 1 is pipelined; both are reproducible.")
@@ -89,56 +119,100 @@ class ActorConfig:
         None, "With a free lag, drop a rollout more batches old than this; none: 64, or more for many actors.", least=0
     )
     publish_every: int = option(1, "Batches learned from between pushes of new weights.", least=1)
-    stagger: bool = option(False, "Cut one early episode of each env short, if the envs would stay in step.")
-    held_noise_steps: int = option(0, "For so many env steps, explore with noise that lasts several steps.", least=0)
-    double_buffer: bool = option(False, "Step half of an actor's envs while the policy acts on the other half.")
+    stagger: bool = option(
+        False, "Cut one early episode of each env short, if the envs would stay in step.", with_tensor_envs=False
+    )
+    held_noise_steps: int = option(
+        0,
+        "For so many env steps, explore with noise that lasts several steps.",
+        least=0,
+        needs="--inference actor",
+        with_tensor_envs=False,
+    )
+    double_buffer: bool = option(
+        False,
+        "Step half of an actor's envs while the policy acts on the other half.",
+        with_tensor_envs=False,
+        with_games=False,
+    )
     inference: Literal["actor", "central"] = option(
         "actor", "Where actions are chosen: in each actor, or for all of them in batches on the learner's device."
     )
-    inference_batch: int = option(512, "Central inference: the most observations in a batch.", least=1)
-    inference_wait_seconds: float = option(
-        0.002, "Central inference: the longest that an observation waits for its batch to fill.", least=0, most=1
+    inference_batch: int = option(
+        512, "Central inference: the most observations in a batch.", least=1, needs="--inference central"
     )
-    actor_device: str = option("cpu", "Where actor processes run the policy.")
+    inference_wait_seconds: float = option(
+        0.002,
+        "Central inference: the longest that an observation waits for its batch to fill.",
+        least=0,
+        most=1,
+        time=True,
+        needs="--inference central",
+    )
+    actor_device: str = option("cpu", "Where actor processes run the policy.", needs="--inference actor")
     actor_threads: int = option(1, "Torch and BLAS threads of each actor process.", least=1)
-    actor_timeout: float = option(120.0, "Seconds without an env step after which an actor counts as stuck.", above=0)
-    max_restarts: int = option(4, "Quick failures in a row for which a local actor is still restarted.", least=0)
+    actor_timeout: float = option(
+        120.0, "Seconds without an env step after which an actor counts as stuck.", above=0, time=True, incidental=True
+    )
+    max_restarts: int = option(
+        4, "Quick failures in a row for which a local actor is still restarted.", least=0, incidental=True
+    )
 
 
 @dataclass(frozen=True)
 class PolicyConfig:
     """Policy"""
 
-    hidden: tuple[int, ...] = option((64, 64), "Widths of the MLP.", least=1)
-    activation: Literal["tanh", "relu", "elu", "gelu", "silu", "leaky_relu"] = option("tanh", "Activation function.")
-    encoder: Reference = option(
-        "auto", "For images: auto, nature, grid, resnet or mlp. Or your own, for all of the observation."
+    hidden: tuple[int, ...] = _policy_option((64, 64), "Widths of the MLP.", least=1, common=True)
+    activation: Literal["tanh", "relu", "elu", "gelu", "silu", "leaky_relu"] = _policy_option(
+        "tanh", "Activation function."
     )
-    encoders: dict[str, Any] = option({}, "An encoder, ours or yours, for single observation keys.")
-    policy: Reference | None = option(None, "Your own network, in place of the encoders, core and output layer.")
-    policy_kwargs: dict[str, Any] = option({}, "Keyword arguments for your own network or encoder.")
-    core: Literal["none", "lstm", "gru"] = option("none", "Recurrent core.")
-    core_size: int = option(128, "Width of the recurrent core.", least=1)
-    core_layers: int = option(1, "Layers of the recurrent core.", least=1)
-    separate_critic: bool = option(False, "Give the value function its own encoders and core.")
-    critic_only: tuple[str, ...] = option(
+    encoder: Reference = _policy_option(
+        "auto",
+        "For images: auto, nature, grid, resnet or mlp. Or your own, for all of the observation.",
+        for_actors=False,
+    )
+    encoders: dict[str, Reference] = _policy_option(
+        {}, "An encoder, ours or yours, for single observation keys.", for_actors=False
+    )
+    policy: Reference | None = _policy_option(
+        None, "Your own network, in place of the encoders, core and output layer.", for_actors=False
+    )
+    policy_kwargs: dict[str, object] = _policy_option(
+        {},
+        "Keyword arguments for your own network or encoder.",
+        keywords_for=("policy", "encoder", "encoders"),
+        for_actors=False,
+        needs="a network of your own",
+    )
+    core: Literal["none", "lstm", "gru"] = _policy_option("none", "Recurrent core.", common=True)
+    core_size: int = _policy_option(128, "Width of the recurrent core.", least=1, needs="--core")
+    core_layers: int = _policy_option(1, "Layers of the recurrent core.", least=1, needs="--core")
+    separate_critic: bool = _policy_option(False, "Give the value function its own encoders and core.")
+    critic_only: tuple[str, ...] = _policy_option(
         (), "Observation keys that only the critic sees; predict and exports do without them."
     )
-    orthogonal_init: bool = option(True, "Initialise the built-in layers orthogonally.")
-    log_std_init: float = option(0.0, "Initial log standard deviation of continuous actions, whose range is -1 to 1.")
-    distribution: Reference = option(
-        "auto", "Your own action distribution. auto is the algorithm's: usually categorical choices and a Gaussian."
+    orthogonal_init: bool = _policy_option(True, "Initialise the built-in layers orthogonally.")
+    log_std_init: float = _policy_option(
+        0.0, "Initial log standard deviation of continuous actions, whose range is -1 to 1."
     )
-    normalise_observations: bool = option(True, "Centre and scale observations by running statistics.")
-    observation_kinds: dict[str, Any] = option(
+    distribution: Reference = _policy_option(
+        "auto",
+        "Your own action distribution. auto is the algorithm's: usually categorical choices and a Gaussian.",
+        for_actors=False,
+    )
+    normalise_observations: bool = _policy_option(True, "Centre and scale observations by running statistics.")
+    observation_kinds: dict[str, str] = _policy_option(
         {}, "Take an observation key for an image, a table or raw values, whatever its space suggests."
     )
-    input_rules: Literal[1, 2] = option(2, "How spaces are understood. Checkpoints of format 1 have the rules 1.")
-    transforms: tuple[Reference, ...] = option(
-        (), "In order: grey, resize=HxW, crop=TOP,LEFT,H,W, stack=N or your own."
+    input_rules: Literal[1, 2] = _policy_option(
+        2, "How spaces are understood. Checkpoints of format 1 have the rules 1."
     )
-    frozen_encoder: Reference | None = option(
-        None, "A run folder or a pretrained module that turns images into features."
+    transforms: tuple[Reference, ...] = _policy_option(
+        (), "In order: grey, resize=HxW, crop=TOP,LEFT,H,W, stack=N or your own.", for_actors=False
+    )
+    frozen_encoder: Reference | None = _policy_option(
+        None, "A run folder or a pretrained module that turns images into features.", path=True, for_actors=False
     )
 
 
@@ -147,28 +221,48 @@ class AlgorithmConfig:
     """Algorithm"""
 
     algo: Reference = option(
-        "auto", "A built-in algorithm's name, or your own class. auto goes by the env and --steps."
+        "auto",
+        "A built-in algorithm's name, or your own class. auto goes by the env and --steps.",
+        common=True,
+        fixed=True,
+        for_actors=False,
     )
-    algo_kwargs: dict[str, Any] = option({}, "Keyword arguments for your own algorithm.")
-    gamma: float | None = option(0.99, "Discount; none: from 0.99 to 0.999, by the episodes' length.", least=0, most=1)
-    minibatch_size: int | None = option(None, "Most steps in a gradient step; none: the whole batch.", least=1)
+    algo_kwargs: dict[str, object] = option(
+        {}, "Keyword arguments for your own algorithm.", keywords_for=("algo",), for_actors=False
+    )
+    gamma: float | None = option(
+        0.99, "Discount; none: from 0.99 to 0.999, by the episodes' length.", least=0, most=1, common=True
+    )
+    minibatch_size: int | None = option(
+        None, "Most steps in a gradient step; none: the whole batch.", least=1, common=True
+    )
     reward_min: float | None = option(None, "Clip rewards from below, for learning only.")
     reward_max: float | None = option(None, "Clip rewards from above, for learning only.")
-    reward_scale: float = option(1.0, "Multiply rewards by this, after clipping and normalising.", above=0)
-    novelty: float = option(0.0, "Size of an early bonus for rare observations, in typical rewards.", least=0)
-    normalise_rewards: bool = option(True, "Divide rewards by the running deviation of the discounted return.")
+    reward_scale: float = option(
+        1.0, "Multiply rewards by this, after clipping and normalising.", above=0, inherited=True
+    )
+    novelty: float = option(
+        0.0, "Size of an early bonus for rare observations, in typical rewards.", least=0, with_tensor_envs=False
+    )
+    normalise_rewards: bool = option(
+        True, "Divide rewards by the running deviation of the discounted return.", inherited=True
+    )
 
 
 @dataclass(frozen=True)
 class OptimiserConfig:
     """Optimiser"""
 
-    optimiser: Reference = option("adam", "adam, adamw, rmsprop, another class of torch.optim, or an import path.")
-    optimiser_kwargs: dict[str, Any] = option({}, "Keyword arguments for the optimiser, as in momentum=0.9.")
+    optimiser: Reference = option(
+        "adam", "adam, adamw, rmsprop, another class of torch.optim, or an import path.", fixed=True, for_actors=False
+    )
+    optimiser_kwargs: dict[str, object] = option(
+        {}, "Keyword arguments for the optimiser, as in momentum=0.9.", keywords_for=("optimiser",), for_actors=False
+    )
     weight_decay: float | None = option(
         None, "Weight decay; none: the optimiser's own, which is 0.01 for adamw.", least=0
     )
-    lr: float = option(2e-3, "Learning rate.", least=0)
+    lr: float = option(2e-3, "Learning rate.", least=0, common=True)
     lr_schedule: Literal["linear", "cosine", "constant"] = option(
         "linear", "How the rate falls to zero at the run's end."
     )
@@ -184,7 +278,7 @@ class OptimiserConfig:
 class ReplayConfig:
     """Replay"""
 
-    replay_size: int = option(100_000, "Transitions that the replay buffer holds.", least=1)
+    replay_size: int = option(100_000, "Transitions that the replay buffer holds.", least=1, fixed_by_buffer=True)
     replay_start: int = option(2_000, "Transitions to gather before the first update.", least=1)
     updates_per_step: float = option(
         1 / 16, "Updates for each env step: 4 for each step of 64 envs is 0.0625.", above=0
@@ -193,24 +287,38 @@ class ReplayConfig:
     prioritised: bool = option(False, "Sample by the size of the last error.")
     priority_alpha: float = option(0.6, "Exponent of the priorities.", least=0, most=1)
     priority_beta: float = option(0.4, "Exponent of the importance weights; it rises to 1 by the end.", least=0, most=1)
-    save_replay: bool = option(False, "Keep the replay buffer in checkpoints.")
-    hindsight: bool = option(False, "For goal envs: also learn as if goals that were achieved had been desired.")
-    hindsight_share: float = option(0.8, "The share of sampled steps that get such a goal.", above=0, most=1)
-    hindsight_info: tuple[str, ...] = option((), "Keys of the step's info that compute_reward reads.")
-    compute_reward: Reference | None = option(None, "A function to use in place of the env's compute_reward.")
+    save_replay: bool = _side_option(False, "Keep the replay buffer in checkpoints.")
+    hindsight: bool = option(
+        False,
+        "For goal envs: also learn as if goals that were achieved had been desired.",
+        fixed_by_buffer=True,
+        with_tensor_envs=False,
+        with_games=False,
+    )
+    hindsight_share: float = option(
+        0.8, "The share of sampled steps that get such a goal.", above=0, most=1, needs="--hindsight"
+    )
+    hindsight_info: tuple[str, ...] = option(
+        (), "Keys of the step's info that compute_reward reads.", fixed_by_buffer=True, needs="--hindsight"
+    )
+    compute_reward: Reference | None = option(
+        None, "A function to use in place of the env's compute_reward.", for_actors=False, needs="--hindsight"
+    )
 
 
 @dataclass(frozen=True)
 class ComputeConfig:
     """Hardware"""
 
-    device: str = option("auto", "The learner's device. auto takes CUDA, then MPS, then the CPU.")
+    device: str = option("auto", "The learner's device. auto takes CUDA, then MPS, then the CPU.", common=True)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option("auto", "Of the network's hidden layers.")
     threads: int = option(1, "Torch threads of the learner. Default: from the CPUs that actors leave.", least=1)
     fast: bool = option(True, "Use the fast paths. --no-fast runs plain torch everywhere.")
-    compile: bool = option(False, "Run the learner's network through torch.compile.")
+    compile: bool = option(False, "Run the learner's network through torch.compile.", needs="--fast")
     tf32: bool = option(True, "CUDA: let the learner's fp32 products and convolutions use TensorFloat-32.")
-    cuda_graphs: bool = option(False, "CUDA: replay the learner's forward and backward passes as graphs.")
+    cuda_graphs: bool = option(
+        False, "CUDA: replay the learner's forward and backward passes as graphs.", needs="--fast"
+    )
     cudnn_autotune: bool = option(True, "Let cuDNN time its convolutions and keep the fastest.")
     deterministic: bool = option(False, "Use only torch's deterministic GPU kernels.")
 
@@ -219,19 +327,29 @@ class ComputeConfig:
 class ClusterConfig:
     """Several learners and machines"""
 
-    bind: str | None = option(None, "Where actors connect: tcp://HOST:PORT or ipc://PATH.")
-    key: str | None = option(None, "The learner.key file from `keygen`. Only holders of its actor.key get in.")
-    insecure: bool = option(False, "Allow binding beyond loopback without a key.")
+    bind: str | None = _side_option(None, "Where actors connect: tcp://HOST:PORT or ipc://PATH.")
+    key: str | None = _side_option(
+        None, "The learner.key file from `keygen`. Only holders of its actor.key get in.", path=True
+    )
+    insecure: bool = option(False, "Allow binding beyond loopback without a key.", incidental=True)
     compress: Literal["auto", "on", "off"] = option("auto", "Compress image rollouts; auto does over TCP.")
     learners: int = option(1, "Learner ranks.", least=1)
-    launcher: Literal["local", "slurm", "ray"] = option("local", "What starts the learners and their actors.")
-    sbatch: dict[str, Any] = option({}, "SLURM: sbatch's long options, as in partition=gpu time=4:00:00.")
-    print_script: bool = option(False, "SLURM: print the batch script, and submit nothing.")
+    launcher: Literal["local", "slurm", "ray"] = option(
+        "local", "What starts the learners and their actors.", in_trials=False
+    )
+    sbatch: dict[str, object] = option(
+        {}, "SLURM: sbatch's long options, as in partition=gpu time=4:00:00.", keywords_for=(), incidental=True
+    )
+    print_script: bool = _side_option(False, "SLURM: print the batch script, and submit nothing.")
     rank_data: Literal["own", "split", "shared"] = option(
-        "own", "Each rank has its own actors, or rank 0 splits or shares the data of its actors."
+        "own",
+        "Each rank has its own actors, or rank 0 splits or shares the data of its actors.",
+        with_tensor_envs=False,
     )
     cutoff_share: float = option(1.0, "DD-PPO: cut a rollout short once this share of ranks is done.", above=0, most=1)
-    rank_timeout: float = option(60.0, "Seconds that a rank waits for one that makes no progress.", above=0)
+    rank_timeout: float = option(
+        60.0, "Seconds that a rank waits for one that makes no progress.", above=0, time=True, incidental=True
+    )
 
 
 @dataclass(frozen=True)
@@ -239,26 +357,57 @@ class RunConfig:
     """Run"""
 
     steps: int = option(
-        1_000_000, "Stop after this many env steps. Schedules span it, or --max-seconds if that comes first.", least=1
+        1_000_000,
+        "Stop after this many env steps. Schedules span it, or --max-seconds if that comes first.",
+        least=1,
+        common=True,
     )
-    max_seconds: float | None = option(None, "Stop after this many seconds of training.", above=0)
-    stop_at_return: float | None = option(None, "Stop once a full window of episodes has this mean return.")
-    episode_window: int = option(100, "Episodes in the running mean return.", least=1)
-    seed: int = option(0, "Seeds the weights, the envs and all sampling.", least=0, most=2**63 - 1)
-    run_dir: str | None = option(None, "The run folder. Default: a new one under runs/.")
-    resume_if_exists: bool = option(False, "Go on with the run in --run-dir if there is one.")
-    warm_start: str | None = option(None, "Start from this run or checkpoint: its network, weights and statistics.")
-    report_seconds: float | None = option(None, "Seconds between reports; none: 0.05 at first, growing to 2.", above=0)
-    report_steps: int | None = option(None, "Report, and call callbacks, by env steps in place of seconds.", least=1)
-    histogram_seconds: float = option(60.0, "Seconds between histograms of the parameters.", above=0)
-    checkpoint_seconds: float = option(120.0, "Seconds between checkpoints.", above=0)
-    keep_checkpoints: int = option(3, "Newest checkpoints to keep, beside the best.", least=1)
-    checkpoint_epoch: int | None = option(None, "Also keep a checkpoint for each span of this many steps.", least=1)
-    profile: bool = option(False, "Profile the learner, the queuer and each local actor.")
-    profile_start: int = option(0, "Profile from this update of the present start on. It implies --profile.", least=0)
-    profile_updates: int | None = option(None, "Profile only so many updates. It implies --profile.", least=1)
-    profile_torch: bool = option(False, "Add a torch.profiler trace of the learner: by default of 20 updates.")
-    quiet: bool = option(False, "Print warnings only.")
+    max_seconds: float | None = _side_option(
+        None, "Stop after this many seconds of training.", above=0, common=True, time=True
+    )
+    stop_at_return: float | None = _side_option(
+        None, "Stop once a full window of episodes has this mean return.", common=True
+    )
+    episode_window: int = option(100, "Episodes in the running mean return.", least=1, incidental=True)
+    seed: int = option(
+        0, "Seeds the weights, the envs and all sampling.", least=0, most=2**63 - 1, common=True, incidental=True
+    )
+    run_dir: str | None = option(None, "The run folder. Default: a new one under runs/.", common=True)
+    resume_if_exists: bool = _side_option(False, "Go on with the run in --run-dir if there is one.")
+    warm_start: str | None = option(
+        None,
+        "Start from this run or checkpoint: its network, weights and statistics.",
+        common=True,
+        path=True,
+        fixed=True,
+        for_actors=False,
+    )
+    report_seconds: float | None = option(
+        None,
+        "Seconds between reports; none: 0.05 at first, growing to 2.",
+        above=0,
+        time=True,
+        incidental=True,
+        needs="--report-steps none",
+    )
+    report_steps: int | None = option(
+        None, "Report, and call callbacks, by env steps in place of seconds.", least=1, incidental=True
+    )
+    histogram_seconds: float = option(
+        60.0, "Seconds between histograms of the parameters.", above=0, time=True, incidental=True
+    )
+    checkpoint_seconds: float = option(120.0, "Seconds between checkpoints.", above=0, time=True, incidental=True)
+    keep_checkpoints: int = option(3, "Newest checkpoints to keep, beside the best.", least=1, incidental=True)
+    checkpoint_epoch: int | None = _side_option(
+        None, "Also keep a checkpoint for each span of this many steps.", least=1
+    )
+    profile: bool = _profile_option(False, "Profile the learner, the queuer and each local actor.")
+    profile_start: int = _profile_option(
+        0, "Profile from this update of the present start on. It implies --profile.", least=0
+    )
+    profile_updates: int | None = _profile_option(None, "Profile only so many updates. It implies --profile.", least=1)
+    profile_torch: bool = _profile_option(False, "Add a torch.profiler trace of the learner: by default of 20 updates.")
+    quiet: bool = option(False, "Print warnings only.", common=True, incidental=True)
 
     @property
     def profiled(self) -> bool:
@@ -269,16 +418,33 @@ class RunConfig:
 class EvalConfig:
     """Evaluation"""
 
-    eval_every: int | None = option(None, "Score the policy in another process every so many env steps.", least=1)
-    eval_env: Reference | None = option(None, "The env of evaluations and of the final test; none: --env.")
-    eval_env_kwargs: dict[str, Any] = option({}, "Its keyword arguments. Without --eval-env they update --env-kwargs.")
-    eval_episodes: int = option(10, "Episodes of each evaluation.", least=1)
-    eval_envs: int = option(8, "Envs that an evaluation or the test steps at once.", least=1)
-    eval_stochastic: bool = option(False, "Sample actions in evaluations and the test, as training does.")
-    eval_max_episode_steps: int = option(30_000, "Cut off an episode that has not ended by then.", least=1)
-    eval_video: bool = option(False, "Put a video of each evaluation and of the test in TensorBoard.")
-    test_episodes: int | None = option(
-        None, "Episodes of the final test; none: --eval-episodes with --eval-every. 0 also skips the play-off.", least=0
+    eval_every: int | None = _side_option(
+        None, "Score the policy in another process every so many env steps.", least=1, common=True
+    )
+    eval_env: Reference | None = _side_option(
+        None, "The env of evaluations and of the final test; none: --env.", for_actors=False, needs=SCORING
+    )
+    eval_env_kwargs: dict[str, object] = _side_option(
+        {},
+        "Its keyword arguments. Without --eval-env they update --env-kwargs.",
+        keywords_for=("eval_env",),
+        for_actors=False,
+        needs=SCORING,
+    )
+    eval_episodes: int = _side_option(10, "Episodes of each evaluation.", least=1, needs="--eval-every")
+    eval_envs: int = _side_option(8, "Envs that an evaluation or the test steps at once.", least=1, needs=SCORING)
+    eval_stochastic: bool = _side_option(
+        False, "Sample actions in evaluations and the test, as training does.", needs="--eval-every or --test-episodes"
+    )
+    eval_max_episode_steps: int = _side_option(30_000, "Cut off an episode that has not ended by then.", least=1)
+    eval_video: bool = _side_option(
+        False, "Put a video of each evaluation and of the test in TensorBoard.", needs="--eval-every or --test-episodes"
+    )
+    test_episodes: int | None = _side_option(
+        None,
+        "Episodes of the final test; none: --eval-episodes with --eval-every. 0 also skips the play-off.",
+        least=0,
+        common=True,
     )
 
     @property
@@ -303,13 +469,13 @@ class Config:
     cluster: ClusterConfig
     run: RunConfig
     evaluation: EvalConfig
-    algorithm_options: Mapping[str, Any]  # those that algorithms declare
+    algorithm_options: Mapping[str, object]  # those that the algorithm declares
 
     @classmethod
-    def of(cls, options: Mapping[str, Any]) -> Self:
+    def of(cls, options: Mapping[str, object]) -> Self:
         """Groups flat options that have been parsed. The rest take their defaults."""
         others = {name: value for name, value in options.items() if name not in OPTIONS}
-        return cls(*(section(kind, options) for kind in SECTIONS), others)  # type: ignore[arg-type,call-arg]
+        return cls(*(section(kind, options) for kind in SECTIONS), others)  # type: ignore[call-arg]
 
     def for_evaluation(self) -> Self:
         """Returns the config with the env of evaluations in place of that of training."""
@@ -324,43 +490,60 @@ class Config:
 
 
 SECTIONS: list[Any] = [part.type for part in fields(Config)[:-1]]
-OPTIONS: dict[str, Field] = {entry.name: entry for kind in SECTIONS for entry in fields(kind)}
+OPTIONS: dict[str, Option] = {
+    entry.name: replace(entry.metadata["option"], name=entry.name, type=entry.type)
+    for kind in SECTIONS
+    for entry in fields(kind)
+}
 
 
-def section(kind: Any, options: Mapping[str, Any]) -> Any:
-    return kind(**{entry.name: options[entry.name] for entry in fields(kind) if entry.name in options})
+def names_where(holds: Callable[[Option], object], table: Mapping[str, Option] = OPTIONS) -> list[str]:
+    """Lists the options of whose declarations something is true."""
+    return [name for name, entry in table.items() if holds(entry)]
 
 
-def plain(value: Any) -> Any:
+def options_of(kind: type) -> dict[str, Option]:
+    """Returns the declarations of a section's options."""
+    return {entry.name: OPTIONS[entry.name] for entry in fields(kind)}
+
+
+def section(kind: type[Section], options: Mapping[str, object]) -> Section:
+    return kind(**{name: options[name] for name in options_of(kind) if name in options})
+
+
+POLICY_REFERENCES = names_where(lambda each: each.names_code, options_of(PolicyConfig))
+KEYWORD_OPTIONS = names_where(lambda each: each.keywords_for is not None)
+
+
+def plain(value: object) -> Any:
     """Returns options as they are saved, sent and shown: `packed`, and without secrets."""
     if isinstance(value, Mapping):
         return {name: _without_secrets(name, item) for name, item in packed(value).items()}
     return [plain(item) for item in value] if isinstance(value, list | tuple) else packed(value)
 
 
-def _without_secrets(name: str, value: Any) -> Any:
-    if name == "wrappers" and isinstance(value, list):
+def _without_secrets(name: str, value: object) -> object:
+    if name in KEYWORD_OPTIONS and isinstance(value, list):  # wrappers, of which some have keywords
         return [secrets.hidden(each) if isinstance(each, dict) else each for each in value]
     is_an_algorithms = name not in OPTIONS and isinstance(value, str | list | dict)
-    return secrets.hidden(value, name) if name in _KEYWORDS or is_an_algorithms else value
+    return secrets.hidden(value, name) if name in KEYWORD_OPTIONS or is_an_algorithms else value
 
 
-def packed(value: Any) -> Any:
+def packed(value: object) -> Any:
     """Returns options as TOML, msgpack and a checkpoint can hold them: objects become import paths."""
     if isinstance(value, Mapping):
         if "wrapper" in value:
             return keywords.pack(value)
-        return {str(key): (keywords.pack if key in _KEYWORDS else packed)(item) for key, item in value.items()}
+        return {
+            str(key): keywords.pack(item) if key in KEYWORD_OPTIONS and isinstance(item, Mapping) else packed(item)
+            for key, item in value.items()
+        }
     if isinstance(value, list | tuple):
         return [packed(item) for item in value]
     if value is None or type(value) in (bool, int, float, str):
         return value
     if hasattr(value, "__fspath__"):
         return value.__fspath__()
-    if getattr(value, "shape", None) == ():
+    if getattr(value, "shape", None) == () and hasattr(value, "item"):
         return value.item()
     return imports.name_of(value)
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

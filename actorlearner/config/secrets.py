@@ -57,26 +57,26 @@ _PAIR = re.compile(
 _TAGS_OF_NAMES = ({"<import>"}, {"<path>"})
 
 
-def hidden(value: Any, name: str = "") -> Any:
+def hidden(value: object, name: str = "") -> Any:
     """Returns a keyword's value, or a table of them, with `HIDDEN` in place of each secret."""
     return _replaced(value, name, lambda secret: HIDDEN)
 
 
-def comparable(value: Any, name: str = "") -> Any:
+def comparable(value: object, name: str = "") -> Any:
     """Returns what `hidden` does, but the same whether a secret was given itself or by a variable's name."""
     return hidden(_mapped(value, lambda text: VARIABLE.sub(r"variable-\1", text)), name)
 
 
-def is_lacking(value: Any) -> bool:
+def is_lacking(value: object) -> bool:
     """Says whether a secret has been left out of a value."""
     return any(HIDDEN in text for text in _texts(value))
 
 
-def variables_in(value: Any) -> list[str]:
+def variables_in(value: object) -> list[str]:
     return [name for text in _texts(value) for name in VARIABLE.findall(text)]
 
 
-def require(value: Any, option: str) -> None:
+def require(value: object, option: str) -> None:
     """Refuses an option's value that lacks a secret, or that names a variable which is not set."""
     flag = "--" + option.replace("_", "-")
     parts = value if isinstance(value, Mapping) else {"": value}
@@ -96,7 +96,7 @@ def require(value: Any, option: str) -> None:
                 raise UsageError(f"{place} names the environment variable {variable}, which is not set here. Set it.")
 
 
-def filled(value: Any, option: str) -> Any:
+def filled(value: object, option: str) -> Any:
     """Returns an option's value as the user's code is to get it: with the text of each variable that it names."""
     require(value, option)
     for name in variables_in(value):
@@ -106,7 +106,7 @@ def filled(value: Any, option: str) -> Any:
     return result
 
 
-def restored(saved: Any, given: Any) -> Any:
+def restored(saved: object, given: object) -> object:
     """Returns a saved value in which each part that lacks a secret is replaced by that part of `given`."""
     if not is_lacking(saved):
         return saved
@@ -115,12 +115,12 @@ def restored(saved: Any, given: Any) -> Any:
     return given
 
 
-def _conceal(secret: Any) -> None:
+def _conceal(secret: object) -> None:
     for text in [str(secret)] if isinstance(secret, int) else _texts(secret):
         conceal(text, HIDDEN)
 
 
-def _replaced(value: Any, name: str, replace: Callable[[Any], Any]) -> Any:
+def _replaced(value: object, name: str, replace: Callable[[object], object]) -> object:
     if _is_secret(name, value):
         return replace(value)
     if isinstance(value, str):
@@ -137,12 +137,12 @@ def _replaced(value: Any, name: str, replace: Callable[[Any], Any]) -> Any:
     return value
 
 
-def _is_secret(name: str, value: Any) -> bool:
+def _is_secret(name: str, value: object) -> bool:
     words = _words(name)
     if not _SECRET_NAME.search(words) or _HARMLESS.search(words):
         return False
     is_password = bool(_PASSWORD_NAME.search(words))
-    if type(value) in (int, float):
+    if isinstance(value, int | float) and not isinstance(value, bool):
         return is_password or abs(value) >= _LEAST_SECRET_NUMBER
     if (isinstance(value, Mapping) and value.keys() in _TAGS_OF_NAMES) or variables_in(value):
         return False
@@ -150,7 +150,7 @@ def _is_secret(name: str, value: Any) -> bool:
     return any(is_password or not _PLAIN_WORD.fullmatch(text) for text in texts)
 
 
-def _replaced_in_text(text: str, replace: Callable[[Any], Any]) -> str:
+def _replaced_in_text(text: str, replace: Callable[[object], object]) -> str:
     places = [found for pattern in _IN_TEXT for found in pattern.finditer(text)]
     for found in _PAIR.finditer(text):
         name, value = found["name"], found["value"].strip("\"'")
@@ -172,14 +172,14 @@ def _words(name: str) -> str:
     return "_".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)).lower()
 
 
-def _texts(value: Any) -> Iterator[str]:
+def _texts(value: object) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     for item in value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ():
         yield from _texts(item)
 
 
-def _mapped(value: Any, change: Callable[[str], str]) -> Any:
+def _mapped(value: object, change: Callable[[str], str]) -> object:
     """Changes the texts that name a variable. All else stays the same object, which its owner may share with an env."""
     if not variables_in(value):
         return value
@@ -187,4 +187,6 @@ def _mapped(value: Any, change: Callable[[str], str]) -> Any:
         return change(value)
     if isinstance(value, Mapping):
         return {key: _mapped(item, change) for key, item in value.items()}
-    return (list if isinstance(value, list) else tuple)(_mapped(item, change) for item in value)
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(_mapped(item, change) for item in value)
+    return value

@@ -8,16 +8,15 @@ import numbers
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import Field
 from decimal import Decimal
 from itertools import product
 from operator import ge, gt, le
-from typing import Any, Literal, get_args, get_origin
+from typing import Literal, get_args, get_origin
 
 from actorlearner.config import keywords, secrets
-from actorlearner.config.schema import Reference
+from actorlearner.config.option import Option, Reference
 from actorlearner.errors import suggestion
 
 log = logging.getLogger(__name__)
@@ -26,27 +25,26 @@ _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "b": 10**9}
 _NUMBER = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)\s*([kmgb]?)")
 _BOOLEANS = keywords.TRUTH_WORDS | {"1": True, "0": False}
 _LITERALS = {"None": "null", "NONE": "null", "NULL": "null"}
-_LIMITS = {"least": (ge, "at least"), "above": (gt, "above"), "most": (le, "at most")}
 
 
-def bare_type(entry: Field) -> Any:
-    """Returns an option's type without `| None`."""
-    return get_args(entry.type)[0] if type(None) in get_args(entry.type) else entry.type
+def bare_type(entry: Option) -> object:
+    return entry.bare_type
 
 
-def parse(entry: Field, value: Any) -> Any:
+def parse(entry: Option, value: object) -> object:
     """Returns `value` as the option's type, or raises a ValueError whose text goes on from the option's name."""
-    kind = bare_type(entry)
+    kind = entry.bare_type
     if kind is not entry.type and (value is None or (isinstance(value, str) and value.lower() in ("none", "null"))):
         return None
-    parsed = seconds(value) if entry.name.endswith(("_seconds", "_timeout")) else _convert(kind, value)
-    for number, (limit, (holds, words)) in product(parsed if isinstance(parsed, tuple) else [parsed], _LIMITS.items()):
-        if limit in entry.metadata and not holds(number, entry.metadata[limit]):
-            raise ValueError(f"must be {words} {entry.metadata[limit]}, not {number}.")
+    parsed = seconds(value) if entry.time else _convert(kind, value)
+    limits = [(entry.least, ge, "at least"), (entry.above, gt, "above"), (entry.most, le, "at most")]
+    for number, (limit, holds, words) in product(parsed if isinstance(parsed, tuple) else [parsed], limits):
+        if limit is not None and not holds(number, limit):
+            raise ValueError(f"must be {words} {limit}, not {number}.")
     return parsed
 
 
-def count(value: Any) -> int:
+def count(value: object) -> int:
     if value is None or isinstance(value, Mapping):
         raise ValueError(f"takes whole numbers such as 64 or 1M, not {value!r}.")
     number = _number(value)
@@ -57,7 +55,7 @@ def count(value: Any) -> int:
     return int(number)
 
 
-def seconds(value: Any) -> float:
+def seconds(value: object) -> float:
     """Reads a length of time, such as 90, 90s, 5m or 2h. A count such as 1k or 1M is that many seconds."""
     text = str(value).strip()
     if re.fullmatch(r"[\d._]+\s*M", text):
@@ -70,7 +68,7 @@ def seconds(value: Any) -> float:
     raise ValueError(f"must be a time with one unit, such as 90, 90s, 1.5m or 2h, not {value!r}.")
 
 
-def _convert(kind: Any, value: Any) -> Any:
+def _convert(kind: object, value: object) -> object:
     origin = get_origin(kind)
     if origin is Literal:
         return _choice({str(choice): choice for choice in get_args(kind)}, value)
@@ -103,7 +101,7 @@ def _convert(kind: Any, value: Any) -> Any:
     raise ValueError(f"must be {'text' if kind is str else 'a name, an import path or a callable'}, not {value!r}.")
 
 
-def _number(value: Any) -> Decimal:
+def _number(value: object) -> Decimal:
     if isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value):
         return Decimal(int(value)) if isinstance(value, numbers.Integral) else Decimal(float(value))
     text = str(value).strip().lower().replace("_", "").replace("\N{MINUS SIGN}", "-")
@@ -118,7 +116,7 @@ def _number(value: Any) -> Decimal:
     raise ValueError(f"must be a finite number such as 0.5, 1e6 or 1M, not {value!r}.")
 
 
-def _choice(choices: dict[str, Any], value: Any) -> Any:
+def _choice(choices: dict[str, object], value: object) -> object:
     text = str(value).strip().lower().replace("-", "_")
     text = {"true": "on", "false": "off"}.get(text, text)
     if text not in choices:
@@ -126,23 +124,23 @@ def _choice(choices: dict[str, Any], value: Any) -> Any:
     return choices[text]
 
 
-def _items(value: Any, of_numbers: bool) -> list[Any]:
+def _items(value: object, of_numbers: bool) -> Sequence[object]:
     items = list(value) if isinstance(value, list | tuple) else [value]
     if len(items) == 1 and isinstance(items[0], str):
         text = items[0].strip()
         if of_numbers:
             return text.strip("[]()").replace(",", " ").split()
-        if text.startswith("["):
-            return _literal(text)
+        if text.startswith("[") and isinstance(listed := _literal(text), list):
+            return listed
         if isinstance(value, str) and ".py:" not in text:  # a file's path may hold spaces
             return text.split()
     return items
 
 
-def _table(value: Any) -> dict[str, Any]:
+def _table(value: object) -> dict[str, object]:
     if isinstance(value, Mapping):
         return dict(value)
-    table = {}
+    table: dict[str, object] = {}
     for item in value if isinstance(value, list | tuple) else [value]:
         if isinstance(item, str) and item.lstrip().startswith("{") and isinstance(whole := _literal(item), dict):
             table.update(whole)
@@ -154,7 +152,7 @@ def _table(value: Any) -> dict[str, Any]:
     return table
 
 
-def _keyword(name: str, text: str) -> Any:
+def _keyword(name: str, text: str) -> object:
     try:
         return _literal(text)
     except ValueError:
@@ -163,7 +161,7 @@ def _keyword(name: str, text: str) -> Any:
         return text  # a password may start with a bracket
 
 
-def _literal(text: str) -> Any:
+def _literal(text: str) -> object:
     """Reads a value in JSON or TOML notation, or else returns the text itself."""
     try:
         return json.loads(_LITERALS.get(text, text.lower() if text.lower() in ("true", "false") else text))

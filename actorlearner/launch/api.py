@@ -40,7 +40,7 @@ def train(
     /,
     *,
     callbacks: Callback | Iterable[Callback] | None = None,
-    **options: Any,
+    **options: object,
 ) -> Result:
     """Trains with local actors. `source` is a preset or a TOML file, and `options` beat it.
 
@@ -67,7 +67,7 @@ def _require_arguments(callback: Callback) -> None:
 
 
 def load_policy(
-    run: "str | os.PathLike[str] | Result", /, name: str | None = None, *, best: bool | None = None, **objects: Any
+    run: "str | os.PathLike[str] | Result", /, name: str | None = None, *, best: bool | None = None, **objects: object
 ) -> "Policy":
     """Returns the policy that a run stands behind, or that of a checkpoint file, on the CPU.
 
@@ -86,7 +86,7 @@ def path_of(run: "str | os.PathLike[str] | Result") -> Path:
     return run.run_dir if isinstance(run, Result) else Path(run).expanduser()
 
 
-def make_policy(source: str | os.PathLike[str] | None = None, /, **options: Any) -> "Policy":
+def make_policy(source: str | os.PathLike[str] | None = None, /, **options: object) -> "Policy":
     """Returns the untrained policy that `train` would start from with these options, on the CPU."""
     from actorlearner.launch.policies import untrained_policy
 
@@ -100,7 +100,7 @@ def save_policy(policy: "Policy", path: str | os.PathLike[str], /) -> None:
     warm_start.save(policy, Path(path).expanduser())
 
 
-def _gathered(source: str | os.PathLike[str] | None, options: dict[str, Any]) -> dict[str, Any]:
+def _gathered(source: str | os.PathLike[str] | None, options: dict[str, object]) -> dict[str, object]:
     """Gathers options from Python, where `warm_start` may also be a result or a policy."""
     first = options.get("warm_start")
     if isinstance(first, Result):

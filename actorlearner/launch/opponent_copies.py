@@ -5,9 +5,9 @@ import logging
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TypeGuard
 
-from actorlearner.config.schema import Config, plain
+from actorlearner.config.schema import Config, Reference, plain
 from actorlearner.errors import explain_os_error
 from actorlearner.games.opponents import is_saved_policy, name_of
 from actorlearner.policy.record import Record
@@ -26,20 +26,21 @@ def with_copies(config: Config) -> Config:
     return replace(config, game=replace(config.game, opponents=opponents))
 
 
-def kept(given: tuple[Any, ...], saved: tuple[Any, ...]) -> tuple[Any, ...]:
+def kept(given: tuple[object, ...], saved: tuple[object, ...]) -> tuple[object, ...]:
     """Returns the opponents that are `given` on a resume, with the run's own copy in place of each that it has."""
-    copies = {checkpoints.read(Path(each)).get(ORIGINAL): each for each in saved if _is_there(each, file=True)}
+    files = filter(os.path.isfile, filter(_is_there, saved))
+    copies = {checkpoints.read(Path(each)).get(ORIGINAL): each for each in files}
     return tuple(copies.get(each, each) if isinstance(each, str) else each for each in given)
 
 
-def _is_there(reference: Any, file: bool = False) -> bool:
-    return is_saved_policy(reference) and (os.path.isfile if file else os.path.exists)(reference)
+def _is_there(reference: object) -> TypeGuard[str]:
+    return isinstance(reference, str) and is_saved_policy(reference) and os.path.exists(reference)
 
 
-def _copy(original: Any, folder: Path) -> Any:
+def _copy(original: str, folder: Path) -> Reference:
     path, checkpoint = checkpoints.chosen(Path(original))
     if ORIGINAL in checkpoint:
-        return original
+        return Reference(original)
     policies = {
         name: {key: entry[key] for key in entry.keys() - {"feed", "algorithm", "random"}}
         | Record.of({}, entry).describe()
@@ -53,4 +54,4 @@ def _copy(original: Any, folder: Path) -> Any:
             copy.parent.mkdir(parents=True, exist_ok=True)
             checkpoints.write(copy, state | {ORIGINAL: original})
     log.info(f"the opponent {original} plays as it is at step {checkpoint['run']['env_steps']:,}, from {copy}")
-    return str(copy)
+    return Reference(str(copy))

@@ -10,7 +10,7 @@ from actorlearner.errors import UsageError
 
 
 def gather(
-    source: str | os.PathLike[str] | None, overrides: Mapping[str, Any], as_flags: bool = False
+    source: str | os.PathLike[str] | None, overrides: Mapping[str, object], as_flags: bool = False
 ) -> dict[str, Any]:
     """Leaves an algorithm's own options unparsed unless there is a problem, so that torch is not imported yet."""
     problems: list[str] = []
@@ -22,7 +22,7 @@ def gather(
     return options
 
 
-def complete(given: Mapping[str, Any], problems: list[str] | None = None) -> dict[str, Any]:
+def complete(given: Mapping[str, object], problems: list[str] | None = None) -> dict[str, Any]:
     """Parses the options that only an algorithm knows. `problems` are those that have been found already."""
     from actorlearner.algorithms import registry
 

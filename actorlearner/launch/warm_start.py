@@ -4,7 +4,6 @@ import hashlib
 import io
 import logging
 from collections.abc import Mapping
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +12,8 @@ import torch
 from actorlearner import imports
 from actorlearner.algorithms import registry
 from actorlearner.config import loading
-from actorlearner.config.schema import PolicyConfig, plain
-from actorlearner.errors import UsageError
+from actorlearner.config.schema import names_where, plain
+from actorlearner.errors import UsageError, explain_os_error
 from actorlearner.launch.options import complete
 from actorlearner.policy.policy import Policy
 from actorlearner.rollout import POLICY
@@ -28,7 +27,7 @@ _EPSILON = 0.05
 _JOINT = "joint_epsilon_greedy"
 
 
-def with_inherited_options(given: Mapping[str, Any]) -> dict[str, Any]:
+def with_inherited_options(given: Mapping[str, Any]) -> dict[str, object]:
     """Adds the options of the earlier run without which its weights would not fit, or would mean something else.
 
     That includes its algorithm, unless the user has named one or any actor-critic can take the weights over.
@@ -42,9 +41,9 @@ def with_inherited_options(given: Mapping[str, Any]) -> dict[str, Any]:
             log.info(f"auto chose {earlier}, since the warm start comes from it")
     algorithm = registry.find(given.get("algo", registry.AUTO))
     own = registry.own_options(algorithm)
-    names = {entry.name for entry in fields(PolicyConfig)} | {"normalise_rewards", "reward_scale", "central_critic"}
-    names |= {"policy_map"} if len(checkpoint["policies"]) > 1 else set()  # one policy may start any agent
-    names |= {name for name, entry in own.items() if entry.metadata.get("fixed")}
+    names = {*names_where(lambda each: each.inherited), *names_where(lambda each: each.fixed or each.inherited, own)}
+    if len(checkpoint["policies"]) == 1:  # one policy may start any agent
+        names.remove("policy_map")
     if algorithm.head is not None or saved.get("distribution") == "epsilon_greedy":
         names.remove("distribution")
     inherited = loading.parse_rest(loading.restore({name: saved[name] for name in names & saved.keys()}), own)
@@ -75,9 +74,10 @@ def _keys(spaces: Spaces) -> tuple[list[str], list[str]]:
     return [leaf.name for leaf in spaces.actor_leaves], actions
 
 
-def with_policy(given: Mapping[str, Any], policy: Any) -> dict[str, Any]:
+def with_policy(given: Mapping[str, Any], policy: object) -> dict[str, object]:
     """Returns options that start from a policy. It is saved beside the run, where every rank and job can read it."""
-    state = _as_checkpoint(policy, "warm_start takes a run, a checkpoint or")
+    policy = _ours(policy, "warm_start takes a run, a checkpoint or")
+    state = _as_checkpoint(policy)
     objects = {name: x for name, x in vars(policy.blueprint.config).items() if imports.UNIMPORTABLE in str(plain(x))}
     objects |= loading.options_with_secrets(vars(policy.blueprint.config))
     options = {"algo": policy.record.options.get("algo", registry.AUTO), **objects, **given}
@@ -89,16 +89,20 @@ def with_policy(given: Mapping[str, Any], policy: Any) -> dict[str, Any]:
     return options | {"warm_start": str(path)}
 
 
-def save(policy: Any, path: Path) -> None:
-    _write(_as_checkpoint(policy, "save_policy takes"), path)
+def save(policy: object, path: Path) -> None:
+    _write(_as_checkpoint(_ours(policy, "save_policy takes")), path)
 
 
-def _as_checkpoint(policy: Any, taker: str) -> dict[str, Any]:
+def _ours(policy: object, taker: str) -> Policy:
     if not isinstance(policy, Policy):
         raise UsageError(
             f"{taker} one of our policies, not a {type(policy).__name__}. "
             "For a Stable-Baselines3 model, pass actorlearner.sb3.convert(model)."
         )
+    return policy
+
+
+def _as_checkpoint(policy: Policy) -> dict[str, Any]:
     return {
         "options": {**plain(policy.record.options), **policy.blueprint.describe()["options"]},
         "policies": {POLICY: copied(policy.describe() | policy.record.describe())},
@@ -106,9 +110,7 @@ def _as_checkpoint(policy: Any, taker: str) -> dict[str, Any]:
     }
 
 
-def _write(state: Mapping[str, Any], path: Path) -> None:
-    try:
+def _write(state: Mapping[str, object], path: Path) -> None:
+    with explain_os_error(f"write {path}"):
         path.parent.mkdir(parents=True, exist_ok=True)
         checkpoints.write(path, state)
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror or error}.") from None

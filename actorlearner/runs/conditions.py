@@ -6,10 +6,9 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, Self
 
 from actorlearner.config import secrets
-from actorlearner.config.schema import Config, plain
+from actorlearner.config.schema import Config, names_where, plain
 
 Source = Literal["training", "league", "evaluation"]
-_SETUP = ("wrappers", "sticky_actions", "opponents", "self_play")
 
 
 @dataclass(frozen=True)
@@ -18,8 +17,8 @@ class Conditions:
 
     source: Source
     env: str | None = None
-    env_kwargs: dict[str, Any] = field(default_factory=dict)
-    setup: dict[str, Any] = field(default_factory=dict)  # the other options that make the task what it is
+    env_kwargs: dict[str, object] = field(default_factory=dict)
+    setup: dict[str, object] = field(default_factory=dict)  # the other options that make the task what it is
     stage: int | None = None  # of a curriculum, for the training return
     max_episode_steps: int | None = None
     episodes: int | None = None
@@ -28,7 +27,7 @@ class Conditions:
     stochastic: bool | None = None
 
     @classmethod
-    def of_training(cls, options: Mapping[str, Any]) -> Self:
+    def of_training(cls, options: Mapping[str, object]) -> Self:
         """Returns the conditions of the scores that training itself gives, for a run's options as they are saved."""
         source: Source = "league" if options.get("self_play") or options.get("opponents") else "training"
         return cls(source, *_task(options))
@@ -54,11 +53,11 @@ class Conditions:
         return json.dumps(asdict(self), sort_keys=True) == json.dumps(asdict(other), sort_keys=True)  # NaN is NaN here
 
 
-def is_another_task(saved: Mapping[str, Any], config: Config) -> bool:
+def is_another_task(saved: Mapping[str, object], config: Config) -> bool:
     """Says whether a run that had the `saved` options now trains on something else, so that its scores are void."""
     return not Conditions.of_training(saved).is_like(Conditions.of_training(plain(config.options())))
 
 
-def _task(options: Mapping[str, Any]) -> tuple[str | None, dict[str, Any], dict[str, Any]]:
-    setup = {name: options[name] for name in _SETUP if options.get(name)}
+def _task(options: Mapping[str, Any]) -> tuple[str | None, dict[str, object], dict[str, object]]:
+    setup = {name: options[name] for name in names_where(lambda each: each.task) if options.get(name)}
     return options.get("env"), secrets.comparable(dict(options.get("env_kwargs", {}))), secrets.comparable(setup)

@@ -2,11 +2,10 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from actorlearner import imports
 from actorlearner.config.schema import plain
 
 
-def fingerprints(options: Mapping[str, Any]) -> dict[str, str]:
+def fingerprints(options: Mapping[str, object]) -> dict[str, str]:
     """Returns a digest for each option that holds such an object. It is the same in any process, for any seed."""
     found = {}
     for name, value in options.items():
@@ -24,7 +23,7 @@ def fingerprints(options: Mapping[str, Any]) -> dict[str, str]:
     return found
 
 
-def _digest(thing: Any, seen: dict[int, tuple[str, Any]]) -> str:
+def _digest(thing: object, seen: dict[int, tuple[str, object]]) -> str:
     """Hashes an object's code and the values that it uses, without addresses or line numbers."""
     if isinstance(thing, ModuleType):
         return thing.__name__
@@ -32,7 +31,7 @@ def _digest(thing: Any, seen: dict[int, tuple[str, Any]]) -> str:
         return name
     if id(thing) not in seen:
         seen[id(thing)] = ("cycle", thing)  # holding the object keeps its id from being used again
-        if (parts := _parts(thing)) is None:
+        if (parts := _contents(thing)) is None:
             texts = [re.sub(r"(?i) at 0x[0-9a-f]+", "", repr(thing))]
         else:
             texts = [_digest(part, seen) for part in parts]
@@ -41,7 +40,7 @@ def _digest(thing: Any, seen: dict[int, tuple[str, Any]]) -> str:
     return seen[id(thing)][0]
 
 
-def _parts(thing: Any) -> Any:
+def _contents(thing: object) -> Iterable[object] | None:
     match thing:
         case CodeType():
             return thing.co_code, thing.co_consts, thing.co_names
@@ -69,7 +68,7 @@ def _parts(thing: Any) -> Any:
     return (type(thing), vars(thing)) if has_no_repr and hasattr(thing, "__dict__") else None
 
 
-def _variables(function: FunctionType) -> Iterator[Any]:
+def _variables(function: FunctionType) -> Iterator[object]:
     """Yields the values of the enclosing and global variables that a function names."""
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # it has no value yet

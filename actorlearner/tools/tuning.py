@@ -7,11 +7,11 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from actorlearner import hardware, processes
 from actorlearner.algorithms import registry
-from actorlearner.config.schema import OPTIONS, Config
+from actorlearner.config.schema import Config, names_where
 from actorlearner.errors import RunFailed, UsageError
 from actorlearner.launch.cluster.ranks import launch
 from actorlearner.launch.local.signals import Signals
@@ -23,12 +23,6 @@ _WARM_UP_SECONDS = 0.4
 _WINDOW_SECONDS = 1.5
 _LEAST_UPDATES = 4
 _ENDING = 2.0  # seconds that a trial is given to stop in
-# A trial does without these options: it must neither end early nor leave anything behind.
-_LEFT_OUT = {
-    *("max_seconds", "stop_at_return", "checkpoint_epoch", "save_replay", "resume_if_exists"),
-    *("launcher", "print_script", "bind", "key"),
-    *(name for name in OPTIONS if name.startswith(("eval_", "test_", "profile"))),
-}
 _TRIAL = {"steps": 10**12, "report_seconds": 0.1, "quiet": True, "test_episodes": 0}
 
 
@@ -82,7 +76,7 @@ def climb(
 
 
 class Tuner:
-    def __init__(self, given: Mapping[str, Any], pinned: Collection[str], deadline: float, signals: Signals) -> None:
+    def __init__(self, given: Mapping[str, object], pinned: Collection[str], deadline: float, signals: Signals) -> None:
         """Resolves the `given` options. The `pinned` ones keep their values, and `deadline` is by `time.monotonic`."""
         self._pinned = pinned
         self._deadline = deadline
@@ -90,18 +84,18 @@ class Tuner:
         is_local = given.get("launcher", "local") == "local"  # or else a trial is one rank, as on a node of its own
         config, spaces = resolve(given, "train", None if is_local else 1)
         # The algorithm and its defaults follow the budget and the layout, so a trial is told those of the real run.
-        self._given = {name: value for name, value in config.options().items() if name not in _LEFT_OUT} | _TRIAL
+        left_out = names_where(lambda each: not each.in_trials)
+        self._given = {name: value for name, value in config.options().items() if name not in left_out} | _TRIAL
         if not is_local:
             config = replace(config, cluster=replace(config.cluster, learners=1))
             self._given["learners"] = 1
         if "double_buffer" not in given:  # each trial decides on it for itself
             del self._given["double_buffer"]
-        self._options = config.options() | {"double_buffer": given.get("double_buffer", False)}
+        self._options = config.options()
+        self._options["double_buffer"] = given.get("double_buffer", False)
         # These would follow another layout, and are to be kept with the one that was timed.
         self.settled = {name: self._options[name] for name in ("algo", "rollout_length")}
-        if (
-            "replay_start" in registry.find(config.algorithm.algo).feed.options
-        ):  # or the trials would time only the filling of the buffer
+        if "replay_start" in registry.find(config.algorithm.algo).feed.options:  # or trials would time only the filling
             self._given["replay_start"] = min(config.replay.replay_start, config.algorithm.minibatch_size or 1)
         self.start = Sizing(*(self._options[name] for name in Sizing._fields))
         self._cpus = max(1, hardware.cpus() // config.cluster.learners)

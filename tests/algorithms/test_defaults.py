@@ -68,7 +68,7 @@ def test_a_small_budget_gets_more_gradient_steps_for_each_env_step(algo):
         options = resolved(toys.Steered if algo == "sac" else toys.Toy, algo=algo, steps=steps, actors=1)
         if algo in ("dqn", "sac"):
             return options["updates_per_step"]
-        return options["epochs"] / (options["minibatch_size"] or batch_size(options))
+        return options.get("epochs", 1) / (options["minibatch_size"] or batch_size(options))
 
     small, middling, large = map(rate, (50_000, 1_000_000, LARGE_BUDGET))
     assert small > middling >= large and small >= 4 * large and rate(100 * LARGE_BUDGET) == large

@@ -9,26 +9,23 @@ import torch
 from gymnasium.vector import AutoresetMode
 
 from actorlearner import UsageError
+from actorlearner.algorithms import DQN, PPO, Task, option, registry
 from actorlearner.cli import COMMANDS, main
 from actorlearner.config import loading, toml
 from actorlearner.launch.options import complete
 from tests import toys
-from tests.commands import ROOT, same_weights
+from tests.commands import ROOT, checkpoint, same_weights
 from tests.envs.test_spaces import BRIEF
-from tests.parts import plan_for
+from tests.parts import plan_for, trainer_for
 
 CLEAN = 'env = "CartPole-v1"\nenvs_per_actor = 8\nsteps = 1000000\nlr = 0.001\nrun_dir = "my runs/café"\n'
 SAVED = {
     "byte-order mark": CLEAN.encode("utf-8-sig"),
-    "UTF-16": CLEAN.encode("utf-16"),
-    "UTF-16 with no mark": CLEAN.encode("utf-16-le"),
     "old Mac line ends": CLEAN.replace("\n", "\r").encode(),
     "CRLF": CLEAN.replace("\n", "\r\n").encode(),
     "dashes and capitals": CLEAN.replace("envs_per_actor", "Envs-Per-Actor").encode(),
-    "no-break spaces": CLEAN.replace(" = ", "\xa0=\xa0").encode(),
     "1e6": CLEAN.replace("1000000", "1e6").encode(),
     "quoted numbers": CLEAN.replace("1000000", '"1M"').replace("0.001", '"1e-3"').encode(),
-    "a Latin-1 comment": "# café\n".encode("latin-1") + CLEAN.encode(),
 }
 
 
@@ -54,7 +51,6 @@ def test_files_as_people_save_them_read_as_the_clean_one(tmp_path, name):
         ("[policy]", "top-level"),
         ("replay_size = 500.000", "ambiguous"),
         ('key = "~/x\\new"', "control character"),
-        ("algo = ppo", "quotes"),
     ],
 )
 def test_an_unclear_line_is_named_with_its_cause(tmp_path, line, cause):
@@ -62,9 +58,17 @@ def test_an_unclear_line_is_named_with_its_cause(tmp_path, line, cause):
         read(tmp_path, (CLEAN + line).encode())
 
 
-def test_a_value_in_another_encoding_is_refused_and_not_misread(tmp_path):
-    with pytest.raises(UsageError, match=r"line 5: .*Save the file as UTF-8"):
-        read(tmp_path, CLEAN.encode("cp1252"))
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("text", [CLEAN, "# steps\nsteps = 10\n# é", "steps = 10 # é"])
+def test_another_encoding_is_refused_and_not_misread(tmp_path, encoding, text):
+    with pytest.raises(UsageError, match="Save the file as UTF-8"):
+        read(tmp_path, text.encode(encoding))
+
+
+@pytest.mark.parametrize(("line", "cause"), [("algo = ppo", "quotes"), ("seed\xa0=\xa01", "no-break spaces")])
+def test_a_line_that_is_not_toml_is_named(tmp_path, line, cause):
+    with pytest.raises(UsageError, match=f"line 6, .*{cause}"):
+        read(tmp_path, f"{CLEAN}{line}\n".encode())
 
 
 def test_decimals_inside_a_table_stay_numbers(tmp_path):
@@ -175,3 +179,60 @@ def test_options_that_nothing_reads_get_a_warning(messages):
         "--prioritised will have no effect without dqn or sac",
         "--target-kl will have no effect without appo or ppo",
     ]
+
+
+def test_a_run_keeps_only_its_own_algorithms_options(train):
+    options = {"env": toys.Toy, "algo": "ppo", "tau": 0.5, **BRIEF}
+    run = train(**options).run_dir
+    seen = vars(trainer_for(plan_for(**options)).algorithm.config)
+    for kept in (checkpoint(run)["options"], toml.read(run / "config.toml")[0], seen):
+        assert kept.keys() & registry.all_options().keys() == registry.own_options(PPO).keys()
+
+
+def test_an_old_config_with_other_algorithms_options_trains_as_it_did():
+    given = complete(loading.gather(ROOT / "tests/fixtures/format-2/dqn/config.toml", {}))
+    options = plan_for(**given).config.options()
+    own = registry.own_options(DQN)
+    assert "clip" in given and "clip" not in options
+    assert {name: options[name] for name in own} == {name: given[name] for name in own}
+
+
+@pytest.mark.parametrize("flags", ["--no-duelling cartpole", "--clip 0.1 cartpole"])
+def test_a_preset_after_an_algorithms_flag_is_refused_with_the_fix(capsys, flags):
+    assert main(["train", *flags.split()]) == 2
+    assert "Name a preset or file first" in capsys.readouterr().err
+
+
+def test_central_inference_holds_no_noise_even_if_it_is_asked_for(messages):
+    central = {"env": toys.Steered, "algo": "ppo", "actors": 1, "inference": "central"}
+    assert plan_for(**central).config.actor.held_noise_steps == 0 and not messages
+    assert plan_for(**central, held_noise_steps=77).config.actor.held_noise_steps == 0
+    assert messages == ["--held-noise-steps will have no effect without --inference actor"]
+
+
+def test_defaults_hold_over_the_parents_and_under_a_subclasss_own():
+    class Parent(PPO):
+        defaults = {"lr": 0.1, "clip": 0.3, "gamma": 0.5}
+
+    class Child(Parent):
+        defaults = {"gamma": 0.6}
+
+        @classmethod
+        def default_options(cls, task):
+            return super().default_options(task) | {"lr": 0.2}
+
+    class Borrowing(Child):
+        defaults = "a2c"
+
+    found = registry.defaults(Child, Task())
+    assert (found["lr"], found["clip"], found["gamma"], found["lag"]) == (0.2, 0.3, 0.6, 0)
+    assert registry.defaults(Borrowing, Task()) == registry.defaults(registry.find("a2c"), Task())
+    assert "default_options" not in vars(Parent)
+
+
+def test_an_algorithms_own_time_takes_a_unit():
+    class Patient(PPO):
+        class Options(PPO.Options):
+            wait_seconds: float = option(1.0, "How long to wait.")
+
+    assert complete(loading.gather(None, {"algo": Patient, "wait_seconds": "5m"}))["wait_seconds"] == 300

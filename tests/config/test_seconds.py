@@ -7,7 +7,7 @@ from actorlearner.config import loading
 from actorlearner.config.schema import OPTIONS
 
 TIMES = {90: 90, 1e-5: 1e-5, "90": 90, "90s": 90, "5m": 300, "1.5 min": 90, "2H": 7200, "1k": 1000, "1e3": 1000}
-IN_SECONDS = [name for name, entry in OPTIONS.items() if "seconds" in entry.metadata["help"].lower().split()[:5]]
+IN_SECONDS = [name for name, entry in OPTIONS.items() if "seconds" in entry.help.lower().split()[:5]]
 
 
 @pytest.mark.parametrize("name", IN_SECONDS)

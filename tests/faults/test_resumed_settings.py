@@ -11,8 +11,9 @@ from gymnasium import spaces
 
 import actorlearner
 from actorlearner import UsageError
+from actorlearner.algorithms import registry
 from actorlearner.cli import main
-from actorlearner.config.schema import plain
+from actorlearner.config.schema import OPTIONS, plain
 from actorlearner.launch.opponents import load_opponent
 from actorlearner.launch.plan import make_plan
 from actorlearner.launch.request import Request
@@ -141,5 +142,6 @@ def test_a_run_of_a_release_keeps_its_settings_with_a_larger_budget(tmp_path, na
     with ExitStack() as stack:
         plan = make_plan(Request({"steps": 20_000_000}, resume=run), stack)[0]
     before, after = checkpoint(run)["options"], plain(plan.config.options())
-    assert {name for name in before if before[name] != after[name]} == {"steps"}
-    assert (after["stagger"], after["held_noise_steps"], after["entropy_target"]) == (False, 0, None)
+    assert {name for name in before.keys() & after.keys() if before[name] != after[name]} == {"steps"}
+    assert not (before.keys() - after.keys()) & (OPTIONS | registry.own_options(registry.find(after["algo"]))).keys()
+    assert (after["stagger"], after["held_noise_steps"], after.get("entropy_target")) == (False, 0, None)

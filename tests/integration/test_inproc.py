@@ -75,7 +75,7 @@ def test_weights_go_out_on_the_set_period(tmp_path):
 @pytest.mark.parametrize(("algo", "lag"), [(algo, 1) for algo in BUILT_IN] + [("ppo", 0)])
 def test_threads_and_processes_give_identical_weights_under_any_timing(train, tmp_path, algo, lag):
     options = JITTERY | {"algo": algo, "lag": lag, "batch_rollouts": 4}
-    options |= REPLAY if BUILT_IN[algo].replays else {"core": "gru"}
+    options |= REPLAY if "replay_start" in BUILT_IN[algo].feed.options else {"core": "gru"}
     if algo == "sac":
         options |= {"env": "Pendulum-v1", "updates_per_step": 0.25}
     with_threads(tmp_path / "threads", 2, **options)

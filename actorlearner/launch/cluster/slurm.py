@@ -11,12 +11,11 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from actorlearner import imports
 from actorlearner.config import loading, secrets
 from actorlearner.config.schema import Config, flag, packed, plain
-from actorlearner.errors import RunFailed, UsageError
+from actorlearner.errors import RunFailed, UsageError, explain_os_error
 from actorlearner.launch.request import Outcome, Request
 
 log = logging.getLogger(__name__)
@@ -34,11 +33,9 @@ def submit(request: Request, config: Config, home: Path) -> Outcome:
             log.warning(f"the script leaves out secrets. Give them to the job in {', '.join(variables)}")
         print(text, end="")
         return Outcome(home, {})
-    try:
+    with explain_os_error(f"write to {home}", "Choose another --run-dir."):
         home.mkdir(parents=True, exist_ok=True)
         (home / "job.sh").write_text(text, "utf-8")
-    except OSError as error:
-        raise UsageError(f"cannot write to {home}: {error.strerror}. Choose another --run-dir.") from None
     if config.cluster.sbatch.get("wait"):
         log.info(f"waiting for the job to end; its output goes to {home / 'slurm.log'}")
     done = subprocess.run(
@@ -57,7 +54,7 @@ def script(request: Request, config: Config, home: Path) -> str:
     actor = config.actor
     compute = config.compute
     devices = compute.device, actor.actor_device
-    settings: dict[str, Any] = {
+    settings: dict[str, object] = {
         "job-name": "actorlearner",
         "ntasks": config.cluster.learners,
         "cpus-per-task": (request.mode == "train") * actor.actors * actor.actor_threads + compute.threads,
@@ -107,7 +104,7 @@ def _is_in_grace_time(job: str) -> bool:
     return False
 
 
-def _directive(name: str, value: Any) -> str:
+def _directive(name: str, value: object) -> str:
     text = str(value)
     if not re.fullmatch(r"[a-z][a-z-]*", name) or not text.isprintable():
         raise UsageError(f"--sbatch takes sbatch's long options with values on one line, not {name!r}={value!r}.")
@@ -120,7 +117,7 @@ def _directive(name: str, value: Any) -> str:
     return f"#SBATCH --{name}" + ("" if value is True else f"={text}")
 
 
-def _flags(options: Mapping[str, Any]) -> Iterator[str]:
+def _flags(options: Mapping[str, object]) -> Iterator[str]:
     for name, value in plain(options).items():
         if imports.UNIMPORTABLE in str(value):
             raise UsageError(
@@ -132,5 +129,5 @@ def _flags(options: Mapping[str, Any]) -> Iterator[str]:
             yield f"{flag(name)}={_text(value)}"
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     return json.dumps(value) if isinstance(value, list | dict) else str(value)

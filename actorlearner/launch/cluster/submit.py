@@ -6,7 +6,6 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from actorlearner import imports
 from actorlearner.algorithms import registry
@@ -22,7 +21,7 @@ from actorlearner.runs import folder
 from actorlearner.transport import keys, sockets
 
 
-def send(request: Request, known: Mapping[str, Any]) -> Outcome:
+def send(request: Request, known: Mapping[str, object]) -> Outcome:
     """Hands a job to SLURM or Ray. `known` is the request's options, over those of the run that it resumes."""
     known = complete(known)
     config = registry.provisional(known)

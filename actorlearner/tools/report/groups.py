@@ -6,16 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from actorlearner.config.schema import OPTIONS
+from actorlearner.config.schema import OPTIONS, names_where
 from actorlearner.tools.report.records import POINTS, RunRecord, default_settings
-
-# The options that change neither what a run learns nor how fast.
-_INCIDENTAL = {
-    *("seed", "max_seconds", "stop_at_return", "episode_window", "resume_if_exists"),
-    *("quiet", "histogram_seconds", "keep_checkpoints", "save_replay"),
-    *("bind", "key", "insecure", "sbatch", "print_script", "actor_timeout", "rank_timeout", "max_restarts"),
-    *(name for name in OPTIONS if name.startswith(("eval_", "test_", "profile", "report_", "checkpoint_"))),
-}
 
 
 @dataclass
@@ -33,10 +25,11 @@ class RunGroup:
 
 
 def gather(runs: Sequence[RunRecord]) -> list[RunGroup]:
-    _add_algorithms_defaults(runs)
+    _align_algorithms_options(runs)
+    incidental = set(names_where(lambda each: each.incidental))
     # Schedules span a time limit that ends a run.
-    is_timed = any(run.summary.get("stop_reason") == "seconds" for run in runs)
-    incidental = _INCIDENTAL - {"max_seconds"} if is_timed else _INCIDENTAL
+    if any(run.summary.get("stop_reason") == "seconds" for run in runs):
+        incidental.remove("max_seconds")
     alike = defaultdict(list)
     for run in runs:
         alike[frozenset(item for item in run.settings.items() if _matters(item[0], incidental))].append(run)
@@ -55,15 +48,22 @@ def _matters(setting: str, incidental: set[str]) -> bool:
     return setting.partition(".")[0] not in incidental
 
 
-def _add_algorithms_defaults(runs: Sequence[RunRecord]) -> None:
-    """Completes the runs of an algorithm that has gained options. Only then are the algorithms, and torch, imported."""
-    for run in runs:
-        others = {name for each in runs if each.settings["algo"] == run.settings["algo"] for name in each.settings}
-        if lacking := {name for name in others - run.settings.keys() if name.partition(".")[0] not in OPTIONS}:
+def _align_algorithms_options(runs: Sequence[RunRecord]) -> None:
+    """Gives an algorithm's runs the same options, since an old run may lack some, or hold those of other algorithms.
+
+    Only then are the algorithms, and torch, imported.
+    """
+    for algo in {run.settings["algo"] for run in runs}:
+        its = [run for run in runs if run.settings["algo"] == algo]
+        names = [{name for name in run.settings if name.partition(".")[0] not in OPTIONS} for run in its]
+        if uneven := set.union(*names) - set.intersection(*names):
             from actorlearner.algorithms import registry
 
-            table = {name: each for name, each in registry.all_options().items() if name in lacking}
-            run.settings |= default_settings(table, ())
+            table = {name: each for name, each in registry.all_options().items() if name in uneven}
+            others = table.keys() - registry.own_options(registry.BUILT_IN[algo]) if algo in registry.BUILT_IN else ()
+            for run in its:
+                settings = default_settings(table, run.settings) | run.settings
+                run.settings = {name: text for name, text in settings.items() if name not in others}
 
 
 def differing(groups: Sequence[RunGroup]) -> list[str]:

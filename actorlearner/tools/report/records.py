@@ -6,13 +6,14 @@ import re
 import tomllib
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import MISSING, Field, dataclass
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from actorlearner.config.option import Option
 from actorlearner.config.schema import OPTIONS, plain
 from actorlearner.errors import UsageError, explain_os_error
 from actorlearner.imports import UNIMPORTABLE
@@ -82,9 +83,9 @@ def read(folder: Path, name: str) -> RunRecord:
     return RunRecord(legible(name), settings, summary, curves, last)
 
 
-def default_settings(table: Mapping[str, Field], given: Container[str]) -> dict[str, str]:
+def default_settings(table: Mapping[str, Option], given: Container[str]) -> dict[str, str]:
     """Returns the defaults of the options that a run lacks, so that one from before them belongs with its seeds."""
-    lacking = {name: each.default for name, each in table.items() if name not in given and each.default is not MISSING}
+    lacking = {name: each.default for name, each in table.items() if name not in given}
     return dict(_flat({name: "none" if value is None else plain(value) for name, value in lacking.items()}))
 
 
@@ -112,7 +113,7 @@ def _curves(path: Path) -> tuple[dict[str, np.ndarray], dict[str, float]]:
     return curves, last
 
 
-def _flat(options: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def _flat(options: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, str]]:
     for name, value in options.items():
         if isinstance(value, dict):
             yield from _flat(value, f"{prefix}{name}.")
@@ -121,9 +122,9 @@ def _flat(options: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, s
             yield legible(prefix + name), legible(text)
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> bool:
     """Returns whether a value is a finite number that is small enough to square."""
-    return type(value) in (int, float) and abs(value) < 1e150
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e150
 
 
 def legible(text: str) -> str:
