@@ -56,7 +56,9 @@ def repacked(data: bytes, rng: random.Random) -> bytes:
     return result.getvalue()
 
 
-def fuzz(name: str, attempt: Callable[[], object], refusal: type[Exception], seconds: float) -> None:
+def fuzz(
+    name: str, attempt: Callable[[], object], refusal: type[Exception] | tuple[type[Exception], ...], seconds: float
+) -> None:
     outcomes, end = Counter[str](), time.monotonic() + seconds
     while time.monotonic() < end:
         try:
@@ -91,7 +93,7 @@ def main() -> None:
             return rollouts.from_message(wire.decode([damaged(frame, rng)]), layout, 0)
 
         fuzz("rollouts", read_rollout, wire.BadMessage, arguments.seconds)
-        fuzz("checkpoints", read_checkpoint, actorlearner.UsageError, arguments.seconds)
+        fuzz("checkpoints", read_checkpoint, (actorlearner.UsageError, actorlearner.RunFailed), arguments.seconds)
 
 
 if __name__ == "__main__":

@@ -27,10 +27,6 @@ _BOOLEANS = keywords.TRUTH_WORDS | {"1": True, "0": False}
 _LITERALS = {"None": "null", "NONE": "null", "NULL": "null"}
 
 
-def bare_type(entry: Option) -> object:
-    return entry.bare_type
-
-
 def parse(entry: Option, value: object) -> object:
     """Returns `value` as the option's type, or raises a ValueError whose text goes on from the option's name."""
     kind = entry.bare_type

@@ -1,16 +1,14 @@
 """Plays an exact number of episodes of a game: with a run's policies in all seats, or against an opponent."""
 
-import logging
+import math
 import statistics
-import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 from actorlearner import processes
 from actorlearner.collector import ActorIdentity
 from actorlearner.config.schema import Config
-from actorlearner.evaluation.score import Score
+from actorlearner.evaluation.tally import Episode, Tally
 from actorlearner.games.adapters import Game, Status
 from actorlearner.games.arena import Arena, Match, opened_games
 from actorlearner.games.lineup import Lineup
@@ -18,96 +16,93 @@ from actorlearner.games.opponents import team_for
 from actorlearner.games.teams import PolicyTeam
 from actorlearner.inference.local import PolicyGroup
 from actorlearner.policy.policy import Policy
-
-log = logging.getLogger(__name__)
+from actorlearner.rollout import POLICY
+from actorlearner.spaces import is_game
 
 
 @dataclass(frozen=True)
 class FixedOpponent:
     name: str
-    reference: Any
+    reference: object
     policies: Mapping[str, Policy] | None = None  # of a run
 
 
 @dataclass(frozen=True)
 class Contest:
-    """Says who plays a game: policies in all seats, or on one side at a time against an opponent."""
+    """Says who plays: one policy or, in a game, policies in all seats or on one side at a time against an opponent."""
 
     policies: Mapping[str, Policy]
     against: FixedOpponent | None = None
 
+    @property
+    def is_game(self) -> bool:
+        return is_game({name: policy.spaces for name, policy in self.policies.items()})
 
-def play(
-    contest: Contest,
-    config: Config,
-    seeds: int,
-    on_progress: Callable[[], None] = lambda: None,
-    watch: Callable[[], bool] | None = None,
-    most_steps: int | None = None,
-) -> Score:
-    """Plays what `config.evaluation` asks for. `watch` is called for each frame, and False ends it all.
+    def padded_to(self, max_entities: int) -> "Contest":
+        def padded(policies: Mapping[str, Policy]) -> dict[str, Policy]:
+            return {name: policy.padded_to(max_entities) for name, policy in policies.items()}
 
-    Matches are cut off so that all agents together make at most `most_steps` moves.
+        against = self.against and replace(self.against, policies=padded(self.against.policies or {}))
+        return Contest(padded(self.policies), against)
+
+
+def as_contest(players: Policy | Contest) -> Contest:
+    return players if isinstance(players, Contest) else Contest({POLICY: players})
+
+
+def play_matches(contest: Contest, config: Config, seeds: int, on_progress: Callable[[], None], tally: Tally) -> None:
+    """Fills the tally. Matches are cut off so that all agents together make no more moves than it allows.
+
     An opponent samples its actions, since two policies that take their best would play one match over and over.
     """
-    settings, policies, against = config.evaluation, contest.policies, contest.against
+    settings = config.evaluation
+    against = contest.against
     envs = min(settings.eval_envs, settings.eval_episodes)
     identity = ActorIdentity(incarnation=seeds, evaluates=True)
     seed = identity.first_seed(config)
     processes.seed_globals(seed)
-    ours = PolicyGroup({name: each.eval() for name, each in policies.items()}, config, not settings.eval_stochastic)
+    ours = PolicyGroup(contest.policies, config, not settings.eval_stochastic)
     offered = {"env_index": identity.first_env_index(config)}
     with opened_games(config.env, config.game.tuple_agents, envs, offered, on_progress) as games:
         at_once = max(1, sum(event.status is Status.MOVES for event in games[0].reset(seed)))
         cap = settings.eval_max_episode_steps
-        cap = max(1, min(cap, most_steps // (settings.eval_episodes * at_once))) if most_steps else cap
+        cap = max(1, min(cap, tally.most_steps // (tally.wanted * at_once))) if tally.most_steps else cap
         width = envs * max(len(games[0].agents()), sum(spaces.seats for spaces in ours.spaces.values()))
         teams = [PolicyTeam.of(ours, width, seed, config.game.policy_map)]
         if against:
             frozen = PolicyGroup(against.policies, config) if against.policies else None
             teams.append(team_for(against.reference, frozen, ours, width, seed + 1))
-        # Each env has its own share, since the first to end overall would favour short episodes.
+        # Each env has its own episodes, since the first to end overall would favour short episodes.
         owed = [iter(range(env, settings.eval_episodes, envs)) for env in range(envs)]
-        played: list[Match] = []
+        lineup = Lineup(ours.spaces, config.game.policy_map)
 
         def next_match(env: int) -> Match | None:
             number = next(owed[env], None)
             return None if number is None else Match(teams[0], teams[1] if against else None, seat=number)
 
         def on_end(match: Match) -> None:
-            played.append(match)
-            if watch:
-                watch()
+            tally.episodes.append(_episode(match, lineup, games[0]))
+            tally.steps += sum(agent.moves for agent in match.ended)
+            if tally.watch:
+                tally.watch()
 
         arena = Arena(games, next_match, on_end, on_progress, cap)
         arena.start(seed)
-        told = time.monotonic()
-        while arena.matches and (watch is None or watch()):
+        while arena.matches and tally.goes_on():
             for team in teams:
                 team.begin()
             arena.step()
-            if not watch and time.monotonic() - told > 30:
-                told = time.monotonic()
-                log.info(f"waiting for {settings.eval_episodes - len(played)} episodes to end")
-        lineup = Lineup(ours.spaces, config.game.policy_map)
-        return _score(sorted(played, key=lambda match: match.seat), against, lineup, games[0])
 
 
-def _score(played: list[Match], against: FixedOpponent | None, lineup: Lineup, game: Game) -> Score:
-    """Takes an episode's return to be the mean over the agents that the run's policies played."""
-    score = Score(capped=sum(match.capped for match in played), against=against.name if against else None)
-    by_policy: dict[str, list[float]] = {}
-    for match in played:
-        ours = [agent for agent in match.ended if match.is_home(agent.name)]
-        score.returns.append(statistics.fmean([agent.total for agent in ours] or [0.0]))
-        score.lengths.append(match.steps)
-        score.steps += sum(agent.moves for agent in match.ended)
-        for agent in ours:
-            by_policy.setdefault(lineup.policy_of(agent.name, game), []).append(agent.total)
-        if against:
-            score.outcomes.setdefault(match.side, []).append(match.outcome())
-    if len(by_policy) > 1:
-        score.policy_returns = {name: statistics.fmean(totals) for name, totals in by_policy.items()}
-    if any("is_success" in match.last_info for match in played):
-        score.success_rate = statistics.fmean(bool(match.last_info.get("is_success")) for match in played)
-    return score
+def _episode(match: Match, lineup: Lineup, game: Game) -> Episode:
+    """Takes a match's return to be the mean over the agents that the run's policies played."""
+    ours = [agent for agent in match.ended if match.is_home(agent.name)]
+    return Episode(
+        place=(0, match.seat),
+        total=statistics.fmean([agent.total for agent in ours] or [0.0]),
+        length=match.steps,
+        capped=match.capped,
+        success=bool(match.last_info["is_success"]) if "is_success" in match.last_info else math.nan,
+        by_policy=[(lineup.policy_of(agent.name, game), agent.total) for agent in ours],
+        outcome=(match.side, match.outcome()) if match.away else None,
+    )

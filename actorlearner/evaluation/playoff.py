@@ -1,4 +1,4 @@
-"""Finds out, at a run's end, whether its policy plays better by sampling, and whether an earlier one is better.
+"""Finds out, at a run's end, whether its policy plays better by sampling, and how an earlier one compares.
 
 Training returns only say which episodes are worth playing. What is decided rests on like episodes of both sides.
 """
@@ -34,7 +34,6 @@ class Evidence:
     peak: Estimate | None  # likewise for the best policy, if that is an earlier one
     fall: float  # how far the judge has seen the last policy fall below the best, or 0
     margin: float  # the least lead that matters
-    evaluated: bool  # whether the judge goes by evaluations
     self_play: bool
     # Whether the returns may have risen only because the first episodes explored with other noise.
     doubts_start: bool = False
@@ -47,18 +46,19 @@ class Layout(NamedTuple):
     steps: int  # that one contender may take
 
 
+class Way(NamedTuple):
+    """Says whether a policy plays better by sampling, and what it makes when it plays so."""
+
+    samples: bool
+    score: Estimate
+
+
 class Finding(NamedTuple):
-    samples: bool  # whether the last policy plays better by sampling
-    best_samples: bool
-    earlier: bool | None  # whether the best policy is the better one; None leaves that to the judge's scores
+    last: Way
+    best: Way | None  # if the last policy seemed to have fallen
     means: dict[str, float]  # of the last policy's episodes, by "likeliest" and "sampled"
     untrained: Estimate | None  # what a new policy makes by sampling, if the run's start was in doubt
     steps: int
-
-
-class _Way(NamedTuple):
-    samples: bool
-    score: Estimate
 
 
 def layout_for(known: Evidence, envs: int) -> Layout | None:
@@ -109,21 +109,15 @@ class PlayOff:
         # The training return trails the policy, so a late fall shows only here.
         suspect = known.fall or (known.peak and known.peak.beats(last.score, 3, known.margin))
         best = self._better_way("best", known.peak and known.peak.mean) if suspect else None
-        if not best or (known.evaluated and not last.samples):
-            earlier = None
-        elif known.fall:  # it has only to bear out what the judge has seen
-            earlier = best.score.beats(last.score, 0, min(best.score.noise(last.score), known.fall / 4))
-        else:
-            earlier = best.score.beats(last.score, 3, known.margin)
         untrained = self._untrained() if known.doubts_start else None
-        return Finding(last.samples, (best or last).samples, earlier, self._means, untrained, self._steps)
+        return Finding(last, best, self._means, untrained, self._steps)
 
-    def _better_way(self, contender: Contender, in_training: float | None) -> _Way | None:
+    def _better_way(self, contender: Contender, in_training: float | None) -> Way | None:
         """Plays the likeliest actions and then, unless they do as well as training did, sampled ones."""
         known = self._known
         if not (played := self._score(contender, samples=False)):
             return None
-        likeliest = _Way(False, Estimate.of(played.returns, known.deviation))
+        likeliest = Way(False, Estimate.of(played.returns, known.deviation))
         if known.self_play:
             suffices = _cannot_be_exploited(played)
         else:
@@ -131,7 +125,7 @@ class PlayOff:
             suffices = suffices and likeliest.score.mean >= (in_training or 0.0) - known.gain / 50
         if suffices or not (drawn := self._score(contender, samples=True)):
             return likeliest
-        sampled = _Way(True, Estimate.of(drawn.returns, known.deviation))
+        sampled = Way(True, Estimate.of(drawn.returns, known.deviation))
         if known.self_play and not known.is_open:
             # Against a mixed strategy each of its actions does equally well, but an opponent who knows which one is
             # coming can punish it. So the mix stays, unless it plainly holds blunders.

@@ -3,10 +3,10 @@
 import math
 import statistics
 from dataclasses import asdict, dataclass, field
-from typing import Any
 
 from actorlearner.runs.conditions import Conditions
 from actorlearner.runs.console import number
+from actorlearner.runs.records import Row, ScoreSummary
 
 
 @dataclass
@@ -47,32 +47,32 @@ class Score:
         half = _student(count - 1) * statistics.stdev(self.returns) / math.sqrt(count)
         return [statistics.fmean(self.returns) + side * half for side in (-1, 1)]
 
-    def success(self) -> dict[str, float]:
-        """Returns the success rate by its name, if there is one."""
-        return {} if self.success_rate is None else {"success_rate": self.success_rate}
+    def figures(self, kind: str, **more: float) -> Row:
+        """Returns it as metrics, whose names begin with the `kind` of evaluation."""
+        figures = {"return": self.mean_return or 0.0, **more}
+        figures |= {name: x for name, x in self.describe().items() if name.endswith("_rate") and isinstance(x, float)}
+        figures |= {f"return/{name}": mean for name, mean in self.policy_returns.items()}
+        return {f"{kind}/{name}": value for name, value in figures.items()}
 
-    def rates(self) -> dict[str, float]:
-        """Returns the rates of wins, draws and losses by their names, if there was an opponent."""
-        counts = {"win": self.wins, "draw": self.draws, "loss": self.losses} if self.outcomes else {}
-        return {f"{kind}_rate": count / len(self.returns) for kind, count in counts.items()}
-
-    def describe(self) -> dict[str, Any]:
-        head: dict[str, Any] = {
-            "episodes": len(self.returns),
-            "mean_return": self.mean_return,
-            "interval": self.interval,
-        }
-        head |= {"policy_returns": self.policy_returns} if self.policy_returns else {}
+    def describe(self) -> ScoreSummary:
+        count = len(self.returns)
+        summary = ScoreSummary(episodes=count, mean_return=self.mean_return, interval=self.interval)
+        if self.policy_returns:
+            summary["policy_returns"] = self.policy_returns
         if self.outcomes:
-            head |= {"against": self.against, "wins": self.wins, "draws": self.draws, "losses": self.losses}
-            for name, rate in self.rates().items():
-                head |= {name: rate, f"{name}_interval": _wilson(rate, len(self.returns))}
-            head["sides"] = {
+            summary |= {"against": self.against, "wins": self.wins, "draws": self.draws, "losses": self.losses}
+            summary |= {"win_rate": self.wins / count, "win_rate_interval": _wilson(self.wins, count)}
+            summary |= {"draw_rate": self.draws / count, "draw_rate_interval": _wilson(self.draws, count)}
+            summary |= {"loss_rate": self.losses / count, "loss_rate_interval": _wilson(self.losses, count)}
+            summary["sides"] = {
                 side: {"wins": each.count(1), "draws": each.count(0), "losses": each.count(-1)}
                 for side, each in self.outcomes.items()
             }
-        head |= {"conditions": asdict(self.conditions)} if self.conditions else {}
-        return head | self.success() | {"capped": self.capped, "returns": self.returns, "lengths": self.lengths}
+        if self.conditions:
+            summary["conditions"] = asdict(self.conditions)
+        if self.success_rate is not None:
+            summary["success_rate"] = self.success_rate
+        return {**summary, "capped": self.capped, "returns": self.returns, "lengths": self.lengths}
 
     def __str__(self) -> str:
         if self.mean_return is None:
@@ -89,8 +89,8 @@ class Score:
     def _results(self) -> str:
         parts = []
         for word, count in (("wins", self.wins), ("draws", self.draws), ("losses", self.losses)):
-            low, high = _wilson(rate := count / len(self.returns), len(self.returns))
-            parts.append(f"{count} {word} ({rate:.1%}, 95% interval {low:.1%} to {high:.1%})")
+            low, high = _wilson(count, len(self.returns))
+            parts.append(f"{count} {word} ({count / len(self.returns):.1%}, 95% interval {low:.1%} to {high:.1%})")
         sides = [
             f"  as {side}: {each.count(1)} wins, {each.count(0)} draws, {each.count(-1)} losses"
             for side, each in self.outcomes.items()
@@ -98,8 +98,9 @@ class Score:
         return "\n".join([f"against {self.against}: {', '.join(parts)}", *sides])
 
 
-def _wilson(rate: float, count: int) -> list[float]:
-    """Returns Wilson's 95% interval of a share, which holds near 0 and 1 too."""
+def _wilson(hits: int, count: int) -> list[float]:
+    """Returns Wilson's 95% interval of a rate, which holds near 0 and 1 too."""
+    rate = hits / count
     pull = statistics.NormalDist().inv_cdf(0.975) ** 2 / count
     half = math.sqrt(pull * rate * (1 - rate) + pull**2 / 4)
     return [min(1.0, max(0.0, (rate + pull / 2 + side * half) / (1 + pull))) for side in (-1, 1)]

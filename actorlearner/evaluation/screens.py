@@ -4,15 +4,14 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from importlib import import_module
 from itertools import count
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from PIL import GifImagePlugin, Image, ImageOps
 
-from actorlearner import processes
+from actorlearner import imports, processes
 from actorlearner.errors import RunFailed, UsageError
 from actorlearner.runs import files
 
@@ -59,7 +58,10 @@ def gif(file: IO[bytes], largest: int | None = None) -> Iterator[Screen]:
 
 @contextmanager
 def _mp4(file: IO[bytes]) -> Iterator[Screen]:
-    ffmpeg, stream = _extra("imageio_ffmpeg", "an .mp4 video"), None
+    imports.require_extra("video", "an .mp4 video", "imageio_ffmpeg")
+    import imageio_ffmpeg as ffmpeg
+
+    stream = None
 
     def add(frame: Image.Image, rate: float) -> bool:
         nonlocal stream
@@ -81,7 +83,7 @@ def _mp4(file: IO[bytes]) -> Iterator[Screen]:
 @contextmanager
 def window(title: str) -> Iterator[Screen]:
     """Plays at the env's own rate, until it is closed. It has a process of its own, since envs quit pygame."""
-    _extra("pygame", "--render")
+    imports.require_extra("video", "--render", "pygame")
     process = processes.Process(_show, title, name="window")
 
     def is_open() -> bool:
@@ -104,6 +106,7 @@ def window(title: str) -> Iterator[Screen]:
 
 
 def _show(pipe: Connection, title: str) -> None:
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     import pygame
 
     with suppress(EOFError, OSError, pygame.error):
@@ -128,11 +131,3 @@ def _writing() -> Iterator[None]:
         yield
     except OSError as error:
         raise RunFailed(f"cannot write the video: {error.strerror or 'ffmpeg failed'}.") from None
-
-
-def _extra(module: str, need: str) -> Any:
-    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
-    try:
-        return import_module(module)
-    except ModuleNotFoundError:
-        raise UsageError(f"{need} needs the `video` extra: in the checkout, pip install '.[video]'.") from None

@@ -16,17 +16,21 @@ from actorlearner.envs.backends import maker_for
 from actorlearner.errors import UsageError
 from actorlearner.evaluation.matches import Contest
 from actorlearner.evaluation.score import Score
-from actorlearner.evaluation.scoring import evaluate
+from actorlearner.evaluation.scoring import TEST, evaluate
 from actorlearner.evaluation.screens import Screen
-from actorlearner.policy.policy import Policy
 from actorlearner.tensor.host import on_host
 
 
 def watch(
-    policy: Policy | Contest, config: Config, screens: Sequence[Screen], live: bool = False, **settings: Any
+    contest: Contest,
+    config: Config,
+    screens: Sequence[Screen],
+    live: bool = False,
+    seeds: int = TEST,
+    on_progress: Callable[[], None] = lambda: None,
 ) -> Score:
     """Scores a policy and shows each frame. With `live`, an env that can only draw in its own window may do that."""
-    camera = _Camera(on_host(config.env), screens, live, isinstance(policy, Contest), config.game.tuple_agents)
+    camera = _Camera(on_host(config.env), screens, live, contest.is_game, config.game.tuple_agents)
     config = replace(config, env=camera.config, evaluation=replace(config.evaluation, eval_envs=1))
     # An env that draws with pygame would look for a display and a sound card, and complain on a server.
     drivers = () if camera.mode == "human" else ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER")
@@ -34,7 +38,7 @@ def watch(
         for name in set(drivers) - os.environ.keys():
             os.environ[name] = "dummy"
             stack.callback(os.environ.pop, name)
-        return evaluate(policy, config, watch=camera.shoot, **settings)
+        return evaluate(contest, config, seeds, on_progress, camera.shoot)
 
 
 class _Camera:

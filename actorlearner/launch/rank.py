@@ -3,22 +3,23 @@
 import logging
 import os
 import shlex
+import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from actorlearner import fast, hardware, imports, processes
-from actorlearner.config.schema import Config
+from actorlearner.algorithms.optimiser import Diverged
 from actorlearner.envs.stalls import InlineGuard
+from actorlearner.errors import RunFailed
 from actorlearner.group import Group, RankLost
-from actorlearner.launch.ending import RunEnding
 from actorlearner.launch.local.evaluator import Evaluator
 from actorlearner.launch.local.signals import Signals
 from actorlearner.launch.opponents import open_league
+from actorlearner.launch.periodic_evaluation import PeriodicEvaluation
 from actorlearner.launch.plan import Plan
 from actorlearner.launch.policies import first_policy
 from actorlearner.launch.request import Callback
@@ -29,16 +30,17 @@ from actorlearner.policy.frontend import explain
 from actorlearner.runs import checkpoints, earlier_scores, folder, profiles
 from actorlearner.runs.bottleneck import Setup
 from actorlearner.runs.callbacks import Callbacks, Run, restored
-from actorlearner.runs.checkpointing import Checkpointer, Checkpointing
-from actorlearner.runs.evaluations import Evaluation
+from actorlearner.runs.checkpointing import Checkpointing
 from actorlearner.runs.folder import Folder
 from actorlearner.runs.hooks import Hooks, Profiling, WaitingNotice
-from actorlearner.runs.league import League
+from actorlearner.runs.live_run import LiveRun
 from actorlearner.runs.peak import PeakKeeper
 from actorlearner.runs.process_list import ProcessList
 from actorlearner.runs.progress import Progress
+from actorlearner.runs.records import Summary
 from actorlearner.runs.reporting import Reporter
 from actorlearner.runs.self_play import LeagueKeeper
+from actorlearner.runs.summary import say_how_it_went, summarise
 from actorlearner.runs.writer import RunWriter
 from actorlearner.sources import Source
 from actorlearner.trainer import Trainer, Trainers
@@ -53,115 +55,140 @@ def run_rank(
     signals: Signals,
     local_rank: int,
     callbacks: Sequence[Callback] | None = None,
-) -> tuple[Path, dict[str, Any]]:
+) -> tuple[Path, Summary]:
     """Returns the run's folder and its summary. `held` is that folder, if it exists already and this is rank 0."""
-    config = plan.config
-    with ExitStack() as outer, ExitStack() as actors:
-        trainers = _open_trainers(plan, group, local_rank, outer)
-        league = open_league(plan)
-        factory = SourceFactory(plan, trainers, actors, lambda: signals.received)
-        pids = group.gather(os.getpid())  # every rank has passed its checks
-        writer = _open_writer(plan, trainers, held, outer) if group.rank == 0 else None
-        path = Path(group.broadcast(writer and os.path.abspath(writer.folder.path)))
-        progress = Progress(config.run, earlier_scores.progress_of(plan.checkpoint, config), lambda: signals.received)
-        progress.episodes.trend.held_noise_steps = config.actor.held_noise_steps
-        if callbacks is None:
-            with group.without_timeout():
-                callbacks = restored(progress.callbacks) if writer else ()
-        else:
-            progress.callbacks = [imports.name_of(each) for each in callbacks]
-        if writer and progress.stop_reason == "seconds":
-            log.info(
-                f"the run has had its {config.run.max_seconds:g} s already. To train further, raise --max-seconds."
-            )
-        evaluator = None
-        if writer:
-            evaluator = Evaluator(plan, trainers.policies, writer, lambda: signals.received, progress.episodes)
-            outer.callback(evaluator.close)
+    with ExitStack() as stack, ExitStack() as actors:
+        trainers = _open_trainers(plan, group, local_rank, stack)
+        rank = Rank(plan, trainers, held, signals, stack, actors)
         plan.forget_checkpoint()
-        profile_folder = path / "profile" if config.run.profiled else None
-        name = f"rank-{group.rank}-learner" if group.rank else "learner"
-        profile = profiles.Profile(profile_folder, name, config.run, progress.version, trace=True)
-        hooks = RankHooks(
-            config, progress, trainers, league, writer, ProcessList(group, pids, writer), evaluator, profile
-        )
-        ending = RunEnding(progress, trainers, hooks.checkpointer, writer, league)
-        guard = partial(InlineGuard, imports.name_of(config.env.env), lambda: signals.received, ending.abandon)
-        source = Source()
-        failure: BaseException | None = None
-        try:
-            source = factory.start(profile_folder, hooks.process_list.set_actors, progress, guard, league)
-            with closing(profile):
-                learn(source, trainers, group, progress, hooks.in_order(source, callbacks))
-        except BaseException as error:
-            failure = _with_advice(error, writer.folder.path if writer else path)
-        progress.rollouts.by_rank[group.rank] = source.counts(progress.version - progress.rollouts.first_version)
+        failure = rank.train(callbacks)
         with group.without_timeout():
-            summary = ending.conclude(failure)
-            factory.finished = progress.stop_reason != "signal"
-            if writer and evaluator and progress.env_steps:
-                verdict = Verdict(config, progress, trainers.policies, writer)
-                if factory.finished:
-                    actors.close()  # their cores and simulators are free for the play-off and the test
-                    verdict.play_off(evaluator, guard)
-                verdict.warn_of_a_fall()
-                summary = ending.summarise(more=verdict.summary())
-                if factory.finished:
-                    ending.tell_if_not_learned(config, summary)
-                    test = None if signals.received else verdict.test(evaluator)
-                    progress.signal = signals.received
-                    summary = ending.summarise(more=verdict.summary() | ({"test": test} if test else {}))
-    if writer and profile_folder:
-        _tell_of_profile(profile, profile_folder, progress)
-    return writer.folder.path if writer else path, summary
+            summary = rank.conclude(failure)
+    rank.tell_of_profile()
+    return rank.path, summary
 
 
-class RankHooks:
-    """Makes a rank's hooks. Those that the run's ending needs are made before its actors start."""
+class Rank:
+    """Holds one rank's part of a run. Only rank 0 writes, saves and evaluates."""
 
     def __init__(
-        self,
-        config: Config,
-        progress: Progress,
-        trainers: Trainers,
-        league: League | None,
-        writer: RunWriter | None,
-        process_list: ProcessList,
-        evaluator: Evaluator | None,
-        profile: profiles.Profile,
+        self, plan: Plan, trainers: Trainers, held: Folder | None, signals: Signals, stack: ExitStack, actors: ExitStack
     ) -> None:
-        self._progress = progress
-        self._trainers = trainers
-        self._league = league
-        self._writer = writer
-        self._evaluator = evaluator
-        self._profile = profile
-        self.process_list = process_list
-        self.checkpointer = Checkpointer(progress, trainers, writer, league)
-        self._eval_every = config.evaluation.eval_every
-        self._keeper = league and LeagueKeeper(league, config, progress, trainers, self.checkpointer.light_copy, writer)
+        """Opens all but the actors. `actors` will close those, and `stack` the rest. All ranks do this together."""
+        config = plan.config
+        self._group = group = trainers.group
+        self._actors = actors
+        league = open_league(plan)
+        self._factory = SourceFactory(plan, trainers, actors, lambda: signals.received)
+        pids = group.gather(os.getpid())  # every rank has passed its checks
+        saved = earlier_scores.progress_of(plan.checkpoint, config) if plan.checkpoint else None
+        self._progress = Progress(config.run, saved, lambda: signals.received, config.actor.held_noise_steps)
+        self._run = LiveRun(config, self._progress, trainers, league)
+        self._writer = writer = _open_writer(plan, self._run, held, stack) if group.rank == 0 else None
+        self._first_path = Path(group.broadcast(os.path.abspath(writer.folder.path) if writer else ""))
+        self._evaluator = stack.enter_context(closing(Evaluator(plan, writer))) if writer else None
+        self._profiles = self._first_path / "profile" if config.run.profiled else None
+        name = f"rank-{group.rank}-learner" if group.rank else "learner"
+        self._profile = profiles.Profile(self._profiles, name, config.run, self._progress.version, trace=True)
+        self._process_list = ProcessList(group, pids, writer)
+        self._league_keeper = LeagueKeeper(league, self._run, writer) if league else None
+        self._on_main_thread = threading.current_thread() is threading.main_thread()
+        self._guard = partial(InlineGuard, imports.name_of(config.env.env), lambda: signals.received, self._abandon)
 
-    def in_order(self, source: Source, callbacks: Sequence[Callback]) -> Hooks:
-        progress, trainers, writer, checkpointer = self._progress, self._trainers, self._writer, self.checkpointer
-        reporter = Reporter(progress, trainers, source, writer, self._league)
-        run = Run(progress, trainers, checkpointer, writer) if writer else None
-        evaluation = peak = None
-        if writer and self._evaluator and self._eval_every:
-            evaluation = Evaluation(self._evaluator, self._eval_every, reporter, checkpointer.light_copy, writer)
-        if writer and writer.judge.source == "training":
-            peak = PeakKeeper(progress, checkpointer.light_copy, writer.judge, writer.training)
+    @property
+    def path(self) -> Path:
+        return self._writer.folder.path if self._writer else self._first_path
+
+    def train(self, callbacks: Sequence[Callback] | None) -> BaseException | None:
+        """Starts the actors and learns. Returns the error that ended that, if any, so that the run can be saved."""
+        progress = self._progress
+        if callbacks is None:
+            with self._group.without_timeout():
+                callbacks = restored(progress.callbacks) if self._writer else ()
+        else:
+            progress.callbacks = [imports.name_of(each) for each in callbacks]
+        if self._writer and progress.stop_reason == "seconds":
+            seconds = progress.config.max_seconds
+            log.info(f"the run has had its {seconds:g} s already. To train further, raise --max-seconds.")
+        source = Source()
+        try:
+            on_change = self._process_list.set_actors
+            source = self._factory.start(self._profiles, on_change, progress, self._guard, self._run.league)
+            with closing(self._profile):
+                learn(source, self._run.trainers, self._group, progress, self._hooks(source, callbacks))
+        except BaseException as error:
+            return _with_advice(error, self.path)
+        finally:
+            batches = progress.version - progress.rollouts.first_version
+            progress.rollouts.by_rank[self._group.rank] = source.counts(batches)
+        return None
+
+    def _hooks(self, source: Source, callbacks: Sequence[Callback]) -> Hooks:
+        writer = self._writer
+        reporter = Reporter(self._run, source, writer)
+        judged_by = writer.judge.source if writer else None
         hooks = [
-            evaluation,
-            self.process_list,
-            self._keeper,
+            PeriodicEvaluation(self._evaluator, reporter) if self._evaluator and judged_by == "evaluation" else None,
+            self._process_list,
+            self._league_keeper,
             reporter,
-            peak,
-            Checkpointing(checkpointer, reporter),
-            Callbacks(callbacks, run, reporter, source.call_envs),
-            Profiling(self._profile, progress),
+            PeakKeeper(writer) if writer and judged_by == "training" else None,
+            Checkpointing(reporter, writer.saver if writer else None),
+            Callbacks(callbacks, Run(writer) if writer else None, reporter, source.call_envs),
+            Profiling(self._profile, self._progress),
             WaitingNotice(lambda: source.actors),
         ]
         return Hooks([hook for hook in hooks if hook])
+
+    def conclude(self, failure: BaseException | None) -> Summary:
+        """Saves and reaches the verdict. Returns the summary, or raises the first failure."""
+        summary, failure = self._save(failure)
+        if failure:
+            raise failure
+        self._factory.finished = self._progress.stop_reason != "signal"
+        if self._writer:
+            say_how_it_went(summary, self._writer)
+        if not (self._evaluator and self._progress.env_steps):
+            return summary
+        if self._factory.finished:
+            self._actors.close()  # their cores and simulators are free for the play-off and the test
+        return Verdict(self._evaluator).reach(self._guard)
+
+    def tell_of_profile(self) -> None:
+        if not (self._writer and self._profiles):
+            return
+        if self._profile.written:
+            log.info(profiles.summary(self._profiles))
+        elif not self._profile.begun:
+            late = f"before update {self._progress.config.profile_start:,}: lower --profile-start for a profile"
+            when = late if self._progress.clock.started else "before its first batch, with no profile"
+            log.warning(f"the run ended {when}")
+
+    def _abandon(self, stuck: RunFailed) -> None:
+        """Saves from another thread, for an inline env that will never let the run's own go on."""
+        self._save(stuck)
+        log.error(str(stuck))
+        if self._on_main_thread:  # or else the process is doing more than this run
+            os._exit(1)
+
+    def _save(self, failure: BaseException | None) -> tuple[Summary, BaseException | None]:
+        """Writes the last checkpoint and the summary. Returns that, and the first failure, which may be its own."""
+        if not (writer := self._writer):
+            return summarise(self._run, None, failure), failure
+        writer.display.close()
+        writer.saver.wait()
+        try:
+            # Weights that give gradients which are not finite do not replace good ones.
+            if isinstance(failure, Diverged) and checkpoints.listed(self.path):
+                writer.saver.save_best_now()
+            elif self._progress.env_steps:
+                writer.saver.save_now()
+        except RunFailed as error:
+            if failure:
+                log.warning(str(error))
+            failure = failure or error
+        writer.note("summary.json", summary := summarise(self._run, writer, failure))
+        return summary, failure
 
 
 def _open_trainers(plan: Plan, group: Group, local_rank: int, stack: ExitStack) -> Trainers:
@@ -185,9 +212,12 @@ def _open_trainers(plan: Plan, group: Group, local_rank: int, stack: ExitStack) 
     return trainers
 
 
-def _open_writer(plan: Plan, trainers: Trainers, held: Folder | None, stack: ExitStack) -> RunWriter:
-    config, env = plan.config, imports.name_of(plan.config.env.env)
-    algo = imports.name_of(config.algorithm.algo).rpartition(":")[2]
+def _open_writer(plan: Plan, run: LiveRun, held: Folder | None, stack: ExitStack) -> RunWriter:
+    """Makes the run's folder if need be, and says what is about to be trained."""
+    config = plan.config
+    trainers = run.trainers
+    env = imports.name_of(config.env.env)
+    algo = imports.short_name(config.algorithm.algo)
     if held is None:
         wanted = config.run.run_dir
         held = Folder(Path(wanted).expanduser() if wanted else folder.new_path(env, algo))
@@ -209,18 +239,10 @@ def _open_writer(plan: Plan, trainers: Trainers, held: Folder | None, stack: Exi
     log.info(f"run folder: {held.path}")
     advice = trainer.feed.speed_advice or trainer.algorithm.speed_advice()
     setup = Setup(hardware.cpus(), count, device.type == "cuda", plan.mode == "train", advice)
-    return stack.enter_context(closing(RunWriter(held, config, plan.mode, plan.checkpoint, setup)))
+    return stack.enter_context(closing(RunWriter(run, held, plan.mode, plan.checkpoint, setup)))
 
 
 def _with_advice(error: BaseException, run: Path) -> BaseException:
     if isinstance(error, RankLost) and "actorlearner resume" not in str(error):
         return RankLost(f"{error} Go on with `actorlearner resume {shlex.quote(str(run))}`.")
     return error
-
-
-def _tell_of_profile(profile: profiles.Profile, path: Path, progress: Progress) -> None:
-    if profile.written:
-        log.info(profiles.summary(path))
-    elif not profile.begun:
-        late = f"before update {progress.config.profile_start:,}: lower --profile-start for a profile"
-        log.warning(f"the run ended {late if progress.clock.started else 'before its first batch, with no profile'}")

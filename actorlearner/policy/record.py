@@ -2,12 +2,29 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NotRequired, Self, TypedDict
 
 from torch import Tensor
 
 from actorlearner.feeds.rewards import spread_of
 from actorlearner.moments import Moments
+
+
+class SavedPolicy(TypedDict):
+    """Is a policy's entry in a checkpoint. One that was saved alone, or as an opponent, cannot be resumed."""
+
+    blueprint: dict[str, Any]
+    weights: dict[str, Tensor]
+    duelling: bool
+    samples: bool  # whether it plays better by sampling than by its likeliest actions
+    parts: dict[str, Any]  # the states of the algorithm's own modules and optimisers, by name
+    rewards: dict[str, Any]
+    has_values: NotRequired[bool]  # a trainer's policy always has
+    # What follows is needed only to resume.
+    algorithm: NotRequired[Mapping[str, Any]]
+    feed: NotRequired[Mapping[str, Any]]
+    horizon: NotRequired[Mapping[str, Any]]
+    random: NotRequired[dict[str, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -30,7 +47,7 @@ class Record:
         }
         return cls(options, saved["rewards"], parts, saved.get("has_values", True))
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, object]:
         """Returns what `of` takes from an entry."""
         return {"rewards": dict(self.rewards), "parts": dict(self.parts), "has_values": self.has_values}
 

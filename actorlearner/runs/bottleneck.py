@@ -1,6 +1,5 @@
 """Names the part that holds a run back, from the time that each side waits, and the setting that helps."""
 
-from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -53,28 +52,25 @@ class Bottleneck:
         used = config.actor.actors * config.actor.actor_threads + config.compute.threads * (config.actor.lag != 0)
         self._cpus = setup.cpus // config.cluster.learners
         self._spare = self._cpus > used
-        self._seconds: Counter[str] = Counter()
+        self._seconds: dict[str, float] = {}
         self._figures: Mapping[str, float] = {}
 
     def add(self, figures: Mapping[str, float], seconds: float) -> None:
         if "bottleneck/env" in figures:
             self._figures = {**self._figures, **figures}
             for part in PARTS:
-                self._seconds[part] *= self._memory**seconds  # type: ignore[assignment]
-                self._seconds[part] += seconds * figures.get(f"bottleneck/{part}", 0)  # type: ignore[assignment]
+                remembered = self._seconds.get(part, 0.0) * self._memory**seconds
+                self._seconds[part] = remembered + seconds * figures.get(f"bottleneck/{part}", 0)
 
     @property
     def part(self) -> str | None:
-        return self._seconds.most_common(1)[0][0] if self._seconds else None
-
-    def summary(self) -> dict[str, str | None]:
-        return {"bottleneck": self.part, "bottleneck_advice": self.part and self.advice}
+        return max(self._seconds, key=self._seconds.__getitem__, default=None)
 
     def __str__(self) -> str:
         if self.part is None:
             return ""
-        share = self._seconds[self.part] / max(self._seconds.total(), 1e-9)
-        return f"bottleneck: {self.part} ({share:.0%}), {self.advice}"
+        fraction = self._seconds[self.part] / max(sum(self._seconds.values()), 1e-9)
+        return f"bottleneck: {self.part} ({fraction:.0%}), {self.advice}"
 
     @property
     def advice(self) -> str:

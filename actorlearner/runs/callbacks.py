@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -12,12 +11,9 @@ from actorlearner.envs import calls
 from actorlearner.envs.calls import EnvCall
 from actorlearner.errors import UsageError
 from actorlearner.policy.policy import Policy
-from actorlearner.runs.checkpointing import Checkpointer
 from actorlearner.runs.hooks import Hook
-from actorlearner.runs.progress import Progress
 from actorlearner.runs.reporting import Reporter
 from actorlearner.runs.writer import RunWriter
-from actorlearner.trainer import Trainers
 
 log = logging.getLogger(__name__)
 
@@ -25,10 +21,9 @@ log = logging.getLogger(__name__)
 class Run:
     """Lets a callback steer the run. It is given to a callback that has a parameter named `run`."""
 
-    def __init__(self, progress: Progress, trainers: Trainers, checkpointer: Checkpointer, writer: RunWriter) -> None:
-        self._progress = progress
-        self._trainers = trainers
-        self._checkpointer = checkpointer
+    def __init__(self, writer: RunWriter) -> None:
+        self._progress = writer.run.progress
+        self._trainers = writer.run.trainers
         self._writer = writer
         self._copies: tuple[int, dict[str, Policy]] | None = None
 
@@ -50,17 +45,17 @@ class Run:
             self._copies = self._progress.version, {name: each.policy_copy() for name, each in self._trainers.items()}
         return self._copies[1]
 
-    def call_envs(self, method: str, /, *args: Any, **kwargs: Any) -> None:
+    def call_envs(self, method: str, /, *args: object, **kwargs: object) -> None:
         """Has a method called on every training env, and on those that are made later. It does not wait for that."""
         self._progress.env_calls += (calls.encode(method, args, kwargs),)
 
-    def log(self, name: str, value: Any) -> None:
+    def log(self, name: str, value: object) -> None:
         """Adds a number to this report, or puts text, an image or a Matplotlib figure in TensorBoard."""
-        self._writer.log(name, value, self._progress.env_steps)
+        self._writer.log(name, value)
 
     def save(self) -> Path:
         """Saves a checkpoint that is never deleted, and returns its path."""
-        return self._checkpointer.save_and_keep()
+        return self._writer.saver.save_now(keep=True)
 
 
 class Callbacks(Hook):
@@ -89,7 +84,7 @@ class Callbacks(Hook):
         if self._reporter.env_steps <= self._seen:
             return
         progress = self._progress
-        stops, new = self._group.gather([self._call(), progress.env_calls[self._sent :]])[0]
+        stops, new = self._group.gather((self._call(), progress.env_calls[self._sent :]))[0]
         if new:
             progress.env_calls = (*progress.env_calls[: self._sent], *new)
             self._sent = len(progress.env_calls)
@@ -141,7 +136,7 @@ def _asks_for_run(callback: Callable[..., object]) -> bool:
     return run.default is None or run.default is run.empty
 
 
-def _is_false(answer: Any) -> bool:
+def _is_false(answer: object) -> bool:
     """Says whether an answer is False as Python, NumPy or torch has it. None and 0 are not."""
     is_boolean = isinstance(answer, bool) or str(getattr(answer, "dtype", "")) in ("bool", "torch.bool")
     return is_boolean and np.prod(getattr(answer, "shape", ())) == 1 and not answer

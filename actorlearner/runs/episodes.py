@@ -1,26 +1,37 @@
 """Keeps the most recent episodes of a run."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
 from actorlearner.rollout import join_episodes
-from actorlearner.runs.trend import Trend
+from actorlearner.runs.trend import Trend, TrendState
 
 SUCCESS = "info/is_success"
 
 
+class EpisodesState(TypedDict):
+    count: int
+    recent: dict[str, list[float]]
+    trend: TrendState | None  # None begins one
+    starts_afresh: bool  # whether the trend is the whole of this task's, and no earlier returns are missing from it
+
+
+def no_episodes(count: int = 0) -> EpisodesState:
+    """Returns the state at the start of a task, after `count` episodes of others."""
+    return EpisodesState(count=count, recent={}, trend=None, starts_afresh=True)
+
+
 class Episodes:
-    def __init__(self, window: int, saved: Mapping[str, Any] | None = None, env_steps: int = 0) -> None:
+    def __init__(self, window: int, saved: EpisodesState, env_steps: int = 0, held_noise_steps: int = 0) -> None:
         """Goes on from what `state` has `saved`, at this step of the run."""
         self._window = window
-        self.count = saved["count"] if saved else 0
+        self.count = saved["count"]
         self._reported = self.count
-        self._recent = {key: np.array(values) for key, values in saved["recent"].items()} if saved else {}
-        self.trend = Trend(saved and saved.get("trend"), env_steps)
-        # Whether the trend is the whole of this task's. A run of an earlier release has kept only its last returns.
-        self.starts_afresh: bool = saved.get("starts_afresh", not self._recent) if saved else True
+        self._recent = {key: np.array(values) for key, values in saved["recent"].items()}
+        self.trend = Trend(saved["trend"], env_steps, held_noise_steps)
+        self.starts_afresh = saved["starts_afresh"]
         self.steps = 0  # of the episodes that have ended since this start
 
     def add(self, episodes: Mapping[str, np.ndarray], env_steps: int = 0) -> None:
@@ -57,10 +68,6 @@ class Episodes:
     def mean_length(self) -> float:
         return float(self._column("length").mean()) if len(self.returns) else 0.0
 
-    @property
-    def lengths_differ(self) -> bool:
-        return self.mean_length < self.longest
-
     def _column(self, key: str) -> np.ndarray:
         return self._recent[key][-self._window :] if key in self._recent else np.zeros(0)
 
@@ -81,6 +88,6 @@ class Episodes:
                     del self._recent[key]
         return figures
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> EpisodesState:
         recent = {key: values.tolist() for key, values in self._recent.items()}
         return {"count": self.count, "recent": recent, "trend": self.trend.state(), "starts_afresh": self.starts_afresh}

@@ -12,13 +12,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 import psutil
 from filelock import FileLock, Timeout
 
+from actorlearner import imports
 from actorlearner.errors import UsageError, explain_os_error
 from actorlearner.runs import files
+from actorlearner.runs.records import RunMarks
 
 log = logging.getLogger(__name__)
 FORMAT = 1
@@ -29,15 +30,15 @@ def is_run(path: Path) -> bool:
     return (path / "run.json").is_file()
 
 
-def marks_of(path: Path) -> dict[str, Any]:
-    """Returns what the run.json in `path` holds, which is nothing if there is none."""
+def _marks_of(path: Path) -> dict[str, object]:
+    """Returns what the run.json in `path` holds: `RunMarks`, unless it is missing or damaged."""
     with suppress(FileNotFoundError, NotADirectoryError):
         return files.json_object((path / "run.json").read_bytes())
     return {}
 
 
 def was_begun_by_this_launch(path: Path) -> bool:
-    return marks_of(path).get("launch") == _launch()
+    return _marks_of(path).get("launch") == _launch()
 
 
 def _launch() -> str:
@@ -76,7 +77,7 @@ def refuse_if_taken(path: Path) -> None:
 
 def new_path(env: str, algo: str) -> Path:
     """Makes a new folder under runs/, so that no other run can take it, and returns its path."""
-    label = "-".join(name.rpartition(":")[2] for name in (env, algo))
+    label = f"{imports.short_name(env)}-{imports.short_name(algo)}"
     stem = re.sub(r"[^\w.-]+", "-", label).strip("-.").lower()[-60:] + time.strftime("-%Y%m%d-%H%M%S")
     with explain_os_error("make a folder under runs/", "Choose a --run-dir."):
         return _make_new(Path("runs"), stem)
@@ -116,25 +117,26 @@ class Folder(os.PathLike[str]):
 
     def mode(self) -> str:
         """Returns the command that started the run."""
-        marks = marks_of(self.path)
-        if not isinstance(version := marks.get("format"), int) or "mode" not in marks:
+        marks = _marks_of(self.path)
+        if not isinstance(version := marks.get("format"), int) or not isinstance(mode := marks.get("mode"), str):
             raise UsageError(f"{self.path} is not a run folder, or its run.json is damaged.")
         if version > FORMAT:
             raise UsageError(
                 f"{self.path} has format {version}, and this version reads up to {FORMAT}. Upgrade actorlearner."
             )
-        return marks["mode"]
+        return mode
 
     def begin(self, mode: str, config: str, step: int, fingerprints: Mapping[str, str] | None = None) -> None:
         """Readies the folder for a run that goes on from `step`. Later checkpoints are set aside, not deleted."""
         from actorlearner.runs import checkpoints  # late, since a launch reads this module before it imports torch
 
-        marks = {"format": FORMAT, "mode": mode, "launch": _launch(), "id": (own := secrets.token_hex(8))}
-        marks |= {"fingerprints": fingerprints} if fingerprints else {}
+        marks = RunMarks(format=FORMAT, mode=mode, launch=_launch(), id=secrets.token_hex(8))
+        if fingerprints:
+            marks["fingerprints"] = dict(fingerprints)
         self._texts = {"run.json": json.dumps(marks, indent=2) + "\n", "config.toml": config}
         with explain_os_error(f"write to {self.path}"):
             self._furnish()
-            self._id = own
+            self._id = marks["id"]
             (self.path / "summary.json").unlink(missing_ok=True)
             for draft in (self.path / "checkpoints").glob(files.UNFINISHED + "*"):
                 draft.unlink()
@@ -144,7 +146,7 @@ class Folder(os.PathLike[str]):
                     path.rename(aside / f"{path.stem}-{time.strftime('%Y%m%d-%H%M%S')}{path.suffix}")
                     log.warning(f"moved {path.name}, which is later than where the run goes on, to {aside}")
 
-    def write(self, name: str, data: Mapping[str, Any]) -> None:
+    def write(self, name: str, data: Mapping[str, object]) -> None:
         text, lasts = json.dumps(data, indent=2) + "\n", name != "processes.json"
         if not lasts:  # it is written only when it changes, so a folder that replaces this one needs a copy
             self._texts = self._texts | {name: text}
@@ -170,7 +172,7 @@ class Folder(os.PathLike[str]):
 
     def _owns(self, path: Path) -> bool:
         with suppress(OSError):  # a folder that cannot be read just now is not lost
-            return marks_of(path).get("id") == self._id
+            return _marks_of(path).get("id") == self._id
         return path == self._path
 
     def _relocate(self) -> None:

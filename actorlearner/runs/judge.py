@@ -1,12 +1,14 @@
 """Decides which of a run's policies is the best, and which one the run stands behind."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import asdict
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import NamedTuple
 
+from actorlearner.runs.checkpoints import Checkpoint, Kept, SavedEntry, has_nan
 from actorlearner.runs.conditions import Conditions, Source
 from actorlearner.runs.estimate import Estimate
+from actorlearner.runs.live_run import LiveRun
 
 # The standard errors by which the best must lead. It is flattered by being chosen, and most so among many scores.
 _ERRORS = {"training": 5.0, "league": 5.0, "evaluation": 3.0}
@@ -20,12 +22,21 @@ class Entry(NamedTuple):
     conditions: Conditions
     longest: int = 0  # of the episodes
 
-    def describe(self) -> dict[str, Any]:
-        return self._asdict() | {"score": list(self.score), "conditions": asdict(self.conditions)}
+    def describe(self) -> SavedEntry:
+        return SavedEntry(step=self.step, score=[*self.score], conditions=asdict(self.conditions), longest=self.longest)
 
     @classmethod
-    def rebuild(cls, saved: Mapping[str, Any]) -> "Entry":
+    def rebuild(cls, saved: SavedEntry) -> "Entry":
         return cls(saved["step"], Estimate(*saved["score"]), Conditions(**saved["conditions"]), saved["longest"])
+
+
+def training_entry(run: LiveRun) -> Entry | None:
+    """Returns the run's present training return, if an episode has ended."""
+    progress = run.progress
+    if not (score := progress.training_return()):
+        return None
+    conditions = replace(run.conditions, stage=progress.stage.number or None)
+    return Entry(progress.env_steps, score, conditions, progress.episodes.longest)
 
 
 class Judge:
@@ -34,18 +45,15 @@ class Judge:
     The run stands behind its last policy, unless the best is clearly better.
     """
 
-    def __init__(self, source: Source, best: Entry | None = None, saved: Mapping[str, Any] | None = None) -> None:
-        """Goes on with an earlier `best`, and with the rest of what `describe` has `saved`."""
-        saved = saved or {}
+    def __init__(self, source: Source, best: Entry | None = None, kept: Kept | None = None) -> None:
+        """Goes on with an earlier `best`, and with the other scores that a checkpoint has `kept`."""
         self.source = source
         self.best = best
-        self.best_state: Mapping[str, Any] | None = None  # for the saver, which may not have written it yet
-        self.latest = Entry.rebuild(saved["latest"]) if saved.get("latest") else None
-        self.task_moves = (
-            False  # whether a curriculum changes the training envs, and so the meaning of a league's scores
-        )
+        self.best_state: Checkpoint | None = None  # for the saver, which may not have written it yet
+        self.latest = Entry.rebuild(kept["latest"]) if kept and kept["latest"] else None
+        self.task_moves = False  # whether a curriculum changes the envs, and so the meaning of a league's scores
         self.ruling: bool | None = None  # whether a play-off has found the best to be better than the last
-        self._lowest: float = saved.get("lowest", math.inf)
+        self._lowest = kept["lowest"] if kept else math.inf
 
     def note(self, entry: Entry) -> None:
         """Takes the score of the newest policy, which is not put forward as the best."""
@@ -62,7 +70,7 @@ class Judge:
             return sure
         return entry.score.mean >= self.best.score.mean
 
-    def offer(self, entry: Entry, state: Callable[[], Mapping[str, Any]]) -> None:
+    def offer(self, entry: Entry, state: Callable[[], Checkpoint]) -> None:
         """Takes a score, and keeps the `state` that it belongs to if it is the best."""
         self.note(entry)
         if self.is_record(entry) and not has_nan(kept := state()):
@@ -84,35 +92,35 @@ class Judge:
         return max((peak - self._lowest) / 10, abs(peak) / 50)
 
     @property
-    def sees_a_fall(self) -> bool:
-        """Says whether the scores show the best to be clearly better than the newest policy."""
-        best, latest = self.best, self.latest
+    def fall(self) -> float:
+        """Returns how far the newest policy scores below the best, or 0 unless the best is clearly better."""
+        best = self.best
+        latest = self.latest
         if not (best and latest and best.step < latest.step and best.conditions.is_like(latest.conditions)):
-            return False
+            return 0.0
         if self.task_moves and self.source == "league":
-            return False
-        return best.score.beats(latest.score, _ERRORS[best.conditions.source], self.margin)
+            return 0.0
+        is_clear = best.score.beats(latest.score, _ERRORS[best.conditions.source], self.margin)
+        return best.score.mean - latest.score.mean if is_clear else 0.0
+
+    def rule(self, best: Estimate, last: Estimate) -> None:
+        """Takes the scores of the best and the last policy in a play-off, which outweigh all earlier ones."""
+        if self.fall:  # they have only to bear it out
+            self.ruling = best.beats(last, 0, min(best.noise(last), self.fall / 4))
+        else:
+            self.ruling = best.beats(last, 3, self.margin)
 
     @property
     def earlier(self) -> Entry | None:
         """Returns the best if the run stands behind that, and None if it stands behind its last policy."""
-        return self.best if (self.sees_a_fall if self.ruling is None else self.ruling) else None
+        return self.best if (self.fall if self.ruling is None else self.ruling) else None
 
-    def describe(self) -> dict[str, Any]:
-        """Returns what a checkpoint holds of it. `best` and `chosen` are what `checkpoints.chosen` reads."""
-        best, earlier = self.best, self.earlier
-        return {
-            "judge": self.source,
-            "best": best and [best.score.mean, best.step],
-            "chosen": earlier and earlier.step,
-            "scores": {
-                "best": best and best.describe(),
-                "latest": self.latest and self.latest.describe(),
-                "lowest": self._lowest,
-            },
-        }
-
-
-def has_nan(state: Mapping[str, Any]) -> bool:
-    weights = (value for policy in state["policies"].values() for value in policy["weights"].values())
-    return any(hasattr(value, "isnan") and value.isnan().any() for value in weights)
+    def kept(self, epochs: list[int]) -> Kept:
+        """Returns what a checkpoint holds of it."""
+        return Kept(
+            best=self.best.describe() if self.best else None,
+            latest=self.latest.describe() if self.latest else None,
+            lowest=self._lowest,
+            chosen=self.earlier.step if self.earlier else None,
+            epochs=epochs,
+        )

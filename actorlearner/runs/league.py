@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ import torch
 from actorlearner.config.schema import GameConfig
 from actorlearner.rollout import MatchResult
 from actorlearner.runs.estimate import Estimate
-from actorlearner.runs.trend import Trend
+from actorlearner.runs.trend import Trend, TrendState
 
 TEST_WINDOW = 200  # the tests against each fixed opponent that its rates are of
 _MOST_RATED = 32  # results of each batch, since rating one costs as much as a move of a quick game
@@ -23,6 +23,15 @@ _BETA = 400 / math.log(10) / math.sqrt(2)
 _SIGMA = 25.0
 
 
+class LeagueState(TypedDict):
+    rating: float
+    # The weights of each past self's policies, and its rating, points, matches and version.
+    past: dict[str, tuple[dict[str, torch.Tensor], float | None, float, int, int]]
+    fixed: dict[str, tuple[float, int]]  # points and matches
+    tests: dict[str, list[int]]
+    trend: TrendState | None
+
+
 @dataclass
 class Opponent:
     # By name, each policy's "weights" and, for another run's, its "blueprint". None for a function or random play.
@@ -30,6 +39,7 @@ class Opponent:
     rating: float | None = None  # of a past self: the learner's at that time
     points: float = 0.5  # the learner's recent share against it, with a draw as a half
     matches: int = 0
+    version: int = 0  # of a past self: the batches that it had learned from
 
     @property
     def weight(self) -> float:
@@ -38,30 +48,29 @@ class Opponent:
 
 
 class League:
-    def __init__(self, config: GameConfig, fixed: Mapping[str, Any], saved: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, config: GameConfig, fixed: Mapping[str, Any], saved: LeagueState | None = None) -> None:
         """`fixed` has the `policies` of each fixed opponent. `saved` is from `state_dict`."""
-        saved = saved or {}
-        self.rating: float = saved.get("rating", 0.0)
-        self.fixed = {name: Opponent(each, None, *saved.get("fixed", {}).get(name, ())) for name, each in fixed.items()}
+        saved = saved or LeagueState(rating=0.0, past={}, fixed={}, tests={}, trend=None)
+        self.rating = saved["rating"]
+        self.fixed = {name: Opponent(each, None, *saved["fixed"].get(name, ())) for name, each in fixed.items()}
         self.past = {
-            name: Opponent({policy: {"weights": block.numpy()} for policy, block in blocks.items()}, *figures)
-            for name, (blocks, *figures) in saved.get("past", {}).items()
+            name: Opponent({policy: {"weights": block.numpy()} for policy, block in past[0].items()}, *past[1:])
+            for name, past in saved["past"].items()
             if config.self_play
         }
-        self.tests = {name: deque(saved.get("tests", {}).get(name, ()), TEST_WINDOW) for name in fixed}
-        self.trend = Trend(saved.get("trend"), 0)  # of the tests' outcomes
+        self.tests = {name: deque(saved["tests"].get(name, ()), TEST_WINDOW) for name in fixed}
+        self.trend = Trend(saved["trend"], 0)  # of the tests' outcomes
         self.self_play = config.self_play
         self._config = config
-        self._model: Any = None
         if config.self_play:
             from openskill.models import PlackettLuce
 
             self._model = PlackettLuce(beta=_BETA, tau=0.0)
         self._trim()
 
-    def add(self, name: str, policies: Mapping[str, Any]) -> None:
+    def add(self, name: str, policies: Mapping[str, Any], version: int = 0) -> None:
         """Takes in the learner as it is now."""
-        self.past[name] = Opponent(policies, self.rating)
+        self.past[name] = Opponent(policies, self.rating, version=version)
         self._trim()
 
     def record(self, results: Sequence[MatchResult], env_steps: int = 0) -> None:
@@ -84,10 +93,14 @@ class League:
     def opponents(self) -> dict[str, dict[str, Any]]:
         """Tells actors each opponent's chance of a match. In the other matches the learner plays itself."""
         trained_against = self.past | (self.fixed if self._config.opponents else {})
-        share = self._config.league_share if self._config.self_play else 1.0
+        fraction = self._config.league_share if self._config.self_play else 1.0
         total = sum(opponent.weight for opponent in trained_against.values())
         return {
-            name: {"chance": share * each.weight / total if name in trained_against else 0.0, "policies": each.policies}
+            name: {
+                "chance": fraction * each.weight / total if name in trained_against else 0.0,
+                "version": each.version,
+                "policies": each.policies,
+            }
             for name, each in (self.fixed | self.past).items()
         }
 
@@ -105,15 +118,15 @@ class League:
                 figures[f"league/{kind}_rate/{name}"] = outcomes.count(outcome) / len(outcomes)
         return figures
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> LeagueState:
         past = {}
         for name, each in self.past.items():
             blocks = {policy: torch.from_numpy(part["weights"]) for policy, part in (each.policies or {}).items()}
-            past[name] = [blocks, each.rating, each.points, each.matches]
+            past[name] = (blocks, each.rating, each.points, each.matches, each.version)
         return {
             "rating": self.rating,
             "past": past,
-            "fixed": {name: [each.points, each.matches] for name, each in self.fixed.items()},
+            "fixed": {name: (each.points, each.matches) for name, each in self.fixed.items()},
             "tests": {name: list(outcomes) for name, outcomes in self.tests.items()},
             "trend": self.trend.state(),
         }

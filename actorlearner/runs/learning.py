@@ -5,27 +5,32 @@ from collections.abc import Mapping
 from actorlearner.config.schema import Config
 from actorlearner.runs.console import number
 from actorlearner.runs.estimate import Estimate
-from actorlearner.runs.league import League
+from actorlearner.runs.judge import Entry
+from actorlearner.runs.live_run import LiveRun
 from actorlearner.runs.progress import Progress
-from actorlearner.runs.writer import RunWriter
 
 _RATING_GAIN = 100.0  # that chance does not explain
 _FEW_GRADIENT_STEPS = 300
 _FEW_EPISODES = 200
 
 
-def has_learned(progress: Progress, league: League | None, writer: RunWriter | None) -> bool | None:
-    """Says whether the run does better than at its start by more than chance explains, or None if nothing tells."""
-    episodes, trend = progress.episodes, progress.episodes.trend
-    if league and league.self_play:  # whose returns are always about even
+def has_learned(run: LiveRun, earlier: Entry | None) -> bool | None:
+    """Says whether the run does better than at its start by more than chance explains, or None if nothing tells.
+
+    `earlier` is the best policy, if the run stands behind that.
+    """
+    progress = run.progress
+    episodes = progress.episodes
+    trend = episodes.trend
+    if (league := run.league) and league.self_play:  # whose returns are always about even
         risen = league.rating > _RATING_GAIN or league.trend.has_risen(progress.env_steps)
         return risen or (risen if len(set(episodes.returns.tolist())) <= 3 else None)  # wins say little of stakes
     if risen := trend.has_risen(progress.env_steps):
         return True
-    if writer and (peak := writer.judge.earlier) and trend.count:  # which is the policy that the user gets
-        if peak.conditions.source == "league" or not peak.conditions.has_the_task_of(writer.training):
+    if earlier and trend.count:
+        if earlier.conditions.source == "league" or not earlier.conditions.has_the_task_of(run.conditions):
             return None
-        if peak.score.beats(Estimate.of(trend.start), 5):
+        if earlier.score.beats(Estimate.of(trend.start), 5):
             return True
     # A curriculum holds the return down on purpose, and one side's gain in a game may be the other's loss.
     if progress.env_calls or _is_zero_sum(progress):

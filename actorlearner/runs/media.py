@@ -1,7 +1,6 @@
 """Turns what a callback logs into a number, or into a summary for TensorBoard."""
 
 import io
-from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -12,7 +11,7 @@ from actorlearner.errors import UsageError
 from actorlearner.spaces.conversion import as_array
 
 
-def convert(name: str, value: Any) -> float | Summary:
+def convert(name: str, value: object) -> float | Summary:
     if isinstance(value, str):
         return summary.text(name, value)
     png = io.BytesIO()

@@ -1,19 +1,18 @@
 """Puts the policy at the peak of the training return before the judge."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from actorlearner.runs.conditions import Conditions
+from actorlearner.runs.checkpoints import Checkpoint
 from actorlearner.runs.hooks import Hook
-from actorlearner.runs.judge import Judge
-from actorlearner.runs.progress import Progress
+from actorlearner.runs.judge import training_entry
+from actorlearner.runs.writer import RunWriter
 from actorlearner.trainer import Update
 
 _LEAST_EPISODES = 20  # the first to end are the shortest, and their mean says little
 
 
 class Candidate(NamedTuple):
-    state: dict[str, Any]
+    state: Checkpoint
     version: int
     episodes: int
 
@@ -27,26 +26,25 @@ class PeakKeeper(Hook):
 
     key = "peak"
 
-    def __init__(
-        self, progress: Progress, copy_state: Callable[[], dict[str, Any]], judge: Judge, conditions: Conditions
-    ) -> None:
-        self._progress = progress
-        self._copy_state = copy_state
-        self._judge = judge
-        self._conditions = conditions
+    def __init__(self, writer: RunWriter) -> None:
+        self._writer = writer
+        self._progress = writer.run.progress
         self._candidate: Candidate | None = None
         self._acted_version = -1
-        self._episodes = progress.episodes.count
+        self._episodes = self._progress.episodes.count
 
     def record(self, update: Update) -> None:
         self._acted_version = update.batch.version
 
     def run(self, due: bool) -> None:
-        episodes, window, judge = self._progress.episodes, self._progress.config.episode_window, self._judge
+        episodes = self._progress.episodes
+        window = self._progress.config.episode_window
         if episodes.count == self._episodes or len(episodes.returns) < min(window, _LEAST_EPISODES):
             return
         self._episodes = episodes.count
-        entry, candidate = self._progress.entry(self._conditions), self._candidate
+        judge = self._writer.judge
+        candidate = self._candidate
+        entry = training_entry(self._writer.run)
         assert entry
         judge.note(entry)
         # On a plateau the policy of each checkpoint takes over, which spares a copy after every few episodes.
@@ -56,4 +54,4 @@ class PeakKeeper(Hook):
             if is_record:
                 judge.offer(entry._replace(step=candidate.state["run"]["env_steps"]), lambda: candidate.state)
         if is_record and not self._candidate:
-            self._candidate = Candidate(self._copy_state(), self._progress.version, episodes.count)
+            self._candidate = Candidate(self._writer.saver.light_copy(), self._progress.version, episodes.count)

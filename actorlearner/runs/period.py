@@ -5,8 +5,8 @@ import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from itertools import chain
-from typing import Any
 
+from actorlearner.algorithms.base import Metrics
 from actorlearner.runs import bottleneck
 from actorlearner.trainer import Update
 
@@ -29,7 +29,7 @@ _BY_RANK = ("queuer/", "steps_per_second", "actor_steps_per_second/")
 
 class Period:
     def __init__(self) -> None:
-        self._updates: dict[str, deque[Mapping[str, Any]]] = defaultdict(lambda: deque(maxlen=_UPDATES))  # by policy
+        self._updates: dict[str, deque[Metrics]] = defaultdict(lambda: deque(maxlen=_UPDATES))  # by policy
         self._sums: Counter[str] = Counter()
         self._max_lag = 0
         self._faults = 0

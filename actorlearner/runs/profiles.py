@@ -2,14 +2,16 @@
 
 import logging
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from actorlearner.config.schema import RunConfig
-from actorlearner.runs.folder import marks_of
+
+if TYPE_CHECKING:
+    from pyinstrument.session import Session
 
 log = logging.getLogger(__name__)
 _LINES = 5
@@ -22,7 +24,7 @@ class Profile:
     def __init__(self, folder: Path | None, name: str, config: RunConfig, version: int, trace: bool = False) -> None:
         """Sets the window, which counts from `version`: the run's version at its present start."""
         self._folder = folder and folder.absolute()
-        self._run = folder and marks_of(folder.parent).get("id")
+        self._run = folder and _run_in(folder.parent)
         self._name = name
         self._trace = trace and config.profile_torch
         self._first = version + config.profile_start
@@ -73,7 +75,7 @@ class Profile:
 
     def _writable(self) -> Path | None:
         """Makes and returns the folder, unless it lay in a run's folder that has since been moved or deleted."""
-        if self._folder is None or (self._run and marks_of(self._folder.parent).get("id") != self._run):
+        if self._folder is None or (self._run and _run_in(self._folder.parent) != self._run):
             log.warning(f"the profile of the {self._name} is not written, since its run's folder has gone")
             return None
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -86,14 +88,22 @@ def summary(folder: Path, most: int = 4) -> str:
     return "".join(path.read_text("utf-8") for path in paths[:most]) + f"Full profiles: {folder}"
 
 
-def _busiest(name: str, session: Any) -> str:
-    seconds: Counter[str] = Counter()
+def _run_in(folder: Path) -> bytes | None:
+    """Returns what tells the run in a folder from any other, if it holds one."""
+    with suppress(OSError):
+        return (folder / "run.json").read_bytes()
+    return None
+
+
+def _busiest(name: str, session: "Session") -> str:
+    seconds: dict[str, float] = defaultdict(float)
     frames = [root] if (root := session.root_frame()) else []
     while frames:
         frame = frames.pop()
         frames += [child for child in frame.children if not child.is_synthetic]
         place = Path(frame.file_path or "").name
         seconds[f"{frame.function} ({place})"] += frame.total_self_time
-    total = seconds.total() or 1
-    lines = [f"  {spent / total:4.0%}  {function}\n" for function, spent in seconds.most_common(_LINES)]
+    total = sum(seconds.values()) or 1
+    busiest = sorted(seconds, key=seconds.__getitem__, reverse=True)[:_LINES]
+    lines = [f"  {seconds[function] / total:4.0%}  {function}\n" for function in busiest]
     return "".join([f"{name}, {session.duration:.1f} s:\n", *lines])

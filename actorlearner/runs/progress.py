@@ -4,8 +4,8 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TypedDict
 
 import numpy as np
 
@@ -13,11 +13,9 @@ from actorlearner.config.schema import RunConfig
 from actorlearner.envs.calls import EnvCall
 from actorlearner.group import Group
 from actorlearner.rollout import Rollouts, join_episodes
-from actorlearner.runs.conditions import Conditions
 from actorlearner.runs.curriculum import Stage
-from actorlearner.runs.episodes import Episodes
+from actorlearner.runs.episodes import Episodes, EpisodesState, no_episodes
 from actorlearner.runs.estimate import Estimate
-from actorlearner.runs.judge import Entry
 
 _LEAST_WAIT = 30.0  # for a first rollout, before --max-seconds ends a run that has not begun
 # The part of --max-seconds that schedules ignore, so that a limit which is never near leaves a run reproducible.
@@ -49,30 +47,48 @@ class Decision:
 
 
 def agree(group: Group, vote: Vote, due: list[str]) -> Decision:
-    ranks = group.gather([vars(vote), due])
+    ranks = group.gather((vars(vote), due))
     return Decision([Vote(**each) for each, _ in ranks], ranks[0][1])
 
 
+class ProgressState(TypedDict):
+    env_steps: int
+    version: int  # batches learned from
+    seconds: float
+    max_policy_lag: int
+    counts: dict[str, int]
+    episodes: EpisodesState
+    env_calls: list[EnvCall]
+    callbacks: list[str]  # their import paths, for a resume
+
+
+START = ProgressState(
+    env_steps=0, version=0, seconds=0.0, max_policy_lag=0, counts={}, episodes=no_episodes(), env_calls=[], callbacks=[]
+)
+
+
 class Progress:
-    def __init__(self, config: RunConfig, saved: Mapping[str, Any] | None, signal: Callable[[], int]) -> None:
+    def __init__(
+        self, config: RunConfig, saved: ProgressState | None, signal: Callable[[], int], held_noise_steps: int = 0
+    ) -> None:
         """Goes on from what `state` has `saved`. `signal` gives the number of a signal to stop on, or 0."""
-        saved = saved or {}
+        saved = saved or START
         self.config = config
-        self.env_steps: int = saved.get("env_steps", 0)
-        self.version: int = saved.get("version", 0)  # batches learned from
-        self.episodes = Episodes(config.episode_window, saved.get("episodes"), self.env_steps)
+        self.env_steps = saved["env_steps"]
+        self.version = saved["version"]
+        self.episodes = Episodes(config.episode_window, saved["episodes"], self.env_steps, held_noise_steps)
         self._first_step = self.env_steps
-        self.max_lag: int = saved.get("max_policy_lag", 0)
-        self.env_calls: tuple[EnvCall, ...] = tuple(call | {"restored": True} for call in saved.get("env_calls", ()))
-        self._stage = Stage()
-        self._stage.follow(self.env_calls, self.version, self.max_lag, self.episodes)
-        self.callbacks: list[str] = list(saved.get("callbacks", ()))  # their import paths, for a resume
-        self.signal = 0
-        self.clock = Clock(saved.get("seconds", 0.0))
+        self.max_lag = saved["max_policy_lag"]
+        self.env_calls: tuple[EnvCall, ...] = tuple({**call, "restored": True} for call in saved["env_calls"])
+        self.stage = Stage()
+        self.stage.follow(self.env_calls, self.version, self.max_lag, self.episodes)
+        self.callbacks = list(saved["callbacks"])
+        self.signal = 0  # that the ranks have agreed to stop on
+        self.clock = Clock(saved["seconds"])
         self._agreed_seconds = self.clock.seconds  # by rank 0's clock, at the last update
         self.stop_reason = self._goal_reached() or ("seconds" if self.clock.has_passed(config.max_seconds) else None)
-        self.rollouts = RolloutCounts(saved.get("counts", {}), self.version)
-        self._received_signal = signal
+        self.rollouts = RolloutCounts(saved["counts"], self.version)
+        self.received_signal = signal
 
     @property
     def fraction(self) -> float:
@@ -80,25 +96,27 @@ class Progress:
         by_time = (self._agreed_seconds / (self.config.max_seconds or math.inf) - _GRACE) / (1 - _GRACE)
         return min(1.0, max(self.env_steps / self.config.steps, by_time))
 
-    def entry(self, conditions: Conditions) -> Entry | None:
-        """Returns the mean training return, for the judge.
+    def has_passed(self, every: int | None, since: int) -> bool:
+        """Says whether the run has reached a new multiple of `every` steps after the step `since`."""
+        return bool(every and self.env_steps // every > since // every)
+
+    def training_return(self) -> Estimate | None:
+        """Returns the mean of the recent returns, if there are any.
 
         While most steps belong to episodes that are still going, those that have ended are the short ones. Their mean
         may then be off by any amount. So it may while some are from an earlier stage of a curriculum.
         """
-        if not len(returns := self.episodes.returns):
+        episodes = self.episodes
+        if not len(episodes.returns):
             return None
-        score = Estimate.of(returns)
-        are_short = 2 * self.episodes.steps < self.env_steps - self._first_step and self.episodes.lengths_differ
-        if are_short or not self._stage.is_settled:
-            score = score._replace(error=math.inf)
-        conditions = replace(conditions, stage=self._stage.number or None)
-        return Entry(self.env_steps, score, conditions, self.episodes.longest)
+        score = Estimate.of(episodes.returns)
+        are_short = 2 * episodes.steps < self.env_steps - self._first_step and episodes.mean_length < episodes.longest
+        return score._replace(error=math.inf) if are_short or not self.stage.is_settled else score
 
     def vote(self, batch: Rollouts | None) -> Vote:
         if batch:
             self.clock.start(ago=batch.env_seconds + batch.inference_seconds)
-        vote = Vote(self._received_signal(), self.clock.has_passed(self.config.max_seconds), self.clock.seconds)
+        vote = Vote(self.received_signal(), self.clock.has_passed(self.config.max_seconds), self.clock.seconds)
         if batch:
             vote.steps = batch.steps
             vote.lag = self.version - batch.version
@@ -116,7 +134,7 @@ class Progress:
         ]
         self.episodes.add(join_episodes(tables), self.env_steps)
         self.version += 1
-        self._stage.follow(self.env_calls, self.version, self.max_lag, self.episodes)
+        self.stage.follow(self.env_calls, self.version, self.max_lag, self.episodes)
         self._agreed_seconds = decision.votes[0].seconds
 
     def goes_on(self, decision: Decision) -> bool:
@@ -136,7 +154,7 @@ class Progress:
             return "return"
         return "steps" if self.env_steps >= self.config.steps else None
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> ProgressState:
         return {
             "env_steps": self.env_steps,
             "version": self.version,
@@ -146,21 +164,6 @@ class Progress:
             "episodes": self.episodes.state(),
             "env_calls": list(self.env_calls),
             "callbacks": self.callbacks,
-        }
-
-    def summary(self) -> dict[str, Any]:
-        counts, seconds = self.rollouts.total(), self.clock.seconds
-        return {
-            "env_steps": self.env_steps,
-            "train_seconds": seconds,
-            "steps_per_second": self.env_steps / seconds if seconds else 0.0,
-            "episodes": self.episodes.count,
-            "mean_return_100": self.episodes.mean(100),
-            "stop_reason": self.stop_reason or "error",
-            **({"signal": self.signal} if self.signal else {}),
-            "actor_restarts": counts["restarts"],
-            "max_policy_lag": self.max_lag,
-            "rollouts": {name: counts[name] for name in ("received", "trained", "dropped", "queued")},
         }
 
 

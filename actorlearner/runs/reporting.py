@@ -1,16 +1,16 @@
 """Makes a run's reports."""
 
-from typing import Any, Protocol
+from typing import Protocol
 
 from actorlearner.runs.hooks import Hook
-from actorlearner.runs.league import League
+from actorlearner.runs.live_run import LiveRun
 from actorlearner.runs.period import Period, merged
-from actorlearner.runs.progress import Progress
+from actorlearner.runs.records import Row
 from actorlearner.runs.writer import RunWriter
-from actorlearner.trainer import Trainers, Update
+from actorlearner.trainer import Update
 
-# By default the time between reports is a share of the time so far, so that a short run has a curve too.
-_SHARE = 1 / 8
+# By default the time between reports is a fraction of the time so far, so that a short run has a curve too.
+_FRACTION = 1 / 8
 _SHORTEST_SECONDS = 0.05
 _LONGEST_SECONDS = 2.0
 
@@ -19,7 +19,7 @@ class Traffic(Protocol):
     """Gives a report the figures of a rank's source of rollouts."""
 
     def counts(self, batches: int) -> dict[str, int]: ...
-    def metrics(self) -> dict[str, Any]: ...
+    def metrics(self) -> Row: ...
     def spent(self) -> dict[str, float]: ...
 
 
@@ -28,24 +28,17 @@ class Reporter(Hook):
 
     key = "report"
 
-    def __init__(
-        self,
-        progress: Progress,
-        trainers: Trainers,
-        source: Traffic,
-        writer: RunWriter | None,
-        league: League | None = None,
-    ) -> None:
-        self.env_steps = progress.env_steps  # at the last report
-        self.row: dict[str, float] = {}  # the last that was written
-        self.pending: dict[str, float] = {}  # figures for the next row
+    def __init__(self, run: LiveRun, source: Traffic, writer: RunWriter | None) -> None:
+        self.env_steps = run.progress.env_steps  # at the last report
+        self.row: Row = {}  # the last that was written
+        self.pending: Row = {}  # figures for the next row
         self.holds_rows = False  # until `release_row`, so that callbacks can add to them
-        self.progress = progress
-        self.group = trainers.group
-        self._trainers = trainers
+        self.progress = run.progress
+        self.group = run.trainers.group
+        self._trainers = run.trainers
         self._source = source
         self._writer = writer
-        self._league = league
+        self._league = run.league
         self._period = Period()
         self._last: float | None = None
 
@@ -55,17 +48,15 @@ class Reporter(Hook):
             return False
         if seconds >= (config.report_seconds or _LONGEST_SECONDS):
             return True
-        early = config.report_seconds is None and seconds >= max(
-            _SHORTEST_SECONDS, _SHARE * self.progress.clock.seconds
-        )
+        shortest = max(_SHORTEST_SECONDS, _FRACTION * self.progress.clock.seconds)
+        early = config.report_seconds is None and seconds >= shortest
         return bool(self.pending or early) and self._has_stepped()
 
     def record(self, update: Update) -> None:
         self._period.add(update, self.progress.version)
 
     def run(self, due: bool) -> None:
-        every = self.progress.config.report_steps
-        if due or (every and self.progress.env_steps // every > self.env_steps // every):
+        if due or self.progress.has_passed(self.progress.config.report_steps, self.env_steps):
             self.report()
 
     def finish(self) -> None:
@@ -88,15 +79,16 @@ class Reporter(Hook):
 
     def report(self) -> None:
         """Makes a report. All ranks call this together."""
-        progress, trainers, source, seconds = self.progress, self._trainers, self._source, self._seconds()
-        mine = self._period.take(seconds, source.spent()) | trainers.figures() | source.metrics()
-        ranks = trainers.group.gather([mine, self._counts()])
+        progress = self.progress
+        seconds = self._seconds()
+        mine = self._period.take(seconds, self._source.spent()) | self._trainers.figures() | self._source.metrics()
+        ranks = self.group.gather((mine, self._counts()))
         progress.rollouts.by_rank = dict(enumerate(counts for _, counts in ranks))
         figures = {
             "env_steps": progress.env_steps,
             "seconds": progress.clock.seconds,
             "steps_per_second": (progress.env_steps - self.env_steps) / max(seconds, 1e-9),
-            "updates": trainers.updates(progress.version),
+            "updates": self._trainers.updates(progress.version),
             **progress.episodes.take(),
             **(self._league.figures() if self._league else {}),
             **merged([metrics for metrics, _ in ranks]),
@@ -108,7 +100,7 @@ class Reporter(Hook):
         self._last = progress.clock.started and progress.clock.now
         self.env_steps = progress.env_steps
         if self._writer:
-            self.row = self._writer.report(figures, seconds, trainers.named_parameters()) or self.row
+            self.row = self._writer.report(figures, seconds) or self.row
         if not self.holds_rows:
             self.release_row()
 

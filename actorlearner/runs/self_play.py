@@ -1,17 +1,13 @@
 """Feeds a league with results and past selves, and puts its scores before the judge."""
 
-from collections.abc import Callable
-from typing import Any
-
-from actorlearner.config.schema import Config
 from actorlearner.policy.weights import whole_weights
 from actorlearner.rollout import MatchResult
 from actorlearner.runs.hooks import Hook
 from actorlearner.runs.judge import Entry
 from actorlearner.runs.league import League
-from actorlearner.runs.progress import Progress
+from actorlearner.runs.live_run import LiveRun
 from actorlearner.runs.writer import RunWriter
-from actorlearner.trainer import Trainers, Update
+from actorlearner.trainer import Update
 
 _ENTRIES = 50  # past selves in a run, by default
 _LEAST_TESTS = 20  # before the league's score means anything
@@ -22,27 +18,17 @@ class LeagueKeeper(Hook):
 
     key = "league"
 
-    def __init__(
-        self,
-        league: League,
-        config: Config,
-        progress: Progress,
-        trainers: Trainers,
-        copy_state: Callable[[], dict[str, Any]],
-        writer: RunWriter | None,
-    ) -> None:
-        """`copy_state` copies the run's state without its replay buffer. Only rank 0 has a `writer`."""
+    def __init__(self, league: League, run: LiveRun, writer: RunWriter | None) -> None:
+        """Only rank 0 has a `writer`."""
         self._league = league
-        self._progress = progress
-        self._trainers = trainers
-        self._copy_state = copy_state
-        self._writer = None if config.evaluation.eval_every else writer  # or else evaluations choose the best
-        self._self_play = config.game.self_play
-        self._every = config.game.league_every
+        self._progress = run.progress
+        self._trainers = run.trainers
+        self._writer = writer
+        self._every = run.config.game.league_every
         self._results: list[MatchResult] = []
-        self._version = progress.version
+        self._version = run.progress.version
         self._span = self._present_span()
-        if self._self_play and not league.past:
+        if league.self_play and not league.past:
             self._add_past_self()
 
     def record(self, update: Update) -> None:
@@ -55,7 +41,7 @@ class LeagueKeeper(Hook):
         self._share_results()
         if (span := self._present_span()) > self._span:
             self._span = span
-            if self._self_play:
+            if self._league.self_play:
                 self._add_past_self()
             if sum(map(len, self._league.tests.values())) >= _LEAST_TESTS:
                 self._offer()
@@ -79,9 +65,9 @@ class LeagueKeeper(Hook):
         with self._trainers.group.without_timeout():
             copies = {name: trainer.policy_copy() for name, trainer in self._trainers.items()}
         policies = {name: {"weights": whole_weights(copy).snapshot()()} for name, copy in copies.items()}
-        self._league.add(f"self at {self._progress.env_steps}", policies)
+        self._league.add(f"self at {self._progress.env_steps}", policies, self._progress.version)
 
     def _offer(self) -> None:
-        if self._writer:
-            entry = Entry(self._progress.env_steps, self._league.score(), self._writer.training)
-            self._writer.judge.offer(entry, self._copy_state)
+        if self._writer and self._writer.judge.source == "league":
+            entry = Entry(self._progress.env_steps, self._league.score(), self._writer.run.conditions)
+            self._writer.judge.offer(entry, self._writer.saver.light_copy)

@@ -2,8 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
@@ -17,22 +16,40 @@ _AROUND_FADE = 100  # episodes that are kept from either side of the fading of h
 _LEAST_EPISODES = 10  # at each end, to say that there was no rise
 
 
+class TrendState(TypedDict):
+    """Holds a trend in a checkpoint, with its arrays as text."""
+
+    began: int
+    count: int
+    lowest: float
+    highest: float
+    first: str
+    last: str
+    before_fade: str
+    after_fade: str
+
+
+_NEW = TrendState(
+    began=0, count=0, lowest=math.inf, highest=-math.inf, first="", last="", before_fade="", after_fade=""
+)
+
+
 class Trend:
     """Keeps the first returns of each env, since the first to end overall are the short ones, and the last returns."""
 
-    def __init__(self, saved: Mapping[str, Any] | None, env_steps: int) -> None:
-        saved = saved or {}
-        self.began: int = saved.get("began", env_steps)  # not 0 if the run's first returns are unknown or void
-        self.count: int = saved.get("count", 0)
-        self.lowest: float = saved.get("lowest", math.inf)
-        self.highest: float = saved.get("highest", -math.inf)
+    def __init__(self, saved: TrendState | None, env_steps: int, held_noise_steps: int = 0) -> None:
+        saved = saved or {**_NEW, "began": env_steps}
+        self.began = saved["began"]  # not 0 if the run's first returns are unknown or void
+        self.count = saved["count"]
+        self.lowest = saved["lowest"]
+        self.highest = saved["highest"]
         self.untrained: Estimate | None = None  # what a new policy makes with the noise of the run's end
-        self.held_noise_steps = 0  # of the run; the noise fades over their second half
-        self._before_fade = _from_text(saved.get("before_fade", ""))
-        self._after_fade = _from_text(saved.get("after_fade", ""))
+        self.held_noise_steps = held_noise_steps  # the noise fades over their second half
+        self._before_fade = _from_text(saved["before_fade"])
+        self._after_fade = _from_text(saved["after_fade"])
         # Each row has an episode's env, its number in that env, the run's step and the return.
-        self._first = _from_text(saved.get("first", "")).reshape(-1, 4)
-        self._last = _from_text(saved.get("last", ""))
+        self._first = _from_text(saved["first"]).reshape(-1, 4)
+        self._last = _from_text(saved["last"])
         self._by_env = Counter(self._first[:, 0].tolist())
 
     def add(self, envs: np.ndarray, returns: np.ndarray, env_steps: int) -> None:
@@ -115,11 +132,17 @@ class Trend:
         each = min(_FIRST, self.count // 4) // max(1, len(self._by_env))
         return [self._first[self._first[:, 1] < max(1, count)] for count in (each, each // 8)]
 
-    def state(self) -> dict[str, Any]:
-        figures = {"began": self.began, "count": self.count, "lowest": self.lowest, "highest": self.highest}
-        returns = {"first": self._first, "last": self._last}
-        returns |= {"before_fade": self._before_fade, "after_fade": self._after_fade}
-        return figures | {name: _as_text(array) for name, array in returns.items()}
+    def state(self) -> TrendState:
+        return TrendState(
+            began=self.began,
+            count=self.count,
+            lowest=self.lowest,
+            highest=self.highest,
+            first=_as_text(self._first),
+            last=_as_text(self._last),
+            before_fade=_as_text(self._before_fade),
+            after_fade=_as_text(self._after_fade),
+        )
 
 
 def _is_higher(ours: np.ndarray, theirs: np.ndarray, errors: float = _ERRORS) -> bool:

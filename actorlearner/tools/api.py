@@ -4,7 +4,6 @@ import logging
 import os
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
 
 from actorlearner.config import loading
 from actorlearner.config.schema import OPTIONS
@@ -29,13 +28,13 @@ _KEYWORDS |= {name: name for name in ("env", "env_kwargs", "env_backend", "wrapp
 def evaluate(
     run_or_policy: RunOrPolicy,
     /,
-    env: Any = None,
+    env: object = None,
     episodes: int = 20,
     *,
     deterministic: bool | None = None,
     best: bool | None = None,
-    against: Any = None,
-    **options: Any,
+    against: object = None,
+    **options: object,
 ) -> Score:
     """Plays whole episodes, on the run's evaluation env unless `env` names another, and returns their score.
 
@@ -73,7 +72,7 @@ def export(
     return path
 
 
-def _copy_of(run_or_policy: Any, best: bool | None) -> Policy:
+def _copy_of(run_or_policy: object, best: bool | None) -> Policy:
     """Returns a policy on the CPU that is not the caller's own object."""
     if not isinstance(run_or_policy, Policy):
         raise UsageError(

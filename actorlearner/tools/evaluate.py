@@ -12,6 +12,7 @@ from actorlearner.config.schema import Config, plain
 from actorlearner.envs.stalls import exit_as_failure
 from actorlearner.errors import UsageError
 from actorlearner.evaluation import screens
+from actorlearner.evaluation.matches import as_contest
 from actorlearner.evaluation.score import Score
 from actorlearner.evaluation.scoring import capped_if_endless, evaluate, on_common_episodes
 from actorlearner.evaluation.watching import watch
@@ -20,11 +21,12 @@ from actorlearner.launch.policies import saved_policies
 from actorlearner.launch.resolve import anchored
 from actorlearner.policy.policy import Policy
 from actorlearner.runs import checkpoints
+from actorlearner.runs.checkpoints import Checkpoint
 
 log = logging.getLogger(__name__)
 
 
-def checkpoints_of(run: Path, best: bool | None = None, every: bool = False) -> Iterator[tuple[Path, dict[str, Any]]]:
+def checkpoints_of(run: Path, best: bool | None = None, every: bool = False) -> Iterator[tuple[Path, Checkpoint]]:
     """Yields the checkpoint that `checkpoints.chosen` gives with its path, or `every` one that can be read."""
     if every and run.is_file():
         raise UsageError(f"{run} is one checkpoint. Drop --all, or name its run folder.")
@@ -39,11 +41,11 @@ def checkpoints_of(run: Path, best: bool | None = None, every: bool = False) -> 
 
 
 def score_checkpoint(
-    checkpoint: Mapping[str, Any],
+    checkpoint: Checkpoint,
     options: Mapping[str, Any],
     video: Path | None = None,
     window: str | None = None,
-    against: Any = None,
+    against: object = None,
 ) -> Score:
     """Plays a checkpoint's policy, with `options` in place of the run's. `window` is the title of one to play in."""
     return score_policies(saved_policies(checkpoint), options, video, window, against)
@@ -54,19 +56,19 @@ def score_policies(
     options: Mapping[str, Any],
     video: Path | None = None,
     window: str | None = None,
-    against: Any = None,
+    against: object = None,
 ) -> Score:
     """Plays policies as `score_checkpoint` does. Both `eval` and `evaluate` come here."""
     first = next(iter(policies.values()))
     config = _config(first, anchored(options))
     with hardware.computing(1), ExitStack() as stack:
         stack.enter_context(exit_as_failure(imports.name_of(config.env.env)))
-        policy = to_evaluate(policies, config.game, against)
+        contest = as_contest(to_evaluate(policies, config.game, against))
         if not first.record.saw_episodes_end and "eval_max_episode_steps" not in options:
-            config = capped_if_endless(policy, config)
+            config = capped_if_endless(contest, config)
         shown = [stack.enter_context(screens.video(video.expanduser()))] if video else []
         shown += [stack.enter_context(screens.window(window))] if window else []
-        score = watch(policy, config, shown, live=not video) if shown else evaluate(policy, config)
+        score = watch(contest, config, shown, live=not video) if shown else evaluate(contest, config)
     if video:
         log.info(f"wrote {video}")
     if score.capped:
@@ -91,7 +93,7 @@ def _config(policy: Policy, given: Mapping[str, Any]) -> Config:
     return Config.of({**run.options(), "eval_stochastic": policy.samples, **given, "env": env, "env_kwargs": kwargs})
 
 
-def _is_same_env(saved: Any, given: Any) -> bool:
+def _is_same_env(saved: object, given: object) -> bool:
     """Says whether both name one env. One that was defined on the spot is known again by its name alone."""
     old, new = plain(saved) or "", plain(given)
-    return old == new or old == imports.UNIMPORTABLE + new.rpartition(":")[2]
+    return old == new or old == imports.UNIMPORTABLE + imports.short_name(given)

@@ -75,7 +75,7 @@ def test_all_marks_the_best_and_passes_over_a_damaged_checkpoint(run, score, tmp
     for step, path in checkpoints.listed(copy).items():
         state = checkpoints.read(path)
         state["policies"]["main"]["weights"]["network.output.bias"][int(step == 64)] = 1e3
-        checkpoints.write(path, state | {"kept": {"best": [5.0, 64]}})
+        checkpoints.write(path, state | {"kept": {"best": {"step": 64}, "chosen": None}})
     paid = "--env tests.toys:Slow --env-kwargs seconds=0 --episodes 2"  # for action 1
     found = score(f"--all {paid}", run=copy)
     rows = [(row["env_steps"], row["mean_return"], row["best"]) for row in found["checkpoints"]]

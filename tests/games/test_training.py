@@ -114,8 +114,8 @@ def test_self_play_learns_nim_and_its_league_survives_a_resume(train, capsys, me
     assert league["league/win_rate/random"] > 0.75
     assert any("rating" in line and "% against random" in line for line in messages)
     before = checkpoint(result.run_dir)
-    assert before["kept"]["judge"] == "league"
-    assert before["kept"]["best"][1] > 4000
+    assert before["kept"]["best"]["conditions"]["source"] == "league"
+    assert before["kept"]["best"]["step"] > 4000
     score = scored(capsys, result.run_dir, "--against", "random", "--episodes", 200)
     assert score["sides"]["first"] == {"wins": 100, "draws": 0, "losses": 0}
     assert score["wins"] + score["losses"] == 200

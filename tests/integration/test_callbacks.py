@@ -49,7 +49,7 @@ def test_callbacks_that_cannot_be_called_are_refused(train, options):
 def test_the_best_checkpoint_is_the_one_that_the_newest_names(train):
     run = train(**TINY, steps=64, checkpoint_epoch=32).run_dir
     first, last = checkpoints.listed(run).values()
-    checkpoints.write(last, checkpoint(run) | {"kept": {"best": [9.0, 32]}})
+    checkpoints.write(last, checkpoint(run) | {"kept": {"best": {"step": 32}}})
     assert [checkpoints.chosen(run, best)[0] for best in (True, False)] == [first, last]
     assert checkpoints.chosen(run, True)[1]["run"]["env_steps"] == 32
     checkpoints.write(last, checkpoint(run) | {"kept": {"best": None}})

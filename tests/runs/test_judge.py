@@ -17,6 +17,7 @@ from actorlearner.evaluation.open_games import is_played_openly
 from actorlearner.evaluation.playoff import Evidence, Layout, PlayOff
 from actorlearner.evaluation.score import Score
 from actorlearner.runs import checkpoints
+from actorlearner.runs.migrations import run_state
 from actorlearner.runs.trend import Trend
 from tests.commands import checkpoint, summary
 from tests.games import toy_games
@@ -155,7 +156,10 @@ def test_a_return_that_falls_by_itself_leaves_the_run_with_its_last_policy(train
 def test_a_folder_of_an_earlier_release_gives_its_last_policy(train):
     run = train(env=HERE + "Wage", **told(6, -6, at=[0.5]), steps=2000).run_dir
     path, state = checkpoints.newest(run)
-    checkpoints.write(path, state | {"kept": {name: state["kept"][name] for name in ("best", "epochs")}})
+    assert checkpoints.chosen(run)[0] != path
+    state["kept"] = {"best": [5.0, state["kept"]["best"]["step"]], "epochs": []}
+    run_state.name_scores(state)
+    checkpoints.write(path, state)
     assert [logit(load_policy(run, best=best)) for best in (None, True)] == [-6, 6]
 
 
@@ -166,7 +170,7 @@ def test_the_best_is_scored_again_under_new_conditions_and_stays_until_beaten(tr
     # The last policy makes 50 there, which beats the 5 of the best's old score but not its 55.
     evaluated = train(**again, steps=2100, eval_every=10**6, eval_env_kwargs={"pay": 10})
     assert evaluated.checkpoint == evaluated.best_checkpoint == first.best_checkpoint
-    assert checkpoint(first.run_dir)["kept"]["best"][0] == 55
+    assert checkpoint(first.run_dir)["kept"]["best"]["score"][0] == 55
     assert train(**again, steps=2200, eval_every=None).best_checkpoint == first.best_checkpoint
 
 
@@ -175,7 +179,8 @@ def test_scores_under_different_caps_are_not_compared(train, monkeypatch):
     monkeypatch.setattr("actorlearner.launch.local.evaluator._LAST_WAIT", 120)
     options = told(6, -6, at=[0.4]) | {"env_kwargs": {"pay": 1, "length": 60}, "eval_every": 100, "test_episodes": 0}
     result = train(env=HERE + "Toll", **options, steps=400)  # the first makes -20 in 10 steps, and -120 in all
-    assert checkpoint(result.run_dir)["kept"]["best"] == [-60, 400]
+    best = checkpoint(result.run_dir)["kept"]["best"]
+    assert (best["score"][0], best["step"]) == (-60, 400)
 
 
 def test_a_changed_task_starts_its_scores_afresh(train, messages):
@@ -186,7 +191,7 @@ def test_a_changed_task_starts_its_scores_afresh(train, messages):
         5,
         "step-2000.pt",
     ]
-    assert checkpoint(run)["kept"]["best"][0] == 5
+    assert checkpoint(run)["kept"]["best"]["score"][0] == 5
     assert not any("far below" in line for line in messages)
 
 
@@ -264,8 +269,8 @@ def test_self_play_keeps_a_mixed_strategy_unless_it_is_needless_or_worse(likelie
         outcomes = {"first": [1, -1] * 50, "second": [-1, 1] * 50} if sampled else likeliest
         return Score([float(each) for side in outcomes.values() for each in side], outcomes=outcomes, steps=600)
 
-    known = Evidence(2000, 3, 3.0, 1.0, 0.0, None, None, 0.0, 0.0, evaluated=False, self_play=True)
-    assert PlayOff(known, Layout(200, 3, 600), play).decide().samples is samples
+    known = Evidence(2000, 3, 3.0, 1.0, 0.0, None, None, 0.0, 0.0, self_play=True)
+    assert PlayOff(known, Layout(200, 3, 600), play).decide().last.samples is samples
 
 
 class BlindNim(toy_games.Nim):

@@ -10,7 +10,7 @@ import actorlearner
 from actorlearner.cli import main
 from actorlearner.config.schema import RunConfig
 from actorlearner.runs import checkpoints
-from actorlearner.runs.progress import Decision, Progress, Vote
+from actorlearner.runs.progress import START, Decision, Progress, Vote
 from tests import toys
 from tests.commands import checkpoint, metrics, same_weights, summary
 
@@ -28,7 +28,9 @@ def test_schedules_follow_the_nearer_limit_by_the_clock_of_rank_0():
     assert fraction_after(800, 51, steps=1000, max_seconds=100) == 0.8
     assert fraction_after(800, 51, steps=1000) == 0.8
     assert fraction_after(1, 1, steps=1000, max_seconds=100) == 0.001  # a slow start changes nothing
-    assert Progress(RunConfig(steps=10**9, max_seconds=200), {"seconds": 102}, lambda: 0).fraction == pytest.approx(0.5)
+    assert Progress(
+        RunConfig(steps=10**9, max_seconds=200), START | {"seconds": 102}, lambda: 0
+    ).fraction == pytest.approx(0.5)
 
 
 def test_a_run_that_ends_by_the_clock_ends_its_schedules_and_needs_more_time_to_go_on(train, messages):

@@ -1,19 +1,20 @@
-"""Holds the work that an evaluator has done in a child process. Each job yields its result, and then any video."""
+"""Holds the work that an evaluator has done in a child process. A job yields its answer, and again with any video."""
 
 import io
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+
+from torch import Tensor
 
 from actorlearner import hardware
 from actorlearner.collector import ActorIdentity
 from actorlearner.config.schema import Config
 from actorlearner.evaluation import open_games, scoring
-from actorlearner.evaluation.matches import Contest, FixedOpponent
-from actorlearner.evaluation.playoff import Contender, Evidence, Layout, PlayOff
+from actorlearner.evaluation.matches import Contest, FixedOpponent, as_contest
+from actorlearner.evaluation.playoff import Contender, Evidence, Finding, Layout, PlayOff
 from actorlearner.evaluation.score import Score
 from actorlearner.launch.opponents import to_evaluate
 from actorlearner.launch.plan import Plan
@@ -23,9 +24,18 @@ from actorlearner.runs import checkpoints
 
 _VIDEO_STEPS = 1000
 _VIDEO_PIXELS = 320
-Weights = Mapping[str, Mapping[str, Any]] | Path  # each policy's, or a checkpoint that has them
+
+
+@dataclass(frozen=True)
+class Answer:
+    scores: list[Score] = field(default_factory=list)
+    video: bytes | None = None  # a GIF
+    finding: Finding | None = None  # of a play-off
+
+
+Weights = Mapping[str, Mapping[str, Tensor]] | Path  # each policy's, or a checkpoint that has them
 Beat = Callable[[], None]
-Job = Callable[[Beat], Iterator[Any]]
+Job = Callable[[Beat], Iterator[Answer]]
 
 
 @dataclass(frozen=True)
@@ -35,11 +45,12 @@ class Jobs:
 
     def score(
         self, config: Config, contenders: Sequence[Weights], seeds: int, may_be_endless: bool, beat: Beat
-    ) -> Iterator[Any]:
+    ) -> Iterator[Answer]:
         """Yields the contenders' scores on the same episodes, and then a video of the first."""
-        players = [to_evaluate(self._policies(weights), config.game) for weights in contenders]
+        players = [as_contest(to_evaluate(self._policies(weights), config.game)) for weights in contenders]
         config = scoring.capped_if_endless(players[0], config, beat) if may_be_endless else config
-        yield [scoring.evaluate(player, config, seeds, beat) for player in players]
+        scores = [scoring.evaluate(player, config, seeds, beat) for player in players]
+        yield Answer(scores)
         if config.evaluation.eval_video:
             from actorlearner.evaluation import screens, watching
 
@@ -47,11 +58,11 @@ class Jobs:
             one = scoring.asking(config, eval_episodes=1, eval_max_episode_steps=steps)
             with screens.gif(film := io.BytesIO(), _VIDEO_PIXELS) as screen:
                 watching.watch(players[0], one, [screen], seeds=seeds, on_progress=beat)
-            yield film.getvalue()
+            yield Answer(scores, film.getvalue())
 
     def play_off(
         self, config: Config, last: Weights, best: Weights | None, known: Evidence, layout: Layout, beat: Beat
-    ) -> Iterator[Any]:
+    ) -> Iterator[Answer]:
         """Yields the finding. In self-play every contender meets the last policy, which samples."""
         final = self._policies(last)
         if known.self_play:
@@ -62,21 +73,21 @@ class Jobs:
         def play(contender: Contender, samples: bool, layout: Layout) -> Score:
             policies = final if contender == "last" else self._policies(best if contender == "best" else None)
             if known.self_play:
-                player: Policy | Contest = Contest(policies, FixedOpponent("itself", None, final))
+                player = Contest(policies, FixedOpponent("itself", None, final))
             else:
-                player = to_evaluate(policies, config.game)
+                player = as_contest(to_evaluate(policies, config.game))
             cap = min(layout.max_episode_steps, config.evaluation.eval_max_episode_steps)
             asked = scoring.asking(
                 config, eval_stochastic=samples, eval_episodes=layout.episodes, eval_max_episode_steps=cap
             )
             return scoring.evaluate(player, asked, scoring.PLAY_OFF, beat, most_steps=layout.steps)
 
-        yield PlayOff(known, layout, play).decide()
+        yield Answer(finding=PlayOff(known, layout, play).decide())
 
     def _policies(self, weights: Weights | None) -> dict[str, Policy]:
         """Builds the run's policies. Without weights they are as a new run's, which explore all the time."""
         if isinstance(weights, Path):
-            weights = weights_of(checkpoints.read(weights))
+            return self._policies(weights_of(checkpoints.read(weights)))
         device = hardware.device(self.plan.config.actor.actor_device, "--actor-device")
         policies = {}
         for name, blueprint in self.blueprints.items():
@@ -90,21 +101,21 @@ class Jobs:
         return policies
 
 
-def weights_of(state: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
+def weights_of(state: checkpoints.Checkpoint) -> Weights:
     return {name: policy["weights"] for name, policy in state["policies"].items()}
 
 
-def answer(job: Job, threads: int, pipe: Connection) -> None:
-    """Sends each of a job's results in a list, and an empty list as a sign of progress."""
+def send_answers(job: Job, threads: int, pipe: Connection) -> None:
+    """Sends each of a job's answers, and None as a sign of progress."""
     beaten = 0.0
 
     def beat() -> None:
         nonlocal beaten
         if time.monotonic() - beaten > 0.1:
             beaten = time.monotonic()
-            pipe.send([])
+            pipe.send(None)
 
     beat()
     with hardware.computing(threads):
-        for result in job(beat):
-            pipe.send([result])
+        for answer in job(beat):
+            pipe.send(answer)

@@ -9,11 +9,14 @@ from typing import Any
 from actorlearner.runs.migrations.feeds import complete_feeds
 from actorlearner.runs.migrations.format_1 import from_format_1
 from actorlearner.runs.migrations.options import name_the_distribution
+from actorlearner.runs.migrations.run_state import complete_progress, name_scores
 
 # Format 2 gained entries while it was current, so each of these keeps what a checkpoint already has.
 _FROM_FORMAT_2: list[Callable[[dict[str, Any]], None]] = [
     name_the_distribution,
     complete_feeds,
+    complete_progress,
+    name_scores,
 ]
 
 
