@@ -73,7 +73,8 @@ class Task:
 
         Short of a large budget, the batch keeps its size: more actors share its envs, and more envs take fewer steps.
         """
-        total, steps = self.size(*envs), self.size(*length)
+        total = self.size(*envs)
+        steps = self.size(*length)
         if self.largeness == 1:
             return {"envs_per_actor": total, "rollout_length": steps}
         each = self.envs or math.ceil(total / self.rollouts)

@@ -19,7 +19,8 @@ class Parser(argparse.ArgumentParser):
         self._negative_number_matcher = re.compile(r"-\.?\d")  # its own takes -1e3 for a flag
 
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
-        words, others = self._tidied(args), None
+        words = self._tidied(args)
+        others = None
         if self.get_default("algorithm_options") is not None:
             words = self._with_help_chosen(words)
             words, others = self._without_algorithm_options(words)

@@ -20,5 +20,5 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace, mode: str = "train", resume: Path | None = None) -> int:
     options = gather(getattr(arguments, "source", None), options_in(arguments), as_flags=True)
-    number = start(options, mode, resume, pristine=True).summary.get("signal")
+    number = start(options, mode, resume, pristine=True).signal
     return 128 + number if number else 0

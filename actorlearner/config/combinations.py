@@ -8,7 +8,10 @@ from actorlearner.config.schema import OPTIONS, Config, flag, names_where
 
 
 def problems(config: Config) -> Iterator[str]:
-    actor, algorithm, policy, cluster = config.actor, config.algorithm, config.policy, config.cluster
+    actor = config.actor
+    algorithm = config.algorithm
+    policy = config.policy
+    cluster = config.cluster
     fixed = actor.lag != "free"
     if fixed and actor.actors and actor.batch_rollouts % actor.actors:
         yield (

@@ -92,7 +92,8 @@ def remember_secrets(options: Mapping[str, object]) -> None:
 
 def options_with_secrets(options: Mapping[str, object]) -> dict[str, object]:
     """Returns those of the options from which `plain` takes a secret out."""
-    hidden, whole = plain(options), packed(options)
+    hidden = plain(options)
+    whole = packed(options)
     return {name: options[name] for name in options if secrets.is_lacking(hidden[name]) and hidden[name] != whole[name]}
 
 

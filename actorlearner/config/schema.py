@@ -479,9 +479,11 @@ class Config:
 
     def for_evaluation(self) -> Self:
         """Returns the config with the env of evaluations in place of that of training."""
-        env, kwargs = self.evaluation.eval_env, self.evaluation.eval_env_kwargs
+        env = self.evaluation.eval_env
+        kwargs = self.evaluation.eval_env_kwargs
         if env is None:
-            env, kwargs = self.env.env, self.env.env_kwargs | kwargs
+            env = self.env.env
+            kwargs = self.env.env_kwargs | kwargs
         return replace(self, env=replace(self.env, env=env, env_kwargs=kwargs))
 
     def options(self) -> dict[str, Any]:

@@ -153,12 +153,14 @@ def _is_secret(name: str, value: object) -> bool:
 def _replaced_in_text(text: str, replace: Callable[[object], object]) -> str:
     places = [found for pattern in _IN_TEXT for found in pattern.finditer(text)]
     for found in _PAIR.finditer(text):
-        name, value = found["name"], found["value"].strip("\"'")
+        name = found["name"]
+        value = found["value"].strip("\"'")
         in_query = text[: found.start()].endswith(("?", "&")) and _SECRET_IN_A_QUERY.search(_words(name))
         is_pair = found["spaced"] is None or name.startswith("--")
         if is_pair and (in_query or _is_secret(name, int(value) if re.fullmatch(r"\d{1,18}", value) else value)):
             places.append(found)
-    result, done = "", 0
+    result = ""
+    done = 0
     for start, end in sorted(found.span("value") for found in places if not VARIABLE.search(found["value"])):
         if start >= done:
             quoted = text[start] in "\"'" and text[end - 1] == text[start]

@@ -14,8 +14,9 @@ from actorlearner.errors import UsageError
 from actorlearner.launch.cluster import slurm
 from actorlearner.launch.local import PRELOAD, PRELOAD_WITHOUT_TORCH
 from actorlearner.launch.options import gather
-from actorlearner.launch.request import Callback, Outcome, Request
+from actorlearner.launch.request import Callback, Outcome, Request, Submission
 from actorlearner.runs.console import print_messages
+from actorlearner.runs.records import Summary
 
 if TYPE_CHECKING:
     from actorlearner.policy.policy import Policy
@@ -26,7 +27,7 @@ class Result:
     """Says how a run ended. `summary` is its summary.json, whose entries are attributes too."""
 
     run_dir: Path
-    summary: dict[str, Any]
+    summary: Summary | Submission
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -55,7 +56,7 @@ def train(
     for callback in each:
         _require_arguments(callback)
     outcome = start(_gathered(source, options), "train", callbacks=None if callbacks is None else each)
-    if number := outcome.summary.get("signal"):
+    if number := outcome.signal:
         signal.raise_signal(number)
     return Result(outcome.folder, outcome.summary)
 
@@ -150,7 +151,7 @@ def start(
     request = Request(options, mode, resume, callbacks, known.get("learners"))
     with keeping_random_state(), launched(request) as outcome:
         if outcome.rank == 0 and (resume or options.get("run_dir")):  # or else it would start anew
-            slurm.requeue_if_due(outcome.summary.get("signal"))
+            slurm.requeue_if_due(outcome.signal)
     return outcome
 
 

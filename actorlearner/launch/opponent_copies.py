@@ -5,7 +5,7 @@ import logging
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeGuard
+from typing import Final, TypeGuard
 
 from actorlearner.config.schema import Config, Reference, plain
 from actorlearner.errors import explain_os_error
@@ -14,7 +14,7 @@ from actorlearner.policy.record import Record
 from actorlearner.runs import checkpoints
 
 log = logging.getLogger(__name__)
-ORIGINAL = "copied_from"  # the entry of a copy that holds the path of its original
+ORIGINAL: Final = "copied_from"  # the entry of a copy that holds the path of its original
 
 
 def with_copies(config: Config) -> Config:
@@ -42,7 +42,7 @@ def _copy(original: str, folder: Path) -> Reference:
     if ORIGINAL in checkpoint:
         return Reference(original)
     policies = {
-        name: {key: entry[key] for key in entry.keys() - {"feed", "algorithm", "random"}}
+        name: {key: value for key, value in entry.items() if key not in ("feed", "algorithm", "random")}
         | Record.of({}, entry).describe()
         for name, entry in checkpoint["policies"].items()
     }

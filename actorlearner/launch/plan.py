@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from actorlearner.config import loading
 from actorlearner.config.schema import Config, RunConfig, section
@@ -15,6 +14,7 @@ from actorlearner.launch import opponent_copies
 from actorlearner.launch.request import Request
 from actorlearner.launch.resolve import resolve
 from actorlearner.runs import checkpoints, folder
+from actorlearner.runs.checkpoints import Checkpoint
 from actorlearner.runs.folder import Folder
 from actorlearner.spaces import Spaces, difference
 from actorlearner.tensor.opening import keeping_probe
@@ -30,7 +30,7 @@ class Plan:
     policy_spaces: dict[str, Spaces]  # by the policy's name
     mode: str
     checkpoint_path: Path | None = None
-    checkpoint: Mapping[str, Any] | None = field(default=None, repr=False)
+    checkpoint: Checkpoint | None = field(default=None, repr=False)
     registration: Registration = field(init=False)
     eval_registration: Registration = field(init=False)
 
@@ -87,7 +87,7 @@ def _existing_folder(request: Request) -> Path | None:
     return home
 
 
-def _saved_spaces(checkpoint: Mapping[str, Any], spaces: Mapping[str, Spaces]) -> dict[str, Spaces]:
+def _saved_spaces(checkpoint: Checkpoint, spaces: Mapping[str, Spaces]) -> dict[str, Spaces]:
     """Returns the spaces with which a run goes on, since its policy and its replay buffer are laid out by them."""
     saved = {}
     for name, policy in checkpoint["policies"].items():

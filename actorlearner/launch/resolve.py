@@ -24,6 +24,7 @@ from actorlearner.launch import resume, room, warm_start
 from actorlearner.launch.options import complete
 from actorlearner.policy.frontend import Frontend, understood
 from actorlearner.rollout import POLICY
+from actorlearner.runs.checkpoints import Checkpoint
 from actorlearner.spaces import Spaces, is_game
 from actorlearner.tensor import opening
 from actorlearner.tensor.host import on_host
@@ -34,7 +35,7 @@ log = logging.getLogger(__name__)
 
 
 def resolve(
-    given: Mapping[str, object], mode: str, local_ranks: int | None = None, checkpoint: Mapping[str, Any] | None = None
+    given: Mapping[str, object], mode: str, local_ranks: int | None = None, checkpoint: Checkpoint | None = None
 ) -> tuple[Config, dict[str, Spaces]]:
     """Returns the checked config, with only its own algorithm's options, and each policy's spaces.
 
@@ -68,7 +69,7 @@ def resolve(
 
 
 def _over_earlier_run(
-    given: Mapping[str, object], checkpoint: Mapping[str, Any] | None
+    given: Mapping[str, object], checkpoint: Checkpoint | None
 ) -> tuple[dict[str, object], dict[str, object] | None]:
     """Returns the user's options over those of the run that is resumed or started from, and a resumed run's own."""
     if checkpoint:

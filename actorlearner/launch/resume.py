@@ -10,6 +10,7 @@ from actorlearner.config import keywords, loading, secrets
 from actorlearner.config.option import Option, default_values
 from actorlearner.config.schema import OPTIONS, ActorConfig, RunConfig, flag, names_where, plain, section
 from actorlearner.launch import opponent_copies
+from actorlearner.runs.checkpoints import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ def saved_options(saved: Mapping[str, object], kind: type[Algorithm]) -> dict[st
 
 
 def with_changes(
-    saved: Mapping[str, object], given: Mapping[str, object], kind: type[Algorithm], checkpoint: Mapping[str, Any]
+    saved: Mapping[str, object], given: Mapping[str, object], kind: type[Algorithm], checkpoint: Checkpoint
 ) -> dict[str, object]:
     """Returns the saved options with the user's changes, each of which is logged or refused."""
     table = OPTIONS | registry.own_options(kind)

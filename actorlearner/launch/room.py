@@ -13,7 +13,9 @@ _OUTPUT_COPIES = 5  # the logits in two layouts, their log-probabilities, and th
 
 def problems(config: Config, policy_spaces: Mapping[str, Spaces], on_cpu: bool) -> Iterator[str]:
     """Estimates what the output layer and one batch of its outputs take. A GPU holds the batch itself."""
-    actor, policy, memory = config.actor, config.policy, hardware.memory()
+    actor = config.actor
+    policy = config.policy
+    memory = hardware.memory()
     if imports.is_plain_name(policy.distribution):  # or else it sets its own outputs
         width = policy.core_size if policy.core != "none" else (1, *policy.hidden)[-1]
         replays = issubclass(registry.find(config.algorithm.algo).feed, ReplayFeed)

@@ -16,6 +16,7 @@ from actorlearner.config.schema import names_where, plain
 from actorlearner.errors import UsageError, explain_os_error
 from actorlearner.launch.options import complete
 from actorlearner.policy.policy import Policy
+from actorlearner.policy.record import SavedPolicy
 from actorlearner.rollout import POLICY
 from actorlearner.runs import checkpoints
 from actorlearner.runs.saver import copied
@@ -58,7 +59,7 @@ def with_inherited_options(given: Mapping[str, Any]) -> dict[str, object]:
     return inherited | dict(given)
 
 
-def require_same_keys(saved: Mapping[str, Any], spaces: Spaces, path: Path) -> None:
+def require_same_keys(saved: SavedPolicy, spaces: Spaces, path: Path) -> None:
     """Refuses spaces whose parts have other names or places than in a saved policy, whose weights go by place."""
     before = Spaces.rebuild(saved["blueprint"]["spaces"])
     for old, new in zip(_keys(before), _keys(spaces), strict=True):

@@ -22,7 +22,7 @@ _GAIN = 1.05  # a smaller one is taken for noise
 _WARM_UP_SECONDS = 0.4
 _WINDOW_SECONDS = 1.5
 _LEAST_UPDATES = 4
-_ENDING = 2.0  # seconds that a trial is given to stop in
+_STOP_SECONDS = 2.0  # that a trial is given to stop in
 _TRIAL = {"steps": 10**12, "report_seconds": 0.1, "quiet": True, "test_episodes": 0}
 
 
@@ -118,7 +118,7 @@ class Tuner:
         began = time.monotonic()
         rows = list[dict[str, float]]()
         actors = layout.actors * self._ranks_with_actors
-        if self._signals.received or began + self._longest + _ENDING > self._deadline:
+        if self._signals.received or began + self._longest + _STOP_SECONDS > self._deadline:
             return None
 
         def goes_on(row: dict[str, float]) -> bool:
@@ -126,7 +126,7 @@ class Tuner:
                 rows.append(row)
             return len(rows) <= _LEAST_UPDATES or rows[-1]["seconds"] - rows[0]["seconds"] < _WINDOW_SECONDS
 
-        alarm = threading.Timer(min(self._deadline - _ENDING - began, threading.TIMEOUT_MAX), self._time_out)
+        alarm = threading.Timer(min(self._deadline - _STOP_SECONDS - began, threading.TIMEOUT_MAX), self._time_out)
         alarm.start()
         try:
             with tempfile.TemporaryDirectory() as folder, processes.removed_if_killed(folder):

@@ -58,7 +58,8 @@ def send(request: Request, known: Mapping[str, object]) -> Outcome:
 
 
 def _check_paths(config: Config) -> None:
-    cluster, start = config.cluster, config.run.warm_start
+    cluster = config.cluster
+    start = config.run.warm_start
     if cluster.key:
         keys.read(cluster.key, "learner")
     if cluster.bind:

@@ -14,7 +14,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 from actorlearner.runs.bottleneck import PARTS
 from actorlearner.tools.report.groups import RunGroup, band
 from actorlearner.tools.report.records import legible
-from actorlearner.tools.report.tables import shares
+from actorlearner.tools.report.tables import time_fractions
 
 _COLOURS = (
     *("#2369bd", "#e8710a", "#1a9668", "#d1344b", "#8455c4"),
@@ -99,9 +99,9 @@ class Chart:
     def _bars(self, axes: Axes) -> None:
         width = 0.8 / len(self.groups)
         for place, group in enumerate(self.groups):
-            parts = shares(group.runs)
+            fractions = time_fractions(group.runs)
             x = np.arange(len(PARTS)) - 0.4 + (place + 0.5) * width
-            heights = [parts.get(part, 0) for part in PARTS]
+            heights = [fractions.get(part, 0) for part in PARTS]
             axes.bar(x, heights, 0.9 * width, color=line_style(group)["color"], gid=f"group-{group.number}")
         axes.set(xticks=range(len(PARTS)), xticklabels=PARTS, ylim=(0, 1), xlabel="the largest is the bottleneck")
         axes.yaxis.set_major_formatter(PercentFormatter(1))
@@ -124,7 +124,7 @@ def sections(groups: Sequence[RunGroup]) -> dict[str, list[Chart]]:
         return [Chart(legible(key), key, groups) for prefix in prefixes for key in keys if key.startswith(prefix)]
 
     speed = [Chart(title, key, groups) for key, title in _SPEED.items() if key in keys]
-    if measured := [group for group in groups if shares(group.runs)]:
+    if measured := [group for group in groups if time_fractions(group.runs)]:
         speed.append(Chart("Share of the time", _BOTTLENECK, measured))
     learner = "gradient_norm", "explained", "mean_q", "entropy", "temperature"
     return {

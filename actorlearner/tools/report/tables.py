@@ -10,11 +10,11 @@ from actorlearner.runs.bottleneck import PARTS
 from actorlearner.runs.console import short
 from actorlearner.tools.report.records import RunRecord, is_number
 
-_ENDINGS = {"steps": "step limit", "seconds": "time limit", "return": "return reached", None: "unfinished"}
+_STOP_REASONS = {"steps": "step limit", "seconds": "time limit", "return": "return reached", None: "unfinished"}
 
 
-def shares(runs: Sequence[RunRecord]) -> dict[str, float]:
-    """Returns the mean share of the time for each part that was measured."""
+def time_fractions(runs: Sequence[RunRecord]) -> dict[str, float]:
+    """Returns the mean fraction of the time for each part that was measured."""
     curves = {part: [run.curves[key] for run in runs if (key := f"bottleneck/{part}") in run.curves] for part in PARTS}
     return {part: statistics.fmean(curve[2].mean() for curve in each) for part, each in curves.items() if each}
 
@@ -52,7 +52,7 @@ def row(runs: Sequence[RunRecord]) -> dict[str, str]:
         "Steps/s": mean("steps_per_second", short),
         "Policy lag": mean("lag", "{:.1f}".format),
         "Bottleneck": words("bottleneck"),
-        "Ending": words("ending"),
+        "Ending": words("stop_reason"),
     }
 
 
@@ -60,7 +60,7 @@ def _figures(run: RunRecord) -> dict[str, Any]:
     """Takes a run's figures from its summary, or else from its reports so far."""
     last = run.last
     test = run.summary.get("test") or {}
-    parts = shares([run])
+    fractions = time_fractions([run])
     return {
         **last,
         "mean_return_100": last.get("episode/return"),
@@ -72,8 +72,8 @@ def _figures(run: RunRecord) -> dict[str, Any]:
         "win_rate": next((rate for name, rate in last.items() if name.startswith("league/win_rate/")), None),
         "interval": test.get("interval"),
         "lag": float(run.curves["policy_lag/mean"][2].mean()) if "policy_lag/mean" in last else None,
-        "bottleneck": run.summary.get("bottleneck") or max(parts, key=parts.__getitem__, default=None),
-        "ending": _ENDINGS.get(reason := run.summary.get("stop_reason"), reason),
+        "bottleneck": run.summary.get("bottleneck") or max(fractions, key=fractions.__getitem__, default=None),
+        "stop_reason": _STOP_REASONS.get(reason := run.summary.get("stop_reason"), reason),
     }
 
 
