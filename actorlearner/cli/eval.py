@@ -7,14 +7,19 @@ from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
-from typing import Any
 
 from actorlearner.cli.flags import add_options, options_in, positive
 from actorlearner.config import loading
 from actorlearner.config.schema import EvalConfig, flag
 from actorlearner.runs.console import number
+from actorlearner.runs.records import ScoreSummary
 
 BEST = "Take the best checkpoint, or the last. [the last, unless an earlier one is clearly better]"
+
+
+class _Row(ScoreSummary):
+    checkpoint: str
+    env_steps: int
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -49,21 +54,16 @@ def run(arguments: Namespace) -> int:
 
     window = str(arguments.run) if arguments.render else None
     with redirect_stdout(sys.stderr), _descriptor_redirected() if arguments.json else nullcontext():
-        scores = [
-            (
-                path,
-                checkpoint["run"]["env_steps"],
-                score_checkpoint(checkpoint, given, arguments.video, window, arguments.against),
-            )
-            for path, checkpoint in checkpoints_of(arguments.run.expanduser(), arguments.best, arguments.all)
-        ]
-    rows = [{"checkpoint": str(path), "env_steps": step, **score.describe()} for path, step, score in scores]
+        rows = []
+        for path, checkpoint in checkpoints_of(arguments.run.expanduser(), arguments.best, arguments.all):
+            score = score_checkpoint(checkpoint, given, arguments.video, window, arguments.against)
+            rows.append(_Row(checkpoint=str(path), env_steps=checkpoint["run"]["env_steps"], **score.describe()))
     best = max(reversed(rows), key=lambda row: (row["episodes"] > 0, row["mean_return"] or 0))
     if arguments.json:
-        table = {"checkpoints": [row | {"best": row is best} for row in rows]} if arguments.all else {}
-        print(json.dumps(best | table))
+        table = {"checkpoints": [{**row, "best": row is best} for row in rows]} if arguments.all else {}
+        print(json.dumps({**best, **table}))
     else:
-        print(_table(rows, best) if arguments.all else f"{scores[0][0]}: {scores[0][2]}")
+        print(_table(rows, best) if arguments.all else f"{best['checkpoint']}: {score}")
     return 0 if best["episodes"] or arguments.render else 1
 
 
@@ -79,7 +79,7 @@ def _descriptor_redirected() -> Iterator[None]:
         os.close(kept)
 
 
-def _table(rows: list[dict[str, Any]], best: dict[str, Any]) -> str:
+def _table(rows: list[_Row], best: _Row) -> str:
     judged = any("success_rate" in row for row in rows)
     lines = [f"{'step':>13}  {'mean return':>11}  {'95% interval':>22}  episodes  capped" + "  success" * judged]
     lines[0] += "   wins  draws  losses" * ("wins" in best)
