@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -10,7 +10,6 @@ from torch import Tensor
 
 from actorlearner.errors import RunFailed
 
-Plain = TypeVar("Plain")  # plain data and NumPy arrays
 Summable = TypeVar("Summable", np.ndarray, Tensor)
 
 
@@ -20,8 +19,8 @@ class Group:
     rank = 0
     size = 1
 
-    def gather(self, value: Plain) -> list[Plain]:
-        """Returns every rank's value."""
+    def gather(self, value: object) -> list[Any]:
+        """Returns every rank's value, which is plain data and NumPy arrays."""
         return [value]
 
     def all_reduce_sum(self, local: Summable) -> Summable:
@@ -40,7 +39,7 @@ class Group:
     def beat(self) -> None:
         """Tells the other ranks of progress. Cheap enough to call after every env step."""
 
-    def broadcast(self, value: Plain) -> Plain:
+    def broadcast(self, value: object) -> Any:
         """Returns rank 0's value."""
         return value
 

@@ -5,11 +5,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import psutil
 import torch
+from numpy.typing import DTypeLike
 
 from actorlearner.config.schema import ComputeConfig
 from actorlearner.errors import UsageError
@@ -69,7 +69,7 @@ def precision(name: str, where: torch.device) -> str:
     return name if name != "auto" else "bf16" if has_bf16(where) else "fp32"
 
 
-def dtype(kind: Any, where: torch.device) -> torch.dtype:
+def dtype(kind: DTypeLike, where: torch.device) -> torch.dtype:
     """Returns torch's dtype for NumPy's. Only the CPU and CUDA get float64, since MPS has none."""
     narrow = kind == np.float64 and where.type not in ("cpu", "cuda")
     return torch.float32 if narrow else getattr(torch, np.dtype(kind).name)

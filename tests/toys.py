@@ -231,14 +231,14 @@ class Slow(Toy):
 
 
 class Closing(Toy):
-    """Leaves a file in `folder` when it has closed, if it has ever been stepped."""
+    """Leaves a file in `folder` when it has closed, unless it was only tried before the run."""
 
-    def __init__(self, folder, seconds=0.5):
+    def __init__(self, folder, seconds=0.5, env_index=0):
         super().__init__()
-        self.folder, self.seconds = folder, seconds
+        self.folder, self.seconds, self.was_tried = folder, seconds, env_index < 2
 
     def close(self):
-        if self.t or self.episode > 0:
+        if not self.was_tried:
             time.sleep(self.seconds)
             Path(self.folder, f"closed-{os.getpid()}-{id(self)}").touch()
 

@@ -5,36 +5,34 @@ import os
 import shlex
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
-from typing import Any
-
-from gymnasium.vector import AutoresetMode
 
 from actorlearner import imports
 from actorlearner.config import keywords
-from actorlearner.config.schema import EnvConfig
+from actorlearner.config.schema import ActorConfig, EnvConfig
 from actorlearner.envs import log_files, normalising, sharing
 from actorlearner.envs.adapters.adapter import Adapter, Closers
-from actorlearner.envs.adapters.opening import open_plain, open_vector
+from actorlearner.envs.adapters.opening import open_envs, open_plain
 from actorlearner.envs.adapters.threaded import ThreadedAdapter
 from actorlearner.envs.adapters.vector import VectorAdapter
 from actorlearner.envs.batch import EnvBatch
 from actorlearner.envs.envpool import EnvPool
 from actorlearner.envs.make import EnvMaker
 from actorlearner.envs.pool.pool import WorkerPool
-from actorlearner.envs.stalls import close_in_time, exit_as_failure
+from actorlearner.envs.stalls import InlineGuard, close_in_time, exit_as_failure
 from actorlearner.envs.suites import maker_of
 from actorlearner.errors import EnvFault, UsageError
 from actorlearner.spaces import MaskSource, Spaces
 
 log = logging.getLogger(__name__)
 PROBES = 2  # the envs that are tried before a run have the first numbers as their `env_index`
+_LIBRARY_ENVS = ("gymnasium.envs.", "ale_py.")  # modules whose envs are known to keep their state to themselves
 
 
-def maker_for(config: EnvConfig, offered: Mapping[str, Any] | None = None) -> EnvMaker:
+def maker_for(config: EnvConfig, offered: Mapping[str, object] | None = None) -> EnvMaker:
     """Returns the maker of a config's envs. `offered` is what a factory may ask for."""
     if config.env is None:
         raise UsageError("no env was named. Give --env, or a preset: `actorlearner presets` lists them.")
@@ -48,7 +46,7 @@ def open_batch(
     config: EnvConfig,
     size: int,
     seed: int,
-    offered: Mapping[str, Any] | None = None,
+    offered: Mapping[str, object] | None = None,
     workers: int | None = None,
     on_progress: Callable[[], None] = lambda: None,
     overlap: bool = False,
@@ -79,20 +77,18 @@ def _open_adapter(
     if backend == "envpool":
         env = EnvPool(maker, size, seed)
         closers.append(env.close)
-        return VectorAdapter(env, size, for_training=True)
+        return VectorAdapter(env, size, for_training=True, has_halves=True)
     if backend == "process":
         workers = workers or (1 if maker.is_vectorised() else size)
-        pool = WorkerPool(maker, workers, size // workers, AutoresetMode.SAME_STEP, "training")
+        pool = WorkerPool(maker, workers, size // workers, open_envs)
         closers.append(pool.close)
         return pool
-    if backend != "sync" and maker.is_vectorised():
-        return open_vector(maker, size, closers, for_training=True)
-    if backend == "native":
+    if backend == "native" and not maker.is_vectorised():
         raise UsageError(
             f"env {maker.name} has no vector form of its own (with these wrappers and keywords): "
             "use --env-backend sync or process."
         )
-    return open_plain(maker, size, closers, AutoresetMode.SAME_STEP, True, on_progress)
+    return (open_plain if backend == "sync" else open_envs)(maker, size, closers, on_progress=on_progress)
 
 
 def _return_to(folder: str) -> None:
@@ -112,7 +108,7 @@ def spaces_of(adapter: Adapter, maker: EnvMaker, config: EnvConfig) -> Spaces:
     return Spaces(description.observation_space, description.action_space, mask, frames, config.max_entities)
 
 
-def probe(config: EnvConfig, seed: int, offered: Mapping[str, Any] | None = None) -> Spaces:
+def probe(config: EnvConfig, seed: int, offered: Mapping[str, object] | None = None) -> Spaces:
     """Returns the spaces of one env that is made for the purpose, and refuses an env that would spoil the run."""
     with starting(config), closing(open_batch(config, 1, seed, offered)) as batch:
         if problem := next(normalising.problems(batch.adapter, imports.name_of(config.env)), None):
@@ -139,7 +135,7 @@ def left_out_notice(batch: EnvBatch) -> str | None:
     return f"left out of the env, so that returns are in its own units: {', '.join(names)}. See --normalise-rewards."
 
 
-def overwriting_problem(config: EnvConfig, first: EnvBatch, offered: Mapping[str, Any] | None = None) -> str | None:
+def overwriting_problem(config: EnvConfig, first: EnvBatch, offered: Mapping[str, object] | None = None) -> str | None:
     """Returns a message if another copy of an env that has been reset opens a file that this one is writing."""
     if not (files := first.adapter.ask("examine", [0], log_files.written_by)[0]):
         return None
@@ -150,9 +146,8 @@ def overwriting_problem(config: EnvConfig, first: EnvBatch, offered: Mapping[str
     except Exception:  # the run itself reports an env's faults, with more to say about them
         log.debug("the trial of two copies of the env failed", exc_info=True)
         return None
-    if not (
-        shared := [name for file, (name, opening) in files.items() if others.get(file, (name, opening))[1] != opening]
-    ):
+    shared = [name for file, (name, opening) in files.items() if file in others and others[file][1] != opening]
+    if not shared:
         return None
     return (
         f"every copy of env {imports.name_of(config.env)} opens {', '.join(shared)} for writing, and a run makes "
@@ -161,7 +156,7 @@ def overwriting_problem(config: EnvConfig, first: EnvBatch, offered: Mapping[str
     )
 
 
-def methods_of(config: EnvConfig, names: Sequence[str], seed: int) -> dict[str, Any]:
+def methods_of(config: EnvConfig, names: Sequence[str], seed: int) -> dict[str, object]:
     """Returns those of the named methods that an env or its wrappers have, of a copy that has been reset and closed.
 
     That copy is a plain Gymnasium env if there is such a form, whichever back end steps the others.
@@ -190,7 +185,7 @@ def _refuse_sharing(config: EnvConfig, problem: str | None) -> None:
         log.warning(problem)
 
 
-def sharing_problem(config: EnvConfig, size: int, always_try: bool = False) -> str | None:
+def sharing_problem(config: EnvConfig, size: int) -> str | None:
     """Returns a message if the back end would put several of `size` envs in one process, and they share their state."""
     maker, backend = maker_for(config), config.env_backend
     if size <= ((config.env_workers or size) if backend == "process" else 1) or backend in ("envpool", "tensor"):
@@ -199,11 +194,16 @@ def sharing_problem(config: EnvConfig, size: int, always_try: bool = False) -> s
         return None
     config = replace(config, env_backend="sync", terminal_on_life_loss=False)
     try:
-        if not (always_try or sharing.may_share_state((maker.factory(), *maker.kwargs.values()))):
+        if imports.name_of(maker.factory()).startswith(_LIBRARY_ENVS):
             return None
-        with starting(config), ExitStack() as opened:
-            pair = [opened.enter_context(closing(open_batch(config, 1, 0, {"env_index": i}))) for i in range(PROBES)]
-            if not sharing.disturbs(*pair):
+        with (
+            starting(config),
+            closing(InlineGuard(maker.name, lambda: 0, log.warning)) as guard,
+            closing(open_batch(config, 1, 0, {"env_index": 0}, on_progress=guard.beat)) as first,
+            closing(open_batch(config, 1, 0, {"env_index": 1}, on_progress=guard.beat)) as second,
+            guard.watching(ActorConfig.actor_timeout),
+        ):
+            if not sharing.disturbs(first, second):
                 return None
     except Exception:  # the run itself reports an env's faults, with more to say about them
         log.debug("the trial of two copies of the env failed", exc_info=True)

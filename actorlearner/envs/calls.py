@@ -20,7 +20,7 @@ class EnvCall(TypedDict):
     restored: bool  # from a checkpoint
 
 
-def encode(method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> EnvCall:
+def encode(method: str, args: Sequence[object], kwargs: Mapping[str, object]) -> EnvCall:
     """Returns a call whose arguments are copied as they are now."""
     if not isinstance(method, str):
         raise UsageError(f"call_envs takes the name of a method first, not {method!r}.")
@@ -61,8 +61,8 @@ def _making(call: EnvCall) -> Iterator[str]:
         log.warning(f"the saved call_envs({method!r}) failed, and is left out: {type(error).__name__}: {error}")
 
 
-def _arguments(call: EnvCall) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    def refuse_imports(table: dict[str, Any]) -> dict[str, Any]:
+def _arguments(call: EnvCall) -> tuple[tuple[object, ...], dict[str, object]]:
+    def refuse_imports(table: dict[str, object]) -> dict[str, object]:
         if keywords.IMPORT in table:
             raise UsageError(table[keywords.IMPORT])
         return table

@@ -1,9 +1,8 @@
 """Presents EnvPool's compiled envs as a Gymnasium vector env."""
 
-from typing import Any
-
 from gymnasium.vector import AutoresetMode
 
+from actorlearner import imports
 from actorlearner.envs.make import EnvMaker
 from actorlearner.errors import UsageError, suggestion
 
@@ -12,12 +11,9 @@ class EnvPool:
     autoreset_mode = AutoresetMode.NEXT_STEP
 
     def __init__(self, maker: EnvMaker, num_envs: int, seed: int) -> None:
-        try:
-            import envpool
-        except ModuleNotFoundError:
-            raise UsageError(
-                "--env-backend envpool needs the `envpool` extra: in the checkout, pip install '.[envpool]'."
-            ) from None
+        imports.require_extra("envpool", "--env-backend envpool", "envpool")
+        import envpool
+
         name, kwargs = maker.envpool_arguments()
         if name not in (known := envpool.list_all_envs()):
             raise UsageError(f"EnvPool has no env {name!r}.{suggestion(name, known)} Other back ends take any env.")
@@ -31,16 +27,16 @@ class EnvPool:
         self.observation_space = self._pool.observation_space
         self.action_space = self._pool.action_space
 
-    def reset(self, seed: int) -> Any:
+    def reset(self, seed: int) -> object:
         return self._pool.reset()  # it takes its seed when it is made
 
-    def send(self, actions: Any) -> None:
+    def send(self, actions: object) -> None:
         self._pool.send(actions)
 
-    def recv(self) -> Any:
+    def recv(self) -> object:
         return self._pool.recv()
 
-    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+    def set_wrapper_attr(self, name: str, value: object, *, force: bool = True) -> bool:
         raise UsageError(f"EnvPool's envs are compiled, so {name!r} cannot be set. Use --env-backend sync.")
 
     def close(self) -> None:

@@ -3,14 +3,13 @@
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from actorlearner import imports
 from actorlearner.config.schema import Config
-from actorlearner.envs.adapters.infos import step_numbers
+from actorlearner.envs.adapters.infos import Info, step_numbers
 from actorlearner.envs.adapters.step_arrays import object_array
 from actorlearner.envs.backends import methods_of
 from actorlearner.envs.batch import EnvBatch, Step
@@ -23,6 +22,7 @@ log = logging.getLogger(__name__)
 _INFO = "info/"
 # For N steps: the goal that each achieved, under ACHIEVED, and numbers of its info, each under "info/<key>".
 Outcomes = Mapping[str, np.ndarray]
+_Way = Callable[[Outcomes, np.ndarray], object]  # of calling a user's function on outcomes and goals
 
 
 def with_outcomes(spec: RolloutSpec, config: Config) -> RolloutSpec:
@@ -85,8 +85,8 @@ class GoalRules:
                 "wrapper such a method, or name a function with --compute-reward."
             )
         self._rewards = GoalFunction("compute_reward", found["compute_reward"])
-        self._compute_terminated = found.get("compute_terminated")
-        self._terminated = GoalFunction("compute_terminated", self._compute_terminated)
+        ends = found.get("compute_terminated")
+        self._terminated = GoalFunction("compute_terminated", ends) if ends else None
         self._ends_at_goal: bool | None = None
 
     def rewards(self, outcomes: Outcomes, goals: np.ndarray) -> np.ndarray:
@@ -94,12 +94,12 @@ class GoalRules:
 
     def terminated(self, outcomes: Outcomes, goals: np.ndarray) -> np.ndarray | None:
         """Says which steps would have ended their episodes with these goals, or returns None if the env cannot say."""
-        if self._compute_terminated and self._ends_at_goal is None:
+        if self._terminated and self._ends_at_goal is None:
             try:  # most return one False for a whole batch, and need not be called step by step for that
                 self._ends_at_goal = bool(self._terminated(outcomes, outcomes[ACHIEVED], tell=False).any())
             except NotImplementedError:  # as in the base class of Gymnasium-Robotics
-                self._compute_terminated = None
-        if not self._compute_terminated:
+                self._terminated = None
+        if not self._terminated:
             return None
         return self._terminated(outcomes, goals) != 0 if self._ends_at_goal else np.zeros(len(goals), bool)
 
@@ -110,10 +110,10 @@ class GoalFunction:
     Many are written for one step, and give a wrong answer for a batch without raising anything.
     """
 
-    def __init__(self, name: str, function: Any) -> None:
+    def __init__(self, name: str, function: Callable[..., object]) -> None:
         self._name = name
         self._function = function
-        self._way: Callable[[Outcomes, np.ndarray], Any] | None = None
+        self._way: _Way | None = None
         self._has_told = False
 
     def __call__(self, outcomes: Outcomes, goals: np.ndarray, tell: bool = True) -> np.ndarray:
@@ -126,7 +126,7 @@ class GoalFunction:
             raise EnvFault(f"{self._name} returned {values[~np.isfinite(values)][0]}. Make it finite for all goals.")
         return values
 
-    def _choose(self, outcomes: Outcomes, goals: np.ndarray) -> Callable[[Outcomes, np.ndarray], Any]:
+    def _choose(self, outcomes: Outcomes, goals: np.ndarray) -> _Way:
         """Tries each way on steps of which half hit their goals, and whose count is the length of no other axis."""
         rows = np.arange(max(goals.shape[1:], default=0) + 7) % len(goals)
         outcomes, goals = {name: array[rows] for name, array in outcomes.items()}, goals[rows]
@@ -145,32 +145,32 @@ class GoalFunction:
         errors[-1].add_note(f"(in {self._name}, called on a closed copy of the env; see --compute-reward)")
         raise errors[-1]
 
-    def _ask(self, way: Callable[[Outcomes, np.ndarray], Any], outcomes: Outcomes, goals: np.ndarray) -> np.ndarray:
+    def _ask(self, way: _Way, outcomes: Outcomes, goals: np.ndarray) -> np.ndarray:
         copies = {name: array.copy() for name, array in outcomes.items()}  # which it may change in place
         values = as_array(way(copies, goals.copy())).astype(float)
         if values.size != len(goals):
             raise EnvFault(f"{self._name} must return one number for each step, not {values.size} for {len(goals)}.")
         return values.ravel()
 
-    def _with_columns(self, outcomes: Outcomes, goals: np.ndarray) -> Any:
+    def _with_columns(self, outcomes: Outcomes, goals: np.ndarray) -> object:
         """Gives the info as a dict of arrays, as Gymnasium's vector envs do."""
         return self._function(outcomes[ACHIEVED], goals, _info(outcomes))
 
-    def _with_rows(self, outcomes: Outcomes, goals: np.ndarray) -> Any:
+    def _with_rows(self, outcomes: Outcomes, goals: np.ndarray) -> object:
         """Gives the info as an array of dicts, as Stable-Baselines3 does."""
         return self._function(outcomes[ACHIEVED], goals, object_array(_infos(outcomes)))
 
-    def _one_by_one(self, outcomes: Outcomes, goals: np.ndarray) -> Any:
+    def _one_by_one(self, outcomes: Outcomes, goals: np.ndarray) -> object:
         return [self._function(*step) for step in zip(outcomes[ACHIEVED], goals, _infos(outcomes), strict=True)]
 
 
-def _infos(outcomes: Outcomes) -> list[dict[str, Any]]:
+def _infos(outcomes: Outcomes) -> list[Info]:
     return [_info(dict(zip(outcomes, step, strict=True))) for step in zip(*outcomes.values(), strict=True)]
 
 
-def _info(outcomes: Mapping[str, Any]) -> dict[str, Any]:
+def _info(outcomes: Mapping[str, object]) -> Info:
     """Returns the info among the outcomes, nested as the env gave it."""
-    info: dict[str, Any] = {}
+    info: Info = {}
     for name in outcomes.keys() - {ACHIEVED}:
         *outer, key = name.split("/")[1:]
         inner = info

@@ -7,13 +7,12 @@ import stat
 from collections.abc import Iterator
 from contextlib import suppress
 from types import FunctionType, ModuleType
-from typing import Any
 
 _MOST_OBJECTS = 5000  # that are looked at, the nearest to the env first
 _MOST_PARTS = 500  # of one object; one with more holds data
 
 
-def written_by(env: Any) -> dict[tuple[int, int], tuple[str, tuple[int, int]]]:
+def written_by(env: object) -> dict[tuple[int, int], tuple[str, tuple[int, int]]]:
     """Returns each such file's name and which opening of it this is, by the file's device and inode."""
     found = {}
     for each in _reachable(env):
@@ -25,7 +24,7 @@ def written_by(env: Any) -> dict[tuple[int, int], tuple[str, tuple[int, int]]]:
     return found
 
 
-def _reachable(root: Any) -> Iterator[Any]:
+def _reachable(root: object) -> Iterator[object]:
     """Yields what an object holds, however deeply, as through a wrapper, a CSV writer or a logger."""
     queue, seen = [root], {id(root)}
     for each in queue:

@@ -3,14 +3,16 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import gymnasium as gym
 
 from actorlearner import imports
 from actorlearner.config import keywords
 from actorlearner.envs import old_api
-from actorlearner.errors import UsageError
+from actorlearner.errors import UsageError, suggestion
+
+Made = TypeVar("Made")
 
 
 class IsAGame(UsageError):
@@ -24,9 +26,9 @@ class EnvMaker:
     A suite of registered envs that needs more than `gym.make` has a subclass, which `suites.maker_of` chooses.
     """
 
-    env: str | Callable[..., Any]
+    env: str | Callable[..., object]
     kwargs: Mapping[str, Any] = field(default_factory=dict)
-    wrappers: Sequence[Any] = ()
+    wrappers: Sequence[object] = ()
     # A factory is given these only where it names them: rank, actor_id, device, env_index.
     offered: Mapping[str, Any] = field(default_factory=dict)
     sticky_actions: float = 0.0
@@ -46,11 +48,11 @@ class EnvMaker:
         """Returns whether the vectorised form works between `send` and `recv` without a thread of ours."""
         return False
 
-    def envpool_arguments(self) -> tuple[str, dict[str, Any]]:
+    def envpool_arguments(self) -> tuple[str, dict[str, object]]:
         """Returns EnvPool's name for the env, and its keywords."""
         return str(self.env), dict(self.kwargs)
 
-    def steps_per_second(self, metadata: Mapping[str, Any]) -> float:
+    def steps_per_second(self, metadata: Mapping[str, float]) -> float:
         """Returns the rate at which the env plays in real time."""
         return metadata.get("render_fps") or 30
 
@@ -79,7 +81,7 @@ class EnvMaker:
             raise UsageError(f"the run is of a game, but env {self.name} returned a {type(env).__name__}.")
         return self._wrapped(env)
 
-    def _made(self) -> Any:
+    def _made(self) -> object:
         source = self._source()
         return self._one_by_id(source) if isinstance(source, str) else self._call(source)
 
@@ -88,7 +90,7 @@ class EnvMaker:
         source = self._source()
         return gym.spec(source).entry_point is not None if isinstance(source, str) else not self.is_vectorised()
 
-    def factory(self) -> Any:
+    def factory(self) -> Callable[..., object]:
         """Returns the callable that makes the env, which for an id is its entry point."""
         source = self._source()
         if not isinstance(source, str):
@@ -97,8 +99,7 @@ class EnvMaker:
 
     def takes(self, keyword: str, if_passed_on: bool) -> bool:
         """Returns whether the env takes a keyword. `if_passed_on` is the answer for a factory with **kwargs."""
-        named = imports.parameters(self.factory())
-        return keyword in named or (if_passed_on and any(each.kind is each.VAR_KEYWORD for each in named.values()))
+        return keyword in imports.parameters(self.factory()) or (if_passed_on and _passes_on(self.factory()))
 
     def is_vectorised(self) -> bool:
         """Returns whether `vector` can be called."""
@@ -118,11 +119,13 @@ class EnvMaker:
     def _register(self) -> None:
         """Adds the suite's ids to Gymnasium's registry, so that they work as typed."""
 
-    def _one_by_id(self, name: str) -> Any:
-        return self._registered(gym.make, name, disable_env_checker=True)
+    def _one_by_id(self, name: str) -> object:
+        return self._registered(gym.make, name, self.kwargs, disable_env_checker=True)
 
-    def _vector_by_id(self, name: str, num_envs: int) -> Any:
-        return self._registered(gym.make_vec, name, num_envs=num_envs, vectorization_mode="vector_entry_point")
+    def _vector_by_id(self, name: str, num_envs: int) -> object:
+        return self._registered(
+            gym.make_vec, name, self.kwargs, num_envs=num_envs, vectorization_mode="vector_entry_point"
+        )
 
     def _vector_takes_kwargs(self, name: str) -> bool:
         spec = gym.spec(name)
@@ -130,7 +133,7 @@ class EnvMaker:
             return False
         return self.kwargs.keys() <= imports.parameters(_entry_point(spec.vector_entry_point)).keys()
 
-    def _source(self) -> str | Callable[..., Any]:
+    def _source(self) -> str | Callable[..., object]:
         """Returns a registered id, or a factory."""
         if not isinstance(self.env, str) or self.env.startswith(imports.UNIMPORTABLE):
             return imports.load(self.env, "env")
@@ -151,39 +154,36 @@ class EnvMaker:
                 "path/file.py:callable."
             ) from None
 
-    def _call(self, factory: Callable[..., Any], **ours: Any) -> Any:
+    def _call(self, factory: Callable[..., object], **ours: object) -> object:
         named = imports.parameters(factory)
         offered = {key: value for key, value in self.offered.items() if key in named}
         arguments = {**offered, **keywords.for_call(factory, self.kwargs), **ours}
-        try:
-            imports.signature(factory).bind(**arguments)
-        except TypeError as error:
-            raise UsageError(f"cannot call env {self.name}: {error}. See --env-kwargs.") from None
-        except ValueError:
-            pass  # a compiled callable with no signature
+        _require_arguments(factory, f"env {self.name}", "See --env-kwargs.", **arguments)
         return factory(**arguments)
 
-    def _registered(self, make: Callable[..., Any], name: str, **ours: Any) -> Any:
+    def _registered(self, make: Callable[..., Made], name: str, kwargs: Mapping[str, object], **ours: object) -> Made:
+        """Calls `gym.make` or `gym.make_vec`, which keep some of the keywords and pass the rest to the entry point."""
         try:
-            entry = gym.spec(name).entry_point if make is gym.make else gym.spec(name).vector_entry_point
-            if "env_index" in self.offered and "env_index" in imports.parameters(_entry_point(entry)):
+            entry = _entry_point(gym.spec(name).entry_point if make is gym.make else gym.spec(name).vector_entry_point)
+            named = imports.parameters(entry)
+            if "env_index" in self.offered and "env_index" in named:
                 ours["env_index"] = self.offered["env_index"]
-            return make(name, **{**ours, **keywords.for_call(_entry_point(entry), self.kwargs)})
+            known = [*named, *imports.parameters(make)]
+            if named and not _passes_on(entry) and (unknown := sorted(kwargs.keys() - known)):
+                hint = suggestion(unknown[0], named)
+                raise UsageError(f"env {name} takes no keyword {unknown[0]!r}.{hint} See --env-kwargs.")
+            return make(name, **{**ours, **keywords.for_call(entry, kwargs)})
         except gym.error.DependencyNotInstalled as error:
             raise UsageError(f"env {name} needs a package that is not installed: {error}") from None
-        except TypeError as error:
-            if "unexpected keyword argument" not in str(error):
-                raise
-            raise UsageError(f"env {name}: {str(error).split(' was raised')[0]}. See --env-kwargs.") from None
 
-    def _wrapped(self, env: Any) -> Any:
+    def _wrapped(self, env: object) -> Any:
         for wrapper in self.wrappers:
             kwargs = dict(wrapper) if isinstance(wrapper, Mapping) else {"wrapper": wrapper}
             env = _wrap(imports.load(kwargs.pop("wrapper", ""), "wrappers"), env, kwargs)
         return env
 
 
-def _is_game(env: Any) -> bool:
+def _is_game(env: object) -> bool:
     """Goes by what sets PettingZoo's and RLlib's APIs apart, and so needs no import: the spaces are given by agent."""
     if any(kind.__name__ == "MultiAgentEnv" for kind in type(env).__mro__):
         return True
@@ -192,21 +192,34 @@ def _is_game(env: Any) -> bool:
     return getattr(env, "action_space", None) is None and isinstance(getattr(env, "action_spaces", None), Mapping)
 
 
-def _entry_point(entry: Any) -> Any:
+def _entry_point(entry: str | Callable[..., object] | None) -> Callable[..., object]:
+    if entry is None:
+        raise UsageError("the env is registered only as a vector env: use --env-backend native.")
     return gym.envs.registration.load_env_creator(entry) if isinstance(entry, str) else entry
 
 
-def _wrap(wrapper: Any, env: Any, kwargs: dict[str, Any]) -> Any:
+def _passes_on(function: Callable[..., object]) -> bool:
+    return any(each.kind is each.VAR_KEYWORD for each in imports.parameters(function).values())
+
+
+def _require_arguments(
+    function: Callable[..., object], what: str, fix: str, /, *args: object, **kwargs: object
+) -> None:
+    try:
+        imports.signature(function).bind(*args, **kwargs)
+    except TypeError as error:
+        raise UsageError(f"cannot call {what}: {error}. {fix}") from None
+    except ValueError:
+        pass  # a compiled callable with no signature
+
+
+def _wrap(wrapper: Callable[..., object], env: object, kwargs: dict[str, object]) -> object:
     name, named = imports.name_of(wrapper), imports.parameters(wrapper)
     if isinstance(wrapper, type) and issubclass(wrapper, gym.Wrapper) and not isinstance(env, gym.Env):
         if _is_game(env):
             raise UsageError(f"the wrapper {name} is for Gymnasium envs. Use one of PettingZoo's or SuperSuit's.")
         raise UsageError(f"the wrapper {name} is for single envs, and this is a vector env. Use a VectorWrapper.")
-    try:
-        if named:
-            imports.signature(wrapper).bind(env, **kwargs)
-    except TypeError as error:
-        raise UsageError(f"cannot call the wrapper {name}: {error}. Write {{ wrapper = ..., KEY = VALUE }}.") from None
+    _require_arguments(wrapper, f"the wrapper {name}", "Write { wrapper = ..., KEY = VALUE }.", env, **kwargs)
     for key, value in kwargs.items():  # TOML has no tuples
         if isinstance(value, list) and key in named and str(named[key].annotation).startswith("tuple"):
             kwargs[key] = tuple(value)

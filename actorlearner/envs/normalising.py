@@ -6,7 +6,7 @@ were they taken out, the policy would still fail in the user's own loop over the
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import gymnasium as gym
 import numpy as np
@@ -15,11 +15,12 @@ from gymnasium.wrappers import vector
 
 from actorlearner.envs.adapters.adapter import Adapter, layers
 
+Env = TypeVar("Env")  # a single or a vector one
 _REWARD_NORMALISERS = (gym.wrappers.NormalizeReward, vector.NormalizeReward)
 _TRIAL_REWARDS = (-1e9, -30.0, -3.0, -0.3, -0.003, 0.0, 0.003, 0.3, 3.0, 30.0, 1e9)
 
 
-def with_true_rewards(env: Any) -> tuple[Any, list[str]]:
+def with_true_rewards(env: Env) -> tuple[Env, list[str]]:
     """Returns a single or vector env without its reward normalisers and the clips over them, and what was left out."""
     stack, left_out = layers(env), []
     for layer in layers(env, "venv"):
@@ -63,7 +64,7 @@ def _drifts(name: str, wrapper: str, switch: str) -> str:
     )
 
 
-def _unwanted(stack: list[Any]) -> list[Any]:
+def _unwanted(stack: list[object]) -> list[object]:
     """Returns the reward normalisers and the clips over them, or nothing if a wrapper would change its meaning."""
     depths = [depth for depth, layer in enumerate(stack) if type(layer) in _REWARD_NORMALISERS]
     if not depths:
@@ -72,10 +73,10 @@ def _unwanted(stack: list[Any]) -> list[Any]:
     return [*over, *(stack[depth] for depth in depths)] if all(map(_only_clips, over)) else []
 
 
-def _only_clips(wrapper: Any) -> bool:
+def _only_clips(wrapper: gym.RewardWrapper | VectorRewardWrapper) -> bool:
     """Tries a reward wrapper, since scripts often clip with a lambda."""
 
-    def changed(reward: float) -> Any:
+    def changed(reward: float) -> object:
         if isinstance(wrapper, gym.RewardWrapper):
             return wrapper.reward(reward)
         return wrapper.rewards(np.full(wrapper.num_envs, reward))[0]
@@ -87,16 +88,16 @@ def _only_clips(wrapper: Any) -> bool:
     return bool(found[0] < 0 < found[-1] and np.allclose(found, np.clip(_TRIAL_REWARDS, found[0], found[-1])))
 
 
-def _without(env: Any, unwanted: list[Any]) -> Any:
+def _without(env: Env, unwanted: list[object]) -> Env:
     kept = [layer for layer in layers(env) if not any(layer is each for each in unwanted)]
     for outer, inner in pairwise(kept):
         outer.env = inner
     return kept[0]
 
 
-def _is_vec_normalize(layer: Any) -> bool:
+def _is_vec_normalize(layer: object) -> bool:
     return any(kind.__name__ == "VecNormalize" for kind in type(layer).__mro__)
 
 
-def _updates_vec_normalize(env: Any) -> bool:
+def _updates_vec_normalize(env: object) -> bool:
     return any(_is_vec_normalize(layer) and layer.norm_obs and layer.training for layer in layers(env, "venv"))

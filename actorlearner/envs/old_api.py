@@ -8,10 +8,11 @@ from gymnasium import spaces
 
 from actorlearner import imports
 from actorlearner.envs.adapters.adapter import layers
+from actorlearner.envs.adapters.infos import Info
 from actorlearner.errors import EnvFault
 
 
-def modernised(env: Any) -> Any:
+def modernised(env: object) -> object:
     """Returns the env with an `OldApiEnv` around its old part, which lies under any wrappers of Gymnasium's own."""
     stack = layers(env)
     depth = next((i for i, layer in enumerate(stack) if not type(layer).__module__.startswith("gymnasium.")), 0)
@@ -26,18 +27,18 @@ def modernised(env: Any) -> Any:
     return env
 
 
-def reset_result(result: Any, space: gym.Space) -> tuple[Any, Any]:
+def reset_result(result: object, space: gym.Space) -> tuple[object, Info]:
     """Returns the observation and the info, from a reset that gives both or only the observation."""
     if isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping):
         second = space[1] if isinstance(space, spaces.Tuple) and len(space) == 2 else None
         if not (isinstance(second, spaces.Dict) and second.keys() == result[1].keys()):
-            return result[0], result[1]
+            return result[0], dict(result[1])
     if result is None or (isinstance(result, tuple) and len(result) == 2 and result[1] is None):
         raise EnvFault("reset must return (observation, info).")
     return result, {}
 
 
-def step_result(result: Any) -> tuple[Any, ...]:
+def step_result(result: object) -> tuple[Any, ...]:
     """Returns the five values of a step, from a step that gives five or four."""
     if not isinstance(result, tuple | list) or len(result) not in (4, 5) or not isinstance(result[-1], Mapping):
         raise EnvFault("step must return (observation, reward, terminated, truncated, info).")
@@ -61,12 +62,12 @@ class OldApiEnv(gym.Env):
         self.render_mode = getattr(env, "render_mode", None)
         self._takes_seed = all(map(_takes_seed, layers(env)))
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("_") or name == "old_env":
             raise AttributeError(name)
         return getattr(self.old_env, "get_wrapper_attr", lambda name: getattr(self.old_env, name))(name)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[object, Info]:
         arguments = {"seed": seed, "options": options} if self._takes_seed else {}
         if seed is not None and not self._takes_seed:
             if isinstance(self.old_env, gym.Env):
@@ -76,7 +77,7 @@ class OldApiEnv(gym.Env):
         result = self.old_env.reset(**{name: value for name, value in arguments.items() if value is not None})
         return reset_result(result, self.observation_space)
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> tuple[Any, ...]:
         return step_result(self.old_env.step(action))
 
     def render(self) -> Any:
@@ -87,19 +88,19 @@ class OldApiEnv(gym.Env):
         if hasattr(self.old_env, "close"):
             self.old_env.close()
 
-    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+    def set_wrapper_attr(self, name: str, value: object, *, force: bool = True) -> bool:
         owner = next((layer for layer in layers(self.old_env) if hasattr(layer, name)), self.old_env if force else None)
         if owner is not None:
             setattr(owner, name, value)
         return owner is not None
 
 
-def _takes_seed(env: Any) -> bool:
+def _takes_seed(env: gym.Env) -> bool:
     named = imports.parameters(env.reset)
     return "seed" in named or any(each.kind is each.VAR_KEYWORD for each in named.values())
 
 
-def _converted(space: Any) -> Any:
+def _converted(space: Any) -> gym.Space:
     """Returns Gymnasium's form of a space of the `gym` package, which is known by the name of its class."""
     match None if isinstance(space, gym.Space) else type(space).__name__:
         case "Box":

@@ -1,7 +1,6 @@
 """Makes the envs of those suites that need more than `gym.make`, and chooses the maker by an env's id."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -31,34 +30,29 @@ class AtariMaker(EnvMaker):
     def steps_in_own_threads(self) -> bool:
         return self.is_vectorised()
 
-    def envpool_arguments(self) -> tuple[str, dict[str, Any]]:
+    def envpool_arguments(self) -> tuple[str, dict[str, object]]:
         return str(self.env).removeprefix("ALE/"), self._settings()
 
-    def steps_per_second(self, metadata: Mapping[str, Any]) -> float:
+    def steps_per_second(self, metadata: Mapping[str, float]) -> float:
         return 60 / self.kwargs.get("frameskip", _FRAME_SKIP)
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         return {"repeat_action_probability": self.sticky_actions, **self.kwargs}
 
     def _register(self) -> None:
-        with _from_extra("atari", self.name):
-            import ale_py  # noqa: F401
+        imports.require_extra("atari", f"env {self.name}", "ale_py")
+        import ale_py  # noqa: F401
 
     def _one_by_id(self, name: str) -> gym.Env:
         settings = keywords.for_call(self.factory(), self._settings())
         if settings.get("obs_type") == "ram":
-            return _Fire(gym.make(name, **settings))
+            return _Fire(self._registered(gym.make, name, settings))
         skip = settings.pop("frameskip", _FRAME_SKIP)
         settings.pop("stack_num", None)
-        try:
-            env = gym.wrappers.AtariPreprocessing(gym.make(name, frameskip=1, **settings), frame_skip=skip)
-        except TypeError as error:
-            raise UsageError(
-                f"env {name}, stepped singly: {str(error).split(' was raised')[0]}. See --env-kwargs."
-            ) from None
+        env = gym.wrappers.AtariPreprocessing(self._registered(gym.make, name, settings, frameskip=1), frame_skip=skip)
         return gym.wrappers.FrameStackObservation(_Fire(env), self.stacked_frames, padding_type="zero")
 
-    def _vector_by_id(self, name: str, num_envs: int) -> Any:
+    def _vector_by_id(self, name: str, num_envs: int) -> gym.vector.VectorEnv:
         from ale_py.vector_env import AtariVectorEnv
 
         settings = {
@@ -85,7 +79,7 @@ class AtariMaker(EnvMaker):
 class _Fire(gym.Wrapper):
     """Starts the games that wait for FIRE, as ALE's vector env does."""
 
-    def reset(self, **settings: Any) -> tuple[Any, dict[str, Any]]:
+    def reset(self, **settings: Any) -> tuple[object, dict[str, object]]:
         observation, info = self.env.reset(**settings)
         if "FIRE" in (meanings := self.get_wrapper_attr("get_action_meanings")()):
             observation, _, _, _, info = self.env.step(meanings.index("FIRE"))
@@ -95,15 +89,7 @@ class _Fire(gym.Wrapper):
 class MinAtarMaker(EnvMaker):
     def _register(self) -> None:
         if "MinAtar/Breakout-v1" not in gym.registry:
-            with _from_extra("minatar", self.name):
-                import minatar.gym
+            imports.require_extra("minatar", f"env {self.name}", "minatar")
+            import minatar.gym
 
-                minatar.gym.register_envs()
-
-
-@contextmanager
-def _from_extra(extra: str, env: str) -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError:
-        raise UsageError(f"env {env} needs the `{extra}` extra: in the checkout, pip install '.[{extra}]'.") from None
+            minatar.gym.register_envs()

@@ -40,7 +40,7 @@ class _Servers:
 
 
 _servers: defaultdict[int, _Servers] = defaultdict(_Servers)  # by process id
-_interpreters: list[subprocess.Popen[bytes]] = []  # kept, since Popen warns if it is dropped while it runs
+_interpreters: list[subprocess.Popen] = []  # kept, since Popen warns if it is dropped while it runs
 
 
 class Child(ABC):

@@ -5,9 +5,12 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode
 from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
+from actorlearner.envs.adapters.infos import Info, numbered, renumbered
+from actorlearner.envs.adapters.opening import open_same_step
+from actorlearner.envs.adapters.step_arrays import all_leaves
 from actorlearner.envs.pool.pool import EnvSource, WorkerPool
 
 Indices = int | Iterable[int] | None
@@ -21,14 +24,15 @@ class DistributedVecEnv(VecEnv):
     """
 
     def __init__(self, env: EnvSource, num_workers: int, envs_per_worker: int) -> None:
-        self._pool = WorkerPool(env, num_workers, envs_per_worker, AutoresetMode.SAME_STEP, "sb3")
+        self._pool = WorkerPool(env, num_workers, envs_per_worker, open_same_step, numbered, renumbered)
         self.processes = self._pool.workers.processes
         found = self._pool.description
+        self._pool.allocate(all_leaves(found.observation_space))
         super().__init__(self._pool.size, found.observation_space, found.action_space)
         self.metadata = {**found.metadata, **self.metadata}
         self.metadata.pop("autoreset_mode", None)  # the hosted env's, which is not what SB3 sees
 
-    def reset(self) -> Any:
+    def reset(self) -> VecEnvObs:
         # These underscored members are how VecEnv hands `seed` and `set_options` to its subclasses.
         given = self._pool.reset(self._seeds, [options or None for options in self._options])
         self.reset_infos = [given.get(env, {}) for env in range(self.num_envs)]
@@ -39,10 +43,10 @@ class DistributedVecEnv(VecEnv):
     def step_async(self, actions: np.ndarray) -> None:
         self._pool.send(actions)
 
-    def step_wait(self) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
+    def step_wait(self) -> VecEnvStepReturn:
         given, arrays = self._pool.recv(), self._pool.arrays
         # Each env gets a dict of its own, since wrappers write to them. Copying is the quickest way to make one.
-        infos: list[dict[str, Any]] = list(map(dict.copy, [{"TimeLimit.truncated": False}] * self.num_envs))
+        infos: list[Info] = list(map(dict.copy, [{"TimeLimit.truncated": False}] * self.num_envs))
         for env, info in given.items():
             infos[env].update(info)
         dones = arrays.ended()
@@ -70,12 +74,12 @@ class DistributedVecEnv(VecEnv):
             return [self._pool.description.render_mode] * len(envs)
         return self._pool.ask("get_attr", envs, attr_name)
 
-    def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
+    def set_attr(self, attr_name: str, value: object, indices: Indices = None) -> None:
         envs = self._envs(indices)
         self._pool.ask("set_attr", envs, attr_name, each=[value] * len(envs))
 
     def env_method(
-        self, method_name: str, *method_args: Any, indices: Indices = None, **method_kwargs: Any
+        self, method_name: str, *method_args: object, indices: Indices = None, **method_kwargs: object
     ) -> list[Any]:
         return self._pool.ask("call", self._envs(indices), method_name, method_args, method_kwargs)
 
@@ -88,7 +92,7 @@ class DistributedVecEnv(VecEnv):
         return list(range(self.num_envs) if indices is None else indices)
 
 
-def _step_and_reset_infos(info: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+def _step_and_reset_infos(info: Info) -> tuple[Info, Info]:
     """Splits the info of an env that ended. Gymnasium puts the reset's on top, and SB3 the step's."""
     step = dict(info.pop("final_info") or {})
     del info["TimeLimit.truncated"]

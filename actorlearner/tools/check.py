@@ -4,12 +4,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 from gymnasium.spaces import Box
 
 from actorlearner.config.schema import EnvConfig, PolicyConfig
-from actorlearner.envs import normalising
+from actorlearner.envs import normalising, sharing
 from actorlearner.envs.adapters.plain import PlainAdapter
 from actorlearner.envs.backends import left_out_notice, maker_for, open_batch, overwriting_problem, sharing_problem
 from actorlearner.envs.batch import EnvBatch, Observations
@@ -21,7 +22,8 @@ from actorlearner.spaces.description import walk
 from actorlearner.tensor.host import on_host
 from actorlearner.tensor.interfaces import privileged_keys
 
-_SECONDS, _REPEATED_STEPS = 2.0, 20
+_SECONDS = 2.0
+_REPEATED_STEPS = 20
 
 
 def check(config: EnvConfig, size: int, say: Callable[[str], None], policy: PolicyConfig) -> int:
@@ -35,9 +37,8 @@ def check(config: EnvConfig, size: int, say: Callable[[str], None], policy: Poli
         if is_tensor:
             kind = "a tensor env, whose steps are copied to the host for this check"
             policy = replace(policy, critic_only=policy.critic_only or privileged_keys(spaces))
-        seen = understood(spaces, policy)
-        say("\n".join([str(spaces), *explain(Frontend(seen.leaves, policy, None), seen), f"back end: {kind}"]))
-        trace, returns, steps, spent = [_copy(obs)], [], 0, 0.0
+        say("\n".join([str(spaces), *describe_inputs(spaces, policy), f"back end: {kind}"]))
+        trace, returns, steps, spent = [sharing.as_bytes(obs)], [], 0, 0.0
         notes: dict[str, None] = dict.fromkeys(filter(None, [left_out_notice(envs)]))
         start = time.monotonic()
         while time.monotonic() - start < _SECONDS or len(trace) < 2:
@@ -48,7 +49,7 @@ def check(config: EnvConfig, size: int, say: Callable[[str], None], policy: Poli
             returns += [score for score in envs.episodes.get("return", ()) if np.isfinite(score)]
             notes |= dict.fromkeys(_out_of_bounds(spaces, obs))
             if len(trace) <= _REPEATED_STEPS:
-                trace.append(_copy(obs))
+                trace.append(sharing.as_bytes(obs, step))
         problems = list({fault.partition(": ")[2]: fault for fault in envs.faults}.values())
         problems += normalising.problems(envs.adapter, maker_for(config).name)
         problems += filter(None, [overwriting_problem(config, envs)])
@@ -59,14 +60,22 @@ def check(config: EnvConfig, size: int, say: Callable[[str], None], policy: Poli
         notes[
             f"no episode ended in {steps // size:,} steps of each env. Returns are reported only as episodes end."
         ] = None
-    if not _repeats(config, size, trace):
-        notes["the same seed and actions gave other observations, so runs will not be reproducible."] = None
-    problems += filter(None, [sharing_problem(config, size, always_try=True)])
-    for name in spaces.left_out:
-        notes[f"{name} is text, and is left out of what the policy sees."] = None
+    with _opened(config, size) as envs:
+        repeats = list(islice(sharing.play(envs, 0), len(trace))) == trace
+    if not repeats:
+        notes["the same seed and actions gave other steps, so runs will not be reproducible."] = None
+    problems += filter(None, [sharing_problem(config, size)])
     for line in [*(f"note: {note}" for note in notes), *(f"problem: {problem}" for problem in problems)]:
         say(line)
     return len(problems)
+
+
+def describe_inputs(spaces: Spaces, policy: PolicyConfig) -> Iterator[str]:
+    """Yields a line for each part of an observation, which says what the policy makes of it."""
+    seen = understood(spaces, policy)
+    yield from explain(Frontend(seen.leaves, policy, None), seen)
+    for name in spaces.left_out:
+        yield f"note: {name} is text, and is left out of what the policy sees."
 
 
 @contextmanager
@@ -75,24 +84,9 @@ def _opened(config: EnvConfig, size: int) -> Iterator[EnvBatch]:
         yield envs
 
 
-def _repeats(config: EnvConfig, size: int, trace: list[Observations]) -> bool:
-    with _opened(config, size) as envs:
-        obs, rng = envs.reset(0), np.random.default_rng(0)
-        for earlier in trace:
-            if not all(np.array_equal(obs[key], earlier[key]) for key in obs):
-                return False
-            envs.send(envs.random_actions(obs, rng))
-            obs = envs.recv().obs
-    return True
-
-
 def _out_of_bounds(spaces: Spaces, obs: Observations) -> Iterator[str]:
     parts = dict(walk(spaces.observation_space))
     for leaf in spaces.leaves:
         box = parts[leaf.path]
         if isinstance(box, Box) and ((obs[leaf.key] < box.low) | (obs[leaf.key] > box.high)).any():
             yield f"{leaf.name} has values outside the bounds of its space. Training does not clip them."
-
-
-def _copy(obs: Observations) -> Observations:
-    return {key: array.copy() for key, array in obs.items()}

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from actorlearner import imports
 from actorlearner.config.schema import EnvConfig, GameConfig, PolicyConfig
@@ -10,9 +10,8 @@ from actorlearner.envs.stalls import exit_as_failure
 from actorlearner.games.arena import Arena, Match, opened_games
 from actorlearner.games.lineup import Lineup, policies_for, sides_of
 from actorlearner.games.teams import PolicyTeam, RandomPolicies
-from actorlearner.policy.frontend import Frontend, explain, understood
 from actorlearner.runs.console import number
-from actorlearner.spaces import Spaces
+from actorlearner.tools.check import describe_inputs
 
 _SECONDS = 2.0
 
@@ -23,7 +22,8 @@ def check_game(env: EnvConfig, config: GameConfig, size: int, say: Callable[[str
         games[0].reset(0)
         policy_spaces = policies_for(games[0], config, env.max_entities)
         say(f"a game in which agents move {'in turn' if games[0].takes_turns else 'at once'}")
-        _describe(policy_spaces, policy, say)
+        for name, spaces in policy_spaces.items():
+            say("\n  ".join([f"policy {name} plays {spaces.role}: {spaces}", *describe_inputs(spaces, policy)]))
         say(f"sides, against an opponent: {', '.join(sides_of(games[0].agents()))}")
         for game in games:
             game.with_state = config.central_critic
@@ -46,13 +46,3 @@ def check_game(env: EnvConfig, config: GameConfig, size: int, say: Callable[[str
     if not played:
         say(f"note: no episode ended in {moves // size:,} moves of each env. Returns are reported only as agents end.")
     return 0
-
-
-def _describe(policy_spaces: Mapping[str, Spaces], policy: PolicyConfig, say: Callable[[str], None]) -> None:
-    for name, spaces in policy_spaces.items():
-        seen = understood(spaces, policy)
-        say(f"policy {name} plays {spaces.role}: {spaces}")
-        for line in explain(Frontend(seen.leaves, policy, None), seen):
-            say(f"  {line}")
-        for text in spaces.left_out:
-            say(f"note: {text} is text, and is left out of what the policy sees.")

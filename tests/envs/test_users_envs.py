@@ -20,10 +20,9 @@ import torch
 from actorlearner import RunFailed, UsageError
 from actorlearner.cli import main
 from actorlearner.collector import ActorIdentity
-from actorlearner.config.schema import EnvConfig, EvalConfig
+from actorlearner.config.schema import ActorConfig, EnvConfig, EvalConfig
 from actorlearner.envs import ProcessVectorEnv, stalls
 from actorlearner.envs.backends import PROBES, open_batch, sharing_problem
-from actorlearner.envs.sharing import may_share_state
 from actorlearner.evaluation import scoring
 from actorlearner.runs import checkpoints
 from actorlearner.tools.evaluate import score_checkpoint
@@ -85,8 +84,14 @@ def test_an_old_step_under_a_new_wrapper_is_named():
         def step(self, action):
             return self.observe(), 0.0, False, {}
 
-    with pytest.raises(UsageError, match="four values, as in the old Gym API"):
+    with pytest.raises(ValueError, match="in the step of env 0"):
         steps_of(lambda: gym.wrappers.TimeLimit(OldStep(), 9), 1)
+
+
+@pytest.mark.parametrize("env", ["Pendulum-v1", toys.Counting])
+def test_an_unknown_keyword_is_named(env):
+    with pytest.raises(UsageError, match=r"'gravity'.*--env-kwargs"):
+        steps_of(env, 1, env_kwargs={"gravity": 1})
 
 
 # Other libraries' arrays
@@ -147,7 +152,7 @@ def test_live_envs_of_actors_workers_and_evaluation_have_different_small_numbers
     options = {"env_backend": "process", "env_workers": 2, "envs_per_actor": 4, "double_buffer": True, "lag": 0}
     train(env=partial(Numbered, tmp_path), actors=2, **options, steps=512, eval_every=64, eval_envs=2, eval_episodes=2)
     assert not list(tmp_path.glob("clash-*"))
-    assert sorted(int(path.name[5:]) for path in tmp_path.glob("seen-*")) == [0, *range(PROBES, PROBES + 2 + 8)]
+    assert sorted(int(path.name[5:]) for path in tmp_path.glob("seen-*")) == list(range(PROBES + 2 + 8))
 
 
 def test_actors_of_all_ranks_have_different_numbers_whenever_they_start():
@@ -257,12 +262,19 @@ def observing(value):
 )
 def test_harmless_differences_between_episodes_raise_no_alarm(env, caplog):
     with caplog.at_level("DEBUG", "actorlearner"):
-        assert sharing_problem(EnvConfig(env), 4, always_try=True) is None
+        assert sharing_problem(EnvConfig(env), 4) is None
     assert not caplog.records
 
 
-def test_an_env_that_keeps_to_itself_is_spared_the_trial():
-    assert not any(map(may_share_state, [toys.Counting, partial(toys.Closing, "folder"), gym.make]))
+def test_only_the_libraries_own_envs_are_spared_the_trial(monkeypatch):
+    monkeypatch.setattr("actorlearner.envs.sharing.disturbs", lambda first, second: True)
+    assert sharing_problem(EnvConfig("Acrobot-v1"), 4) is None
+    assert sharing_problem(EnvConfig(toys.Counting), 4)
+
+
+def test_an_env_that_hangs_in_the_trial_does_not_hold_up_the_run(monkeypatch):
+    monkeypatch.setattr(ActorConfig, "actor_timeout", 0.25)
+    assert sharing_problem(EnvConfig(partial(toys.Faulty, "block", at=3)), 4) is None
 
 
 # Threads, closing and the working folder

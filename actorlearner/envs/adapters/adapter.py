@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from gymnasium import Space
+from gymnasium import Env, Space
 from gymnasium.vector import AutoresetMode
 
 from actorlearner.envs.adapters.infos import Info, Infos, numbers_in
@@ -17,9 +17,9 @@ from actorlearner.spaces.actions import Actions
 from actorlearner.spaces.observations import ACHIEVED, MASK, Leaf
 
 Seeds = list[int | None]
-Options = list[dict[str, Any] | None]
+Options = list[dict[str, object] | None]
 # Each env's `close` is noted as soon as the env is made, so that a failed start closes what there is.
-Closers = list[Callable[[], Any]]
+Closers = list[Callable[[], object]]
 
 
 class NoSuchAttribute(AttributeError):
@@ -36,7 +36,7 @@ class EnvDescription:
     left_out: Sequence[str] = ()  # the wrappers that were taken out, so that training gets the env's own rewards
     declares_mode: bool = True  # or else `autoreset_mode` is only Gymnasium's default
 
-    def require_same_spaces(self, other: Any, env: int) -> None:
+    def require_same_spaces(self, other: "EnvDescription | Env", env: int) -> None:
         for name in ("observation_space", "action_space"):
             ours, theirs = getattr(self, name), getattr(other, name)
             # A user's own kind of space may not define equality.
@@ -47,18 +47,15 @@ class EnvDescription:
 class Adapter(ABC):
     """Steps `size` envs. `reset` and `recv` leave their results in `arrays`, and return the infos.
 
-    In SAME_STEP mode an ended env's info is that of its reset, with the step's under "final_info". An adapter that
-    is made `for_training` keeps of an episode's end only what an `EnvBatch` reads.
+    In SAME_STEP mode an ended env's info is that of its reset, with the step's under "final_info".
     """
 
     arrays: StepArrays
 
-    def __init__(self, size: int, description: EnvDescription, for_training: bool) -> None:
+    def __init__(self, size: int, description: EnvDescription) -> None:
         self.size = size
         self.description = description
-        self.for_training = for_training
         self.first_env = 0  # the number that messages give to row 0
-        self.on_progress: Callable[[], None] = lambda: None
 
     def allocate(self, leaves: list[Leaf]) -> None:
         """Makes the arrays, for these leaves of the observation."""
@@ -68,7 +65,7 @@ class Adapter(ABC):
     def reset(self, seeds: Seeds, options: Options, mask: np.ndarray | None = None) -> Infos:
         """Resets the envs in `mask`, or all of them."""
 
-    def send(self, actions: Any) -> None:
+    def send(self, actions: object) -> None:
         """Starts a step, with actions nested as Gymnasium's vector envs take them."""
         self._actions = actions
 
@@ -76,7 +73,7 @@ class Adapter(ABC):
     def recv(self) -> Infos:
         """Finishes the step."""
 
-    def ask(self, question: str, rows: list[int] | None, *args: Any) -> Any:
+    def ask(self, question: str, rows: list[int] | None, *args: object) -> Any:
         """Returns the answers for `rows`, or for every env, wherever the envs live.
 
         The questions are the methods `get_attr`, `has_attr`, `is_data`, `set_attr`, `call`, `is_wrapped`, `render`,
@@ -87,13 +84,20 @@ class Adapter(ABC):
 
 
 class LocalAdapter(Adapter):
-    """Holds its envs in this process, and so can answer questions about them."""
+    """Holds its envs in this process, and so can answer questions about them.
+
+    One that is made `for_training` keeps of an episode's end only what an `EnvBatch` reads.
+    """
+
+    def __init__(self, size: int, description: EnvDescription, for_training: bool) -> None:
+        super().__init__(size, description)
+        self.for_training = for_training
 
     @abstractmethod
-    def get_attr(self, rows: list[int], name: str) -> list[Any]: ...
+    def get_attr(self, rows: list[int], name: str) -> list[object]: ...
 
     @abstractmethod
-    def examine(self, rows: list[int], function: Callable[[Any], Any]) -> list[Any]:
+    def examine(self, rows: list[int], function: Callable[..., object]) -> list[object]:
         """Returns what a function makes of each env, or of the vector env that it is part of."""
 
     def has_attr(self, rows: list[int], name: str) -> list[bool]:
@@ -107,7 +111,7 @@ class LocalAdapter(Adapter):
         """Returns whether an attribute is known to be no method."""
         return [False] * len(rows)
 
-    def call(self, rows: list[int], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    def call(self, rows: list[int], name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> list[object]:
         """Returns the results of a method, or the values of an attribute that cannot be called."""
         results = []
         for found in self.get_attr(rows, name):
@@ -120,10 +124,10 @@ class LocalAdapter(Adapter):
         """Has the next step end these envs' episodes, and returns whether it will. A vector env resets by itself."""
         return [False] * len(rows)
 
-    def render(self, rows: list[int]) -> list[Any]:
+    def render(self, rows: list[int]) -> list[object]:
         return self.call(rows, "render", (), {})
 
-    def action_masks(self, rows: list[int], actions: Actions) -> Any:
+    def action_masks(self, rows: list[int], actions: Actions) -> np.ndarray | list[np.ndarray]:
         """Returns what the envs' `action_masks` method gives, as one flat mask for each row."""
         return [actions.flat_mask(mask) for mask in self.call(rows, "action_masks", (), {})]
 
@@ -148,7 +152,7 @@ class LocalAdapter(Adapter):
         return not self.for_training or ACHIEVED in self.arrays.observations.arrays
 
 
-def layers(env: Any, inner: str = "env") -> list[Any]:
+def layers(env: object, inner: str = "env") -> list[Any]:
     """Returns an env's wrappers from the outside in, and then the env."""
     found = [env]
     while getattr(env, "unwrapped", env) is not env and hasattr(env, inner):

@@ -20,7 +20,7 @@ def batched(infos: Infos, count: int) -> Info:
             batch[key] = batched(column, count) if isinstance(column, dict) else column
             batch[f"_{key}"] = mask
         return batch
-    found: dict[Any, dict[int, Any]] = {}
+    found: dict[object, dict[int, Any]] = {}
     for row, info in enumerate(infos):
         for key, value in info.items():
             found.setdefault(key, {})[row] = value
@@ -67,6 +67,16 @@ def joined(batches: list[Info], count: int) -> Info:
     return whole
 
 
+def numbered(infos: Infos, count: int) -> Info:
+    """Returns the dict of each env that has an info, by the env's number."""
+    return {row: info for row, info in enumerate(per_env(infos, count)) if info}
+
+
+def renumbered(batches: list[Info], count: int) -> Info:
+    """Joins the results of `numbered`, for `count` envs each, end to end."""
+    return {index * count + row: info for index, batch in enumerate(batches) for row, info in batch.items()}
+
+
 def entry(infos: Infos, key: str, count: int) -> Any:
     """Returns the batch of values under `key`, or else a list of them with None for each env that lacks it."""
     if not isinstance(infos, list):
@@ -89,7 +99,7 @@ def finals_of(infos: Infos) -> Infos:
     return final if isinstance(final, Mapping) else [each or {} for each in final]  # type: ignore[return-value]
 
 
-def numbers_in(info: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:
+def numbers_in(info: Mapping[str, object], prefix: str = "") -> dict[str, float]:
     """Returns the numeric entries of one env's info, nested ones too."""
     found: dict[str, float] = {}
     for key, value in info.items():
@@ -131,7 +141,7 @@ def step_numbers(infos: Infos, ended: np.ndarray, prefix: str = "") -> dict[str,
     return {key: np.where(ended, finals.get(key, np.nan), numbers.get(key, np.nan)) for key in numbers | finals}
 
 
-def _entries(batch: Info, count: int) -> Iterator[tuple[Any, Any, np.ndarray]]:
+def _entries(batch: Info, count: int) -> Iterator[tuple[object, Info | np.ndarray, np.ndarray]]:
     """Yields each key with its rows and mask. A value that has no row for each env speaks for all of them."""
     masks = {f"_{key}" for key in batch}
     for key, value in batch.items():

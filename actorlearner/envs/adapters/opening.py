@@ -16,17 +16,32 @@ from actorlearner.envs.adapters.vec_env import VecEnvAdapter
 from actorlearner.envs.adapters.vector import GatheredAdapter, VectorAdapter
 from actorlearner.envs.make import EnvMaker
 from actorlearner.envs.normalising import with_true_rewards
+from actorlearner.envs.stalls import close_each
 from actorlearner.errors import UsageError
 
 _TRIAL_STEPS = 32
+
+
+def open_envs(
+    maker: EnvMaker,
+    size: int,
+    closers: Closers,
+    mode: AutoresetMode = AutoresetMode.SAME_STEP,
+    for_training: bool = True,
+    on_progress: Callable[[], None] = lambda: None,
+) -> Adapter:
+    """Makes the env's own vectorised form if it has one, and else single envs that reset in `mode`."""
+    if maker.is_vectorised():
+        return open_vector(maker, size, closers, for_training)
+    return open_plain(maker, size, closers, mode, for_training, on_progress)
 
 
 def open_plain(
     maker: EnvMaker,
     size: int,
     closers: Closers,
-    mode: AutoresetMode,
-    for_training: bool,
+    mode: AutoresetMode = AutoresetMode.SAME_STEP,
+    for_training: bool = True,
     on_progress: Callable[[], None] = lambda: None,
 ) -> PlainAdapter:
     """Makes `size` single envs."""
@@ -42,8 +57,7 @@ def open_plain(
             envs[-1], left_out = with_true_rewards(envs[-1])
         closers.append(envs[-1].close)
         on_progress()
-    adapter = PlainAdapter(envs, mode, for_training)
-    adapter.on_progress = on_progress
+    adapter = PlainAdapter(envs, mode, for_training, on_progress)
     adapter.description.left_out = left_out
     return adapter
 
@@ -62,25 +76,25 @@ def open_vector(maker: EnvMaker, size: int, closers: Closers, for_training: bool
             f"num_envs={getattr(env, 'num_envs', None)}. Return a gymnasium.vector.VectorEnv of the size asked for."
         )
     env, left_out = with_true_rewards(env) if for_training else (env, [])
-    adapter = _adapter_of(env, size, for_training)
+    adapter = _adapter_of(env, size, for_training, maker.steps_in_own_threads)
     adapter.description.left_out = left_out
     return adapter
 
 
-def _adapter_of(env: Any, size: int, for_training: bool) -> Adapter:
+def _adapter_of(env: Any, size: int, for_training: bool, has_halves: bool) -> Adapter:
     if hasattr(env, "env_method") and hasattr(env, "step_wait"):
         return VecEnvAdapter(env, size, for_training)
     inner = getattr(env, "unwrapped", None)
     gathers = isinstance(inner, SyncVectorEnv | AsyncVectorEnv) or (for_training and hasattr(inner, "call"))
-    adapter = (GatheredAdapter if gathers else VectorAdapter)(env, size, for_training)
+    adapter = (GatheredAdapter if gathers else VectorAdapter)(env, size, for_training, has_halves and for_training)
     if for_training and adapter.description.autoreset_mode is AutoresetMode.DISABLED:
         adapter.reset_as_they_end()
     return adapter
 
 
 def open_same_step(maker: EnvMaker, size: int, closers: Closers) -> Adapter:
-    """Makes a vectorised env in some form that gives no filler steps, for a trainer that cannot leave them out."""
-    adapter = open_vector(maker, size, closers, for_training=False)
+    """Makes envs in some form that gives no filler steps, for a trainer that cannot leave them out."""
+    adapter = open_envs(maker, size, closers, for_training=False)
     if (mode := adapter.description.autoreset_mode) is AutoresetMode.SAME_STEP:
         return adapter
     assert isinstance(adapter, VectorAdapter)
@@ -88,15 +102,14 @@ def open_same_step(maker: EnvMaker, size: int, closers: Closers) -> Adapter:
         adapter.reset_as_they_end()
         return adapter
     resets_in_part = _honours_reset_mask(adapter)
-    while closers:  # the trial has spoiled the batch
-        closers.pop()()
+    close_each(closers)  # the trial has spoiled the batch
     if resets_in_part:
         fresh = open_vector(maker, size, closers, for_training=False)
         assert isinstance(fresh, VectorAdapter)
         fresh.reset_as_they_end()
         return fresh
     if maker.has_single_form():
-        return open_plain(maker, size, closers, AutoresetMode.SAME_STEP, for_training=False)
+        return open_plain(maker, size, closers, for_training=False)
     raise UsageError(
         f"env {maker.name} ({type(adapter.env).__name__}) is in {mode.name} autoreset mode and does not honour "
         "`reset_mask`, so Stable-Baselines3 would train on steps that are no transitions. Make it with "

@@ -20,11 +20,14 @@ _SCALARS = (int, float, np.bool_, np.number)
 
 
 class PlainAdapter(LocalAdapter):
-    def __init__(self, envs: list[gym.Env], mode: AutoresetMode, for_training: bool) -> None:
+    def __init__(
+        self, envs: list[gym.Env], mode: AutoresetMode, for_training: bool, on_progress: Callable[[], None]
+    ) -> None:
         env = envs[0]
         description = EnvDescription(env.observation_space, env.action_space, mode, env.metadata, env.render_mode)
         super().__init__(len(envs), description, for_training)
         self.envs = envs
+        self.on_progress = on_progress
         self._ended: set[int] = set()  # the envs that wait for a reset, outside SAME_STEP mode
         self._cut: list[int] = []  # the envs that the next step truncates
 
@@ -37,7 +40,8 @@ class PlainAdapter(LocalAdapter):
                 self.arrays.observations.write_row(row, observation)
                 self.on_progress()
         except Exception as error:
-            raise self._located(error, "reset", row)  # noqa: B904
+            self._name_env(error, "reset", row)
+            raise
         return infos
 
     def recv(self) -> list[Info]:
@@ -71,7 +75,8 @@ class PlainAdapter(LocalAdapter):
                 infos.append(info)
                 progress()
         except Exception as error:
-            raise self._located(error, "step", row)  # noqa: B904
+            self._name_env(error, "step", row)
+            raise
         arrays.rewards[:] = rewards
         return infos
 
@@ -82,14 +87,14 @@ class PlainAdapter(LocalAdapter):
         dtype = np.dtype(leaf.dtype.type)  # NumPy's own instance, which one that has been pickled is not
         return self.arrays.observations.arrays[leaf.key], None if others else leaf.shape, dtype
 
-    def _reset_one(self, row: int, **arguments: Any) -> tuple[Any, Info]:
+    def _reset_one(self, row: int, **arguments: Any) -> tuple[object, Info]:
         self._ended.discard(row)
         result = self.envs[row].reset(**arguments)
         if type(result) is tuple and len(result) == 2 and type(result[1]) is dict and not result[1]:
             return result
         return old_api.reset_result(result, self.description.observation_space)
 
-    def _end_episode(self, row: int, observation: Any, terminated: bool, info: Info) -> tuple[Any, Info]:
+    def _end_episode(self, row: int, observation: object, terminated: object, info: Info) -> tuple[object, Info]:
         if self.description.autoreset_mode is not AutoresetMode.SAME_STEP:
             self._ended.add(row)
             return observation, info
@@ -110,24 +115,18 @@ class PlainAdapter(LocalAdapter):
         observation, info = self._reset_one(row)
         return observation, 0.0, False, False, info
 
-    def _located(self, error: Exception, method: str, row: int) -> Exception:
-        """Returns the error, made to say which env it came from."""
+    def _name_env(self, error: Exception, method: str, row: int) -> None:
+        """Makes an error say which env it came from."""
         if isinstance(error, EnvFault):
             error.args = (f"env {self.first_env + row}: {error}",)
-        elif isinstance(error, ValueError) and "unpack (expected 5, got 4)" in str(error):
-            return UsageError(
-                f"env {self.first_env + row}: its step returns four values, as in the old Gym API, which the wrapper "
-                "around it cannot take. Return (observation, reward, terminated, truncated, info)."
-            )
         else:
             error.add_note(f"(in the {method} of env {self.first_env + row})")
-        return error
 
     def truncate(self, rows: list[int]) -> list[bool]:
         self._cut += rows
         return [True] * len(rows)
 
-    def get_attr(self, rows: list[int], name: str) -> list[Any]:
+    def get_attr(self, rows: list[int], name: str) -> list[object]:
         try:
             return [self.envs[row].get_wrapper_attr(name) for row in rows]
         except AttributeError as error:
@@ -136,10 +135,10 @@ class PlainAdapter(LocalAdapter):
     def is_data(self, rows: list[int], name: str) -> list[bool]:
         return [not callable(found) for found in self.get_attr(rows, name)]
 
-    def examine(self, rows: list[int], function: Callable[[Any], Any]) -> list[Any]:
+    def examine(self, rows: list[int], function: Callable[..., object]) -> list[object]:
         return [function(self.envs[row]) for row in rows]
 
-    def set_attr(self, rows: list[int], name: str, values: list[Any]) -> None:
+    def set_attr(self, rows: list[int], name: str, values: list[object]) -> None:
         for row, value in zip(rows, values, strict=True):
             self.envs[row].set_wrapper_attr(name, value)
 
@@ -147,7 +146,7 @@ class PlainAdapter(LocalAdapter):
         return [any(isinstance(layer, wrapper) for layer in layers(self.envs[row])) for row in rows]
 
 
-def _number(value: Any, name: str) -> Any:
+def _number(value: object, name: str) -> float | np.bool_ | np.number:
     """Returns a reward or a flag as a scalar. An array's own truth would say nothing of the value that it holds."""
     if isinstance(value, _SCALARS):
         return value

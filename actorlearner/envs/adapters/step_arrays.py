@@ -1,18 +1,20 @@
 """Holds one step of a batch of envs in arrays, with one row for each env."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from copy import deepcopy
-from typing import Any
+from types import EllipsisType
+from typing import Any, TypeGuard
 
 import numpy as np
 from gymnasium import Space, spaces
+from numpy.typing import DTypeLike
 
 from actorlearner.errors import EnvFault
 from actorlearner.spaces.conversion import as_array
 from actorlearner.spaces.description import walk
 from actorlearner.spaces.observations import Leaf
 
-Allocate = Callable[[tuple[int, ...], Any], np.ndarray]
+Allocate = Callable[[tuple[int, ...], DTypeLike], np.ndarray]
 _NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
@@ -26,11 +28,11 @@ class Columns:
         # Whether whole batches of integers are kept as they are given, which spares a copy of each image.
         self.borrows = False
 
-    def write_row(self, row: int, value: Any) -> None:
+    def write_row(self, row: int, value: object) -> None:
         for leaf in self.leaves:
             self.arrays[leaf.key][row] = self._checked(leaf, value, ())
 
-    def write(self, batch: Any, rows: Any = ...) -> None:
+    def write(self, batch: object, rows: np.ndarray | EllipsisType = ...) -> None:
         """Stores `rows` of a whole batch."""
         for leaf in self.leaves:
             part = self._checked(leaf, batch, self.arrays[leaf.key].shape[:1])
@@ -39,12 +41,12 @@ class Columns:
             else:
                 self.arrays[leaf.key][rows] = part[rows]
 
-    def read(self, space: Space, rows: Any = ...) -> Any:
+    def read(self, space: Space, rows: np.ndarray | EllipsisType = ...) -> Any:
         """Returns a copy of `rows`, nested as by Gymnasium's `batch_space`. The leaves must be `all_leaves(space)`."""
         parts = (array[rows] for array in self.arrays.values())
         return _nested(space, (tuple(part) if part.dtype.hasobject else part.copy() for part in parts))
 
-    def _checked(self, leaf: Leaf, value: Any, batch: tuple[int, ...]) -> Any:
+    def _checked(self, leaf: Leaf, value: object, batch: tuple[int, ...]) -> Any:
         try:
             part = leaf.pick(value)
             if type(part) is np.ndarray and part.dtype == leaf.dtype and part.shape == batch + leaf.shape:
@@ -73,7 +75,7 @@ class StepArrays:
         self.terminated = allocate((), bool)
         self.truncated = allocate((), bool)
 
-    def write_outcomes(self, rewards: Any, terminated: Any, truncated: Any) -> None:
+    def write_outcomes(self, rewards: object, terminated: object, truncated: object) -> None:
         """Stores a whole batch's rewards and flags, and forgets the last step's final observations."""
         for array, values in ((self.rewards, rewards), (self.terminated, terminated), (self.truncated, truncated)):
             given = values if type(values) is np.ndarray else as_array(values)
@@ -96,7 +98,7 @@ def all_leaves(space: Space) -> list[Leaf]:
     ]
 
 
-def split_rows(space: Space, batch: Any, count: int) -> Any:
+def split_rows(space: Space, batch: object, count: int) -> np.ndarray | list[Any]:
     """Returns a sequence of each env's value in a nested batch."""
     if isinstance(batch, np.ndarray):
         return batch
@@ -104,17 +106,17 @@ def split_rows(space: Space, batch: Any, count: int) -> Any:
     return [_nested(space, (part[row] for part in parts)) for row in range(count)]
 
 
-def object_array(values: Any) -> np.ndarray:
+def object_array(values: Collection[object]) -> np.ndarray:
     """Returns a one-dimensional array of the values, whatever they are."""
     return np.fromiter(values, dtype=object, count=len(values))
 
 
-def lists_rows(value: Any) -> bool:
+def lists_rows(value: object) -> TypeGuard[list[object] | np.ndarray]:
     """Returns whether a value lists something for each env, as opposed to being a dense or nested batch."""
     return isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype.hasobject)
 
 
-def _nested(space: Space, parts: Iterator[Any]) -> Any:
+def _nested(space: Space, parts: Iterator[object]) -> object:
     if isinstance(space, spaces.Dict):
         return {key: _nested(part, parts) for key, part in space.items()}
     if isinstance(space, spaces.Tuple):

@@ -50,7 +50,7 @@ class VecEnvAdapter(LocalAdapter):
     def _reset_info(self, row: int) -> Info:
         return self._inner.reset_infos[row] if hasattr(self._inner, "reset_infos") else {}
 
-    def get_attr(self, rows: list[int], name: str) -> list[Any]:
+    def get_attr(self, rows: list[int], name: str) -> list[object]:
         try:
             return self._env.get_attr(name, rows)
         except AttributeError as error:
@@ -59,16 +59,16 @@ class VecEnvAdapter(LocalAdapter):
     def has_attr(self, rows: list[int], name: str) -> list[bool]:
         return [self._env.has_attr(name)] * len(rows)
 
-    def examine(self, rows: list[int], function: Callable[[Any], Any]) -> list[Any]:
+    def examine(self, rows: list[int], function: Callable[..., object]) -> list[object]:
         return [function(self._env)] * len(rows)
 
-    def set_attr(self, rows: list[int], name: str, values: list[Any]) -> None:
+    def set_attr(self, rows: list[int], name: str, values: list[object]) -> None:
         if all(value is values[0] for value in values):
             return self._env.set_attr(name, values[0], rows)
         for row, value in zip(rows, values, strict=True):
             self._env.set_attr(name, value, [row])
 
-    def call(self, rows: list[int], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    def call(self, rows: list[int], name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> list[object]:
         try:
             return self._env.env_method(name, *args, indices=rows, **kwargs)
         except (AttributeError, TypeError):
@@ -80,6 +80,6 @@ class VecEnvAdapter(LocalAdapter):
     def is_wrapped(self, rows: list[int], wrapper: type) -> list[bool]:
         return self._env.env_is_wrapped(wrapper, rows)
 
-    def render(self, rows: list[int]) -> list[Any]:
+    def render(self, rows: list[int]) -> list[object]:
         images = self._env.get_images()
         return [images[row] for row in rows]

@@ -1,9 +1,8 @@
 """Adapts envs that are vectorised already, in any of Gymnasium's autoreset modes."""
 
 import logging
-import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeGuard
 
 import gymnasium as gym
 import numpy as np
@@ -19,13 +18,14 @@ from actorlearner.spaces.observations import Leaf
 
 log = logging.getLogger(__name__)
 _CHECKED_RESETS = 10
-_STEP_HALVES = (("step_async", "step_wait"), ("send", "recv"))
+_Sequences = type[list] | tuple[type[list], type[tuple]]  # the types that may hold a value for each env
 
 
 class VectorAdapter(LocalAdapter):
     """Steps a batch in its own mode, until `reset_as_they_end` is called."""
 
-    def __init__(self, env: Any, size: int, for_training: bool) -> None:
+    def __init__(self, env: Any, size: int, for_training: bool, has_halves: bool = False) -> None:
+        """An env that `has_halves` steps in threads of its own, between its `send` and its `recv`."""
         description = EnvDescription(
             env.single_observation_space if hasattr(env, "single_observation_space") else env.observation_space,
             env.single_action_space if hasattr(env, "single_action_space") else env.action_space,
@@ -36,10 +36,9 @@ class VectorAdapter(LocalAdapter):
         )
         super().__init__(size, description, for_training)
         self.env = env
+        self._has_halves = has_halves
         self._resets_in_part = False
         self._resets_to_check = _CHECKED_RESETS
-        halves = [pair for pair in _STEP_HALVES if for_training and _make_up_its_step(type(env), pair)]
-        self._halves = [getattr(env, name) for name in halves[0]] if halves else []
 
     def reset_as_they_end(self) -> None:
         """Turns the batch into a SAME_STEP one. It must honour `reset_mask`."""
@@ -58,7 +57,7 @@ class VectorAdapter(LocalAdapter):
         self.arrays.observations.write(observations)
         return info
 
-    def _seeded_reset(self, seeds: Seeds, arguments: dict[str, Any]) -> tuple[Any, Info]:
+    def _seeded_reset(self, seeds: Seeds, arguments: Mapping[str, object]) -> tuple[object, Info]:
         first = seeds[0]
         if seeds == ([None] * self.size if first is None else list(range(first, first + self.size))):
             return self.env.reset(seed=first, **arguments)
@@ -71,13 +70,13 @@ class VectorAdapter(LocalAdapter):
         mixed = np.random.SeedSequence([seed for seed in seeds if seed is not None]).generate_state(1)[0]
         return self.env.reset(seed=int(mixed) >> 1, **arguments)
 
-    def send(self, actions: Any) -> None:
+    def send(self, actions: object) -> None:
         self._actions = actions
-        if self._halves:
-            self._halves[0](actions)
+        if self._has_halves:
+            self.env.send(actions)
 
     def recv(self) -> Infos:
-        result = self._halves[1]() if self._halves else self.env.step(self._actions)
+        result = self.env.recv() if self._has_halves else self.env.step(self._actions)
         if len(result) != 5:
             raise UsageError(
                 f"the vector env's step returns {len(result)} values, as in the old Gym API. Make it return "
@@ -94,7 +93,7 @@ class VectorAdapter(LocalAdapter):
             return self._reset_ended(ended, per_env(info, self.size))
         return info
 
-    def _write_finals(self, finals: Any, given: Any) -> None:
+    def _write_finals(self, finals: object, given: object) -> None:
         rows = (self._finals_to_keep() & as_array(given).astype(bool)).nonzero()[0]
         self.arrays.has_final[rows] = True
         if lists_rows(finals):
@@ -112,7 +111,7 @@ class VectorAdapter(LocalAdapter):
         fresh = per_env(info, self.size)
         return [{**fresh[row], "final_info": finals[row]} if row in finals else infos[row] for row in range(self.size)]
 
-    def _check_that_others_stay(self, observations: Any, others: np.ndarray) -> None:
+    def _check_that_others_stay(self, observations: object, others: np.ndarray) -> None:
         """Warns of an env that ignores `reset_mask`. One with noisy sensors looks the same, so it is not refused."""
         self._resets_to_check -= 1
         arrays = self.arrays.observations.arrays
@@ -127,17 +126,17 @@ class VectorAdapter(LocalAdapter):
         for key, array in arrays.items():
             array[others] = before[key]
 
-    def get_attr(self, rows: list[int], name: str) -> list[Any]:
+    def get_attr(self, rows: list[int], name: str) -> list[object]:
         if name in ("observation_space", "action_space", "render_mode"):
             return [getattr(self.description, name)] * len(rows)
         return self._rows_of(self._attribute(name), rows, list)
 
-    def examine(self, rows: list[int], function: Callable[[Any], Any]) -> list[Any]:
+    def examine(self, rows: list[int], function: Callable[..., object]) -> list[object]:
         return [function(self.env)] * len(rows)
 
-    def set_attr(self, rows: list[int], name: str, values: list[Any]) -> None:
+    def set_attr(self, rows: list[int], name: str, values: list[object]) -> None:
         owner = (self._owners(name) or [self.env])[0]
-        current: Any = getattr(owner, name, None)
+        current = getattr(owner, name, None)
         if self._has_rows(current, list):
             for row, value in zip(rows, values, strict=True):
                 current[row] = value
@@ -149,7 +148,7 @@ class VectorAdapter(LocalAdapter):
                 "Give all of them the same value, or make it an array with a row for each env."
             )
 
-    def call(self, rows: list[int], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    def call(self, rows: list[int], name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> list[object]:
         if not callable(method := self._attribute(name)):
             return self.get_attr(rows, name)
         return self._rows_of(method(*args, **kwargs), rows, (list, tuple))
@@ -157,7 +156,7 @@ class VectorAdapter(LocalAdapter):
     def is_data(self, rows: list[int], name: str) -> list[bool]:
         return [bool(self._owners(name)) and not callable(self._attribute(name))] * len(rows)
 
-    def action_masks(self, rows: list[int], actions: Actions) -> Any:
+    def action_masks(self, rows: list[int], actions: Actions) -> np.ndarray | list[np.ndarray]:
         if not self._owners("action_masks"):
             return super().action_masks(rows, actions)
         masks = found() if callable(found := self._attribute("action_masks")) else found
@@ -169,10 +168,10 @@ class VectorAdapter(LocalAdapter):
         envs = getattr(layers(self.env)[-1], "envs", [None] * self.size)
         return [any(isinstance(layer, wrapper) for layer in layers(self.env) + layers(envs[row])) for row in rows]
 
-    def _owners(self, name: str) -> list[Any]:
+    def _owners(self, name: str) -> list[object]:
         return [layer for layer in layers(self.env) if hasattr(layer, name)]
 
-    def _attribute(self, name: str) -> Any:
+    def _attribute(self, name: str) -> object:
         if owners := self._owners(name):
             return getattr(owners[0], name)
         if name == "set_wrapper_attr":
@@ -183,31 +182,31 @@ class VectorAdapter(LocalAdapter):
         """Stands in for the method of single envs, so that a user's call works whichever form of the env is stepped."""
         if not (owners := self._owners(name) or layers(self.env)[-1:] * force):
             return False
-        current: Any = getattr(owners[0], name, None)
+        current = getattr(owners[0], name, None)
         if isinstance(current, np.ndarray) and current.shape == (self.size, *np.shape(value)):  # a row for each env
             current[:] = value
         else:
             setattr(owners[0], name, value)
         return True
 
-    def _has_rows(self, value: Any, sequences: Any) -> bool:
+    def _has_rows(self, value: object, sequences: _Sequences) -> TypeGuard[np.ndarray | list[object]]:
         if isinstance(value, np.ndarray):
             return value.shape[:1] == (self.size,)
         return isinstance(value, sequences) and len(value) == self.size
 
-    def _rows_of(self, value: Any, rows: list[int], sequences: Any) -> list[Any]:
+    def _rows_of(self, value: object, rows: list[int], sequences: _Sequences) -> list[object]:
         return [value[row] for row in rows] if self._has_rows(value, sequences) else [value] * len(rows)
 
 
 class GatheredAdapter(VectorAdapter):
     """Adapts a batch such as Gymnasium's SyncVectorEnv, whose attributes live in the plain envs that it holds."""
 
-    def get_attr(self, rows: list[int], name: str) -> list[Any]:
+    def get_attr(self, rows: list[int], name: str) -> list[object]:
         if not self._envs_have(name):
             return super().get_attr(rows, name)
         return self._rows_of(self.env.unwrapped.call("get_wrapper_attr", name), rows, (list, tuple))
 
-    def set_attr(self, rows: list[int], name: str, values: list[Any]) -> None:
+    def set_attr(self, rows: list[int], name: str, values: list[object]) -> None:
         if not self._envs_have(name) and self._owners(name):
             return super().set_attr(rows, name, values)
         every = dict(zip(rows, values, strict=True))
@@ -215,7 +214,7 @@ class GatheredAdapter(VectorAdapter):
             every.update(zip(others, self.get_attr(others, name), strict=True))
         self.env.unwrapped.set_attr(name, [every[row] for row in range(self.size)])
 
-    def call(self, rows: list[int], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    def call(self, rows: list[int], name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> list[object]:
         if not self._envs_have(name):
             return super().call(rows, name, args, kwargs)
         if isinstance(self.env.unwrapped, SyncVectorEnv):
@@ -231,28 +230,16 @@ class GatheredAdapter(VectorAdapter):
         return batch.has_attr(name) if hasattr(batch, "has_attr") else all(batch.call("has_wrapper_attr", name))
 
 
-def _make_up_its_step(kind: type, halves: tuple[str, str]) -> bool:
-    """Returns whether a class has both halves, and no `step` of a subclass that they would skip.
-
-    The class is asked and not the env, since a wrapper that passes unknown names on would be skipped too.
-    """
-
-    def depth(name: str) -> float:
-        return next((depth for depth, base in enumerate(kind.__mro__) if name in vars(base)), math.inf)
-
-    return max(map(depth, halves)) <= min(depth("step"), len(kind.__mro__))
-
-
 def _same(a: np.ndarray, b: np.ndarray) -> bool:
     return np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
 
 
-def _declared_mode(env: Any) -> Any:
+def _declared_mode(env: object) -> object:
     # The attribute comes first, since ALE keeps the mode in a metadata dict that all vector envs share.
     return getattr(env, "autoreset_mode", None) or getattr(env, "metadata", {}).get("autoreset_mode")
 
 
-def _autoreset_mode(env: Any) -> AutoresetMode:
+def _autoreset_mode(env: object) -> AutoresetMode:
     mode = _declared_mode(env) or AutoresetMode.NEXT_STEP
     for known in AutoresetMode:
         if str(getattr(mode, "value", mode)).replace("_", "").lower() == known.value.lower():
@@ -260,7 +247,7 @@ def _autoreset_mode(env: Any) -> AutoresetMode:
     raise UsageError(f"the env's autoreset_mode is {mode!r}. Use a gymnasium.vector.AutoresetMode.")
 
 
-def _all_equal(values: list[Any]) -> bool:
+def _all_equal(values: Sequence[object]) -> bool:
     return all(value is values[0] or _equal(value, values[0]) for value in values)
 
 

@@ -10,29 +10,39 @@ from typing import Any
 
 import numpy as np
 from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError, ResetNeeded
-from gymnasium.vector import AutoresetMode
 
 from actorlearner.envs.adapters.adapter import Adapter, Options, Seeds
-from actorlearner.envs.adapters.infos import Info, joined
+from actorlearner.envs.adapters.infos import Info, batched, joined
 from actorlearner.envs.adapters.step_arrays import all_leaves, split_rows
 from actorlearner.envs.make import EnvMaker
 from actorlearner.envs.pool.shared_arrays import SharedArrays, reserve, unpack
-from actorlearner.envs.pool.worker import Client, Recipe
+from actorlearner.envs.pool.worker import OpenEnvs, PackInfos, Recipe
 from actorlearner.envs.pool.workers import Workers
 from actorlearner.envs.registration import Registration
 from actorlearner.envs.suites import maker_of
 from actorlearner.errors import EnvFault, UsageError
 from actorlearner.spaces.observations import Leaf
 
-EnvSource = str | Callable[..., Any] | EnvMaker
+EnvSource = str | Callable[..., object] | EnvMaker
 
 
 class WorkerPool(Adapter):
-    """Gives infos in Gymnasium's form or, to Stable-Baselines3, as a dict from env number to info."""
+    """Has each worker call `open_envs` for its envs, and `pack_infos` on their infos.
+
+    `join_infos` makes one info of all the workers' packed ones. By default that is in Gymnasium's form.
+    """
 
     arrays: SharedArrays
 
-    def __init__(self, env: EnvSource, num_workers: int, envs_per_worker: int, mode: AutoresetMode, client: Client):
+    def __init__(
+        self,
+        env: EnvSource,
+        num_workers: int,
+        envs_per_worker: int,
+        open_envs: OpenEnvs,
+        pack_infos: PackInfos = batched,
+        join_infos: Callable[[list[Info], int], Info] = joined,
+    ) -> None:
         for name, count in (("num_workers", num_workers), ("envs_per_worker", envs_per_worker)):
             if not isinstance(count, Integral) or count < 1:
                 raise UsageError(f"{name} is {count!r}. Give a whole number of 1 or more.")
@@ -43,8 +53,9 @@ class WorkerPool(Adapter):
             )
         maker = env if isinstance(env, EnvMaker) else maker_of(env)
         maker.is_vectorised()  # a wrong name fails here, before any process starts
-        recipe, size = Recipe(maker, Registration(maker.env), mode, client), int(num_workers * envs_per_worker)
-        self._client = client
+        recipe = Recipe(maker, Registration(maker.env), open_envs, pack_infos)
+        size = int(num_workers * envs_per_worker)
+        self._join_infos = join_infos
         self._envs_per_worker = int(envs_per_worker)
         self._slices = [slice(first, first + envs_per_worker) for first in range(0, size, envs_per_worker)]
         self._stepping = False
@@ -55,9 +66,7 @@ class WorkerPool(Adapter):
             descriptions = self.workers.receive()
             for rows, other in zip(self._slices, descriptions, strict=True):
                 descriptions[0].require_same_spaces(other, rows.start)
-            super().__init__(size, descriptions[0], client == "training")
-            if not self.for_training:
-                self.allocate(all_leaves(self.description.observation_space))
+            super().__init__(size, descriptions[0])
         except BaseException:
             self.close()
             raise
@@ -65,6 +74,7 @@ class WorkerPool(Adapter):
     def allocate(self, leaves: list[Leaf]) -> None:
         layout = leaves, all_leaves(self.description.action_space), self.size
         nbytes = SharedArrays(*layout, range(0), None).nbytes
+        descriptor: int | None
         with ExitStack() as opened:
             try:
                 descriptor = opened.enter_context(reserve(nbytes)).fileno()
@@ -75,7 +85,7 @@ class WorkerPool(Adapter):
                     f"could not reserve {nbytes / 1e6:.1f} MB of shared memory ({error}), so the env workers "
                     "use pipes, which are slower. Free some memory or use fewer envs.",
                     RuntimeWarning,
-                    stacklevel=4,
+                    stacklevel=3,
                 )
             self._tell_each("attach", [(*layout, memory is not None)] * len(self._slices), descriptor)
             self.workers.receive()
@@ -92,7 +102,7 @@ class WorkerPool(Adapter):
         self._tell_each("reset", [(seeds[s], options[s], None if mask is None else mask[s]) for s in self._slices])
         return self._results(None)
 
-    def send(self, actions: Any) -> None:
+    def send(self, actions: object) -> None:
         self._require_idle("step")
         self.workers.settle()
         if self._needs_reset:
@@ -121,13 +131,15 @@ class WorkerPool(Adapter):
         """Returns a copy of the observations, nested like their space."""
         return self.arrays.observations.read(self.description.observation_space)
 
-    def final_observations(self) -> Iterator[tuple[int, Any]]:
+    def final_observations(self) -> Iterator[tuple[int, object]]:
         """Returns the number of each env that has a final observation, with a copy of it."""
         space, rows = self.description.observation_space, np.flatnonzero(self.arrays.has_final)
         finals = split_rows(space, self.arrays.final_observations.read(space, rows), len(rows)) if len(rows) else ()
         return zip(rows.tolist(), finals, strict=True)
 
-    def ask(self, question: str, rows: list[int] | None, *args: Any, each: Sequence[Any] | None = None) -> list[Any]:
+    def ask(
+        self, question: str, rows: list[int] | None, *args: object, each: Sequence[object] | None = None
+    ) -> list[Any]:
         """Passes a question on to the workers. `each` is a last argument with one value for each of `rows`."""
         self._require_idle(question)
         if rows and not -self.size <= min(rows) <= max(rows) < self.size:
@@ -143,7 +155,7 @@ class WorkerPool(Adapter):
             values = () if each is None else ([each[place] for place in own],)
             requests[worker] = (question, [envs[place] % self._envs_per_worker for place in own], *args, *values)
         self.workers.send("ask", requests)
-        answers: dict[int, Any] = {}
+        answers: dict[int, object] = {}
         for worker, reply in zip(sorted(places), self.workers.receive(), strict=True):
             answers |= dict(zip(places[worker], () if reply is None else reply, strict=False))
         return [answers.get(place) for place in range(len(envs))]
@@ -155,7 +167,7 @@ class WorkerPool(Adapter):
         finally:
             vars(self).pop("arrays", None)  # unmaps the shared memory
 
-    def _tell_each(self, command: str, arguments: list[Any], descriptor: int | None = None) -> None:
+    def _tell_each(self, command: str, arguments: Sequence[tuple[object, ...]], descriptor: int | None = None) -> None:
         self.workers.send(command, dict(enumerate(arguments)), descriptor)
 
     def _results(self, timeout: float | None) -> Info:
@@ -163,11 +175,9 @@ class WorkerPool(Adapter):
         for rows, (piped, _) in zip(self._slices, replies, strict=True):
             unpack(self.arrays.piped_results, rows, piped)
         self._needs_reset = False
-        if self._client == "sb3":
-            return {env: info for _, infos in replies for env, info in infos.items()}
-        return joined([infos for _, infos in replies], self._envs_per_worker)
+        return self._join_infos([infos for _, infos in replies], self._envs_per_worker)
 
-    def _require_one_each(self, values: Sequence[Any], name: str, count: int) -> None:
+    def _require_one_each(self, values: Sequence[object], name: str, count: int) -> None:
         if len(values) != count:
             raise UsageError(f"there are {len(values)} {name} for {count} envs. Give one for each.")
 

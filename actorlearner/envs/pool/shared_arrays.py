@@ -3,9 +3,10 @@
 import mmap
 import os
 import tempfile
-from typing import Any
+from typing import BinaryIO
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from actorlearner.envs.adapters.step_arrays import Columns, StepArrays
 from actorlearner.spaces.observations import Leaf
@@ -21,7 +22,7 @@ class SharedArrays(StepArrays):
         self.nbytes = 0  # how much memory the arrays of all the envs need
         piped: list[np.ndarray] = []
 
-        def allocate(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
             offset = self.nbytes
             self.nbytes += -(-size * int(np.prod(shape)) * np.dtype(dtype).itemsize // _CACHE_LINE) * _CACHE_LINE
             if memory is None or np.dtype(dtype).hasobject:
@@ -42,7 +43,7 @@ def unpack(arrays: list[np.ndarray], rows: slice, piped: list[np.ndarray]) -> No
         array[rows] = part
 
 
-def reserve(size: int) -> Any:
+def reserve(size: int) -> BinaryIO:
     """Returns a file of `size` bytes that has no name, so that the kernel frees it however its users end.
 
     Every page is claimed here, with an OSError if there is no room. One found missing on first use is a bus error.

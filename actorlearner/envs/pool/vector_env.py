@@ -1,6 +1,7 @@
 """Presents the worker pool as a Gymnasium vector env."""
 
 from collections.abc import Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -9,6 +10,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from actorlearner.envs.adapters.infos import Info
+from actorlearner.envs.adapters.opening import open_envs
+from actorlearner.envs.adapters.step_arrays import all_leaves
 from actorlearner.envs.pool.pool import EnvSource, WorkerPool
 from actorlearner.errors import UsageError
 
@@ -29,8 +32,10 @@ class ProcessVectorEnv(VectorEnv):
         *,
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
     ) -> None:
-        self._pool = WorkerPool(env, num_workers, envs_per_worker, AutoresetMode(autoreset_mode), "gymnasium")
+        opener = partial(open_envs, mode=AutoresetMode(autoreset_mode), for_training=False)
+        self._pool = WorkerPool(env, num_workers, envs_per_worker, opener)
         found = self._pool.description
+        self._pool.allocate(all_leaves(found.observation_space))
         self.num_envs = self._pool.size
         self.single_observation_space = found.observation_space
         self.single_action_space = found.action_space
@@ -42,7 +47,7 @@ class ProcessVectorEnv(VectorEnv):
         self.processes = self._pool.workers.processes
 
     def reset(
-        self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
+        self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, object] | None = None
     ) -> tuple[Any, Info]:
         """Resets the envs in `options["reset_mask"]`, or all of them. Env i gets `seed + i` or `seed[i]`."""
         seeds: list[int | None]
@@ -61,7 +66,7 @@ class ProcessVectorEnv(VectorEnv):
         info = self._pool.reset(seeds, [options] * self.num_envs, mask)
         return self._pool.observations(), info
 
-    def step_async(self, actions: Any) -> None:
+    def step_async(self, actions: object) -> None:
         """Starts a step and returns at once. `actions` may be changed afterwards."""
         self._pool.send(actions)
 
@@ -74,11 +79,11 @@ class ProcessVectorEnv(VectorEnv):
                 info["final_obs"][env] = final
         return self._pool.observations(), arrays.rewards.copy(), arrays.terminated.copy(), arrays.truncated.copy(), info
 
-    def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, Info]:
+    def step(self, actions: object) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, Info]:
         self.step_async(actions)
         return self.step_wait()
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def call(self, name: str, *args: object, **kwargs: object) -> tuple[Any, ...]:
         """Returns each env's result of the method `name`, or its attribute if that cannot be called."""
         return tuple(self._pool.ask("call", None, name, args, kwargs))
 
@@ -89,7 +94,7 @@ class ProcessVectorEnv(VectorEnv):
         """Returns whether every env has it."""
         return all(self._pool.ask("has_attr", None, name))
 
-    def set_attr(self, name: str, values: Any) -> None:
+    def set_attr(self, name: str, values: object) -> None:
         """Sets an attribute. A list or tuple holds one value for each env, and anything else goes to all."""
         each = values if isinstance(values, list | tuple) else [values] * self.num_envs
         self._pool.ask("set_attr", None, name, each=each)

@@ -4,18 +4,18 @@ import mmap
 import os
 import threading
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
-from typing import Any, Literal
 
 import cloudpickle
 import numpy as np
-from gymnasium.vector import AutoresetMode
 
 from actorlearner import processes
-from actorlearner.envs.adapters import infos, opening
 from actorlearner.envs.adapters.adapter import Adapter, Closers, EnvDescription, NoSuchAttribute, Options, Seeds
+from actorlearner.envs.adapters.infos import Info, Infos
+from actorlearner.envs.adapters.plain import PlainAdapter
 from actorlearner.envs.make import EnvMaker
 from actorlearner.envs.pool.shared_arrays import SharedArrays, unpack
 from actorlearner.envs.registration import Registration
@@ -23,7 +23,9 @@ from actorlearner.envs.stalls import close_each
 from actorlearner.errors import EnvFault, RunFailed, UsageError
 from actorlearner.spaces.observations import Leaf
 
-Client = Literal["gymnasium", "sb3", "training"]
+OpenEnvs = Callable[[EnvMaker, int, Closers], Adapter]
+PackInfos = Callable[[Infos, int], Info]
+Reply = tuple[list[np.ndarray], Info]  # the arrays that are not shared, and the packed infos
 _IN_TURN_SECONDS = 1.0  # for which envs close one by one on the thread that made them, as some need
 
 
@@ -31,8 +33,8 @@ _IN_TURN_SECONDS = 1.0  # for which envs close one by one on the thread that mad
 class Recipe:
     maker: EnvMaker
     registration: Registration
-    autoreset_mode: AutoresetMode  # of plain envs
-    client: Client  # Stable-Baselines3 gets a dict of info for each env, and SAME_STEP whatever the env's own mode
+    open_envs: OpenEnvs
+    pack_infos: PackInfos
 
 
 def serve(pipe: Connection) -> None:
@@ -80,16 +82,11 @@ class EnvWorker:
 
     def make(self, recipe: Recipe, rows: range) -> EnvDescription:
         self._rows = rows
-        self._client = recipe.client
-        maker, for_training = recipe.maker.starting_at(rows.start), recipe.client == "training"
-        if not maker.is_vectorised():
-            self.adapter = opening.open_plain(maker, len(rows), self.closers, recipe.autoreset_mode, for_training)
+        self._pack_infos = recipe.pack_infos
+        self.adapter = recipe.open_envs(recipe.maker.starting_at(rows.start), len(rows), self.closers)
+        if isinstance(self.adapter, PlainAdapter):
             for number, env in zip(rows[1:], self.adapter.envs[1:], strict=True):
                 self.adapter.description.require_same_spaces(env, number)
-        elif recipe.client == "sb3":
-            self.adapter = opening.open_same_step(maker, len(rows), self.closers)
-        else:
-            self.adapter = opening.open_vector(maker, len(rows), self.closers, for_training)
         self.adapter.first_env = rows.start
         return self.adapter.description
 
@@ -101,23 +98,18 @@ class EnvWorker:
             os.close(descriptor)
         self.adapter.arrays = self.arrays = SharedArrays(leaves, actions, size, self._rows, memory)
 
-    def reset(self, seeds: Seeds, options: Options, mask: np.ndarray | None) -> tuple[Any, infos.Info]:
+    def reset(self, seeds: Seeds, options: Options, mask: np.ndarray | None) -> Reply:
         if mask is None and seeds[0] is not None:
             processes.seed_globals(seeds[0] + 2**31)  # apart from the stream of an env that is given this seed
         return self._reply(self.adapter.reset(seeds, options, mask) if mask is None or mask.any() else {})
 
-    def step(self, actions: list[np.ndarray]) -> tuple[Any, infos.Info]:
+    def step(self, actions: list[np.ndarray]) -> Reply:
         unpack(self.arrays.piped_actions, slice(None), actions)
         self.adapter.send(self.arrays.actions.read(self.adapter.description.action_space))
         return self._reply(self.adapter.recv())
 
-    def ask(self, *question: Any) -> Any:
-        return self.adapter.ask(*question)
+    def ask(self, question: str, rows: list[int], *args: object) -> object:
+        return self.adapter.ask(question, rows, *args)
 
-    def _reply(self, found: infos.Infos) -> tuple[Any, infos.Info]:
-        if not any(found):
-            return self.arrays.piped_results, {}
-        if self._client == "sb3":
-            each = zip(self._rows, infos.per_env(found, len(self._rows)), strict=True)
-            return self.arrays.piped_results, {env: info for env, info in each if info}
-        return self.arrays.piped_results, infos.batched(found, len(self._rows))
+    def _reply(self, infos: Infos) -> Reply:
+        return self.arrays.piped_results, self._pack_infos(infos, len(self._rows)) if any(infos) else {}

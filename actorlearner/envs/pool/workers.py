@@ -30,7 +30,7 @@ class Workers:
         processes.reserve_files(count)
         self.processes: list[processes.Process] = []
         self._owing: set[int] = set()
-        self._replies: dict[int, Any] = {}
+        self._replies: dict[int, object] = {}
         self._broken: str | None = None
         self._poller = select.poll()
         self._sources: dict[int, tuple[int, bool]] = {}
@@ -42,7 +42,7 @@ class Workers:
                 self._poller.register(descriptor, select.POLLIN)
                 self._sources[descriptor] = index, is_pipe
 
-    def send(self, command: str, arguments: Mapping[int, tuple[Any, ...]], descriptor: int | None = None) -> None:
+    def send(self, command: str, arguments: Mapping[int, tuple[object, ...]], descriptor: int | None = None) -> None:
         """Sends a command to the workers that have `arguments`, and a file descriptor after it."""
         self.settle()
         requests = {index: cloudpickle.dumps((command, args)) for index, args in arguments.items()}

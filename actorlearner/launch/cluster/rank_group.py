@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import msgpack
 import numpy as np
@@ -18,7 +18,7 @@ from torch import Tensor
 from torch import distributed as dist
 
 from actorlearner.errors import RunFailed
-from actorlearner.group import Group, Plain, RankLost, Summable
+from actorlearner.group import Group, RankLost, Summable
 from actorlearner.processes.liveness import Silence, Watchdog
 from actorlearner.transport import routes, wire
 
@@ -61,7 +61,7 @@ class Ranks(Group):
         cards = self.gather(usable and f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}")
         self._by_nccl = all(cards) and len(set(cards)) == self.size
 
-    def gather(self, value: Plain) -> list[Plain]:
+    def gather(self, value: object) -> list[Any]:
         data = msgpack.packb(wire.encode(value))
         heads = self._all_gather(len(data).to_bytes(8, "little") + data[:_FIRST_BYTES], 8 + _FIRST_BYTES)
         sizes = [int.from_bytes(head[:8], "little") for head in heads]
@@ -73,7 +73,7 @@ class Ranks(Group):
             for head, tail, size in zip(heads, tails, sizes, strict=True)
         ]
 
-    def broadcast(self, value: Plain) -> Plain:
+    def broadcast(self, value: object) -> Any:
         data = bytearray(msgpack.packb(wire.encode(value)) if self.rank == 0 else b"")
         size = self.gather(len(data))[0]
         block = torch.frombuffer(data, dtype=torch.uint8) if data else torch.empty(size, dtype=torch.uint8)

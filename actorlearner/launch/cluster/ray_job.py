@@ -7,9 +7,9 @@ import time
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import ray
+from ray.actor import ActorHandle
 from ray.exceptions import RayActorError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -88,7 +88,7 @@ def _attempt(request: Request, config: Config, home: Path, signals: Signals) -> 
         return _outcome(futures, workers, signals)
 
 
-def _await_place(placed: Any, complaint: str, signals: Signals) -> None:
+def _await_place(placed: ray.ObjectRef, complaint: str, signals: Signals) -> None:
     complain_at = time.monotonic() + 15
     while not is_ready(placed, 0.2):
         if signals.received:
@@ -98,7 +98,7 @@ def _await_place(placed: Any, complaint: str, signals: Signals) -> None:
             log.warning(complaint)
 
 
-def _outcome(futures: list[Any], workers: list[Any], signals: Signals) -> Outcome:
+def _outcome(futures: list[ray.ObjectRef], workers: list[ActorHandle], signals: Signals) -> Outcome:
     told = False
     while not ray.wait(futures[:1], timeout=0.2)[0]:  # rank 0 saves and tests however the others have ended
         if signals.received and not told:

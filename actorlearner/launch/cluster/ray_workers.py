@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import ray
+from ray.actor import ActorHandle
 from ray.exceptions import RayError
 
 from actorlearner.actor import Actor
@@ -28,11 +29,11 @@ class Worker:
         sys.path += [path for path in paths if path not in sys.path]
         return address()
 
-    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+    def call(self, function: Callable[..., object], *args: object) -> object:
         return function(*args)
 
 
-def start_worker(**resources: Any) -> tuple[Any, Any]:
+def start_worker(**resources: object) -> tuple[ActorHandle, ray.ObjectRef]:
     """Returns a new worker and its future address, which is ready once it has a place."""
     worker: Any = ray.remote(Worker).options(**resources).remote()
     return worker, worker.prepare.remote(os.getcwd(), sys.path)
@@ -46,7 +47,7 @@ def cluster_gpus() -> float:
     return ray.cluster_resources().get("GPU", 0)
 
 
-def is_ready(future: Any, seconds: float | None = 0) -> bool:
+def is_ready(future: ray.ObjectRef, seconds: float | None = 0) -> bool:
     return bool(ray.wait([future], timeout=seconds)[0])
 
 

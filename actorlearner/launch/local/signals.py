@@ -4,8 +4,9 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Self
+from typing import Self
 
 from actorlearner.processes import STOP_SIGNALS
 
@@ -20,7 +21,7 @@ class Signals:
         self._second_exits = second_exits
         self._pid = os.getpid()
         self._first_at: float | None = None
-        self._before: dict[int, Any] = {}
+        self._before: dict[int, Callable[..., object] | int | None] = {}
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
