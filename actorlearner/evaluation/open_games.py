@@ -16,8 +16,10 @@ _TRIALS = 12  # of one move each
 
 def is_played_openly(config: Config, spaces: Spaces, offered: dict[str, int]) -> bool:
     """Says whether agents take turns, from a start that is always the same, and the second sees what the first did."""
-    rng, actions = np.random.default_rng(0), spaces.actions
-    starts, moves = set[bytes](), set[tuple[bytes, bytes]]()  # each first move, and what was then seen
+    rng = np.random.default_rng(0)
+    actions = spaces.actions
+    starts = set[bytes]()
+    moves = set[tuple[bytes, bytes]]()  # each first move, and what was then seen
     with opened_games(config.env, config.game.tuple_agents, 1, offered) as (game,):
         for seed in range(_TRIALS):
             if not (first := _only_mover(game.reset(seed))):

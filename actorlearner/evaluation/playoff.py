@@ -14,7 +14,9 @@ from actorlearner.evaluation.score import Score
 from actorlearner.runs.estimate import Estimate
 
 BUDGET = 1 / 20  # of the run's steps
-_FEWEST, _MOST, _MOST_MATCHES = 8, 200, 1000  # episodes of one contender, where the budget allows
+_FEWEST = 8  # episodes of one contender, where the budget allows
+_MOST = 200
+_MOST_MATCHES = 1000
 _ENDLESS_STEPS = 1000
 _LEAST_MATCHES = 10
 _LEAST_STEPS = 50  # for which it is worth making envs

@@ -26,7 +26,9 @@ from actorlearner.tensor.host import on_host
 
 log = logging.getLogger(__name__)
 # No actor has these incarnations, so their seeds are not those that the policy was trained on.
-TEST, PERIODIC, PLAY_OFF = 2**31, 2**31 + 1, 2**31 + 2
+TEST = 2**31
+PERIODIC = 2**31 + 1
+PLAY_OFF = 2**31 + 2
 ENDLESS_STEPS = 1000
 # An env in a worker process sends its fault as text.
 _TOO_MANY = re.compile(r"has (\d+) entities, but --max-entities is")

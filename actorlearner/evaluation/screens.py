@@ -41,7 +41,8 @@ def gif(file: IO[bytes], largest: int | None = None) -> Iterator[Screen]:
     numbers = count()
 
     def add(frame: Image.Image, rate: float) -> bool:
-        number, stride = next(numbers), math.ceil(rate / 50)  # browsers slow down a GIF that is any faster
+        number = next(numbers)
+        stride = math.ceil(rate / 50)  # browsers slow down a GIF that is any faster
         if number % stride == 0:
             if largest and max(frame.size) > largest:
                 frame = ImageOps.contain(frame, (largest, largest))

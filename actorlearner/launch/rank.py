@@ -224,7 +224,8 @@ def _open_writer(plan: Plan, run: LiveRun, held: Folder | None, stack: ExitStack
         stack.callback(held.close)
         folder.refuse_if_taken(held.path)
     trainer = trainers.first
-    actor, device = config.actor, trainer.policy.device
+    actor = config.actor
+    device = trainer.policy.device
     count = sum(parameter.numel() for optimiser in trainers.optimisers for parameter in optimiser.parameters)
     acting = f"{actor.envs_per_actor} envs {'an actor' if actor.actors else 'inline'}"
     acting = f"{actor.actors} x {actor.envs_per_actor} envs" if actor.actors and plan.mode == "train" else acting

@@ -42,10 +42,7 @@ class Verdict:
         summary = self._write_summary()
         if not finished:
             return summary
-        if summary["learned"] is False:
-            log.warning(learning.why_not(self._run.config, progress, summary["gradient_steps"], self._writer.figures))
-        elif summary["learned"] is None and (reason := learning.why_unknown(self._run.config, progress)):
-            log.info(reason)
+        learning.tell_if_not_learned(self._run, summary, self._writer.figures)
         test = None if progress.received_signal() else self._test()
         progress.signal = progress.received_signal()
         return self._write_summary(test)

@@ -7,14 +7,15 @@ from actorlearner.config.schema import Config
 
 PARTS = ("env", "inference", "network", "learner", "restarts")
 # Work that is over sooner than this is mostly the cost of its calls, which a larger batch spreads.
-_QUICK_STEP, _QUICK_UPDATE = 5e-4, 0.01
+_QUICK_STEP = 5e-4
+_QUICK_UPDATE = 0.01
 _SMALL = 50_000  # parameters, below which neither a GPU nor more threads help
 _MANY_ACTORS = 8  # from which a large network gains by central inference even on a CPU
-_SATURATED = 0.7  # the share of its time from which the inference server counts as always busy
+_SATURATED = 0.7  # the fraction of its time from which the inference server counts as always busy
 
 
-def shares(spent: Mapping[str, float], busy: float) -> dict[str, float]:
-    """Returns the parts' shares of the blame, which add up to 1. The learner worked the share `busy` of the time.
+def fractions(spent: Mapping[str, float], busy: float) -> dict[str, float]:
+    """Returns the parts' fractions of the blame, which add up to 1. The learner worked the fraction `busy` of the time.
 
     `spent` has the actors' seconds: in the env, in inference, `away` from the learner in all, `held` by it, and
     lost to `restarts`.
@@ -22,13 +23,14 @@ def shares(spent: Mapping[str, float], busy: float) -> dict[str, float]:
     acting = {"env": spent.get("env", 0.0), "inference": spent.get("inference", 0.0)}
     if not (worked := sum(acting.values())):
         return {}
-    away, held = max(worked, spent.get("away", 0.0)), spent.get("held")
+    away = max(worked, spent.get("away", 0.0))
+    held = spent.get("held")
     # Actors are also held while others finish a batch, which is not the learner's doing.
     blocking = busy if held is None else min(busy, held / (held + away))
     learner = blocking / max(blocking + 1 - busy, 1e-9)
     waits = acting | {"network": away - worked, "restarts": spent.get("restarts", 0.0)}
     waits = {part: (1 - learner) * time / (away + waits["restarts"]) for part, time in waits.items()}
-    return {f"bottleneck/{part}": share for part, share in (waits | {"learner": learner}).items()}
+    return {f"bottleneck/{part}": fraction for part, fraction in (waits | {"learner": learner}).items()}
 
 
 class Setup(NamedTuple):
@@ -45,7 +47,7 @@ class Bottleneck:
     """Weighs the reports of a run, or of a stretch of it."""
 
     def __init__(self, config: Config, setup: Setup, memory: float = 1.0) -> None:
-        """Lets a report keep the share `memory` of its weight for each later second."""
+        """Lets a report keep the fraction `memory` of its weight for each later second."""
         self._config = config
         self._setup = setup
         self._memory = memory
@@ -102,7 +104,8 @@ class Bottleneck:
 
     def _for_server(self) -> str:
         """Advises a run whose actors wait for central inference: for the server's work, or else for the round trip."""
-        actor, figures = self._config.actor, self._figures
+        actor = self._config.actor
+        figures = self._figures
         if self._setup.parameters < _SMALL:
             return "try --inference actor"
         if figures.get("inference/busy_share", 0) < _SATURATED:

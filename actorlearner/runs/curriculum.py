@@ -20,7 +20,8 @@ class Stage:
     def follow(self, calls: Sequence[EnvCall], version: int, lag: int, episodes: Episodes) -> None:
         """Takes all the calls so far, and the run's version and largest policy lag, after each batch."""
         for call in calls[self._calls :]:
-            method, arguments = call["method"], call["arguments"]
+            method = call["method"]
+            arguments = call["arguments"]
             if not (method.startswith("set") and self._arguments.get(method) == arguments):
                 self.number += 1
                 self.is_settled = False

@@ -147,7 +147,8 @@ class Folder(os.PathLike[str]):
                     log.warning(f"moved {path.name}, which is later than where the run goes on, to {aside}")
 
     def write(self, name: str, data: Mapping[str, object]) -> None:
-        text, lasts = json.dumps(data, indent=2) + "\n", name != "processes.json"
+        text = json.dumps(data, indent=2) + "\n"
+        lasts = name != "processes.json"
         if not lasts:  # it is written only when it changes, so a folder that replaces this one needs a copy
             self._texts = self._texts | {name: text}
         files.write_text(self.path / name, text, sync=lasts)

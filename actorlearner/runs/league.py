@@ -37,7 +37,7 @@ class Opponent:
     # By name, each policy's "weights" and, for another run's, its "blueprint". None for a function or random play.
     policies: Mapping[str, Any] | None
     rating: float | None = None  # of a past self: the learner's at that time
-    points: float = 0.5  # the learner's recent share against it, with a draw as a half
+    points: float = 0.5  # the learner's recent mean against it, with a draw as a half
     matches: int = 0
     version: int = 0  # of a past self: the batches that it had learned from
 
@@ -60,7 +60,6 @@ class League:
         }
         self.tests = {name: deque(saved["tests"].get(name, ()), TEST_WINDOW) for name in fixed}
         self.trend = Trend(saved["trend"], 0)  # of the tests' outcomes
-        self.self_play = config.self_play
         self._config = config
         if config.self_play:
             from openskill.models import PlackettLuce
@@ -106,10 +105,10 @@ class League:
 
     def score(self) -> Estimate:
         """Returns what the best policy is chosen by: the rating, plus 5 for each percent of the points in tests."""
-        shares = [(sum(outcomes) / len(outcomes) + 1) / 2 for outcomes in self.tests.values() if outcomes]
+        points = [(sum(outcomes) / len(outcomes) + 1) / 2 for outcomes in self.tests.values() if outcomes]
         tests = sum(map(len, self.tests.values()))
-        error = math.hypot(_SIGMA * self.self_play, 250 / math.sqrt(max(1, tests)))  # that of an even match, at most
-        return Estimate(self.rating + 500 * sum(shares) / max(1, len(shares)), error)
+        error = math.hypot(_SIGMA * self._config.self_play, 250 / math.sqrt(max(1, tests)))  # of an even match
+        return Estimate(self.rating + 500 * sum(points) / max(1, len(points)), error)
 
     def figures(self) -> dict[str, float]:
         figures = {"league/rating": self.rating, "league/size": len(self.past)} if self._config.self_play else {}

@@ -1,6 +1,6 @@
 """Says whether a run has learned and, if it has not, what is likeliest to help."""
 
-from collections.abc import Mapping
+import logging
 
 from actorlearner.config.schema import Config
 from actorlearner.runs.console import number
@@ -8,7 +8,9 @@ from actorlearner.runs.estimate import Estimate
 from actorlearner.runs.judge import Entry
 from actorlearner.runs.live_run import LiveRun
 from actorlearner.runs.progress import Progress
+from actorlearner.runs.records import Row, Summary
 
+log = logging.getLogger(__name__)
 _RATING_GAIN = 100.0  # that chance does not explain
 _FEW_GRADIENT_STEPS = 300
 _FEW_EPISODES = 200
@@ -22,7 +24,7 @@ def has_learned(run: LiveRun, earlier: Entry | None) -> bool | None:
     progress = run.progress
     episodes = progress.episodes
     trend = episodes.trend
-    if (league := run.league) and league.self_play:  # whose returns are always about even
+    if (league := run.league) and run.config.game.self_play:  # whose returns are always about even
         risen = league.rating > _RATING_GAIN or league.trend.has_risen(progress.env_steps)
         return risen or (risen if len(set(episodes.returns.tolist())) <= 3 else None)  # wins say little of stakes
     if risen := trend.has_risen(progress.env_steps):
@@ -38,36 +40,39 @@ def has_learned(run: LiveRun, earlier: Entry | None) -> bool | None:
     return None if trend.began and not episodes.starts_afresh else risen
 
 
-def why_not(config: Config, progress: Progress, gradient_steps: int, figures: Mapping[str, float]) -> str:
-    """Returns a message for a run that has not learned. `figures` are the last that were reported."""
-    trend = progress.episodes.trend
-    start = trend.untrained.mean if trend.untrained else trend.start.mean()
-    change = f" (a mean return of {number(start)} at first, and {number(trend.end.mean())} at the end)"
-    advice = _advice(config, progress, gradient_steps, figures)
-    return f"the run ended no better than it began{'' if config.game.self_play else change}. {advice}"
+def tell_if_not_learned(run: LiveRun, summary: Summary, figures: Row) -> None:
+    """Warns of a run that has not learned, or says why that is unknown if the user can change it.
 
-
-def why_unknown(config: Config, progress: Progress) -> str | None:
-    """Returns a message for a run of which `has_learned` cannot tell, if the user can change that."""
-    count = progress.episodes.trend.count
-    if _is_zero_sum(progress) and not config.game.has_opponents:
-        return "the agents' returns always add up to the same, so they show no progress. --self-play measures it"
-    if progress.episodes.trend.ends_higher and config.actor.held_noise_steps and not config.game.self_play:
-        return (
+    `figures` are the last that were reported.
+    """
+    game = run.config.game
+    trend = run.progress.episodes.trend
+    if summary["learned"] is False:
+        start = trend.untrained.mean if trend.untrained else trend.start.mean()
+        change = f" (a mean return of {number(start)} at first, and {number(trend.end.mean())} at the end)"
+        advice = _advice(run.config, run.progress, summary["gradient_steps"], figures)
+        log.warning(f"the run ended no better than it began{'' if game.self_play else change}. {advice}")
+    elif summary["learned"] or game.self_play:
+        return
+    elif _is_zero_sum(run.progress) and not game.has_opponents:
+        log.info("the agents' returns always add up to the same, so they show no progress. --self-play measures it")
+    elif trend.ends_higher and trend.held_noise_steps:
+        log.info(
             "the return rose only while the noise of exploration changed, so it cannot tell whether the run has learned"
         )
-    if count < _FEW_EPISODES and not config.game.self_play:
-        return f"too few episodes have ended ({count}) to tell whether the run has learned. A longer run would tell"
-    return None
+    elif (count := trend.count) < _FEW_EPISODES:
+        log.info(f"too few episodes have ended ({count}) to tell whether the run has learned. A longer run would tell")
 
 
 def _is_zero_sum(progress: Progress) -> bool:
-    trend, returns = progress.episodes.trend, progress.episodes.returns
+    trend = progress.episodes.trend
+    returns = progress.episodes.returns
     return bool(len(returns) and trend.highest - trend.lowest < 1e-6 * (returns.max() - returns.min()))
 
 
-def _advice(config: Config, progress: Progress, gradient_steps: int, figures: Mapping[str, float]) -> str:
-    trend, lr = progress.episodes.trend, config.optimiser.lr
+def _advice(config: Config, progress: Progress, gradient_steps: int, figures: Row) -> str:
+    trend = progress.episodes.trend
+    lr = config.optimiser.lr
     is_warm = config.run.warm_start or trend.began
     if not lr:
         return "Its --lr is 0."

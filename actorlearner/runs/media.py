@@ -14,22 +14,17 @@ from actorlearner.spaces.conversion import as_array
 def convert(name: str, value: object) -> float | Summary:
     if isinstance(value, str):
         return summary.text(name, value)
-    png = io.BytesIO()
     if hasattr(value, "savefig"):
-        value.savefig(png, format="png")
-    elif isinstance(value, Image.Image):
-        value.convert("RGBA").save(png, "PNG")
-    elif (array := as_array(value)).size == 1 and array.ndim < 2 and array.dtype.kind in "biuf":
+        value.savefig(png := io.BytesIO(), format="png")
+        value = Image.open(png)
+    array = np.asarray(value.convert("RGBA")) if isinstance(value, Image.Image) else as_array(value)
+    if array.size == 1 and array.ndim < 2 and array.dtype.kind in "biuf":
         return float(array.item())
-    else:
-        Image.fromarray(_pixels(name, array)).save(png, "PNG")
-    width, height = Image.open(png).size
-    image = Summary.Image(height=height, width=width, colorspace=4, encoded_image_string=png.getvalue())
-    return Summary(value=[Summary.Value(tag=name, image=image)])
+    return summary.image(name, _pixels(name, array), dataformats="HWC")
 
 
 def _pixels(name: str, array: np.ndarray) -> np.ndarray:
-    """Returns an image as bytes, [H, W] or [H, W, C]."""
+    """Returns an image as bytes, [H, W, C]."""
     channels = (1, 3, 4)
     if array.ndim == 3 and array.shape[2] not in channels and array.shape[0] in channels:
         array = array.transpose(1, 2, 0)
@@ -44,5 +39,4 @@ def _pixels(name: str, array: np.ndarray) -> np.ndarray:
             f"run.log({name!r}): an image holds integers from 0 to 255 or floats from 0 to 1, "
             f"not {array.dtype} values from {array.min()} to {array.max()}."
         )
-    pixels = np.round(array.astype(float) * scale).astype(np.uint8)
-    return pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
+    return np.atleast_3d(np.round(array.astype(float) * scale).astype(np.uint8))

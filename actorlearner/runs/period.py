@@ -53,7 +53,8 @@ class Period:
 
     def take(self, seconds: float, spent: Mapping[str, float]) -> dict[str, float]:
         """Returns the figures, and starts anew. `spent` is from the rank's source."""
-        sums, values = self._sums, defaultdict(list)
+        sums = self._sums
+        values = defaultdict(list)
         for update in chain(*self._updates.values()):
             for name, value in update.items():
                 values[name].append(float(value))
@@ -68,7 +69,7 @@ class Period:
             figures |= {f"actor/{part}_microseconds": 1e6 * sums[part] / sums["rows"] for part in ("env", "inference")}
             busy = sums["busy"] + spent.get("device", 0.0)
             figures["learner/seconds_per_batch"] = busy / sums["batches"]
-            figures |= bottleneck.shares(spent, min(1.0, busy / max(seconds, 1e-9)))
+            figures |= bottleneck.fractions(spent, min(1.0, busy / max(seconds, 1e-9)))
         self._updates.clear()
         self._sums = Counter()
         self._max_lag = 0

@@ -11,7 +11,9 @@ import torch
 @contextmanager
 def keeping_random_state() -> Iterator[None]:
     """Leaves the global generators of Python, NumPy and torch as they were, whatever the block seeds or draws."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    python = random.getstate()
+    numpy = np.random.get_state()
+    cpu = torch.get_rng_state()
     cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None  # asking would start CUDA
     mps = torch.mps.get_rng_state() if torch.backends.mps.is_available() else None
     try:

@@ -43,7 +43,8 @@ class Reporter(Hook):
         self._last: float | None = None
 
     def is_due(self) -> bool:
-        config, seconds = self.progress.config, self._seconds()
+        config = self.progress.config
+        seconds = self._seconds()
         if config.report_steps:
             return False
         if seconds >= (config.report_seconds or _LONGEST_SECONDS):

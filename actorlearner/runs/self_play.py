@@ -24,11 +24,12 @@ class LeagueKeeper(Hook):
         self._progress = run.progress
         self._trainers = run.trainers
         self._writer = writer
+        self._self_play = run.config.game.self_play
         self._every = run.config.game.league_every
         self._results: list[MatchResult] = []
         self._version = run.progress.version
         self._span = self._present_span()
-        if league.self_play and not league.past:
+        if self._self_play and not league.past:
             self._add_past_self()
 
     def record(self, update: Update) -> None:
@@ -41,7 +42,7 @@ class LeagueKeeper(Hook):
         self._share_results()
         if (span := self._present_span()) > self._span:
             self._span = span
-            if self._league.self_play:
+            if self._self_play:
                 self._add_past_self()
             if sum(map(len, self._league.tests.values())) >= _LEAST_TESTS:
                 self._offer()

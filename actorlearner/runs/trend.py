@@ -124,7 +124,8 @@ class Trend:
 
     def _has_risen_under_one_noise(self) -> bool:
         """Says whether the returns also rose before the noise began to fade, or after it had."""
-        before, after = self._before_fade, self._after_fade
+        before = self._before_fade
+        after = self._after_fade
         pairs = [(before[len(before) // 2 :], self._starts()[1][:, 3]), (self.end, after[: len(after) // 3])]
         return any(_is_higher(later, earlier, _BEARING_OUT) for later, earlier in pairs)
 

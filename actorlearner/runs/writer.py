@@ -59,9 +59,9 @@ class RunWriter:
         return self._row
 
     def write_row(self) -> None:
-        row, self._row = self._row, {}
-        if row:
-            self.metrics.write(row)
+        if self._row:
+            self.metrics.write(self._row)
+        self._row = {}
 
     def log(self, name: str, value: object) -> None:
         """Adds a user's number to the row that is not written yet. Text and pictures go to TensorBoard alone."""

@@ -95,5 +95,6 @@ def _config(policy: Policy, given: Mapping[str, Any]) -> Config:
 
 def _is_same_env(saved: object, given: object) -> bool:
     """Says whether both name one env. One that was defined on the spot is known again by its name alone."""
-    old, new = plain(saved) or "", plain(given)
+    old = plain(saved) or ""
+    new = plain(given)
     return old == new or old == imports.UNIMPORTABLE + imports.short_name(given)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from actorlearner.config.schema import Config
-from actorlearner.runs.bottleneck import PARTS, Bottleneck, Setup, shares
+from actorlearner.runs.bottleneck import PARTS, Bottleneck, Setup, fractions
 from tests import toys
 from tests.commands import free_port, metrics, summary
 
@@ -97,7 +97,7 @@ def test_a_slow_link_is_named(commands, tmp_path):
     ],
 )
 def test_shares_follow_who_waits_for_whom(spent, busy, expected):
-    assert [shares(spent, busy)[f"bottleneck/{part}"] for part in PARTS] == pytest.approx([*expected, 0])
+    assert [fractions(spent, busy)[f"bottleneck/{part}"] for part in PARTS] == pytest.approx([*expected, 0])
 
 
 @pytest.mark.parametrize(

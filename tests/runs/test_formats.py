@@ -9,6 +9,8 @@ import torch
 from actorlearner import UsageError, load_policy
 from actorlearner.cli import main
 from actorlearner.runs import checkpoints
+from actorlearner.runs.episodes import EpisodesState
+from actorlearner.runs.progress import ProgressState
 from tests.commands import ROOT, checkpoint, metrics, summary
 
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -59,6 +61,17 @@ def test_a_run_of_format_1_goes_on_with_the_loss_that_it_had(tmp_path, capsys, n
     assert main(["resume", str(run), "--steps", "128"]) == 0
     assert kept.items() <= checkpoint(run)["options"].items()
     assert "no effect" not in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize("name", ["format-1/ppo", "format-2/ppo", "format-2/self-play"])
+def test_an_older_run_has_all_of_todays_progress_and_keeps_its_best(name):
+    path, state = checkpoints.newest(FIXTURES / name)
+    mean, step = torch.load(path)["kept"]["best"]
+    assert state["run"].keys() == ProgressState.__required_keys__
+    assert state["run"]["episodes"].keys() == EpisodesState.__required_keys__
+    assert state["kept"].keys() == checkpoints.Kept.__required_keys__
+    assert (state["kept"]["best"]["score"][0], state["kept"]["best"]["step"]) == (mean, step)
+    assert not state["run"]["episodes"]["starts_afresh"]  # its first returns were not kept
 
 
 def test_a_later_format_asks_for_an_upgrade(tmp_path):

@@ -1,6 +1,7 @@
 """What a run's limits, callbacks and buffer do across a resume, and what it leaves of the caller's generators."""
 
 import random
+import zipfile
 
 import numpy as np
 import pytest
@@ -80,10 +81,13 @@ def test_callbacks_come_back_or_are_named(train, messages):
     assert "mine" not in metrics(run)[-1]
 
 
-@pytest.mark.parametrize("error", [MemoryError(), RuntimeError("DefaultCPUAllocator: can't allocate memory")])
-def test_a_lack_of_memory_is_not_taken_for_damage(train, monkeypatch, capsys, error):
+@pytest.mark.parametrize("error", [MemoryError(), RuntimeError("in whatever words")])
+@pytest.mark.parametrize("saved_again", [False, True])
+def test_a_lack_of_memory_is_not_taken_for_damage(train, monkeypatch, capsys, error, saved_again):
     run = train(**SMALL, steps=64, checkpoint_epoch=32).run_dir
     before, load = checkpoints.listed(run), torch.load
+    if saved_again:  # by a user, without our checksum
+        torch.save(checkpoint(run), before[64])
 
     def fail_once(*args, **kwargs):
         monkeypatch.setattr(torch, "load", load)
@@ -93,6 +97,15 @@ def test_a_lack_of_memory_is_not_taken_for_damage(train, monkeypatch, capsys, er
     assert main(["resume", str(run), "--steps", "96"]) == 1
     assert type(error).__name__ in capsys.readouterr().err
     assert checkpoints.listed(run) == before
+
+
+def test_an_archive_or_tensors_of_another_program_are_no_checkpoint(tmp_path):
+    with zipfile.ZipFile(tmp_path / "model.zip", "w") as archive:
+        archive.writestr("data", "{}")
+    torch.save({"weight": torch.ones(1)}, tmp_path / "model.pt")
+    for path in tmp_path.glob("model.*"):
+        with pytest.raises(checkpoints.Damaged, match="is no checkpoint"):
+            checkpoints.read(path)
 
 
 def test_a_resume_from_a_best_checkpoint_has_the_newest_saved_buffer(train):

@@ -11,7 +11,8 @@ def from_format_1(state: dict[str, Any]) -> None:
 
     What trains the one policy moves into that policy's entry.
     """
-    options, old = state["options"], state.pop("optimiser")
+    options = state["options"]
+    old = state.pop("optimiser")
     moments = {"exp_avg": "first", "exp_avg_sq": "second"} if old["first"] else {"square_avg": "second"}
     rule = {
         index: {"step": step} | {name: old[column][index] for name, column in moments.items()}
@@ -38,7 +39,9 @@ def from_format_1(state: dict[str, Any]) -> None:
 
 def _link_rows(buffer: dict[str, Any], options: dict[str, Any]) -> None:
     """Says by each row's successor alone whether it holds a step, and whether that terminated."""
-    successor, serials, length = buffer["successor"], buffer.pop("serials"), options["rollout_length"]
+    successor = buffer["successor"]
+    serials = buffer.pop("serials")
+    length = options["rollout_length"]
     successor = torch.where(buffer.pop("terminated"), torch.arange(len(successor)), successor)
     buffer["successor"] = torch.where(buffer["priorities"] > 0, successor, -1).int()
     del buffer["goes_on"]
