@@ -4,17 +4,17 @@ import time
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
 
 from actorlearner import fast, hardware, imports
 from actorlearner.algorithms import registry
-from actorlearner.algorithms.base import Algorithm, Metrics
+from actorlearner.algorithms.base import Algorithm, Metrics, own_methods
 from actorlearner.algorithms.horizon import Horizon
 from actorlearner.algorithms.optimiser import Optimiser
-from actorlearner.algorithms.parts import Parts
+from actorlearner.algorithms.trained_modules import TrainedModules
 from actorlearner.config import keywords
 from actorlearner.config.schema import Config, plain
 from actorlearner.errors import UsageError
@@ -22,9 +22,11 @@ from actorlearner.feeds.device import DeviceMover
 from actorlearner.feeds.rewards import RewardScaler
 from actorlearner.group import Group
 from actorlearner.policy.policy import PRECISIONS, Policy
-from actorlearner.policy.record import Record
+from actorlearner.policy.record import Record, SavedPolicy
 from actorlearner.policy.weights import NamedWeights, synced_weights
 from actorlearner.rollout import Rollout, Rollouts
+
+Figure = TypeVar("Figure")
 
 
 @dataclass
@@ -37,30 +39,34 @@ class Update:
 
 
 class Trainer:
+    """Trains one policy on one rank."""
+
     def __init__(self, config: Config, policy: Policy, device: torch.device, group: Group) -> None:
         """Starts every rank from rank 0's weights, so all ranks make their trainers together."""
         self.policy = policy.to(device).train()
         self.group = group
         self._config = config
-        earlier, policy.record = policy.record, Record()  # of a warm start
+        earlier = policy.record  # of a warm start
+        policy.record = Record()
         self.precision = hardware.precision(config.compute.precision, device)
         policy.precision = PRECISIONS[self.precision]
         policy.epsilon.zero_()  # a warm start may have brought another algorithm's
         policy.log_prob_moves_normalisers = False  # they move after each update, by its batch alone
         group.broadcast_in_place([*policy.parameters(), *policy.buffers()])
-        self.optimiser = Optimiser(policy.parameters(), config.optimiser, group, config.compute.precision == "fp16")
+        self.optimiser = fast.optimiser_for(list(policy.parameters()), config, group)
         self.horizon = Horizon(config, group.all_reduce_sum)
         self.algorithm = _algorithm(config, self.horizon.gamma, policy, self.optimiser)
         seed = int(np.random.SeedSequence([config.run.seed, group.rank]).generate_state(1)[0])
         self.algorithm.generator.manual_seed(seed)
-        parts = Parts(self.algorithm)
-        parts.adopt()
+        modules = TrainedModules(self.algorithm)
+        modules.adopt()
         if earlier.options.get("algo") == plain(config.algorithm.algo):
-            parts.take_over(earlier.parts)
+            modules.take_over(earlier.parts)
         if config.run.warm_start:
             self.algorithm.after_warm_start()
-        self.path = fast.accelerate(self.algorithm, config.compute)
-        self.optimisers = [each for each in parts.optimisers.values() if each.parameters and each.rule]
+        self.update_path = fast.accelerate(self.algorithm, config, self.precision)
+        self.path = self.update_path.description
+        self.optimisers = [each for each in modules.optimisers.values() if each.parameters and each.rule]
         spec = policy.rollout_spec(
             config.actor.rollout_length, config.actor.envs_per_actor * config.actor.batch_rollouts
         )
@@ -68,7 +74,8 @@ class Trainer:
         rewards.load_state_dict(earlier.rewards)
         self.feed = type(self.algorithm).feed(config, spec, DeviceMover(device), rewards, seed, group)
         self.weights = synced_weights(policy)
-        self._checked_parts = False
+        self._has_own_rewards = "rewards" in own_methods(type(self.algorithm), Algorithm)
+        self._checked_modules = False
         if group.rank:  # the weights were drawn from the same seed on every rank, and nothing else should be
             torch.manual_seed(seed)
 
@@ -77,7 +84,8 @@ class Trainer:
         for optimiser in self.optimisers:
             optimiser.schedule(progress)
         self._follow_episodes(rollout)
-        metrics = self.algorithm.update(self.feed.batch(self._rewarded(rollout), progress), progress) or {}
+        batch = self.feed.batch(self._with_own_rewards(rollout) if self._has_own_rewards else rollout, progress)
+        metrics = self.update_path.update(batch, progress) or {}
         self.feed.after_update()
         self.policy.observe(self.feed.as_learned_from(rollout), self.group.all_reduce_sum)
         # Metrics wait for the next report, and a loss among them would keep its graph alive until then.
@@ -92,17 +100,14 @@ class Trainer:
             self.algorithm.config = replace(self.algorithm.config, gamma=gamma)
 
     @torch.no_grad()
-    def _rewarded(self, rollout: Rollout) -> Rollout:
-        """Gives a batch the algorithm's own rewards, if it has any."""
-        if (rewards := type(self.algorithm).rewards) is Algorithm.rewards:
-            return rollout
+    def _with_own_rewards(self, rollout: Rollout) -> Rollout:
         with self.feed.mover.moving() as move:
             batch = replace(rollout, reward=rollout.reward + 0).map(move)  # a copy, to be changed in place
-        reward = rewards(self.algorithm, batch)
+        reward = self.algorithm.rewards(batch)
         if (shape := tuple(getattr(reward, "shape", ()))) != (wanted := tuple(rollout.reward.shape)):
             raise UsageError(f"rewards must return a tensor of shape [T, B], here {wanted}, not {shape}.")
         paid = torch.as_tensor(reward).float()
-        placed: Any = paid if torch.is_tensor(rollout.reward) else paid.cpu().numpy()
+        placed = paid if torch.is_tensor(rollout.reward) else paid.cpu().numpy()
         return replace(rollout, reward=placed, extras={**rollout.extras, "env_reward": rollout.reward})
 
     @property
@@ -112,9 +117,9 @@ class Trainer:
     def figures(self) -> dict[str, float]:
         """Returns figures for a report, or raises if the run has diverged."""
         self.algorithm.after_report()
-        if not self._checked_parts:
-            self._checked_parts = True
-            Parts(self.algorithm).warn_of_untrained()
+        if not self._checked_modules:
+            self._checked_modules = True
+            TrainedModules(self.algorithm).warn_of_untrained()
         checks = [optimiser.check() for optimiser in self.optimisers]
         skipped = sum(each["learner/skipped_updates"] for each in checks)
         discount = {"schedule/gamma": self.horizon.gamma} if self._config.algorithm.gamma is None else {}
@@ -126,24 +131,33 @@ class Trainer:
             policy = Policy(self.policy.blueprint)
         policy.load_state_dict(self.policy.state_dict())
         policy.duelling = self.policy.duelling
-        saved = {"parts": Parts(self.algorithm).state_dict(), "rewards": self.feed.rewards.state_dict()}
+        saved = {"parts": TrainedModules(self.algorithm).state_dict(), "rewards": self.feed.rewards.state_dict()}
         policy.record = deepcopy(Record.of(plain(self._config.options()), saved))
         return policy.eval()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> SavedPolicy:
         random = {"torch": torch.get_rng_state(), "algorithm": self.algorithm.generator.get_state()}
         if self.policy.device.type == "cuda":
             random["cuda"] = torch.cuda.get_rng_state(self.policy.device)
-        others = {name: part.state_dict() for name, part in self._stateful().items()}
-        return {**self.policy.describe(), "random": random, "horizon": self.horizon.state_dict(), **others}
+        return {
+            **self.policy.describe(),
+            "parts": TrainedModules(self.algorithm).state_dict(),
+            "algorithm": self.algorithm.state_dict(),
+            "rewards": self.feed.rewards.state_dict(),
+            "feed": self.feed.state_dict(),
+            "horizon": self.horizon.state_dict(),
+            "random": random,
+        }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name, part in self._stateful().items():
-            part.load_state_dict(state[name])
-        if "horizon" in state:  # format 2 may lack it
-            self.horizon.load_state_dict(state["horizon"])
+    def load_state_dict(self, state: SavedPolicy) -> None:
+        TrainedModules(self.algorithm).load_state_dict(state["parts"])
+        self.algorithm.load_state_dict(state["algorithm"])
+        self.feed.rewards.load_state_dict(state["rewards"])
+        self.feed.load_state_dict(state["feed"])
+        self.horizon.load_state_dict(state["horizon"])
         self.policy.load_state_dict(state["weights"])  # the algorithm's constructor may change it
-        random, generator = state["random"], self.algorithm.generator
+        random = state["random"]
+        generator = self.algorithm.generator
         torch.set_rng_state(random["torch"])
         generator.set_state(random["algorithm"])
         if "cuda" in random and self.policy.device.type == "cuda":
@@ -151,10 +165,6 @@ class Trainer:
         if self.group.rank:  # the saved state is rank 0's
             generator.manual_seed(generator.initial_seed() + self.gradient_steps * self.group.size + self.group.rank)
             torch.manual_seed(int(torch.randint(2**62, (), generator=generator)))
-
-    def _stateful(self) -> dict[str, Any]:
-        parts = Parts(self.algorithm)
-        return {"parts": parts, "algorithm": self.algorithm, "rewards": self.feed.rewards, "feed": self.feed}
 
 
 class Trainers(dict[str, Trainer]):
@@ -191,20 +201,20 @@ class Trainers(dict[str, Trainer]):
         for name, policy in self.policies.items():
             yield from self._named(dict(policy.named_parameters()), name).items()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, SavedPolicy]:
         return {name: trainer.state_dict() for name, trainer in self.items()}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, SavedPolicy]) -> None:
         for name, trainer in self.items():
             trainer.load_state_dict(state[name])
 
-    def _named(self, figures: dict[str, Any], policy: str) -> dict[str, Any]:
+    def _named(self, figures: dict[str, Figure], policy: str) -> dict[str, Figure]:
         return figures if len(self) == 1 else {f"{key}/{policy}": value for key, value in figures.items()}
 
 
 def _algorithm(config: Config, gamma: float, policy: Policy, optimiser: Optimiser) -> Algorithm:
-    kind, extra = registry.find(config.algorithm.algo), config.algorithm.algo_kwargs
-    extra = keywords.for_call(kind, keywords.usable(extra, "algo_kwargs"))
+    kind = registry.find(config.algorithm.algo)
+    extra = keywords.for_call(kind, keywords.usable(config.algorithm.algo_kwargs, "algo_kwargs"))
     named = imports.parameters(kind)
     if (unknown := extra.keys() - named.keys()) and not any(each.kind is each.VAR_KEYWORD for each in named.values()):
         raise UsageError(f"{kind.__name__} takes no {', '.join(sorted(unknown))}. See --algo-kwargs.")

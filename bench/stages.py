@@ -80,7 +80,7 @@ def stages(plan: Plan, opened: ExitStack) -> dict[str, float]:
         return collector.collect(0).env_seconds
 
     steps = rollout.valid.size * batch.valid.mean()
-    with hardware.computing(1 if fast.is_all_native(trainer.algorithm) else config.compute.threads):
+    with hardware.computing(1 if trainer.update_path.is_all_native else config.compute.threads):
         updating = repeated(update)[0] / config.actor.batch_rollouts
     with hardware.computing(config.actor.actor_threads):
         crossing = repeated(there_and_back)[0]

@@ -44,6 +44,6 @@ def stir(policy, size=0.1):
 
 def update(trainer, rollout):
     """Learns from a rollout, and leaves the normalisers of the observations as they are."""
-    metrics = trainer.algorithm.update(trainer.feed.batch(rollout, 0.0), 0.0)
+    metrics = trainer.update_path.update(trainer.feed.batch(rollout, 0.0), 0.0)
     trainer.feed.after_update()
     return metrics

@@ -2,15 +2,14 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from actorlearner import returns
 from actorlearner.algorithms.base import Algorithm, Metrics, annealed
-from actorlearner.algorithms.declarations import ActorCriticLoss
 from actorlearner.algorithms.entropy import EntropySteering, largest_entropy
 from actorlearner.algorithms.optimiser import Optimiser
 from actorlearner.algorithms.task import Task
@@ -49,23 +48,26 @@ class ActorCritic(Algorithm):
             most=1,
         )
 
-    def __init__(self, policy: Policy, optimiser: Optimiser, config: Any) -> None:
+    config: Options
+
+    def __init__(self, policy: Policy, optimiser: Optimiser, config: Options) -> None:
         super().__init__(policy, optimiser, config)
         self.steps_per_batch = 1
         # The gradient steps so far, and the running variance of their advantages. Apple's GPUs have no float64.
         dtype = torch.float32 if policy.device.type == "mps" else torch.float64
-        self._variance = torch.zeros(2, dtype=dtype, device=policy.device)
+        self.advantage_variance = torch.zeros(2, dtype=dtype, device=policy.device)
         self._entropy_factor: Tensor | None = None
         self._updates_since_report = 0
-        steers = config.entropy_target and config.entropy_coef
-        self._steering = EntropySteering(config.entropy_target, config.entropy_coef, policy.device) if steers else None
+        self._steering = None
+        if config.entropy_target and config.entropy_coef:
+            self._steering = EntropySteering(config.entropy_target, config.entropy_coef, policy.device)
 
     @classmethod
-    def default_options(cls, task: Task) -> dict[str, Any]:
+    def default_options(cls, task: Task) -> dict[str, object]:
         return {"entropy_target": ENTROPY_TARGET} | super().default_options(task)
 
     @classmethod
-    def check_options(cls, options: Any, task: Task) -> Iterator[str]:
+    def check_options(cls, options: SimpleNamespace, task: Task) -> Iterator[str]:
         yield from super().check_options(options, task)
         if options.entropy_floor is not None and options.entropy_floor > options.entropy_coef:
             yield f"--entropy-floor ({options.entropy_floor}) must not exceed --entropy-coef ({options.entropy_coef})."
@@ -78,24 +80,8 @@ class ActorCritic(Algorithm):
     def policy_loss(self, log_prob: Tensor, behaviour_log_prob: Tensor, advantages: Tensor, progress: float) -> Tensor:
         """Returns the policy's loss at each step."""
 
-    def shared_loss(self, progress: float) -> ActorCriticLoss:
-        """Returns the part of `declared_loss` that this class computes, as fast/native/objective.c does too."""
-        config, on_cpu = self.config, self._variance.is_cpu  # the kernels need a CPU, so no other device is read
-        return ActorCriticLoss(
-            gamma=config.gamma,
-            lam=config.lam,
-            vtrace=config.advantages == "vtrace",
-            rho_max=config.rho_max,
-            c_max=config.c_max,
-            normalise_advantages=config.normalise_advantages,
-            advantage_memory=config.advantage_memory,
-            advantage_floor=config.advantage_floor,
-            variance=self._variance.numpy() if on_cpu else np.zeros(2),
-            value_coef=config.value_coef,
-            entropy_coef=float(self.entropy_weight(progress)) if on_cpu else config.entropy_coef,
-        )
-
     def entropy_weight(self, progress: float) -> Tensor | float:
+        """Returns the weight of the entropy bonus, as its schedule and its steering have it."""
         weight = annealed(self.config.entropy_coef, self.config.entropy_floor, progress)
         return weight * self._steering.factor if self._steering else weight
 
@@ -109,15 +95,16 @@ class ActorCritic(Algorithm):
     def update(self, batch: Rollout, progress: float) -> Metrics:
         outputs = self.policy.unroll(batch)
         targets, advantages = self.estimate(batch, outputs, weighted=True)
-        shares = self.shares(batch.counted)
-        advantages = self.standardised(advantages, targets, shares)
+        weights = self.step_weights(batch.counted)
+        advantages = self.standardised(advantages, targets, weights)
         policy_loss = self.policy_loss(outputs.log_prob, batch.log_prob, advantages, progress)
         losses = policy_loss, (outputs.values - targets).square(), outputs.entropy
-        return self.step_on(losses, shares, progress, batch, outputs) | self.diagnose(outputs, batch, targets, shares)
+        return self.step_on(losses, weights, progress, batch, outputs) | self.diagnose(outputs, batch, targets)
 
     def estimate(self, batch: Rollout, now: ScoredOutputs, weighted: bool) -> returns.Returns:
         """Returns targets and advantages. `weighted` says whether V-trace's advantages carry an importance weight."""
-        config, cut = self.config, batch.truncated.clone()
+        config = self.config
+        cut = batch.truncated.clone()
         cut[:-1] |= ~batch.valid[1:]
         shared: dict[str, Any] = {
             "rewards": batch.reward,
@@ -133,12 +120,12 @@ class ActorCritic(Algorithm):
         shared |= {"rho_max": config.rho_max, "c_max": config.c_max, "pg_rho_max": config.rho_max if weighted else None}
         return returns.vtrace(log_rhos=now.log_prob.detach() - batch.log_prob, **shared)
 
-    def shares(self, counted: Tensor) -> Tensor:
+    def step_weights(self, counted: Tensor) -> Tensor:
         """Returns each step's weight in a mean over the steps of all ranks."""
         weights = counted.float()
         return weights / self.optimiser.all_reduce_sum(weights.sum()).clamp(min=1)
 
-    def standardised(self, advantages: Tensor, targets: Tensor, shares: Tensor) -> Tensor:
+    def standardised(self, advantages: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
         """Centres advantages and divides them by their running deviation, or by the floor if that is larger.
 
         A batch's own deviation would scale down just the batches that hold a rare, large reward. Once a task is solved
@@ -147,9 +134,9 @@ class ActorCritic(Algorithm):
         if not self.config.normalise_advantages:
             return advantages
         all_reduce = self.optimiser.all_reduce_sum
-        centred = advantages - all_reduce((advantages * shares).sum())
-        squares = torch.stack([centred.square(), targets.square(), shares]).flatten(1)
-        variance, size, inverse_count = all_reduce(squares @ shares.flatten())
+        centred = advantages - all_reduce((advantages * weights).sum())
+        squares = torch.stack([centred.square(), targets.square(), weights]).flatten(1)
+        variance, size, inverse_count = all_reduce(squares @ weights.flatten())
         deviation = self._running_variance(variance / (1 - inverse_count).clamp(min=0.5)).sqrt() + 1e-8
         divisor = torch.maximum(deviation, self.config.advantage_floor * size.sqrt() + 1e-8)
         # An entropy bonus that kept its size while the floor shrank the advantages would undo a solved policy.
@@ -159,57 +146,48 @@ class ActorCritic(Algorithm):
     @torch.no_grad()
     def _running_variance(self, variance: Tensor) -> Tensor:
         """Takes in one gradient step's variance, unless it is not finite, and returns the running one."""
-        steps, running = self._variance
+        steps, running = self.advantage_variance
         memory = max(1, self.config.advantage_memory * self.steps_per_batch)
         moved = torch.stack([steps + 1, running + (variance - running) / (steps + 1).clamp(max=memory)])
-        self._variance.copy_(torch.where(variance.isfinite(), moved, self._variance))
-        return self._variance[1].to(variance.dtype, copy=True)
+        self.advantage_variance.copy_(torch.where(variance.isfinite(), moved, self.advantage_variance))
+        return self.advantage_variance[1].to(variance.dtype, copy=True)
 
     def step_on(
-        self, losses: tuple[Tensor, ...], shares: Tensor, progress: float, batch: Any = None, outputs: Any = None
+        self, losses: tuple[Tensor, ...], weights: Tensor, progress: float, batch: Rollout | None, now: ScoredOutputs
     ) -> Metrics:
         """Takes a gradient step on the policy, value and entropy `losses` of each step, and a batch's extra losses."""
-        if batch is not None and type(self).descend is not ActorCritic.descend:
-            self._stepping_on = batch, outputs
-            return self.descend(*losses, shares, progress)  # type: ignore[call-arg,arg-type]
         ranks = self.optimiser.group.size
-        means = torch.stack(losses).flatten(1).mul(shares.flatten() * ranks if ranks > 1 else shares.flatten()).sum(1)
+        means = torch.stack(losses).flatten(1).mul(weights.flatten() * ranks if ranks > 1 else weights.flatten()).sum(1)
         terms = dict(zip(("policy", "value", "entropy"), means.unbind(), strict=True))
         entropy_coef = self.entropy_weight(progress)
         if (factor := self._entropy_factor) is not None:
             # Only the gradient is scaled, so that the entropy is logged as it is.
             terms["entropy"] = terms["entropy"].detach().lerp(terms["entropy"], factor)
-        weights = {"value": self.config.value_coef, "entropy": -entropy_coef}
-        batch, outputs = (batch, outputs) if batch is not None else vars(self).pop("_stepping_on", (None, None))
-        terms = terms if outputs is None else self.with_extra_losses(terms, batch, outputs)
-        return self.gradient_step(terms, weights) | {"schedule/entropy_coef": entropy_coef}
+        if batch is not None:
+            terms = self.with_extra_losses(terms, batch, now)
+        coefficients = {"value": self.config.value_coef, "entropy": -entropy_coef}
+        return self.gradient_step(terms, coefficients) | {"schedule/entropy_coef": entropy_coef}
 
-    def descend(
-        self, policy_loss: Tensor, value_loss: Tensor, entropy: Tensor, shares: Tensor, progress: float
-    ) -> Metrics:
-        """Is `step_on` as released subclasses call and override it."""
-        return self.step_on((policy_loss, value_loss, entropy), shares, progress)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"advantage_variance": self._variance.tolist()} | (self._steering.state_dict() if self._steering else {})
+    def state_dict(self) -> dict[str, object]:
+        steering = self._steering.state_dict() if self._steering else None
+        return {"advantage_variance": self.advantage_variance.tolist(), "entropy_steering": steering}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if "advantage_variance" in state:  # format 1 lacks it
-            self._variance.copy_(self._variance.new_tensor(state["advantage_variance"]))
-        if self._steering:
-            self._steering.load_state_dict(state)
+        self.advantage_variance.copy_(self.advantage_variance.new_tensor(state["advantage_variance"]))
+        if self._steering and state["entropy_steering"]:  # a resume may have added --entropy-target
+            self._steering.load_state_dict(state["entropy_steering"])
 
     def after_report(self) -> None:
         self._updates_since_report = 0
 
     @torch.no_grad()
-    def diagnose(self, now: ScoredOutputs, batch: Rollout, targets: Tensor, shares: Tensor) -> Metrics:
+    def diagnose(self, now: ScoredOutputs, batch: Rollout, targets: Tensor) -> Metrics:
         """Returns explained variance and KL. Most calls skip them, since they would slow a small network's updates."""
         self._updates_since_report += 1
         if self._updates_since_report % _DIAGNOSTICS_PERIOD != 1:
             return {}
-        both = torch.stack([targets - now.values, targets]).flatten(1)
-        weights = shares.flatten() / shares.sum().clamp(min=1e-12)
+        both = torch.stack([targets.flatten() - now.flat.values, targets.flatten()])
+        weights = batch.counted.flatten() / batch.counted.sum().clamp(min=1)
         unexplained, spread = ((both - (both * weights).sum(1, keepdim=True)).square() * weights).sum(1)
         kl = (approximate_kl(now.log_prob - batch.log_prob).flatten() * weights).sum()
         return {"learner/explained_variance": 1 - unexplained / spread, "learner/behaviour_kl": kl}

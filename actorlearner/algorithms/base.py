@@ -1,18 +1,20 @@
 """Defines what every algorithm declares, and what it may call."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from actorlearner import imports
-from actorlearner.algorithms import shorthand
 from actorlearner.algorithms.optimiser import Optimiser
 from actorlearner.algorithms.task import Task, shared_defaults
 from actorlearner.errors import UsageError
+from actorlearner.feeds.base import Feed
 from actorlearner.feeds.queue import QueueFeed
 from actorlearner.policy.outputs import Outputs
 from actorlearner.policy.policy import Policy
@@ -20,7 +22,14 @@ from actorlearner.rollout import Rollout
 
 # Tensors stay on their device until a report reads them.
 Metrics = dict[str, Tensor | float]
-_SETTINGS = ("Options", "defaults", "replays", "default_options", "check_options", "speed_advice")
+
+
+@dataclass(frozen=True)
+class SharedOptions:
+    """Names those options of every run that an algorithm's `config` has too."""
+
+    gamma: float
+    minibatch_size: int | None
 
 
 class Algorithm(ABC):
@@ -30,43 +39,32 @@ class Algorithm(ABC):
     trained, shared by ranks, saved and resumed.
     """
 
-    class Options:
+    class Options(SharedOptions):
         """Declares options with `option`, in addition to those of its parents. `config` has their values."""
 
-    feed: ClassVar[type[QueueFeed]] = QueueFeed  # what `update` is given
-    head: ClassVar[Any] = None  # the action distribution that it needs; None leaves the choice to --distribution
-    defaults: ClassVar[str | Mapping[str, Any]] = "impala"  # see `shorthand`
-    replays: ClassVar[bool] = False  # see `shorthand`
-
-    def __init_subclass__(cls, **settings: Any) -> None:
-        super().__init_subclass__(**settings)
-        shorthand.expand(cls)
-        declarer = next(parent for parent in cls.__mro__ if "declared_loss" in vars(parent))
-        if any(map(_may_change_the_maths, set(cls.__mro__) - set(declarer.__mro__))):
-            cls.declared_loss = Algorithm.declared_loss  # type: ignore[method-assign]
+    feed: ClassVar[type[Feed]] = QueueFeed  # what `update` is given
+    head: ClassVar[str | type[nn.Module] | None] = None  # the action distribution that it needs, if it needs one
+    # Defaults over its parent's, or the name of the built-in algorithm whose defaults it takes.
+    defaults: ClassVar[str | Mapping[str, object]] = {}
 
     @classmethod
-    def default_options(cls, task: Task) -> dict[str, Any]:
+    def default_options(cls, task: Task) -> dict[str, object]:
         """Returns the defaults that it changes, of any options. These suit one gradient step for each batch."""
         # A Gaussian's mean has further to go than a logit, so it needs more, smaller batches.
-        flat: dict[str, Any] = task.batch((4, 32 if task.images else 16 if task.continuous else 64), (16, 16))
-        flat |= {"separate_critic": task.continuous or task.largeness < 1}
+        batch = task.batch((4, 32 if task.images else 16 if task.continuous else 64), (16, 16))
+        flat = batch | {"separate_critic": task.continuous or task.largeness < 1}
         return shared_defaults(task, flat, continuous={"lr": 1e-3})
 
     @classmethod
-    def check_options(cls, options: Any, task: Task) -> Iterator[str]:
+    def check_options(cls, options: SimpleNamespace, task: Task) -> Iterator[str]:
         """Yields a sentence for each reason why it cannot run. `options` has every option as an attribute."""
-        head = _class_name(options.distribution).removeprefix("joint_")
-        if cls.head is not None and head != _class_name(cls.head):
+        head = imports.short_name(options.distribution).removeprefix("joint_")
+        if cls.head is not None and head != imports.short_name(cls.head):
             yield f"{cls.__name__} chooses its actions in its own way: drop --distribution."
         if head == "epsilon_greedy" and task.continuous:
             yield f"{cls.__name__} needs discrete actions, but the env takes continuous ones. Use --algo ppo."
 
-    @classmethod
-    def is_built_in(cls) -> bool:
-        return cls.__module__ == f"{__package__}.{cls.__name__.lower()}"
-
-    def __init__(self, policy: Policy, optimiser: Optimiser, config: Any) -> None:
+    def __init__(self, policy: Policy, optimiser: Optimiser, config: Options) -> None:
         self.policy = policy
         self.optimiser = optimiser
         self.config = config
@@ -75,13 +73,6 @@ class Algorithm(ABC):
     @abstractmethod
     def update(self, batch: Any, progress: float) -> Metrics:
         """Learns from what its feed gives, and returns figures to log. `progress` goes from 0 to 1 over the run."""
-
-    def declared_loss(self, progress: float) -> Any:
-        """Returns what `update` computes as plain data, so that the native kernels can run in its place, or None.
-
-        A subclass inherits it only if it changes nothing but options and defaults.
-        """
-        return None
 
     def rewards(self, batch: Rollout) -> Tensor:
         """Returns the rewards to learn from, [T, B], given the env's own. They are then clipped and scaled as usual."""
@@ -98,13 +89,14 @@ class Algorithm(ABC):
         optimiser: Optimiser | None = None,
     ) -> Metrics:
         """Takes one step on the weighted sum of scalar terms, averaged over the ranks, and returns figures to log."""
-        loss: Any = None
+        weighted = []
         for name, term in terms.items():
             if not isinstance(term, Tensor) or term.ndim:
                 raise UsageError(f"the loss {name!r} must be a tensor with one number in it. Take its mean().")
-            weight = weights.get(name, 1) if weights else 1
-            loss = term * weight if loss is None else loss + term * weight
-        optimiser, ranks = optimiser or self.optimiser, self.optimiser.group.size
+            weighted.append(term * (weights.get(name, 1) if weights else 1))
+        loss = sum(weighted[1:], weighted[0])
+        optimiser = optimiser or self.optimiser
+        ranks = optimiser.group.size
         norm = optimiser.step(loss / ranks if ranks > 1 else loss)
         logged = {**terms, "total": loss} if optimiser is self.optimiser else terms
         # A report adds up the ranks' losses.
@@ -112,8 +104,9 @@ class Algorithm(ABC):
         suffix = "" if optimiser is self.optimiser else f"_{next(iter(terms))}"
         return metrics | {f"learner/gradient_norm{suffix}": norm}
 
-    def with_extra_losses(self, terms: dict[str, Tensor], batch: Any, outputs: Outputs) -> dict[str, Tensor]:
-        extra = type(self).extra_losses(self, batch, outputs)
+    def with_extra_losses(self, terms: dict[str, Tensor], batch: object, outputs: Outputs) -> dict[str, Tensor]:
+        """Returns `terms` together with what `extra_losses` gives."""
+        extra = self.extra_losses(batch, outputs)
         if taken := extra.keys() & {*terms, "total"}:
             raise UsageError(f"extra_losses returns {taken.pop()!r}, which names a built-in loss. Rename it.")
         return {**terms, **extra}
@@ -124,8 +117,7 @@ class Algorithm(ABC):
         for each in trained:
             move(each, self.policy.device)
             parameters += list(each.parameters()) if isinstance(each, nn.Module) else [each]
-        main = self.optimiser
-        return Optimiser(parameters, replace(main.config, **options), main.group, main.scales_loss)
+        return self.optimiser.of_same_kind(parameters, replace(self.optimiser.config, **options))
 
     def speed_advice(self) -> str | None:
         """Names the setting to change when its updates are the bottleneck, if it has one."""
@@ -140,7 +132,7 @@ class Algorithm(ABC):
     def after_report(self) -> None:  # noqa: B027
         """Is called each time that a report has been gathered."""
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         """Returns what it holds beside modules and optimisers: tensors and plain data."""
         return {}
 
@@ -148,12 +140,10 @@ class Algorithm(ABC):
         """Takes back what `state_dict` gave."""
 
 
-def _class_name(reference: Any) -> str:
-    return imports.name_of(reference).removeprefix(imports.UNIMPORTABLE).rpartition(":")[2]
-
-
-def _may_change_the_maths(kind: type) -> bool:
-    return any(name not in _SETTINGS and (callable(x) or not name.startswith("_")) for name, x in vars(kind).items())
+def own_methods(kind: type[Algorithm], parent: type) -> set[str]:
+    """Names the methods of `parent` that `kind` defines anew. Class methods, which only give options, do not count."""
+    defined = {name for each in kind.__mro__ if each not in parent.__mro__ for name in vars(each)}
+    return {name for name in defined if inspect.isfunction(getattr(parent, name, None))}
 
 
 def move(part: nn.Module | Tensor, device: torch.device) -> None:
@@ -165,4 +155,5 @@ def move(part: nn.Module | Tensor, device: torch.device) -> None:
 
 
 def annealed(start: float, end: float | None, progress: float) -> float:
+    """Goes linearly from `start` to `end`, or stays at `start` if there is no `end`."""
     return start if end is None else start + (end - start) * progress

@@ -6,29 +6,24 @@ An action of several parts has a value for each combination or, if those are too
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
-from typing import Any, Literal
+from types import SimpleNamespace
+from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from actorlearner import returns
-from actorlearner.algorithms.base import Algorithm, Metrics, annealed
-from actorlearner.algorithms.declarations import QLoss
+from actorlearner.algorithms.base import Algorithm, Metrics, annealed, own_methods
 from actorlearner.algorithms.optimiser import Optimiser
 from actorlearner.algorithms.task import Task, shared_defaults
 from actorlearner.config.schema import option
-from actorlearner.feeds.replay import ReplayFeed, Transitions
+from actorlearner.feeds.replay import ReplayFeed
+from actorlearner.feeds.samples import Transitions
 from actorlearner.policy.heads import MOST_COMBINATIONS
 from actorlearner.policy.outputs import Outputs
 from actorlearner.policy.policy import Policy
 from actorlearner.spaces.observations import MASK
-
-
-def spread_epsilons(policy: Policy, config: Any) -> None:
-    """Gives each env its own epsilon, from 0.4 down to 0.4 ** 8, if the options ask for it (Horgan et al. 2018)."""
-    if config.exploration == "spread":
-        policy.epsilon_range.copy_(torch.tensor([0.4, 0.4**8]))
 
 
 def q_loss(values: Tensor, targets: Tensor, huber_delta: float | None) -> Tensor:
@@ -39,6 +34,8 @@ def q_loss(values: Tensor, targets: Tensor, huber_delta: float | None) -> Tensor
 
 
 class DQN(Algorithm):
+    """Learns action values from replay, with targets from a copy of the network that is renewed now and then."""
+
     feed = ReplayFeed
     head = "epsilon_greedy"
 
@@ -56,15 +53,17 @@ class DQN(Algorithm):
         epsilon_end: float = option(0.02, "Epsilon at the end of its schedule.", least=0, most=1)
         epsilon_fraction: float = option(0.1, "The share of --steps over which epsilon falls.", above=0, most=1)
 
+    config: Options
+
     @classmethod
-    def default_options(cls, task: Task) -> dict[str, Any]:
-        flat: dict[str, Any] = {"steps": 400_000, "envs_per_actor": 8, "rollout_length": 16}
+    def default_options(cls, task: Task) -> dict[str, object]:
+        flat: dict[str, object] = {"steps": 400_000, "envs_per_actor": 8, "rollout_length": 16}
         # Much of a short run's play is random, which longer targets would blame on the first action.
         flat |= {"n_step": task.count(1, 5), "target_period": task.count(50, 200)}
         flat |= {"epsilon_fraction": task.rate(0.3, 0.1)}
         flat |= {"minibatch_size": 128, "updates_per_step": 1 / task.size(4, 16), "gamma": 0.99}
         flat |= {"held_noise_steps": task.held_noise_steps}
-        if cls.is_built_in() and len(task.choices) > 1 and math.prod(task.choices) <= MOST_COMBINATIONS:
+        if not own_methods(cls, DQN) and len(task.choices) > 1 and math.prod(task.choices) <= MOST_COMBINATIONS:
             flat["distribution"] = "joint_epsilon_greedy"  # a subclass may read the outputs part by part
         network = {"hidden": (128, 128), "activation": "relu", "lr": 1e-3, "max_grad_norm": 10.0}
         grids = {"steps": 1_000_000, "lr": 5e-4, "minibatch_size": 64, "replay_start": 5_000, "target_period": 250}
@@ -73,40 +72,36 @@ class DQN(Algorithm):
         return shared_defaults(task, flat | network, grids=grids, screens=screens, atari={"huber_delta": 1.0})
 
     @classmethod
-    def check_options(cls, options: Any, task: Task) -> Iterator[str]:
+    def check_options(cls, options: SimpleNamespace, task: Task) -> Iterator[str]:
         yield from super().check_options(options, task)
         if (options.critic_only or options.central_critic) and not options.duelling:
             yield f"{cls.__name__}'s only critic is its duelling state value: drop --no-duelling."
 
-    def __init__(self, policy: Policy, optimiser: Optimiser, config: Any) -> None:
+    def __init__(self, policy: Policy, optimiser: Optimiser, config: Options) -> None:
         super().__init__(policy, optimiser, config)
         # It shares the policy's normalisers, so that both networks see the same inputs.
         self.target = deepcopy(policy.network).requires_grad_(False).eval()
         policy.epsilon.fill_(config.epsilon_start if config.exploration == "schedule" else config.epsilon_end)
         policy.duelling = config.duelling
-        spread_epsilons(policy, config)
-
-    def declared_loss(self, progress: float) -> QLoss:
-        """Has the native kernels run in place of `take_steps`. To change the maths, subclass it or use --no-fast."""
-        config = self.config
-        return QLoss(config.gamma, config.double_q, config.duelling, config.target_period, config.huber_delta)
+        if config.exploration == "spread":  # each env has its own epsilon (Horgan et al. 2018)
+            policy.epsilon_range.copy_(torch.tensor([0.4, 0.4**8]))
 
     def update(self, batch: Iterable[Transitions], progress: float) -> Metrics:
-        config, metrics = self.config, self.take_steps(batch, progress)
-        if config.exploration == "schedule":
-            epsilon = annealed(config.epsilon_start, config.epsilon_end, min(1, progress / config.epsilon_fraction))
-            self.policy.epsilon.fill_(epsilon)
-            metrics["schedule/epsilon"] = epsilon
-        return metrics
-
-    def take_steps(self, batch: Iterable[Transitions], progress: float) -> Metrics:
-        """Takes a gradient step on each sample, and returns the last one's figures."""
-        metrics = {}
+        metrics: Metrics = {}
         for transitions in batch:
             metrics = self._learn(transitions)
             if self.optimiser.updates % self.config.target_period == 0:
                 self.target.load_state_dict(self.policy.network.state_dict())
-        return metrics
+        return metrics | self.set_exploration(progress)
+
+    def set_exploration(self, progress: float) -> Metrics:
+        """Lowers epsilon if it follows a schedule, and returns it as a figure."""
+        config = self.config
+        if config.exploration != "schedule":
+            return {}
+        epsilon = annealed(config.epsilon_start, config.epsilon_end, min(1, progress / config.epsilon_fraction))
+        self.policy.epsilon.fill_(epsilon)
+        return {"schedule/epsilon": epsilon}
 
     def _learn(self, batch: Transitions) -> Metrics:
         targets = self.targets(batch)
@@ -139,7 +134,3 @@ class DQN(Algorithm):
             sizes = worth.shape[1] if head.cells is None else head.real.sum(1, keepdim=True)
             worth = worth + (outputs.values / len(worth) - worth.sum(1, keepdim=True) / sizes)
         return worth.mT
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if "target" in state:  # format 1 has it here
-            self.target.load_state_dict(state["target"])

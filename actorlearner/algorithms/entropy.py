@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,6 +46,6 @@ class EntropySteering:
     def state_dict(self) -> dict[str, float]:
         return {"log_entropy_factor": float(self._log_factor), "entropy_progress": self._progress}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._log_factor.fill_(state.get("log_entropy_factor", 0.0))
-        self._progress = state.get("entropy_progress", 0.0)
+    def load_state_dict(self, state: Mapping[str, float]) -> None:
+        self._log_factor.fill_(state["log_entropy_factor"])
+        self._progress = state["entropy_progress"]

@@ -1,7 +1,6 @@
 """Follows the length of a run's episodes, and gives the discount that suits it."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -17,6 +16,8 @@ _HINDSIGHT_HORIZONS = (10, 100)
 
 
 class Horizon:
+    """Holds the mean length of the recent episodes of all ranks."""
+
     def __init__(self, config: Config, all_reduce: AllReduce) -> None:
         self._given = config.algorithm.gamma
         self._limits = _HINDSIGHT_HORIZONS if config.replay.hindsight else _HORIZONS
@@ -43,6 +44,6 @@ class Horizon:
     def state_dict(self) -> dict[str, float]:
         return {"episodes": self._episodes, "mean_length": self._mean_length}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, float]) -> None:
         self._episodes = state["episodes"]
         self._mean_length = state["mean_length"]

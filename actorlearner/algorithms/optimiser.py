@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Protocol, TypedDict
 
 import torch
 from torch import Tensor
@@ -23,9 +23,9 @@ class Diverged(RunFailed):
     """Too many gradients in a row were not finite."""
 
 
-def optimiser_class(reference: Any) -> type[torch.optim.Optimizer]:
+def optimiser_class(reference: object) -> type[torch.optim.Optimizer]:
     """Finds the class that --optimiser names."""
-    if isinstance(reference, str) and ":" not in reference and not reference.startswith(imports.UNIMPORTABLE):
+    if imports.is_plain_name(reference):
         name = reference.lower().removeprefix("torch.optim.")
         if name not in _TORCH_CLASSES:
             hint = suggestion(name, _TORCH_CLASSES) or " Use a class of torch.optim, such as adamw, or an import path."
@@ -39,20 +39,32 @@ def optimiser_class(reference: Any) -> type[torch.optim.Optimizer]:
     return found
 
 
-def default_options(options: Mapping[str, Any]) -> dict[str, Any]:
+def default_options(options: Mapping[str, object]) -> dict[str, float]:
     """Returns the defaults that follow from --optimiser. An algorithm's own choice of --adam-beta2 is for Adam."""
     kind = optimiser_class(options["optimiser"])
     usual = () if kind in (torch.optim.Adam, torch.optim.AdamW) else _usual_betas(kind)
     return {"adam_beta2": usual[1]} if usual else {}
 
 
-def notices(config: OptimiserConfig, usual: Mapping[str, Any]) -> Iterator[str]:
+def notices(config: OptimiserConfig, usual: Mapping[str, object]) -> Iterator[str]:
     """Yields a warning if --adam-beta2 was changed from `usual`, and is not read."""
     if config.adam_beta2 != usual["adam_beta2"]:
         if not _usual_betas(optimiser_class(config.optimiser)):
             yield "--adam-beta2 will have no effect without an --optimiser that has `betas`, such as adam"
         elif "betas" in config.optimiser_kwargs:
             yield "--adam-beta2 will have no effect beside the `betas` of --optimiser-kwargs"
+
+
+def gradients_of(parameters: list[Tensor]) -> list[Tensor]:
+    return [parameter.grad for parameter in parameters if parameter.grad is not None]
+
+
+def scale_gradients(parameters: list[Tensor], divisor: Tensor, bad: Tensor | None) -> None:
+    """Divides the gradients in place, or zeroes them if `bad` is true."""
+    for gradient in gradients_of(parameters):
+        gradient.div_(divisor)
+        if bad is not None:
+            gradient.masked_fill_(bad, 0)
 
 
 def _usual_betas(kind: type) -> tuple[float, ...]:
@@ -64,11 +76,33 @@ def _usual_betas(kind: type) -> tuple[float, ...]:
     return ()
 
 
+RuleState = dict[int, dict[str, Tensor]]  # such as Adam's moments, by the index of their parameter
+
+
+class Rule(Protocol):
+    """Turns gradients into changes of the weights, as Adam does."""
+
+    def apply(self, parameters: list[Tensor], lr: float, divisor: Tensor, bad: Tensor | None) -> None:
+        """Steps the parameters by their gradients over `divisor`, or by zeros if `bad` is true."""
+
+    def state_dict(self) -> RuleState: ...
+
+    def load_state_dict(self, saved: RuleState) -> None: ...
+
+
+class OptimiserState(TypedDict):
+    rule: RuleState
+    counters: Tensor
+    updates: int
+    scaled: bool
+
+
 class TorchRule:
-    """Applies gradients with a class of `torch.optim`."""
+    """Applies gradients with a class of `torch.optim`. Adam, AdamW and RMSprop come here only with --no-fast."""
 
     def __init__(self, parameters: list[Tensor], config: OptimiserConfig) -> None:
-        kind, settings = optimiser_class(config.optimiser), dict[str, Any](lr=config.lr)
+        kind = optimiser_class(config.optimiser)
+        settings = {"lr": config.lr}
         extra = keywords.for_call(kind, keywords.usable(config.optimiser_kwargs, "optimiser_kwargs"))
         if isinstance(getattr(imports.parameters(kind).get("eps"), "default", None), float):
             settings["eps"] = config.optimiser_eps
@@ -84,18 +118,14 @@ class TorchRule:
                 group["betas"] = (usual[0], config.adam_beta2, *usual[2:])
 
     def apply(self, parameters: list[Tensor], lr: float, divisor: Tensor, bad: Tensor | None) -> None:
-        """Steps the parameters by their gradients over `divisor`, or by zeros if `bad` is true."""
-        for gradient in (parameter.grad for parameter in parameters if parameter.grad is not None):
-            gradient.div_(divisor)
-            if bad is not None:
-                gradient.masked_fill_(bad, 0)
+        scale_gradients(parameters, divisor, bad)
         self.optimiser.param_groups[0]["lr"] = lr
         self.optimiser.step()
 
-    def state_dict(self) -> dict[int, dict[str, Any]]:
+    def state_dict(self) -> RuleState:
         return self.optimiser.state_dict()["state"]
 
-    def load_state_dict(self, saved: dict[int, dict[str, Any]]) -> None:
+    def load_state_dict(self, saved: RuleState) -> None:
         self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": saved})
 
 
@@ -120,9 +150,18 @@ class Optimiser:
         self._last_was_bad = False
 
     @cached_property
-    def rule(self) -> Any:
-        """Is made on first use, once the algorithm's modules have joined `parameters`. A fast path may set another."""
+    def rule(self) -> Rule:
+        """Is made on first use, once the algorithm's modules have joined `parameters`."""
         return TorchRule(self.parameters, self.config)
+
+    def set_parameters(self, parameters: list[Tensor]) -> None:
+        """Has it train these instead, with a rule that starts anew."""
+        self.parameters = parameters
+        vars(self).pop("rule", None)
+
+    def of_same_kind(self, parameters: list[Tensor], config: OptimiserConfig) -> "Optimiser":
+        """Returns a further optimiser, which takes its steps as this one does."""
+        return type(self)(parameters, config, self.group, self.scales_loss)
 
     def all_reduce_sum(self, local: Tensor) -> Tensor:
         """Returns the sum over all ranks, for statistics that must agree. Every rank calls this together."""
@@ -130,10 +169,6 @@ class Optimiser:
 
     def all_reduce_max(self, local: int) -> int:
         return max(self.group.gather(local))
-
-    # Released subclasses call them by these names.
-    total = all_reduce_sum
-    most = all_reduce_max
 
     def schedule(self, progress: float) -> None:
         factors = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2, "constant": 1.0}
@@ -157,9 +192,9 @@ class Optimiser:
 
     def apply(self, reached: list[Tensor]) -> Tensor:
         """Clips these parameters' gradients and applies them if they are finite. Returns their norm."""
-        scale, limit = self._counters[4], self.config.max_grad_norm
-        gradients: list[Any] = [parameter.grad for parameter in reached]
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))) / scale
+        scale = self._counters[4]
+        limit = self.config.max_grad_norm
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients_of(reached)))) / scale
         divisor = scale * (norm / limit).clamp(min=1) if limit else scale.clone()
         if self._device.type in ("cpu", "mps"):
             if math.isfinite(size := norm.item()):
@@ -211,11 +246,11 @@ class Optimiser:
         scaling = {"learner/loss_scale": scale} if self.scales_loss else {}
         return {"schedule/lr": self.lr, "learner/skipped_updates": skipped, **scaling}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> OptimiserState:
         rule = self.rule.state_dict() if self.parameters else {}
         return {"rule": rule, "counters": self._counters, "updates": self.updates, "scaled": self.scales_loss}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: OptimiserState) -> None:
         if self.parameters:
             self.rule.load_state_dict(
                 {index: each for index, each in state["rule"].items() if index < len(self.parameters)}

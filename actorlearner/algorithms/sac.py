@@ -3,27 +3,27 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
-from dataclasses import replace
 from itertools import pairwise
-from typing import Any
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor, nn
 
 from actorlearner import hardware
 from actorlearner.algorithms.base import Algorithm, Metrics
-from actorlearner.algorithms.declarations import SoftActorCriticLoss
 from actorlearner.algorithms.optimiser import Optimiser
 from actorlearner.algorithms.task import Task, shared_defaults
 from actorlearner.config.schema import option
-from actorlearner.feeds.replay import ReplayFeed, Transitions
+from actorlearner.feeds.replay import ReplayFeed
+from actorlearner.feeds.samples import Transitions
 from actorlearner.policy.encoders import ACTIVATIONS
+from actorlearner.policy.heads import SquashedGaussian
 from actorlearner.policy.policy import Policy
 from actorlearner.rollout import Rollout
 
 # The policy's value output learns the critics' value, for whoever inspects the policy. Adam moves the weights that only
-# this loss reaches at the full rate, while so small a share leaves the layers that it shares with the actions alone.
-_VALUE_COEF = 1e-4
+# this loss reaches at the full rate, while so small a weight leaves the layers that it shares with the actions alone.
+VALUE_COEF = 1e-4
 _HIDDEN = (128, 128)
 _MOST_HELD_NOISE_STEPS = 10_000  # replay keeps what they find
 _PESSIMISM = 0.5  # where an episode can terminate, so that a value that is too hopeful costs all that would follow
@@ -62,6 +62,8 @@ def cautious_value(values: Tensor, pessimism: float) -> Tensor:
 
 
 class SAC(Algorithm):
+    """Learns two critics from replay, and a policy that seeks both their value and its own entropy."""
+
     feed = ReplayFeed
     head = "squashed_gaussian"
 
@@ -75,10 +77,12 @@ class SAC(Algorithm):
         initial_temperature: float = option(0.01, "The weight of the entropy, before it is tuned.", above=0)
         target_entropy: float = option(-1.0, "The entropy that the temperature aims for, for each value of an action.")
 
+    config: Options
+
     @classmethod
-    def default_options(cls, task: Task) -> dict[str, Any]:
+    def default_options(cls, task: Task) -> dict[str, object]:
         acting = {"steps": 100_000, "actors": 1, "envs_per_actor": 1, "rollout_length": 16, "episode_window": 10}
-        replay: dict[str, Any] = {"replay_size": 1_000_000, "n_step": 1}
+        replay: dict[str, object] = {"replay_size": 1_000_000, "n_step": 1}
         replay |= {"replay_start": min(max(task.steps // 6, 1_000), 5_000)}
         replay |= {"updates_per_step": task.rate(4, 1 / 4), "minibatch_size": 128, "tau": 0.02, "gamma": 0.99}
         replay |= {"policy_delay": task.count(4, 2), "target_entropy": -0.5}
@@ -89,7 +93,7 @@ class SAC(Algorithm):
         return shared_defaults(task, flat | held, grids=flat | images, screens=flat | images)
 
     @classmethod
-    def check_options(cls, options: Any, task: Task) -> Iterator[str]:
+    def check_options(cls, options: SimpleNamespace, task: Task) -> Iterator[str]:
         yield from super().check_options(options, task)
         if task.discrete:
             other = "ppo" if task.continuous else "dqn or --algo ppo"
@@ -104,9 +108,12 @@ class SAC(Algorithm):
         if options.target_entropy >= math.log(2):
             yield "--target-entropy must be below 0.69, which is the entropy of a uniformly random action."
 
-    def __init__(self, policy: Policy, optimiser: Optimiser, config: Any) -> None:
+    def __init__(self, policy: Policy, optimiser: Optimiser, config: Options) -> None:
+        super().__init__(policy, optimiser, config)
+        assert isinstance(policy.head, SquashedGaussian)
+        self._draw_actions = policy.head.reparameterised
         self._awaits_termination = config.pessimism is None
-        super().__init__(policy, optimiser, replace(config, pessimism=config.pessimism or 0.0))
+        self.pessimism = config.pessimism or 0.0
         self.critics = Critics(policy, config.critic_layer_norm)
         self.target = deepcopy(self.critics).requires_grad_(False)
         self.critic_optimiser = self.add_optimiser(self.critics)
@@ -124,30 +131,16 @@ class SAC(Algorithm):
 
     def _grow_cautious(self) -> None:
         self._awaits_termination = False
-        self.config = replace(self.config, pessimism=_PESSIMISM)
+        self.pessimism = _PESSIMISM
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         return {"awaits_termination": self._awaits_termination}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if self._awaits_termination and not state.get("awaits_termination", True):
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
+        if self._awaits_termination and not state["awaits_termination"]:
             self._grow_cautious()
 
-    def declared_loss(self, progress: float) -> SoftActorCriticLoss:
-        """Has the native kernels run in place of `take_steps`. To change the maths, subclass it or use --no-fast."""
-        config = self.config
-        return SoftActorCriticLoss(
-            config.gamma, config.pessimism, config.tau, config.policy_delay, self.wanted_entropy, _VALUE_COEF
-        )
-
     def update(self, batch: Iterable[Transitions], progress: float) -> Metrics:
-        metrics = self.take_steps(batch, progress)
-        if self.optimiser.updates:
-            self.policy.epsilon.zero_()
-        return metrics | {"learner/temperature": self.log_temperature.detach().exp()}
-
-    def take_steps(self, batch: Iterable[Transitions], progress: float) -> Metrics:
-        """Takes a gradient step on each sample, and returns the latest figures."""
         metrics: Metrics = {}
         for transitions in batch:
             next_noise, noise = hardware.tensor(self.draw_noise(len(transitions.actions)), self.policy.device)
@@ -156,7 +149,13 @@ class SAC(Algorithm):
                 metrics |= self._train_policy(transitions, noise)
             for slow, new in zip(self.target.parameters(), self.critics.parameters(), strict=True):
                 slow.lerp_(new.detach(), self.config.tau)
-        return metrics
+        return metrics | self.set_exploration(progress)
+
+    def set_exploration(self, progress: float) -> Metrics:
+        """Ends the random play once the policy has learned, and returns the temperature as a figure."""
+        if self.optimiser.updates:
+            self.policy.epsilon.zero_()
+        return {"learner/temperature": self.log_temperature.detach().exp()}
 
     def draw_noise(self, size: int) -> Tensor:
         """Returns the standard normal numbers of one update, [2, n, size]: for the next actions, and the new ones."""
@@ -165,9 +164,8 @@ class SAC(Algorithm):
     @torch.no_grad()
     def targets(self, batch: Transitions, noise: Tensor) -> Tensor:
         """Returns the n-step targets, [N], which bootstrap from the soft value of `next_obs`."""
-        head: Any = self.policy.head
-        actions, log_prob = head.reparameterised(self.policy.evaluate(batch.next_obs).flat.outputs, noise)
-        values = cautious_value(self.target(batch.next_obs, actions), self.config.pessimism)
+        actions, log_prob = self._draw_actions(self.policy.evaluate(batch.next_obs).flat.outputs, noise)
+        values = cautious_value(self.target(batch.next_obs, actions), self.pessimism)
         return batch.targets(values - self.log_temperature.exp() * log_prob, self.config.gamma)
 
     def _train_critics(self, batch: Transitions, noise: Tensor) -> Metrics:
@@ -180,15 +178,14 @@ class SAC(Algorithm):
         return metrics | {"learner/mean_q": values.detach().mean()}
 
     def _train_policy(self, batch: Transitions, noise: Tensor) -> Metrics:
-        head: Any = self.policy.head
         outputs = self.policy.evaluate(batch.obs)
-        actions, log_prob = head.reparameterised(outputs.flat.outputs, noise)
-        values = cautious_value(self.critics(batch.obs, actions), self.config.pessimism)
+        actions, log_prob = self._draw_actions(outputs.flat.outputs, noise)
+        values = cautious_value(self.critics(batch.obs, actions), self.pessimism)
         entropy = -log_prob.detach().mean()
         terms = {
             "policy": (self.log_temperature.detach().exp() * log_prob - values).mean(),
             "temperature": self.log_temperature * (entropy - self.wanted_entropy),
             "value": (outputs.values - values.detach()).square().mean() / 2,
         }
-        metrics = self.gradient_step(self.with_extra_losses(terms, batch, outputs), {"value": _VALUE_COEF})
+        metrics = self.gradient_step(self.with_extra_losses(terms, batch, outputs), {"value": VALUE_COEF})
         return metrics | {"learner/entropy": entropy}

@@ -1,91 +1,138 @@
-"""Holds every fast path. They are applied from outside to plain modules, and --no-fast leaves them all out."""
+"""Holds every fast path, and decides which of them a run takes. --no-fast leaves them all out."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from inspect import isfunction
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
+from actorlearner import imports
 from actorlearner.acting import Acting
-from actorlearner.algorithms.base import Algorithm
-from actorlearner.algorithms.declarations import ActorCriticLoss, QLoss, SoftActorCriticLoss
-from actorlearner.algorithms.parts import Parts
-from actorlearner.config.schema import ComputeConfig
+from actorlearner.algorithms.base import Algorithm, Metrics, own_methods
+from actorlearner.algorithms.optimiser import Optimiser
+from actorlearner.algorithms.trained_modules import TrainedModules
+from actorlearner.config.schema import ComputeConfig, Config
 from actorlearner.errors import UsageError
-from actorlearner.fast import modules, squashed, structs
+from actorlearner.fast import modules, squashed, structs, trial
 from actorlearner.fast.acting import NativeActing, NativeSampling
-from actorlearner.fast.actor_critic import NativeActorCritic, NativeMinibatchLoss
+from actorlearner.fast.actor_critic import NativeIMPALA, NativeMinibatchLoss, NativePPO
 from actorlearner.fast.graphs import Graphed
 from actorlearner.fast.native import binding
-from actorlearner.fast.native_optimiser import NativeStep
-from actorlearner.fast.optimiser import FunctionalRule
+from actorlearner.fast.native_optimiser import ONLY_KNOWN_RULES, NativeOptimiser, loaded_kernels
+from actorlearner.fast.optimiser import FunctionalOptimiser, FunctionalRule
 from actorlearner.fast.q_learning import NativeQLearning
 from actorlearner.fast.soft_actor_critic import NativeSoftActorCritic
-from actorlearner.fast.updates import NativeUpdate
+from actorlearner.fast.updates import NativeUpdate, WholeUpdate
+from actorlearner.group import Group
 from actorlearner.policy.acting import TorchActing
+from actorlearner.policy.heads import HEADS
 from actorlearner.policy.policy import Policy
 
-# The native update for each kind of loss that an algorithm may declare.
-NATIVE_UPDATES: dict[type, type[NativeUpdate]] = {
-    ActorCriticLoss: NativeActorCritic,
-    QLoss: NativeQLearning,
-    SoftActorCriticLoss: NativeSoftActorCritic,
-}
+# An algorithm gets the first of these that mirrors it, meets no obstacle, and agrees with its Python in a trial.
+NATIVE_UPDATES = (NativeIMPALA, NativePPO, NativeMinibatchLoss, NativeQLearning, NativeSoftActorCritic)
+
+
+@dataclass(frozen=True)
+class UpdatePath:
+    """Says how a learner's updates run."""
+
+    update: Callable[[Any, float], Metrics]  # the algorithm's own, or what stands in for it
+    description: str  # a sentence for the user, with the reason
+    is_all_native: bool = False  # whether it leaves nothing for torch's threads to do
+
+
+def optimiser_for(parameters: list[Tensor], config: Config, group: Group) -> Optimiser:
+    """Returns a learner's main optimiser. All ranks call it together."""
+    kind = Optimiser
+    if config.compute.fast:
+        kind = FunctionalOptimiser if _on_any_rank(_missing_kernels(), group) else NativeOptimiser
+    return kind(parameters, config.optimiser, group, config.compute.precision == "fp16")
+
+
+def accelerate(algorithm: Algorithm, config: Config, precision: str) -> UpdatePath:
+    """Speeds up a learner's networks, and decides how its updates run. All ranks call it together."""
+    if not config.compute.fast:
+        return UpdatePath(algorithm.update, "updates run in plain torch, because of --no-fast")
+    path = _update_path(algorithm, config.options() | {"precision": precision}, config.compute.threads)
+    _accelerate_networks(algorithm, config.compute)
+    return path
 
 
 def is_for_the_kernels(algorithm: type[Algorithm], options: Mapping[str, Any]) -> bool:
-    """Says whether a run on flat observations and a CPU should expect native updates, before it has a policy."""
-    own_network = options["encoder"] not in ("auto", "mlp") or options["encoders"] or options["policy"]
-    plain = not options["fast"] or options["compile"] or algorithm.declared_loss is Algorithm.declared_loss
-    return not (own_network or plain or options["core"] != "none" or isinstance(binding.load(), str))
+    """Says whether a run should expect whole native updates, by as much of the decision as needs no policy yet."""
+    whole = [native for native in _mirrors_of(algorithm) if issubclass(native, WholeUpdate)]
+    suits = any(not _planned_obstacle(native, algorithm, options) for native in whole)
+    return options["fast"] and suits and not _missing_kernels()
 
 
-def accelerate(algorithm: Algorithm, config: ComputeConfig) -> str:
-    """Speeds up a learner, and returns a sentence that says which path its updates take. All ranks call it together."""
-    if not config.fast:
-        return "updates run in plain torch, because of --no-fast"
-    for optimiser in filter(FunctionalRule.suits, Parts(algorithm).optimisers.values()):
-        optimiser.rule = FunctionalRule(optimiser.parameters, optimiser.config)
-    _accelerate_networks(algorithm, config)
-    kernels: Any = binding.load()
-    # The paths sum different things over the ranks, so all ranks must take the same one.
-    for missing in filter(None, algorithm.optimiser.group.gather(kernels if isinstance(kernels, str) else "")):
-        return f"updates run in plain torch, which is slower: {missing}. Install gcc or clang, and install again"
-    return _use_kernels(kernels, algorithm, config)
+def _update_path(algorithm: Algorithm, options: Mapping[str, object], threads: int) -> UpdatePath:
+    group = algorithm.optimiser.group
+    if missing := _on_any_rank(_missing_kernels(), group):
+        advice = "Install gcc or clang, and install again"
+        return UpdatePath(algorithm.update, f"updates run in plain torch, which is slower: {missing}. {advice}")
+    reasons = []
+    for native in _mirrors_of(type(algorithm)):
+        obstacle = _planned_obstacle(native, type(algorithm), options) or native.obstacle(algorithm)
+        if replaced := [name for name in vars(algorithm) if isfunction(getattr(native.mirrors, name, None))]:
+            obstacle = f"{type(algorithm).__name__} sets its own {replaced[0]}"
+        if obstacle := _on_any_rank(obstacle or trial.disagreement(native, algorithm), group):
+            reasons.append(obstacle)
+        elif issubclass(native, WholeUpdate):
+            description = f"updates run in the native kernels ({loaded_kernels().instruction_set})"
+            return UpdatePath(native(algorithm, threads), description, is_all_native=True)
+        else:
+            description = f"the loss runs in the native kernels, and the network in torch, since {reasons[0]}"
+            return UpdatePath(native(algorithm, threads), description)
+    reason = " and ".join(dict.fromkeys(reasons)) or f"the kernels lack the loss of {type(algorithm).__name__}"
+    return UpdatePath(algorithm.update, f"updates run in torch, since {reason}")
+
+
+def _planned_obstacle(native: type[NativeUpdate], kind: type[Algorithm], options: Mapping[str, Any]) -> str | None:
+    """Returns what rules a native update out, of all that an algorithm's class and a run's options show."""
+    if own := own_methods(kind, native.mirrors) - native.python_methods:
+        return f"{kind.__name__} has its own {', '.join(sorted(own))}"
+    if not issubclass(native, WholeUpdate):
+        return None
+    encoders = [options["encoder"], *options["encoders"].values()]
+    obstacles = {
+        "--compile is set": options["compile"],
+        "the network is not a built-in MLP": options["policy"] or not all(map(imports.is_plain_name, encoders)),
+        "the network has a recurrent core": options["core"] != "none",
+        "the kernels lack this --distribution": options["distribution"] not in list(HEADS),
+        "the precision is not fp32": options["precision"] not in ("fp32", "auto"),
+        ONLY_KNOWN_RULES: not FunctionalRule.suits(options["optimiser"], options["optimiser_kwargs"]),
+    }
+    return next((reason for reason, holds in obstacles.items() if holds), None)
+
+
+def _mirrors_of(kind: type[Algorithm]) -> list[type[NativeUpdate]]:
+    return [native for native in NATIVE_UPDATES if issubclass(kind, native.mirrors)]
+
+
+def _missing_kernels() -> str | None:
+    return kernels if isinstance(kernels := binding.load(), str) else None
+
+
+def _on_any_rank(obstacle: str | None, group: Group) -> str | None:
+    """The paths sum different things over the ranks, so all ranks must take the same one."""
+    return next(filter(None, group.gather(obstacle)), None)
 
 
 def _accelerate_networks(algorithm: Algorithm, config: ComputeConfig) -> None:
-    """Leaves the networks of a user's algorithm plain, since fast ones cannot be differentiated twice."""
+    """Leaves them plain where an algorithm's own methods could hook them, or differentiate them twice."""
     policy = algorithm.policy
+    kind = type(algorithm)
     graphs = config.cuda_graphs and policy.device.type == "cuda"
     if config.compile:
         policy.network.compile()
-    elif algorithm.is_built_in():
+    elif any(own_methods(kind, native.mirrors) <= {"rewards"} for native in _mirrors_of(kind)):
         modules.accelerate_policy(policy, Graphed(policy.network) if graphs else None)
-        for module in Parts(algorithm).modules.values():
+        for module in TrainedModules(algorithm).modules.values():
             modules.accelerate_layers(module, policy)
     elif graphs:
-        raise UsageError(f"--cuda-graphs needs a built-in algorithm, and {type(algorithm).__name__} is yours. Drop it.")
-
-
-def _use_kernels(kernels: binding.Kernels, algorithm: Any, config: ComputeConfig) -> str:
-    optimiser: Any
-    for optimiser in filter(NativeStep.suits, Parts(algorithm).optimisers.values()):
-        optimiser.apply = NativeStep(kernels, optimiser)
-    if not (kind := NATIVE_UPDATES.get(type(algorithm.declared_loss(0.0)))):
-        return f"updates run in torch, since the kernels lack the loss of {type(algorithm).__name__}"
-    obstacle = "--compile is set" if config.compile else kind.obstacle(algorithm)
-    if not obstacle:
-        setattr(algorithm, kind.replaces, kind(kernels, algorithm, config.threads))
-        return f"updates run in the native kernels ({kernels.instruction_set})"
-    if NativeMinibatchLoss.suits(algorithm):
-        algorithm.update = NativeMinibatchLoss(kernels, algorithm)
-        return f"the loss runs in the native kernels, and the network in torch, since {obstacle}"
-    return f"updates run in torch, since {obstacle}"
-
-
-def is_all_native(algorithm: Algorithm) -> bool:
-    """Says whether an accelerated algorithm's updates leave nothing for torch's threads to do."""
-    return any(isinstance(each, NativeUpdate) for each in vars(algorithm).values())
+        raise UsageError(f"--cuda-graphs needs a built-in update, and {kind.__name__} has its own. Drop it.")
 
 
 def accelerate_actor(policy: Policy, config: ComputeConfig) -> None:

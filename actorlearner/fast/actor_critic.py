@@ -1,21 +1,26 @@
 """Computes the actor-critics' updates natively: whole for an MLP, and PPO's loss alone for other networks."""
 
 import math
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
 import torch
+from gymnasium.spaces import Box
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from actorlearner.algorithms.base import Algorithm, Metrics
-from actorlearner.algorithms.declarations import ActorCriticLoss
+from actorlearner.algorithms.actor_critic import ActorCritic
+from actorlearner.algorithms.base import Metrics
+from actorlearner.algorithms.impala import IMPALA
+from actorlearner.algorithms.ppo import KL_MARGIN, PPO, Estimates
+from actorlearner.config.schema import PolicyConfig
 from actorlearner.fast import structs
-from actorlearner.fast.native.binding import CONSTANTS, STRUCTS, Kernels, Struct
-from actorlearner.fast.native_optimiser import RankSums
-from actorlearner.fast.updates import NativeUpdate
+from actorlearner.fast.native.binding import CONSTANTS, STRUCTS, Struct
+from actorlearner.fast.updates import NativeUpdate, WholeUpdate
+from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.outputs import Output
+from actorlearner.policy.policy import Policy
 from actorlearner.rollout import Rollout
+from actorlearner.spaces import Spaces
 from actorlearner.spaces.observations import MASK
 
 _FIGURES = CONSTANTS["FIGURES"]
@@ -23,25 +28,25 @@ _KL = CONSTANTS["APPROXIMATE_KL"]
 _NORM = CONSTANTS["GRADIENT_NORM"]
 
 
-class NativeActorCritic(NativeUpdate):
-    """Makes the whole update one call. The minibatches are the plain update's, from the algorithm's generator."""
+class NativeIMPALA(WholeUpdate):
+    """Makes the whole update one call."""
 
-    @classmethod
-    def obstacle(cls, algorithm: Any) -> str | None:
-        return (
-            "--random-shift runs in torch" if algorithm.declared_loss(0).shifts_images else super().obstacle(algorithm)
-        )
+    mirrors: ClassVar[type[ActorCritic]] = IMPALA
+    algorithm: ActorCritic
 
-    def run(self, batch: Rollout, loss: ActorCriticLoss) -> Metrics:
+    def run(self, batch: Rollout, progress: float) -> Metrics:
+        return self.take_steps(batch, _Loss(self.algorithm, progress), None)
+
+    def take_steps(self, batch: Rollout, loss: "_Loss", order: np.ndarray | None) -> Metrics:
+        """Passes over the steps in each row of `order`, or once over all of them."""
+        config = self.algorithm.config
         length, slots = batch.valid.shape
-        count = 1 if loss.clip is None else self.algorithm.minibatch_count(batch)
-        order = None if count * loss.epochs == 1 else self._shuffled(batch, loss.epochs)
-        figures = np.zeros((loss.epochs * count, _FIGURES))
+        figures = np.zeros((loss.epochs * loss.minibatches, _FIGURES))
         summary = np.zeros(CONSTANTS["SUMMARIES"])
         call = STRUCTS["ActorCriticUpdate"](
             network=self.network,
             optimiser=self.optimiser.struct(self.sums.function),
-            objective=_objective(self.head, batch, loss, count, np.empty((3, length * slots), np.float32)),
+            objective=loss.objective(self.head, batch, np.empty((3, length * slots), np.float32)),
             threads=self.threads,
             length=length,
             slots=slots,
@@ -52,16 +57,16 @@ class NativeActorCritic(NativeUpdate):
                 name: _array(getattr(batch, name))
                 for name in ("final_index", "reward", "terminated", "truncated", "valid")
             },
-            estimator=CONSTANTS["VTRACE" if loss.vtrace else "GAE"],
-            gamma=loss.gamma,
-            lam=loss.lam,
-            rho_max=loss.rho_max,
-            c_max=loss.c_max,
+            estimator=CONSTANTS["VTRACE" if config.advantages == "vtrace" else "GAE"],
+            gamma=config.gamma,
+            lam=config.lam,
+            rho_max=config.rho_max,
+            c_max=config.c_max,
             epochs=loss.epochs,
-            minibatches=count,
+            minibatches=loss.minibatches,
             shuffled=0 if order is None else order.shape[1],
             order=order,
-            kl_limit=_or_infinity(loss.kl_limit),
+            kl_limit=loss.kl_limit,
             figures=figures,
             summary=summary,
         )
@@ -69,7 +74,23 @@ class NativeActorCritic(NativeUpdate):
         taken, explained_variance, behaviour_kl = summary.tolist()
         self.count(figures[: int(taken), _NORM])
         diagnostics = {"learner/explained_variance": explained_variance, "learner/behaviour_kl": behaviour_kl}
-        return _metrics(figures[: int(taken)], loss, count) | diagnostics
+        return loss.metrics(figures[: int(taken)]) | diagnostics
+
+
+class NativePPO(NativeIMPALA):
+    """Draws the Python update's minibatches from the algorithm's generator, and then makes one call."""
+
+    mirrors = PPO
+    algorithm: PPO
+
+    @classmethod
+    def obstacle(cls, algorithm: PPO) -> str | None:
+        return "--random-shift runs in torch" if algorithm.config.random_shift else super().obstacle(algorithm)
+
+    def run(self, batch: Rollout, progress: float) -> Metrics:
+        loss = _ClippedLoss(self.algorithm, progress, batch)
+        order = None if loss.minibatches * loss.epochs == 1 else self._shuffled(batch, loss.epochs)
+        return self.take_steps(batch, loss, order)
 
     def _shuffled(self, batch: Rollout, epochs: int) -> np.ndarray:
         """Returns this rank's steps in each epoch's order, [epochs, steps]."""
@@ -80,43 +101,46 @@ class NativeActorCritic(NativeUpdate):
         return order.numpy() if own is None else own[order.numpy()]
 
 
-class NativeMinibatchLoss:
-    """Stands in for PPO's update on any network. Torch runs the network, and one call each minibatch's loss."""
+class NativeMinibatchLoss(NativeUpdate):
+    """Makes PPO's update on any network. Torch runs the network, and one call each minibatch's loss."""
 
-    def __init__(self, kernels: Kernels, algorithm: Any) -> None:
-        self._kernels = kernels
-        self._algorithm = algorithm
-        self._sums = RankSums(algorithm.optimiser.group)
+    mirrors = PPO
+    trial_options = {"random_shift": 0}
+    algorithm: PPO
+
+    @classmethod
+    def obstacle(cls, algorithm: PPO) -> str | None:
+        device = algorithm.policy.device.type
+        return structs.head_obstacle(algorithm.policy) if device == "cpu" else f"the network is on {device}"
 
     @staticmethod
-    def suits(algorithm: Algorithm) -> bool:
-        loss, policy = algorithm.declared_loss(0), algorithm.policy
-        has_minibatches = isinstance(loss, ActorCriticLoss) and loss.clip is not None
-        return has_minibatches and policy.device.type == "cpu" and not structs.head_obstacle(policy)
+    def trial_policy(policy: Policy) -> Policy:
+        """Returns a tiny policy with the same actions. The run's own network may be large, and is torch's anyway."""
+        config = PolicyConfig(hidden=(8,), core="gru" if policy.state_size else "none", core_size=4)
+        return Policy(Blueprint(config, Spaces(Box(-9, 9, (3,)), policy.action_space, policy.spaces.mask and "info")))
 
     def __call__(self, batch: Rollout, progress: float) -> Metrics:
-        algorithm, loss = self._algorithm, self._algorithm.declared_loss(progress)
-        with torch.no_grad():
-            before = algorithm.policy.unroll(batch)
-            targets, advantages = algorithm.estimate(batch, before, weighted=False)
-        estimates = torch.stack([before.values, targets, advantages]).flatten(1).numpy()
-        count = algorithm.minibatch_count(batch)
-        objective = _objective(structs.head_struct(algorithm.policy.head), batch, loss, count, estimates)
+        algorithm = self.algorithm
+        before, estimates = algorithm.estimate_steps(batch)
+        old = Estimates(*estimates)
+        loss = _ClippedLoss(algorithm, progress, batch)
+        head = structs.head_struct(algorithm.policy.head)
+        objective = loss.objective(head, batch, np.stack([old.values, old.targets, old.advantages]))
         taken: list[np.ndarray] = []
-        for index, columns in algorithm.minibatches(batch, count):
-            output = algorithm.run_minibatch(batch, index, columns)[0]
-            kl_limit = _or_infinity(loss.kl_limit if taken else None)  # the first step is always taken
-            total, figures = self._loss(objective, index, output, kl_limit)
+        for minibatch in algorithm.minibatches(batch, loss.minibatches):
+            output, _ = algorithm.run_minibatch(batch, minibatch)
+            kl_limit = loss.kl_limit if taken else math.inf  # the first step is always taken
+            total, figures = self._loss(objective, minibatch.rows, output, kl_limit)
             if figures[_KL] > kl_limit:
                 break
             figures[_NORM] = algorithm.optimiser.step(total).item()
             taken.append(figures)
-        diagnostics = algorithm.diagnose(before, batch, targets, algorithm.shares(batch.counted))
-        return _metrics(np.stack(taken), loss, count) | diagnostics
+        return loss.metrics(np.stack(taken)) | algorithm.diagnose(before, batch, old.targets)
 
     def _loss(self, objective: Struct, index: Tensor, output: Output, kl_limit: float) -> tuple[Tensor, np.ndarray]:
         """Returns a tensor that has the loss's gradient, and the minibatch's figures."""
-        head, (outputs, values, _) = self._algorithm.policy.head, output
+        head = self.algorithm.policy.head
+        outputs = output.outputs
         gradient = np.empty((outputs.shape[0] + 1, index.shape[0]), np.float32)
         log_std_gradient = np.empty(head.actions.continuous, np.float32)
         figures = np.empty(_FIGURES)
@@ -125,81 +149,89 @@ class NativeMinibatchLoss:
             count=index.shape[0],
             index=_array(index),
             outputs=_array(outputs.detach()),
-            values=_array(values.detach()),
+            values=_array(output.values.detach()),
             gradient=gradient,
             log_std_gradient=log_std_gradient,
             kl_limit=kl_limit,
-            all_reduce=self._sums.function,
+            all_reduce=self.sums.function,
             figures=figures,
         )
-        with self._sums.raising():
-            self._kernels.run(call)
-        gradients = gradient[:-1], gradient[-1], None if head.log_std is None else log_std_gradient
-        return _WithGradients.apply(gradients, outputs, values, head.log_std), figures
+        with self.sums.raising():
+            self.kernels.run(call)
+        # The gradient of a dot product is its other factor.
+        tensors = [outputs.flatten(), output.values] + ([] if head.log_std is None else [head.log_std])
+        return torch.cat(tensors) @ torch.from_numpy(np.append(gradient, log_std_gradient)), figures
 
 
-class _WithGradients(torch.autograd.Function):
-    """Gives a scalar whose gradients with respect to some tensors are the arrays that it is given."""
+class _Loss:
+    """Holds the settings of one update of `ActorCritic`, in the kernels' terms."""
 
-    @staticmethod
-    def forward(context: Any, gradients: tuple[np.ndarray | None, ...], *tensors: Tensor | None) -> Tensor:
-        context.gradients = gradients
-        return torch.zeros(())
+    surrogate = "POLICY_GRADIENT"
+    epochs = minibatches = 1
+    clip = value_clip = kl_limit = math.inf
 
-    @staticmethod
-    @once_differentiable
-    def backward(context: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        factor = scale.item()
-        return None, *(None if each is None else torch.from_numpy(each * factor) for each in context.gradients)
+    def __init__(self, algorithm: ActorCritic, progress: float) -> None:
+        self._algorithm = algorithm
+        self._entropy_coef = float(algorithm.entropy_weight(progress))
+
+    def objective(self, head: Struct, batch: Rollout, estimates: np.ndarray) -> Struct:
+        """Describes the loss on a batch. `estimates` [3, steps] holds or takes its values, targets and advantages."""
+        config = self._algorithm.config
+        steps = estimates.shape[1]
+        actions = {"discrete": np.empty((steps, 0), np.int64), "continuous": np.empty((steps, 0), np.float32)}
+        actions |= {name: _array(tensor).reshape(steps, -1) for name, tensor in batch.actions.items()}
+        return STRUCTS["Objective"](
+            head=head,
+            steps=steps,
+            **actions,
+            mask=_array(batch.obs[MASK])[:-1].reshape(steps, -1) if MASK in batch.obs else None,
+            behaviour=_array(batch.log_prob).ravel(),
+            counted=_array(batch.counted).ravel(),
+            old_values=estimates[0],
+            targets=estimates[1],
+            advantages=estimates[2],
+            surrogate=CONSTANTS[self.surrogate],
+            clip=self.clip,
+            value_clip=self.value_clip,
+            value_coef=config.value_coef,
+            entropy_coef=self._entropy_coef,
+            normalise_advantages=config.normalise_advantages,
+            advantage_floor=config.advantage_floor,
+            variance=self._algorithm.advantage_variance.numpy(),
+            variance_memory=max(1, config.advantage_memory * self.epochs * self.minibatches),
+        )
+
+    def metrics(self, figures: np.ndarray) -> Metrics:
+        """Returns the means over the gradient steps, under the names that the Python update gives them."""
+        policy, value, entropy, _, _, norm = (figures.sum(0) / len(figures)).tolist()
+        return {
+            "loss/total": policy + self._algorithm.config.value_coef * value - self._entropy_coef * entropy,
+            "loss/policy": policy,
+            "loss/value": value,
+            "loss/entropy": entropy,
+            "learner/gradient_norm": norm,
+            "schedule/entropy_coef": self._entropy_coef,
+        }
 
 
-def _objective(head: Any, batch: Rollout, loss: ActorCriticLoss, minibatches: int, estimates: np.ndarray) -> Struct:
-    """Describes the loss on a batch. `estimates` [3, steps] holds or takes its values, targets and advantages."""
-    steps = estimates.shape[1]
-    actions = {"discrete": np.empty((steps, 0), np.int64), "continuous": np.empty((steps, 0), np.float32)}
-    actions |= {name: _array(tensor).reshape(steps, -1) for name, tensor in batch.actions.items()}
-    return STRUCTS["Objective"](
-        head=head,
-        steps=steps,
-        **actions,
-        mask=_array(batch.obs[MASK])[:-1].reshape(steps, -1) if MASK in batch.obs else None,
-        behaviour=_array(batch.log_prob).ravel(),
-        counted=_array(batch.counted).ravel(),
-        old_values=estimates[0],
-        targets=estimates[1],
-        advantages=estimates[2],
-        surrogate=CONSTANTS["POLICY_GRADIENT" if loss.clip is None else "CLIPPED"],
-        clip=_or_infinity(loss.clip),
-        value_clip=_or_infinity(loss.value_clip),
-        value_coef=loss.value_coef,
-        entropy_coef=loss.entropy_coef,
-        normalise_advantages=loss.normalise_advantages,
-        advantage_floor=loss.advantage_floor,
-        variance=loss.variance,
-        variance_memory=max(1, loss.advantage_memory * loss.epochs * minibatches),
-    )
+class _ClippedLoss(_Loss):
+    """Adds what PPO has."""
 
+    surrogate = "CLIPPED"
 
-def _metrics(figures: np.ndarray, loss: ActorCriticLoss, minibatches: int) -> Metrics:
-    """Returns the means over the gradient steps, under the names that the plain update gives them."""
-    policy, value, entropy, kl, clipped, norm = (figures.sum(0) / len(figures)).tolist()
-    metrics: Metrics = {
-        "loss/total": policy + loss.value_coef * value - loss.entropy_coef * entropy,
-        "loss/policy": policy,
-        "loss/value": value,
-        "loss/entropy": entropy,
-        "learner/gradient_norm": norm,
-        "schedule/entropy_coef": loss.entropy_coef,
-    }
-    if loss.clip is not None:
-        metrics |= {"ppo/approximate_kl": kl, "ppo/clip_fraction": clipped, "schedule/clip": loss.clip}
-        metrics["ppo/epochs_completed"] = len(figures) / minibatches
-    return metrics
+    def __init__(self, algorithm: PPO, progress: float, batch: Rollout) -> None:
+        super().__init__(algorithm, progress)
+        self.epochs = algorithm.config.epochs
+        self.minibatches = algorithm.minibatch_count(batch)
+        self.clip = algorithm.clip_range(progress)
+        self.value_clip = algorithm.config.value_clip or math.inf
+        self.kl_limit = KL_MARGIN * (algorithm.config.target_kl or math.inf)
+
+    def metrics(self, figures: np.ndarray) -> Metrics:
+        kl, clipped = figures[:, [_KL, CONSTANTS["CLIP_FRACTION"]]].mean(0).tolist()
+        drift = {"ppo/approximate_kl": kl, "ppo/clip_fraction": clipped, "schedule/clip": self.clip}
+        return super().metrics(figures) | drift | {"ppo/epochs_completed": len(figures) / self.minibatches}
 
 
 def _array(tensor: Tensor) -> np.ndarray:
     return np.ascontiguousarray(tensor.numpy())
-
-
-def _or_infinity(limit: float | None) -> float:
-    return math.inf if limit is None else limit

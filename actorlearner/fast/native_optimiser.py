@@ -1,29 +1,42 @@
 """Describes an optimiser to the native kernels, which then work on its rule's own state."""
 
+import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from actorlearner.algorithms.optimiser import Optimiser
+from actorlearner.algorithms.optimiser import Optimiser, gradients_of
+from actorlearner.config.schema import OptimiserConfig
+from actorlearner.fast.native import binding
 from actorlearner.fast.native.binding import CONSTANTS, STRUCTS, AllReduce, Kernels, Struct, array_at
-from actorlearner.fast.optimiser import FunctionalRule
+from actorlearner.fast.optimiser import FunctionalOptimiser, FunctionalRule
 from actorlearner.fast.structs import view
 from actorlearner.group import Group
 
+log = logging.getLogger(__name__)
+ONLY_KNOWN_RULES = "the kernels have only adam, adamw and rmsprop, without --optimiser-kwargs"
 # Beyond this many weights, torch's fused step is bound by memory as ours is, and needs no copy of the gradient.
 _MOST_COPIED = 2**19
+
+
+def loaded_kernels() -> Kernels:
+    """Returns the kernels, for a caller that knows them to be built."""
+    kernels = binding.load()
+    assert not isinstance(kernels, str), kernels
+    return kernels
 
 
 def optimiser_obstacle(optimiser: Optimiser) -> str | None:
     """Returns why the kernels cannot take the optimiser's steps, if they cannot."""
     if not isinstance(optimiser.rule, FunctionalRule):
-        return "the kernels have only adam, adamw and rmsprop, without --optimiser-kwargs"
+        return ONLY_KNOWN_RULES
     if optimiser.scales_loss:
         return "the precision is fp16"
     if not all(p.is_cpu and p.dtype == torch.float32 and p.is_contiguous() for p in optimiser.parameters):
@@ -55,19 +68,22 @@ class RankSums:
             raise error or InterruptedError from None
 
 
-class NativeOptimiser:
+class OptimiserStructs:
     """Holds what stays the same from one of an optimiser's steps to the next."""
 
     def __init__(self, optimiser: Optimiser) -> None:
+        assert isinstance(optimiser.rule, FunctionalRule)
         self._optimiser = optimiser
+        self._rule = optimiser.rule
         starts = list(accumulate((parameter.numel() for parameter in optimiser.parameters), initial=0))
         self.size = starts.pop()
         self.offsets = dict(zip(optimiser.parameters, starts, strict=True))
         self._parameters = [_parameter_struct(p, optimiser.rule.state[p]) for p in optimiser.parameters]
 
-    def struct(self, all_reduce: Any) -> Struct:
+    def struct(self, all_reduce: object) -> Struct:
         """Describes it with its present learning rate."""
-        optimiser, rule = self._optimiser, self._optimiser.rule
+        optimiser = self._optimiser
+        rule = self._rule
         return STRUCTS["Optimiser"](
             count=len(self._parameters),
             size=self.size,
@@ -94,29 +110,47 @@ def _parameter_struct(parameter: Tensor, state: dict[str, Tensor]) -> Struct:
     )
 
 
-class NativeStep:
-    """Stands in for `Optimiser.apply`: it clips and applies the gradients that autograd has left, in one call."""
+class NativeOptimiser(FunctionalOptimiser):
+    """Clips and applies the gradients that autograd has left in one call of the kernels, where they can."""
 
-    def __init__(self, kernels: Kernels, optimiser: Optimiser) -> None:
-        self._kernels = kernels
-        self._optimiser = optimiser
-        self._gradient = torch.zeros(sum(parameter.numel() for parameter in optimiser.parameters))
-        self._norm = np.zeros(1)
-        self._settings: object = None
+    _described: object = None  # what `_call` was made for
 
-    @staticmethod
-    def suits(optimiser: Optimiser) -> bool:
-        return not optimiser_obstacle(optimiser) and 0 < sum(p.numel() for p in optimiser.parameters) <= _MOST_COPIED
+    def apply(self, reached: list[Tensor]) -> Tensor:
+        is_native = len(reached) == len(self.parameters) and self._steps_natively
+        return self.apply_natively() if is_native else super().apply(reached)
 
-    def __call__(self, reached: list[Any]) -> Tensor:
-        optimiser = self._optimiser
-        if len(reached) < len(optimiser.parameters):
-            return Optimiser.apply(optimiser, reached)
-        if (settings := (optimiser.lr, optimiser.config, [p.data_ptr() for p in reached])) != self._settings:
-            self._settings = settings
-            described = NativeOptimiser(optimiser).struct(AllReduce())
+    @cached_property
+    def _steps_natively(self) -> bool:
+        if optimiser_obstacle(self) or sum(parameter.numel() for parameter in self.parameters) > _MOST_COPIED:
+            return False
+        if not (agrees := _steps_agree(self.config)):
+            log.info("the optimiser's steps run in torch, since its Python has been changed and the kernels differ")
+        return agrees
+
+    def apply_natively(self) -> Tensor:
+        if (settings := (self.lr, self.config, [p.data_ptr() for p in self.parameters])) != self._described:
+            self._described = settings
+            structs = OptimiserStructs(self)
+            self._gradient = torch.empty(structs.size)
+            self._norm = np.zeros(1)
+            described = structs.struct(AllReduce())
             self._call = STRUCTS["OptimiserStep"](optimiser=described, gradient=view(self._gradient), norm=self._norm)
-        torch.cat([parameter.grad.reshape(-1) for parameter in reached], out=self._gradient)
-        self._kernels.run(self._call)
-        optimiser.count_steps(self._norm)
+        torch.cat([gradient.reshape(-1) for gradient in gradients_of(self.parameters)], out=self._gradient)
+        loaded_kernels().run(self._call)
+        self.count_steps(self._norm)
         return torch.from_numpy(self._norm.astype(np.float32).reshape(()))
+
+
+def _steps_agree(config: OptimiserConfig) -> bool:
+    """Says whether the kernels and the Python move made-up weights alike, with gradients below and above the clip."""
+    config = replace(config, lr=0.1)
+    ours, theirs = ([torch.linspace(-1, 2, size).requires_grad_() for size in (3, 5)] for _ in range(2))
+    python = FunctionalOptimiser(ours, config, Group())
+    native = NativeOptimiser(theirs, config, Group())
+    for size in (0.01, -0.1, 10.0):
+        for parameter in (*ours, *theirs):
+            parameter.grad = torch.linspace(1, -2, len(parameter)) * size * (config.max_grad_norm or 1)
+        with torch.no_grad():
+            python.apply(ours)
+            native.apply_natively()
+    return torch.allclose(torch.cat(ours), torch.cat(theirs), atol=1e-5)

@@ -1,5 +1,6 @@
 """Calls torch's optimisers as functions, since their classes import the compiler, which takes as long as torch."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.rmsprop import rmsprop
 
-from actorlearner.algorithms.optimiser import Optimiser
+from actorlearner.algorithms.optimiser import Optimiser, Rule, RuleState, TorchRule, gradients_of, scale_gradients
 from actorlearner.config.schema import OptimiserConfig
 
 _MOMENTS = {"adam": ("exp_avg", "exp_avg_sq"), "adamw": ("exp_avg", "exp_avg_sq"), "rmsprop": ("square_avg",)}
@@ -28,43 +29,38 @@ class FunctionalRule:
         }
 
     @staticmethod
-    def suits(optimiser: Optimiser) -> bool:
-        config = optimiser.config
-        return isinstance(config.optimiser, str) and config.optimiser in _MOMENTS and not config.optimiser_kwargs
+    def suits(optimiser: object, optimiser_kwargs: object) -> bool:
+        return isinstance(optimiser, str) and optimiser in _MOMENTS and not optimiser_kwargs
 
     def apply(self, parameters: list[Tensor], lr: float, divisor: Tensor, bad: Tensor | None) -> None:
-        gradients: list[Any] = [parameter.grad for parameter in parameters]
+        gradients = gradients_of(parameters)
         steps, *moments = (list(each) for each in zip(*(self.state[p].values() for p in parameters), strict=True))
         settings: dict[str, Any] = {"lr": lr, "eps": self.config.optimiser_eps, "weight_decay": self.weight_decay}
         if self.name == "rmsprop" or divisor.is_mps:  # these kernels can neither scale nor skip
-            for gradient in gradients:
-                gradient.div_(divisor)
-                if bad is not None:
-                    gradient.masked_fill_(bad, 0)
+            scale_gradients(parameters, divisor, bad)
         else:
             settings |= {"grad_scale": divisor, "found_inf": None if bad is None else bad.float()}
         if self.name == "rmsprop":
-            rmsprop(
-                parameters,
-                gradients,
-                moments[0],
-                [],
-                [],
-                steps,
-                alpha=self.betas[1],
-                momentum=0,
-                centered=False,
-                **settings,
-            )
+            settings |= {"alpha": self.betas[1], "momentum": 0, "centered": False}
+            rmsprop(parameters, gradients, moments[0], [], [], steps, **settings)
         else:
             settings |= {"beta1": self.betas[0], "beta2": self.betas[1], "decoupled_weight_decay": self.name == "adamw"}
             settings |= {"fused": True, "amsgrad": False, "maximize": False}
             adam(parameters, gradients, moments[0], moments[1], [], steps, **settings)
 
-    def state_dict(self) -> dict[int, dict[str, Any]]:
+    def state_dict(self) -> RuleState:
         return dict(enumerate(self.state.values()))
 
-    def load_state_dict(self, saved: dict[int, dict[str, Any]]) -> None:
+    def load_state_dict(self, saved: RuleState) -> None:
         for index, state in enumerate(self.state.values()):
             for name, tensor in state.items() if index in saved else ():
                 tensor.copy_(saved[index][name])
+
+
+class FunctionalOptimiser(Optimiser):
+    """Has a `FunctionalRule` wherever there is one for its options."""
+
+    @cached_property
+    def rule(self) -> Rule:
+        suits = FunctionalRule.suits(self.config.optimiser, self.config.optimiser_kwargs)
+        return (FunctionalRule if suits else TorchRule)(self.parameters, self.config)

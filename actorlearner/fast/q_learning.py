@@ -1,24 +1,26 @@
 """Takes DQN's gradient steps natively, many sampled batches in one call."""
 
 import math
-from typing import Any
 
 import numpy as np
 from torch import nn
 
 from actorlearner.algorithms.base import Metrics
-from actorlearner.algorithms.declarations import QLoss
+from actorlearner.algorithms.dqn import DQN
 from actorlearner.fast import structs
 from actorlearner.fast.native.binding import CONSTANTS, STRUCTS
 from actorlearner.fast.updates import NativeReplayUpdate
-from actorlearner.feeds.replay import Transitions
+from actorlearner.feeds.samples import Transitions
 from actorlearner.spaces.observations import MASK
 
 
 class NativeQLearning(NativeReplayUpdate):
+    mirrors = DQN
+    algorithm: DQN
+
     @classmethod
-    def obstacle(cls, algorithm: Any) -> str | None:
-        if getattr(algorithm.policy.network, "towers", [])[1:] and not algorithm.declared_loss(0.0).duelling:
+    def obstacle(cls, algorithm: DQN) -> str | None:
+        if getattr(algorithm.policy.network, "towers", [])[1:] and not algorithm.config.duelling:
             return "the separate critic is unused"  # and torch leaves unused weights alone, even with weight decay
         return super().obstacle(algorithm)
 
@@ -29,11 +31,12 @@ class NativeQLearning(NativeReplayUpdate):
         super().describe()
         self.target = structs.network_struct(self.algorithm.target, self.inputs)
 
-    def learn(self, joined: Transitions, size: int, loss: QLoss) -> Metrics:
+    def learn(self, joined: Transitions, size: int) -> Metrics:
+        config = self.algorithm.config
         transitions = self.transition_fields(joined, size)
         head = self.algorithm.policy.head
         transitions["actions"] = head.own_indices(joined.actions).numpy()
-        figures = np.zeros((transitions["batches"], CONSTANTS["Q_FIGURES"]))
+        figures = np.zeros((len(joined.weights) // size, CONSTANTS["Q_FIGURES"]))
         call = STRUCTS["QUpdate"](
             network=self.network,
             target=self.target,
@@ -41,12 +44,12 @@ class NativeQLearning(NativeReplayUpdate):
             optimiser=self.optimiser.struct(self.sums.function),
             next_mask=head.own_mask(joined.next_obs[MASK]).numpy() if MASK in joined.next_obs else None,
             **transitions,
-            gamma=loss.gamma,
-            huber_delta=math.inf if loss.huber_delta is None else loss.huber_delta,
-            double_q=loss.double_q,
-            duelling=loss.duelling,
+            gamma=config.gamma,
+            huber_delta=math.inf if config.huber_delta is None else config.huber_delta,
+            double_q=config.double_q,
+            duelling=config.duelling,
             updates=self.algorithm.optimiser.updates,
-            target_period=loss.target_period,
+            target_period=config.target_period,
             figures=figures,
         )
         self.kernels.run(call)

@@ -1,19 +1,21 @@
-"""Decides when a native update applies, and describes the policy and the optimiser to the kernels."""
+"""Defines what all native updates share: when they apply, and how they describe the policy and the optimiser."""
 
 import logging
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from actorlearner.algorithms.base import Algorithm, Metrics
+from actorlearner.algorithms.dqn import DQN
 from actorlearner.algorithms.optimiser import Optimiser
+from actorlearner.algorithms.sac import SAC
 from actorlearner.fast import structs
-from actorlearner.fast.native.binding import Kernels
-from actorlearner.fast.native_optimiser import NativeOptimiser, RankSums, optimiser_obstacle
-from actorlearner.feeds.replay import Samples, Transitions
+from actorlearner.fast.native_optimiser import OptimiserStructs, RankSums, loaded_kernels, optimiser_obstacle
+from actorlearner.feeds.samples import Samples, Transitions
 from actorlearner.policy.policy import Policy
 
 log = logging.getLogger(__name__)
@@ -21,40 +23,62 @@ _TOO_WIDE = 10**6
 _MOST_VALUES = 2**20  # of observations that are sampled at once
 
 
-def layers_obstacle(policy: Policy) -> str | None:
-    """Returns why an MLP is better trained in torch, if it is."""
-    if policy.precision != torch.float32:
-        return "the precision is not fp32"
-    if max(parameter.numel() for parameter in policy.network.parameters()) >= _TOO_WIDE:
-        return "a layer has a million weights, and torch's BLAS is as fast there"
-    return None
+def weights_obstacle(trained: Mapping[Optimiser, list[Tensor]]) -> str | None:
+    """Returns why the kernels cannot train just these parameters with each optimiser, if they cannot."""
+    for optimiser, parameters in trained.items():
+        if max(parameter.numel() for parameter in parameters) >= _TOO_WIDE:
+            return "a layer has a million weights, and torch's BLAS is as fast there"
+        if set(parameters) != set(optimiser.parameters) or not all(p.requires_grad for p in parameters):
+            return "a parameter is frozen, or is none of the built-in networks'"
+        if any(
+            p._backward_hooks or p._post_accumulate_grad_hooks for p in parameters
+        ):  # torch has no public way to ask
+            return "a parameter has hooks"
+    return next(filter(None, map(optimiser_obstacle, trained)), None)
 
 
 class NativeUpdate(ABC):
-    """Stands in for one method of an algorithm, and takes all of its gradient steps in the kernels."""
+    """Does what the `update` of one built-in algorithm does, with the kernels. The trainer calls it instead."""
 
-    replaces: ClassVar[str] = "update"
+    mirrors: ClassVar[type[Algorithm]]  # the algorithm whose update it copies
+    # What a subclass of that may define and keep this update, since it runs in Python on either path.
+    python_methods: ClassVar[set[str]] = {"__init__", "rewards", "state_dict", "load_state_dict"}
+    trial_options: ClassVar[Mapping[str, Any]] = {}  # that a trial needs, to show all that a run may come to do
 
-    def __init__(self, kernels: Kernels, algorithm: Any, threads: int) -> None:
-        self.kernels = kernels
+    def __init__(self, algorithm: Any, threads: int) -> None:
+        self.kernels = loaded_kernels()
         self.algorithm = algorithm
         self.threads = threads
-        self.inputs = structs.NativeInputs(algorithm.policy)
         self.sums = RankSums(algorithm.optimiser.group)
-        self._plain = getattr(algorithm, self.replaces)
+
+    @classmethod
+    @abstractmethod
+    def obstacle(cls, algorithm: Any) -> str | None:
+        """Returns why the kernels cannot take the algorithm's updates, if they cannot."""
+
+    @staticmethod
+    def trial_policy(policy: Policy) -> Policy:
+        """Returns the policy on whose copies this update is tried beside the Python one."""
+        return policy
+
+    @abstractmethod
+    def __call__(self, batch: Any, progress: float) -> Metrics: ...
+
+
+class WholeUpdate(NativeUpdate):
+    """Runs the network in the kernels too, for as long as nothing is done to it that they would miss."""
+
+    def __init__(self, algorithm: Algorithm, threads: int) -> None:
+        super().__init__(algorithm, threads)
+        self.inputs = structs.NativeInputs(algorithm.policy)
         self._watch = structs.Watch(*self.modules())
         self._obstacle: str | None = None
 
     @classmethod
-    def obstacle(cls, algorithm: Algorithm) -> str | None:
-        """Returns why the kernels cannot take the algorithm's updates, if they cannot."""
-        policy, optimiser = algorithm.policy, algorithm.optimiser
-        if found := structs.network_obstacle(policy) or layers_obstacle(policy):
-            return found
-        trained = [*policy.network.parameters(), *policy.head.parameters()]
-        if set(trained) != set(optimiser.parameters) or not all(p.requires_grad for p in trained):
-            return "a parameter is frozen"
-        return optimiser_obstacle(optimiser)
+    def obstacle(cls, algorithm: Any) -> str | None:
+        policy = algorithm.policy
+        trained = {algorithm.optimiser: [*policy.network.parameters(), *policy.head.parameters()]}
+        return structs.network_obstacle(policy) or weights_obstacle(trained)
 
     def modules(self) -> list[nn.Module]:
         """Returns the modules whose tensors the kernels use."""
@@ -63,15 +87,15 @@ class NativeUpdate(ABC):
     def describe(self) -> None:
         """Makes the structs that hold until a tensor moves."""
         policy = self.algorithm.policy
-        self.optimiser = NativeOptimiser(self.algorithm.optimiser)
+        self.optimiser = OptimiserStructs(self.algorithm.optimiser)
         self.network = structs.network_struct(policy.network, self.inputs, self.optimiser.offsets)
         self.head = structs.head_struct(policy.head, offsets=self.optimiser.offsets)
 
     @abstractmethod
-    def run(self, batch: Any, loss: Any) -> Metrics:
-        """Does what the plain method does, for the `loss` that the algorithm declares."""
+    def run(self, batch: Any, progress: float) -> Metrics:
+        """Takes all of the update's gradient steps."""
 
-    def __call__(self, batch: Any, progress: float) -> Metrics:
+    def __call__(self, batch: object, progress: float) -> Metrics:
         if self._watch.changed():
             self._obstacle = self.obstacle(self.algorithm)
             if self._obstacle:
@@ -79,10 +103,10 @@ class NativeUpdate(ABC):
             else:
                 self.describe()
         if self._obstacle:
-            return self._plain(batch, progress)
+            return self.algorithm.update(batch, progress)
         self.inputs.refresh()
         with self.sums.raising():
-            return self.run(batch, self.algorithm.declared_loss(progress))
+            return self.run(batch, progress)
 
     def count(self, norms: np.ndarray, optimiser: Optimiser | None = None) -> None:
         """Tells an optimiser of the steps that the kernels have taken. It raises if the run has diverged."""
@@ -91,22 +115,23 @@ class NativeUpdate(ABC):
         optimiser.count_steps(norms.tolist())
 
 
-class NativeReplayUpdate(NativeUpdate):
+class NativeReplayUpdate(WholeUpdate):
     """Takes the gradient steps of an algorithm that samples from replay, many in one call."""
 
-    replaces = "take_steps"
+    algorithm: DQN | SAC
+    python_methods = WholeUpdate.python_methods - {"__init__"}  # which could bring other critics or targets
 
-    def run(self, batch: Samples, loss: Any) -> Metrics:
+    def run(self, batch: Samples, progress: float) -> Metrics:
         metrics: Metrics = {}
         for joined in batch.joined(max(1, _MOST_VALUES // (batch.size * self.inputs.columns))):
-            metrics |= self.learn(joined, batch.size, loss)
-        return metrics
+            metrics |= self.learn(joined, batch.size)
+        return metrics | self.algorithm.set_exploration(progress)
 
     @abstractmethod
-    def learn(self, joined: Transitions, size: int, loss: Any) -> Metrics:
+    def learn(self, joined: Transitions, size: int) -> Metrics:
         """Takes a gradient step on each `size` of the transitions, in order."""
 
-    def transition_fields(self, joined: Transitions, size: int) -> dict[str, Any]:
+    def transition_fields(self, joined: Transitions, size: int) -> dict[str, object]:
         """Returns the fields that each such kernel has. The kernel writes its errors to where `joined` keeps them."""
         steps, rows = joined.rewards.shape
         joined.errors.append(errors := torch.empty(rows, dtype=torch.float32))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from actorlearner import fast, hardware, imports, processes
+from actorlearner import hardware, imports, processes
 from actorlearner.algorithms.optimiser import Diverged
 from actorlearner.envs.stalls import InlineGuard
 from actorlearner.errors import RunFailed
@@ -207,7 +207,7 @@ def _open_trainers(plan: Plan, group: Group, local_rank: int, stack: ExitStack) 
         if plan.checkpoint and plan.checkpoint_path:
             trainers.load_state_dict(checkpoints.with_buffer(plan.checkpoint_path, plan.checkpoint)["policies"])
     # Idle threads of torch and BLAS spin, on the kernels' cores.
-    if all(fast.is_all_native(trainer.algorithm) for trainer in trainers.values()):
+    if all(trainer.update_path.is_all_native for trainer in trainers.values()):
         stack.enter_context(hardware.computing(1))
     return trainers
 

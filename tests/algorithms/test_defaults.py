@@ -149,7 +149,7 @@ def test_sac_is_cautious_only_where_an_episode_can_terminate(truncates, pessimis
     trainer, later = trainer_for(plan), trainer_for(plan)
     trainer.update(rollouts_of(plan)[0], 0.0)
     later.algorithm.load_state_dict(trainer.algorithm.state_dict())
-    assert trainer.algorithm.declared_loss(0).pessimism == later.algorithm.declared_loss(0).pessimism == pessimism
+    assert trainer.algorithm.pessimism == later.algorithm.pessimism == pessimism
 
 
 @pytest.mark.parametrize("kind", ["gru", "lstm"])

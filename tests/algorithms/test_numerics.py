@@ -7,7 +7,7 @@ from actorlearner import RunFailed
 from actorlearner.algorithms.optimiser import Diverged, Optimiser
 from actorlearner.algorithms.registry import BUILT_IN
 from actorlearner.config.schema import OptimiserConfig
-from actorlearner.fast.optimiser import FunctionalRule
+from actorlearner.fast.optimiser import FunctionalOptimiser
 from actorlearner.group import Group
 from tests import toys
 from tests.commands import metrics, summary, weights
@@ -24,9 +24,8 @@ def finite(run):
 @pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop])
 def test_steps_equal_torchs_own_optimiser_with_clipping(kind, fast, decay):
     ours, theirs = (torch.nn.Parameter(torch.arange(4.0)) for _ in range(2))
-    optimiser = Optimiser([ours], OptimiserConfig(optimiser=kind.__name__.lower(), lr=0.1, weight_decay=decay), Group())
-    if fast:
-        optimiser.rule = FunctionalRule([ours], optimiser.config)
+    config = OptimiserConfig(optimiser=kind.__name__.lower(), lr=0.1, weight_decay=decay)
+    optimiser = (FunctionalOptimiser if fast else Optimiser)([ours], config, Group())
     reference = kind([theirs], lr=0.1, eps=1e-5, **({} if decay is None else {"weight_decay": decay}))
     for size in (1.0, 0.01, 5.0):
         optimiser.step(size * ours.square().sum())
@@ -90,7 +89,7 @@ def test_bad_numbers_from_an_env_are_named_and_left_out(train, messages, algo, a
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("algo", BUILT_IN)
 def test_mixed_precision_trains(train, algo, precision):
-    options = REPLAY | {"updates_per_step": 1 / 16} if BUILT_IN[algo].replays else {"core": "lstm"}
+    options = REPLAY | {"updates_per_step": 1 / 16} if algo in ("dqn", "sac") else {"core": "lstm"}
     env = toys.Steered if algo == "sac" else partial(toys.Sampled, NESTED)
     result = train(env=env, algo=algo, precision=precision, **BRIEF, **options)
     last = metrics(result.run_dir)[-1]

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from actorlearner import UsageError, load_policy
-from actorlearner.algorithms import DQN, IMPALA, PPO, ActorCritic, Algorithm, option
+from actorlearner.algorithms import DQN, IMPALA, PPO, option
 from actorlearner.cli import main
 from actorlearner.launch.options import complete, gather
 from tests import toys
@@ -241,50 +241,6 @@ def test_an_own_distribution_learns_in_an_actor_and_exports(train, tmp_path):
     assert main(["export", str(run), "--out", str(tmp_path / "policy.pt2")]) == 0
 
 
-class ReleasedOnPolicy(ActorCritic):
-    """Uses the names of the first release, and some attribute names that the base class has gained."""
-
-    defaults = "ppo"
-
-    def __init__(self, policy, optimiser, config):
-        super().__init__(policy, optimiser, config)
-        self.rewards, self.head, self.feed = [], None, None
-
-    def policy_loss(self, log_prob, behaviour_log_prob, advantages, progress):
-        return -log_prob * advantages.clamp(-self.config.clip, self.config.epsilon_start)
-
-    def extra_losses(self, batch, outputs):
-        return {"one": torch.ones(())}
-
-    def descend(self, policy_loss, value_loss, entropy, shares, progress):
-        steps = self.optimiser.total(shares.count_nonzero()) * self.optimiser.most(1)
-        return super().descend(policy_loss, value_loss, entropy, shares, progress) | {"steps": steps}
-
-
-class ReleasedOffPolicy(Algorithm):
-    defaults, replays = "dqn", True
-
-    def update(self, batch, progress):
-        for obs, actions, rewards, _, _, _, importance, errors in batch:
-            outputs, _, _ = self.policy(obs, torch.zeros(1, 0))
-            errors.append((outputs.T.gather(1, actions)[:, 0] - rewards[0]).abs())
-            self.optimiser.step((errors[-1] * importance).mean())
-            errors[-1] = errors[-1].detach()
-        return {}
-
-
-def test_subclasses_of_the_first_release_keep_working(train):
-    run = train(env=toys.Toy, algo=ReleasedOnPolicy, **BRIEF).run_dir
-    assert metrics(run)[-1]["steps"] == BRIEF["envs_per_actor"] * BRIEF["rollout_length"]
-    assert metrics(run)[-1]["loss/one"] == 1
-    assert checkpoint(run)["options"]["advantages"] == "gae"
-    result = train(env=toys.Toy, algo=ReleasedOffPolicy, prioritised=True, **BRIEF, **REPLAY)
-    assert result.updates == result.gradient_steps > 0
-    assert checkpoint(result.run_dir)["options"]["distribution"] == "epsilon_greedy"
-    plan = plan_for(env=toys.Toy, algo=ReleasedOffPolicy, exploration="spread", **REPLAY)
-    assert trainer_for(plan).policy.epsilons(np.zeros(1)) == pytest.approx([0.4])
-
-
 def test_the_auxiliary_loss_falls(train):
     algo = f"{EXAMPLES}/auxiliary_loss.py:PredictsRewards"
     rows = metrics(
@@ -326,12 +282,16 @@ def test_the_manuals_ddpg_learns_resumes_and_exports(train, tmp_path):
     assert main(["export", str(result.run_dir), "--out", str(tmp_path / "policy.pt2")]) == 0
 
 
-def test_a_new_file_among_the_built_in_algorithms_keeps_its_own_loss_and_defaults():
-    body = {"__module__": "actorlearner.algorithms.mine", "defaults": {"lr": 0.123}}
-    same, other = type("Mine", (PPO,), body), type("Mine", (PPO,), body | {"policy_loss": IMPALA.policy_loss})
-    assert same.declared_loss is PPO.declared_loss
-    assert other.declared_loss is Algorithm.declared_loss
-    assert plan_for(env=toys.Toy, algo=other).config.optimiser.lr == 0.123
+@pytest.mark.parametrize("parent", [IMPALA, PPO])
+@pytest.mark.parametrize("module", [__name__, "actorlearner.algorithms.mine"])
+def test_an_algorithm_has_the_same_powers_wherever_its_file_lies(parent, module):
+    kind = type("Mine", (Predicts, parent), {"__module__": module, "defaults": {"lr": 0.123}})
+    plan = plan_for(env=toys.Counting, algo=kind)
+    trainer = trainer_for(plan)
+    assert update(trainer, rollouts_of(plan)[0])["loss/clock"] > 0  # which is made of the features
+    assert trainer.optimiser.lr == 0.123
+    same = type("Mine", (parent,), {"__module__": module})
+    assert trainer_for(plan_for(env=toys.Counting, algo=same)).update_path.is_all_native
 
 
 def test_a_flag_beats_a_variable_that_negates_an_algorithms_switch(monkeypatch, tmp_path):

@@ -36,22 +36,22 @@ def test_the_floor_shrinks_the_entropy_bonus_as_much_as_the_advantages(algo, fas
 def test_a_penalty_in_one_batch_of_ten_outweighs_small_gains_in_all(memory, sign):
     """Half of each batch gains 1, for 320 in ten batches, and one of those steps loses 1,000."""
     algorithm = trainer_for(plan_for(env=toys.Toy, advantage_memory=memory, advantage_floor=0)).algorithm
-    risky, shares, pull = torch.arange(64) < 32, torch.full((64,), 1 / 64), 0.0
+    risky, weights, pull = torch.arange(64) < 32, torch.full((64,), 1 / 64), 0.0
     for number in range(100):
         advantages = risky.float()
         advantages[0] -= 1000 * (number % 10 == 0)
-        pull += algorithm.standardised(advantages, advantages, shares)[risky].sum().item()
+        pull += algorithm.standardised(advantages, advantages, weights)[risky].sum().item()
     assert np.sign(pull) == sign
 
 
 def test_the_running_variance_is_saved_and_outlives_a_batch_that_is_not_finite():
     plan = plan_for(env=toys.Toy, advantage_floor=0)
     first, second = trainer_for(plan).algorithm, trainer_for(plan).algorithm
-    signs, shares = torch.tensor([1.0, -1.0]), torch.full((2,), 0.5)
+    signs, weights = torch.tensor([1.0, -1.0]), torch.full((2,), 0.5)
     for size in (7, torch.nan):
-        first.standardised(size * signs, signs, shares)
+        first.standardised(size * signs, signs, weights)
     second.load_state_dict(first.state_dict())
-    torch.testing.assert_close(second.standardised(signs, signs, shares), signs / ((98 + 2) / 2) ** 0.5)
+    torch.testing.assert_close(second.standardised(signs, signs, weights), signs / ((98 + 2) / 2) ** 0.5)
 
 
 def test_normalising_keeps_the_ratio_of_a_rare_reward_to_the_others():

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from actorlearner.fast.native import binding
 from actorlearner.group import Group
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.policy import Policy
@@ -79,7 +80,9 @@ def trainer_for(options, fast=True, group=None):
     policy = stir(Policy(Blueprint(plan.config.policy, plan.spaces)))
     if policy.head.log_std is not None and len(policy.head.log_std) > 2:
         policy.head.log_std.data[:3] = torch.tensor([2.5, 0.3, -1.0])  # the first is beyond its limit
-    return Trainer(plan.config, policy, torch.device("cpu"), group or Group())
+    trainer = Trainer(plan.config, policy, torch.device("cpu"), group or Group())
+    getattr(binding.load(), "calls", []).clear()  # those of its trial
+    return trainer
 
 
 def random_observations(policy, shape, rng):

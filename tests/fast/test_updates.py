@@ -9,8 +9,9 @@ import pytest
 import torch
 from torch import nn
 
-from actorlearner.algorithms import DQN, IMPALA, PPO
+from actorlearner.algorithms import DQN, IMPALA, PPO, ActorCritic
 from actorlearner.algorithms.optimiser import Diverged
+from actorlearner.fast import is_for_the_kernels
 from actorlearner.fast.native import binding
 from actorlearner.group import Group
 from tests.fast.cases import (
@@ -26,6 +27,7 @@ from tests.fast.cases import (
     trainer_for,
     weights,
 )
+from tests.parts import plan_for
 
 REPLAY = {"algo": "dqn", "replay_start": 1, "replay_size": 1000}
 SMALL = {"env": env_with(), "hidden": [8], "envs_per_actor": 5, "rollout_length": 4, "activation": "tanh"}
@@ -280,8 +282,28 @@ class OtherLoss(IMPALA):
         return -2 * log_prob * advantages
 
 
+class SetsLoss(IMPALA):
+    def __init__(self, policy, optimiser, config):
+        super().__init__(policy, optimiser, config)
+        self.policy_loss = lambda log_prob, *others: -log_prob
+
+
+class Imitates(ActorCritic):
+    policy_loss = OtherLoss.policy_loss
+
+
+class OtherRewards(PPO):
+    def __init__(self, policy, optimiser, config):
+        super().__init__(policy, optimiser, config)
+        self.batches = 0
+
+    def rewards(self, batch):
+        self.batches += 1
+        return self.batches - batch.reward
+
+
 class Unscaled:
-    def standardised(self, advantages, targets, shares):
+    def standardised(self, advantages, targets, weights):
         return advantages
 
 
@@ -298,6 +320,7 @@ class OtherTargets(DQN):
     ("more", "call"),
     [
         ({"algo": OtherDefaults}, "ActorCriticUpdate"),
+        ({"algo": OtherRewards}, "ActorCriticUpdate"),
         ({"algo": OtherLoss}, "OptimiserStep"),
         ({"algo": Mixed}, "OptimiserStep"),
         (REPLAY | {"algo": OtherTargets, "updates_per_step": 0.2}, "OptimiserStep"),
@@ -324,6 +347,26 @@ def test_a_network_that_is_changed_during_a_run_is_followed(kernels, change):
     assert_same_learning(SMALL, plain, native, batches=2)
 
 
+def test_a_hook_on_a_parameter_sends_the_updates_to_torch():
+    class Hooks(IMPALA):
+        def __init__(self, policy, optimiser, config):
+            super().__init__(policy, optimiser, config)
+            policy.network.output.bias.register_hook(torch.neg)
+
+    assert "in torch, since a parameter has hooks" in trainer_for(SMALL | {"algo": Hooks}).path
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"algo": OtherRewards}, {"algo": OtherLoss}, {"core": "gru"}, {"optimiser": "sgd"}, {"precision": "bf16"}],
+)
+def test_planning_expects_the_path_that_is_then_taken(options):
+    config = plan_for(**SMALL | {"algo": PPO} | options).config
+    expected = is_for_the_kernels(config.algorithm.algo, config.options())
+    assert expected == trainer_for(SMALL | {"algo": PPO} | options).update_path.is_all_native
+    assert expected == (options in ({}, {"algo": OtherRewards}))
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [
@@ -332,7 +375,9 @@ def test_a_network_that_is_changed_during_a_run_is_followed(kernels, change):
         ({"hidden": [1000, 1000], "orthogonal_init": False}, "in torch, since a layer has a million"),
         ({"optimiser": "sgd"}, "in torch, since the kernels have only adam"),
         ({"precision": "bf16"}, "in torch, since the precision"),
-        ({"algo": OtherLoss}, "in torch, since the kernels lack the loss of OtherLoss"),
+        ({"algo": OtherLoss}, "in torch, since OtherLoss has its own policy_loss"),
+        ({"algo": SetsLoss}, "in torch, since SetsLoss sets its own policy_loss"),
+        ({"algo": Imitates}, "in torch, since the kernels lack the loss of Imitates"),
     ],
 )
 def test_the_path_and_its_reason_are_named(options, words):

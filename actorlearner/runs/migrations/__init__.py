@@ -6,6 +6,7 @@ A step changes the checkpoint in place. It spells out the names and rules of its
 from collections.abc import Callable
 from typing import Any
 
+from actorlearner.runs.migrations.algorithms import complete_algorithms
 from actorlearner.runs.migrations.feeds import complete_feeds
 from actorlearner.runs.migrations.format_1 import from_format_1
 from actorlearner.runs.migrations.options import name_the_distribution
@@ -13,6 +14,7 @@ from actorlearner.runs.migrations.run_state import complete_progress, name_score
 
 # Format 2 gained entries while it was current, so each of these keeps what a checkpoint already has.
 _FROM_FORMAT_2: list[Callable[[dict[str, Any]], None]] = [
+    complete_algorithms,
     name_the_distribution,
     complete_feeds,
     complete_progress,

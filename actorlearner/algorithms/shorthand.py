@@ -1,5 +1,0 @@
-"""Does nothing: the registry reads `defaults`."""
-
-
-def expand(kind: type) -> None:
-    pass
