@@ -15,7 +15,7 @@ from actorlearner.config import keywords
 from actorlearner.config.schema import ActorConfig, EnvConfig
 from actorlearner.envs import log_files, normalising, sharing
 from actorlearner.envs.adapters.adapter import Adapter, Closers
-from actorlearner.envs.adapters.opening import open_envs, open_plain
+from actorlearner.envs.adapters.factory import open_envs, open_plain
 from actorlearner.envs.adapters.threaded import ThreadedAdapter
 from actorlearner.envs.adapters.vector import VectorAdapter
 from actorlearner.envs.batch import EnvBatch

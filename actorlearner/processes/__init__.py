@@ -1,12 +1,12 @@
 """Starts, watches and ends child processes. Actors, evaluations, local ranks and env workers all go through here."""
 
-from actorlearner.processes.child import STOP_SIGNALS, Ending, error_of, seed_globals
+from actorlearner.processes.child import STOP_SIGNALS, ExitStatus, error_of, seed_globals
 from actorlearner.processes.parent import Child, Process, end, preload, removed_if_killed, reserve_files
 
 __all__ = [
     "STOP_SIGNALS",
     "Child",
-    "Ending",
+    "ExitStatus",
     "Process",
     "end",
     "error_of",

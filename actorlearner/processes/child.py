@@ -27,7 +27,7 @@ class UnexpectedError(RunFailed):
 
 
 @dataclass(frozen=True)
-class Ending:
+class ExitStatus:
     """How a child ended, and the error that it reported, if any."""
 
     how: str

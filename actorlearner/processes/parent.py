@@ -22,7 +22,7 @@ import cloudpickle
 import psutil
 
 from actorlearner.errors import RunFailed, UsageError
-from actorlearner.processes.child import MARK, Ending
+from actorlearner.processes.child import MARK, ExitStatus
 from actorlearner.processes.server import SERVER_MARK, Server, kill_group, kill_marked
 
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"
@@ -53,7 +53,7 @@ class Child(ABC):
         return False
 
     @abstractmethod
-    def wait(self, seconds: float | None = 0) -> Ending | None:
+    def wait(self, seconds: float | None = 0) -> ExitStatus | None:
         """Returns how it ended, or None if it still runs after `seconds`."""
 
     @abstractmethod
@@ -100,7 +100,7 @@ class Process(Child):
         with suppress(OSError):  # it has died already, which `wait` will tell
             self.connection.send((group, os.getcwd(), sys.path, sys.argv, dict(os.environ), work))
 
-    def wait(self, seconds: float | None = 0) -> Ending | None:
+    def wait(self, seconds: float | None = 0) -> ExitStatus | None:
         while self._exitcode is None:
             try:
                 if not self._status.poll(seconds):
@@ -115,10 +115,10 @@ class Process(Child):
             else:
                 self._error = message
         if self._exitcode >= 0:
-            return Ending(f"exited with status {self._exitcode}.", self._error, self._exitcode)
+            return ExitStatus(f"exited with status {self._exitcode}.", self._error, self._exitcode)
         name = next((known.name for known in signal.Signals if known == -self._exitcode), "a signal")
         frames = [line for line in self._dump.splitlines() if line.startswith("  File ")][:3]
-        return Ending(
+        return ExitStatus(
             "\n".join([f"was killed by {name}{', in:' if frames else '.'}", *frames]), self._error, self._exitcode
         )
 

@@ -8,8 +8,8 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
+from actorlearner.envs.adapters.factory import open_same_step
 from actorlearner.envs.adapters.infos import Info, numbered, renumbered
-from actorlearner.envs.adapters.opening import open_same_step
 from actorlearner.envs.adapters.step_arrays import all_leaves
 from actorlearner.envs.pool.pool import EnvSource, WorkerPool
 

@@ -12,7 +12,7 @@ from gymnasium.wrappers import vector
 
 from actorlearner import UsageError, evaluate
 from actorlearner.config.schema import EnvConfig, PolicyConfig
-from actorlearner.envs.adapters.opening import open_plain
+from actorlearner.envs.adapters.factory import open_plain
 from actorlearner.envs.backends import maker_for, open_batch, probe
 from actorlearner.tools import check
 from tests.commands import metrics

@@ -9,8 +9,8 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from actorlearner.envs.adapters.factory import open_envs
 from actorlearner.envs.adapters.infos import Info
-from actorlearner.envs.adapters.opening import open_envs
 from actorlearner.envs.adapters.step_arrays import all_leaves
 from actorlearner.envs.pool.pool import EnvSource, WorkerPool
 from actorlearner.errors import UsageError

@@ -97,9 +97,9 @@ class Workers:
 
     def _died(self, index: int) -> RunFailed:
         process = self.processes[index]
-        ending = process.wait(1) or processes.Ending("has closed its pipe.")
+        status = process.wait(1) or processes.ExitStatus("has closed its pipe.")
         self._broken = (
-            f"{ending.describe(f'env worker {index} (pid {process.pid})')}\n"
+            f"{status.describe(f'env worker {index} (pid {process.pid})')}\n"
             "An env may have crashed or run out of memory. Close this vector env and make a new one."
         )
         return RunFailed(self._broken)

@@ -62,12 +62,14 @@ def _connect() -> None:
 
 def _attempt(request: Request, config: Config, home: Path, signals: Signals) -> Outcome:
     size = config.cluster.learners
-    share = gpus.for_rank(config, cluster_gpus())
+    fraction = gpus.for_rank(config, cluster_gpus())
     # Rank 0 writes the run folder, so it stays on the user's node if that has what it needs.
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
     with ExitStack() as stack:
         started = [
-            start_worker(num_cpus=1, num_gpus=share, max_concurrency=2, scheduling_strategy="SPREAD" if rank else here)
+            start_worker(
+                num_cpus=1, num_gpus=fraction, max_concurrency=2, scheduling_strategy="SPREAD" if rank else here
+            )
             for rank in range(size)
         ]
         workers = [worker for worker, _ in started]
@@ -75,7 +77,7 @@ def _attempt(request: Request, config: Config, home: Path, signals: Signals) -> 
             stack.callback(ray.kill, worker)
         try:
             for rank, (_, placed) in enumerate(started):
-                needs = "a CPU and a GPU" if share else "a CPU"
+                needs = "a CPU and a GPU" if fraction else "a CPU"
                 _await_place(placed, f"rank {rank} is waiting for {needs} in the cluster", signals)
             host, port = ray.get([started[0][1], workers[0].call.remote(_free_port)])
         except RayActorError:

@@ -15,7 +15,7 @@ from ray.exceptions import RayError
 from actorlearner.actor import Actor
 from actorlearner.config.schema import Config
 from actorlearner.launch.cluster import gpus
-from actorlearner.processes import Child, Ending, error_of
+from actorlearner.processes import Child, ExitStatus, error_of
 from actorlearner.runs.console import print_messages
 from actorlearner.transport import keys, sockets
 
@@ -71,13 +71,13 @@ class RayChild(Child):
     def is_pending(self) -> bool:
         return not is_ready(self._placed)
 
-    def wait(self, seconds: float | None = 0) -> Ending | None:
+    def wait(self, seconds: float | None = 0) -> ExitStatus | None:
         if not is_ready(self._error, seconds):
             return None
         try:
-            return Ending("lost its learner.", ray.get(self._error))
+            return ExitStatus("lost its learner.", ray.get(self._error))
         except RayError as error:
-            return Ending(f"was lost with its Ray worker or node ({type(error).__name__}).")
+            return ExitStatus(f"was lost with its Ray worker or node ({type(error).__name__}).")
 
     def terminate(self) -> None:
         """Does nothing, since the actor ends by itself on hearing that the learner has."""

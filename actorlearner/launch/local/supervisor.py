@@ -12,7 +12,7 @@ from actorlearner.config.schema import Config
 from actorlearner.envs.backends import check_hint
 from actorlearner.envs.stalls import CLOSE_SECONDS
 from actorlearner.errors import RunFailed, UsageError
-from actorlearner.processes import Child, Ending
+from actorlearner.processes import Child, ExitStatus
 from actorlearner.processes.liveness import Silence
 from actorlearner.transport.members import START_SECONDS, Members
 
@@ -78,12 +78,12 @@ class Supervisor:
                 for number, actor in enumerate(self._actors):
                     if self._closing.is_set():
                         return
-                    if ending := actor.child.wait() or self._stuck(number, actor):
-                        self._replace(number, actor, ending)
+                    if status := actor.child.wait() or self._stuck(number, actor):
+                        self._replace(number, actor, status)
         except BaseException as error:
             self.failure = error
 
-    def _stuck(self, number: int, actor: SupervisedActor) -> Ending | None:
+    def _stuck(self, number: int, actor: SupervisedActor) -> ExitStatus | None:
         now = time.monotonic()
         member = self._members.by_id.get(number)
         if actor.child.is_pending():
@@ -95,27 +95,27 @@ class Supervisor:
         working = member is not None and member.ready and member.joined > actor.started
         timeout = max(self._config.actor.actor_timeout, 0 if working else START_SECONDS)
         if actor.silence.seconds(member and member.heard) > timeout:
-            return Ending("was stuck, with no env step within --actor-timeout, and was killed.")
+            return ExitStatus("was stuck, with no env step within --actor-timeout, and was killed.")
         return None
 
-    def _replace(self, number: int, actor: SupervisedActor, ending: Ending) -> None:
+    def _replace(self, number: int, actor: SupervisedActor, status: ExitStatus) -> None:
         processes.end([actor.child])
         # A scheduler signals every process, and may not have come to the learner yet.
-        if ending.exitcode == 128 + SIGTERM:
+        if status.exitcode == 128 + SIGTERM:
             self._closing.wait(0.3)
         if self._signal():
             return self._closing.set()
         delivered = self._members.delivered.get(number, 0) > actor.started
-        quick = not delivered or (ending.error and time.monotonic() - actor.started < _SETTLED_SECONDS)
+        quick = not delivered or (status.error and time.monotonic() - actor.started < _SETTLED_SECONDS)
         failures = actor.failures + 1 if quick else 0
-        pid = f" (pid {actor.child.pid})" if actor.child.pid and not ending.error else ""
-        what = ending.describe(f"actor {number}{pid}")
-        if isinstance(ending.error, UsageError):
+        pid = f" (pid {actor.child.pid})" if actor.child.pid and not status.error else ""
+        what = status.describe(f"actor {number}{pid}")
+        if isinstance(status.error, UsageError):
             raise UsageError(what)
         if failures > self._config.actor.max_restarts:
-            hint = check_hint(self._config.env) if ending.error else ""
+            hint = check_hint(self._config.env) if status.error else ""
             raise RunFailed(f"{what}\nIt has failed {failures} times in a row (--max-restarts).{hint}")
-        again = f"actor {number} failed again: {what.splitlines()[-1 if ending.error else 0].removesuffix(', in:')}"
+        again = f"actor {number} failed again: {what.splitlines()[-1 if status.error else 0].removesuffix(', in:')}"
         log.warning(f"{what}\nRestarting actor {number}." if failures < 2 else again)
         self._actors[number] = self._launch(number, failures)
         self.restarts += 1
