@@ -35,6 +35,12 @@ class Moments:
         self.mean, self.variance = np.frombuffer(state["mean"]), np.frombuffer(state["variance"])
 
 
+def spread_of(returns: Moments) -> float:
+    """Returns what normalised rewards are divided by."""
+    # The mean counts too, so that returns which are large and all but equal are not blown up.
+    return float(np.sqrt(returns.variance + (returns.mean / 3) ** 2 + 1e-16)[0])
+
+
 def _rough_mean(rows: np.ndarray, all_reduce: AllReduce) -> np.ndarray:
     """Returns a centre for the first rows, since squares that are taken far from their mean lose a small variance."""
     sums = all_reduce(np.concatenate([[len(rows)], rows.sum(0, dtype=float)]))

@@ -15,8 +15,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from actorlearner import hardware
+from actorlearner.fast.structs import ACTIVATIONS
+from actorlearner.policy.encoders import CNN
+from actorlearner.policy.normalisers import Input
+from actorlearner.policy.policy import Cache
 
-MOST_CHANGED = 0.7  # the share of a layer's places above which the plain convolution is faster
+MOST_CHANGED = 0.7  # the fraction of a layer's places above which the plain convolution is faster
 
 
 @dataclass
@@ -25,9 +29,8 @@ class Screens:
 
     pixels: Tensor  # [T * B, H, W, C]
     width: int  # B: how many rows back the same env's last screen is
-    normalise: Any  # their `Input`
-    # Where an actor keeps its last step's features. They hold only while the weights stay the same.
-    memory: dict[Any, Any] | None = None
+    normalise: Input
+    cache: Cache | None  # where an actor keeps its last step's features
 
 
 class Windows:
@@ -51,38 +54,44 @@ class Windows:
 
 
 class ChangedPatchConv:
-    """Stands in for the first layers of `stack`, in which convolutions and activations take turns."""
+    """Stands in for a CNN, in whose first layers convolutions and activations take turns."""
 
-    def __init__(self, shape: Sequence[int], stack: nn.Sequential) -> None:
-        self._stack = stack
+    def __init__(self, shape: Sequence[int], cnn: CNN) -> None:
+        self._cnn = cnn
+        self._stack = cnn.convolutions
+        self._convolutions: list[nn.Conv2d] = []
         self._windows: list[Windows] = []
         self._word = np.dtype(f"u{math.gcd(shape[2], 8)}")  # a pixel is compared in as few pieces as can be
         sides, entries = shape[:2], shape[2] // self._word.itemsize
-        for layer in list(stack)[::2]:
-            if not isinstance(layer, nn.Conv2d) or any(layer.padding):
+        for layer, activation in list(pairwise(self._stack))[::2]:
+            if type(layer) is not nn.Conv2d or any(layer.padding) or type(activation) not in ACTIVATIONS:
                 break
+            self._convolutions.append(layer)
             self._windows.append(Windows(sides, layer, entries))
             sides, entries = self._windows[-1].sides, 1
 
     def __bool__(self) -> bool:
         return bool(self._windows)
 
-    def __call__(self, screens: Screens) -> tuple[Tensor, int]:
-        """Returns features [N, H, W, C], and how many of the stack's modules have made them."""
+    def __call__(self, screens: Screens) -> Tensor | None:
+        """Returns the CNN's features, or None if so much has changed that torch's convolutions are faster."""
         pixels = screens.pixels.contiguous().numpy()
         words = pixels.reshape(len(pixels), -1).view(self._word)
         features, depth = self._along_time(screens, pixels, words)
-        if not depth:
-            return screens.normalise(screens.pixels), 0
-        return features.view(len(pixels), *self._windows[depth - 1].sides, -1), 2 * depth
+        if features is None:
+            return None
+        x = features.view(len(pixels), *self._windows[depth - 1].sides, -1).permute(0, 3, 1, 2)
+        for layer in list(self._stack)[2 * depth :]:
+            x = layer(x)
+        return self._cnn.dense(x.permute(0, 2, 3, 1).flatten(1))
 
-    def _along_time(self, screens: Screens, pixels: np.ndarray, words: np.ndarray) -> tuple[Any, int]:
+    def _along_time(self, screens: Screens, pixels: np.ndarray, words: np.ndarray) -> tuple[Tensor | None, int]:
         """Lets each screen borrow from the same env's last one, or at first from its neighbour."""
         width, changed = screens.width, np.ones(words.shape, bool)
         np.not_equal(words[1:width], words[: width - 1], out=changed[1:width])
         np.not_equal(words[width:], words[:-width], out=changed[width:])
-        table: Any = None  # the distinct features, and for each place of each screen its row
-        rows: Any = None
+        table = torch.empty(0)  # the distinct features
+        rows = np.empty((0, 0), np.int64)  # for each place of each screen, its row of the table
         depth = 0
         for windows in self._windows:
             if (changed := windows.reach(changed)).mean() > MOST_CHANGED:
@@ -98,10 +107,10 @@ class ChangedPatchConv:
             for before, after in pairwise(rows.reshape(-1, width * rows.shape[1])):
                 np.maximum(before, after, out=after)
             depth += 1
-        return depth and _Rows.apply(table, rows), depth
+        return _Rows.apply(table, rows) if depth else None, depth
 
     def _first_patches(self, screens: Screens, pixels: np.ndarray, which: np.ndarray, where: np.ndarray) -> Tensor:
-        layer, (rows, columns) = self._stack[0], np.divmod(where, self._windows[0].sides[1])
+        layer, (rows, columns) = self._convolutions[0], np.divmod(where, self._windows[0].sides[1])
         offset, dtype = getattr(screens.normalise, "mean", None), hardware.autocast_dtype("cpu")
         patches = _rows(_patches(pixels, layer)[which, rows, columns], torch.uint8).to(dtype)
         if offset is not None:
@@ -109,7 +118,7 @@ class ChangedPatchConv:
         return patches.mul_(screens.normalise.factor)
 
     def _layer(self, depth: int, patches: Tensor) -> Tensor:
-        layer: Any = self._stack[2 * depth]
+        layer = self._convolutions[depth]
         weight = layer.weight.permute(0, 2, 3, 1).flatten(1)
         return self._stack[2 * depth + 1](functional.linear(patches, weight, layer.bias))
 
@@ -133,7 +142,7 @@ def _take(table: Tensor, index: np.ndarray) -> Tensor:
     return _rows(_bytes(table).take(index, 0), table.dtype)
 
 
-def _patches(images: np.ndarray, layer: Any) -> np.ndarray:
+def _patches(images: np.ndarray, layer: nn.Conv2d) -> np.ndarray:
     """Returns a view [N, rows, columns, kernel height], whose items are whole lines of a patch, copied at once."""
     (count, height, width, _), (image, line, pixel, _) = images.shape, images.strides
     (tall, wide), (down, across) = layer.kernel_size, layer.stride

@@ -1,8 +1,8 @@
-"""Gives the policy's modules faster subclasses. A module changes its class, and so keeps its weights' names."""
+"""Runs a policy's networks faster than plain torch does, with the same outputs, hooks and derivatives."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
-from typing import Any
+from functools import partial
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -12,110 +12,77 @@ from actorlearner.fast.graphs import Graphed
 from actorlearner.fast.native import binding
 from actorlearner.fast.native_cnn import NativeCNN
 from actorlearner.fast.structs import has_hooks
-from actorlearner.policy.encoders import CNN, EntityEncoder
-from actorlearner.policy.network import Branch
-from actorlearner.policy.outputs import Output, ScoredOutputs
-from actorlearner.policy.policy import Policy
-from actorlearner.rollout import Rollout
+from actorlearner.policy.encoders import CNN
+from actorlearner.policy.network import Branch, Encodable
+from actorlearner.policy.outputs import Output
+from actorlearner.policy.policy import Cache, ForwardPass, Policy
+from actorlearner.spaces.observations import Leaf
 
 
-def accelerate_policy(policy: Any, graphs: Graphed | None = None) -> None:
-    """Changes a policy in place. `graphs` is for a learner whose every backward pass follows its own forward pass."""
-    policy.__class__ = FastPolicy
-    policy.graphs = graphs
-    policy.patched_keys = accelerate_layers(policy.network, policy)
-    # With graphs, the rows of that pass must not vary with the time limits.
-    policy.bootstraps_in_one_pass = not (graphs or policy.state_size or any(leaf.axes for leaf in policy.leaves))
+def accelerate_policy(policy: Policy, graphs: Graphed | None = None) -> None:
+    """Gives a policy a faster pass. `graphs` is for a learner whose every backward pass follows its own forward one."""
+    policy.forward_pass = graphs or FastPass()
 
 
-def accelerate_layers(network: nn.Module, policy: Policy) -> set[str]:
-    """Changes a network of the policy's kind in place. Returns the keys whose encoders take `Screens`."""
-    screens = {leaf.key: leaf for leaf in policy.leaves if policy.input_of[leaf.key].is_screen}
-    kernels = binding.load()
-    patched = set()
-    for module in network.modules():
-        part: Any = module
-        if type(module) is EntityEncoder:
-            part.__class__ = TrimmedEntityEncoder
-        elif type(module) is Branch and type(module.encoder) is CNN and (leaf := screens.get(part.keys[0])):
-            encoder: Any = module.encoder
-            if changed_patches := ChangedPatchConv(leaf.shape, encoder.convolutions):
-                encoder.__class__ = PatchCNN
-                encoder.changed_patches = changed_patches
-                encoder.is_native = not isinstance(kernels, str) and NativeCNN.suits(encoder)
-                patched.add(leaf.key)
-    return patched
+def accelerate_layers(network: nn.Module, policy: Policy) -> None:
+    """Does nothing, since the policy's forward pass serves every network. It goes with its last caller."""
 
 
-class TrimmedEntityEncoder(EntityEncoder):
-    def forward(self, entities: Tensor) -> Tensor:
-        """Leaves out the padding that all rows have. On a GPU, finding it would cost a wait and a changing shape."""
-        if entities.is_cpu:
-            entities = entities[:, : max(1, int(entities[..., -1].any(0).sum()))]
-        return super().forward(entities)
+class FastPass(ForwardPass):
+    """Skips what stands still on a screen, and runs a small network's bootstrap observations with its batch."""
 
+    def __init__(self) -> None:
+        self._screens = WeakKeyDictionary[nn.Module, dict[str, _ScreenEncoders]]()  # of each network that has run
 
-class PatchCNN(CNN):
-    """Skips what stands still: natively in an actor and in a learner with one fp32 core, and otherwise in torch."""
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()  # a copy of the policy has other networks
 
-    changed_patches: ChangedPatchConv
-    is_native: bool
+    def takes_bootstraps(self, policy: Policy) -> bool:
+        """Says so where a second pass would cost more than their needless gradients."""
+        is_small = not (policy.state_size or any(leaf.axes for leaf in policy.leaves))
+        return is_small and not any(map(has_hooks, policy.modules()))
 
-    def forward(self, images: Any) -> Tensor:
-        if isinstance(images, Screens):
-            acting, hooked = images.memory is not None, any(map(has_hooks, self.modules()))
-            one_fp32_core = torch.get_num_threads() == 1 and not torch.is_autocast_enabled("cpu")
-            native = self.is_native and not hooked and (acting or one_fp32_core)
-            if native and (features := NativeCNN(binding.load(), self)(images)) is not None:
-                return features
-            if native or hooked:
-                images = images.normalise(images.pixels)
-        return super().forward(images)
-
-    def _convolve(self, images: Tensor | Screens) -> Tensor:
-        x, done = self.changed_patches(images) if isinstance(images, Screens) else (images, 0)
-        x = x.permute(0, 3, 1, 2)
-        for layer in list(self.convolutions)[done:]:
-            x = layer(x)
-        return x.permute(0, 2, 3, 1).flatten(1)
-
-
-class FastPolicy(Policy):
-    graphs: Any
-    patched_keys: set[str]
-    bootstraps_in_one_pass: bool
-    memory: dict[Any, Any] | None = None  # that of `Screens`, while an actor takes a step
-
-    def forward(
+    def __call__(
         self,
+        policy: Policy,
+        network: nn.Module,
         obs: Mapping[str, Tensor],
         state: Tensor,
-        resets: Tensor | None = None,
-        network: nn.Module | None = None,
+        resets: Tensor | None,
+        cache: Cache | None,
     ) -> Output:
-        return super().forward(obs, state, resets, network or self.graphs)
+        if network not in self._screens:
+            found = {leaf.key: _ScreenEncoders(network, leaf) for leaf in policy.leaves if leaf.is_byte_screen}
+            self._screens[network] = {key: encoders for key, encoders in found.items() if encoders.can_skip}
+        inputs: dict[str, Encodable] = {}
+        for key, normalise in policy.input_of.items():
+            if key not in obs:
+                continue
+            encoders = self._screens[network].get(key)
+            is_bytes = obs[key].dtype == torch.uint8 and obs[key].is_cpu
+            if encoders and is_bytes and not any(map(has_hooks, (network, normalise, *encoders.layers))):
+                inputs[key] = partial(encoders.encode, Screens(obs[key], len(state), normalise, cache))
+            else:
+                inputs[key] = normalise(obs[key])
+        return Output(*network(inputs, state, resets))
 
-    def normalised(self, obs: Mapping[str, Any], state: Tensor) -> dict[str, Any]:
-        """Leaves screens as bytes, of which only the changed patches are normalised."""
-        keys = self.patched_keys if state.is_cpu and not self.graphs else ()
-        return {
-            key: Screens(obs[key], len(state), normalise, self.memory) if key in keys else normalise(obs[key])
-            for key, normalise in self.input_of.items()
-            if key in obs
-        }
 
-    def autocast(self) -> AbstractContextManager:
-        if self.graphs and self.precision != torch.float32:  # a capture does not allow the cache of cast weights
-            return torch.autocast(self.device.type, self.precision, cache_enabled=False)
-        return super().autocast()
+class _ScreenEncoders:
+    """Runs a network's CNNs on one screen: natively in an actor and on one fp32 core, and otherwise in torch."""
 
-    def unroll(self, batch: Rollout) -> ScoredOutputs:
-        """Also runs the bootstrap observations, where a second pass would cost more than their needless gradients."""
-        if not self.bootstraps_in_one_pass:
-            return super().unroll(batch)
-        count = batch.log_prob.numel()
-        rows = {key: torch.cat([array.flatten(0, 1), batch.final_obs[key]]) for key, array in batch.obs.items()}
-        outputs, values, state = self(rows, batch.state)
-        scored = self.scored(Output(outputs[:, :count], values[:count], state), batch)
-        scored.bootstrap_values = values.detach()[count:]
-        return scored
+    def __init__(self, network: nn.Module, leaf: Leaf) -> None:
+        self.layers = list(network.modules())[1:]
+        readers = [each.encoder for each in self.layers if type(each) is Branch and leaf.key in each.keys]
+        self._patches = {cnn: ChangedPatchConv(leaf.shape, cnn) for cnn in readers if type(cnn) is CNN}
+        self.can_skip = 0 < len(readers) == sum(map(bool, self._patches.values()))
+        self._native = {cnn for cnn in self._patches if not isinstance(binding.load(), str) and NativeCNN.suits(cnn)}
+
+    def encode(self, screens: Screens, encoder: nn.Module) -> Tensor:
+        features = None
+        if type(encoder) is CNN and encoder in self._patches:
+            one_fp32_core = torch.get_num_threads() == 1 and not torch.is_autocast_enabled("cpu")
+            if encoder in self._native and (screens.cache is not None or one_fp32_core):
+                features = NativeCNN(binding.load(), encoder)(screens)
+            else:
+                features = self._patches[encoder](screens)
+        return encoder(screens.normalise(screens.pixels)) if features is None else features

@@ -1,19 +1,19 @@
 """Runs a CNN on screens natively, in fp32 on one core, and only where a screen has changed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from actorlearner.fast import changed_patches
 from actorlearner.fast.changed_patches import Screens
-from actorlearner.fast.native.binding import CONSTANTS, STRUCTS, Kernels
+from actorlearner.fast.native.binding import CONSTANTS, STRUCTS, Kernels, Struct
 from actorlearner.fast.structs import ACTIVATIONS
 from actorlearner.policy.encoders import CNN
+from actorlearner.policy.policy import Cache
 
 _WIDEST_VECTOR = 16  # floats
 _BLOCK = 64
@@ -24,14 +24,16 @@ class NativeCNN:
     def __init__(self, kernels: Any, cnn: CNN) -> None:
         self._cnn = cnn
         self.kernels = kernels
-        self._convolutions: list[Any] = list(cnn.convolutions)[::2]
+        self._convolutions = [layer for layer in cnn.convolutions if isinstance(layer, nn.Conv2d)]
         self._dense: Any = cnn.dense[0]
         self._activation = cnn.dense[1]
 
     @staticmethod
     def suits(cnn: CNN) -> bool:
         """Says whether the kernels can run it, as they can the nature encoder."""
-        stack: list[Any] = list(cnn.convolutions)
+        stack = list(cnn.convolutions)
+        if len(cnn.dense) != 2 or type(cnn.dense[0]) is not nn.Linear:
+            return False
         activations = {ACTIVATIONS.get(type(layer)) for layer in (*stack[1::2], cnn.dense[1])}
         if len(stack) % 2 or len(activations) > 1 or activations & {None, "GELU", "SILU"} or cnn.features % _BLOCK:
             return False
@@ -46,31 +48,36 @@ class NativeCNN:
     def __call__(self, screens: Screens) -> Tensor | None:
         """Returns the features, or None if so much has changed that torch's convolutions are faster."""
         pixels = screens.pixels.contiguous().numpy()
-        if screens.memory is not None:
-            sums = self._since_last_step(screens, pixels)
+        if screens.cache is not None:
+            sums = self._since_last_step(screens, pixels, screens.cache)
         else:
             call = self._describe(screens, pixels, 1, changed_patches.MOST_CHANGED)
             self.kernels.run(call)
             if call.given["changed"] > call.most_changed:
                 return None
             parameters = [each for layer in self._convolutions for each in (layer.weight, layer.bias)]
-            sums = _Sums.apply(self.kernels, call, self._dense.weight, *parameters)
+            sums = _Sums.apply(
+                self.kernels, call, lambda: self._sums_in_torch(screens), self._dense.weight, *parameters
+            )
         return self._activation(sums + self._dense.bias.float())
 
-    def _since_last_step(self, screens: Screens, pixels: np.ndarray) -> Tensor:
-        memory: Any = screens.memory
-        last = memory.get(self._cnn)
-        if last and all(
+    def _sums_in_torch(self, screens: Screens) -> Tensor:
+        planes = self._cnn.convolutions(screens.normalise(screens.pixels).permute(0, 3, 1, 2))
+        return planes.permute(0, 2, 3, 1).flatten(1) @ self._dense.weight.T
+
+    def _since_last_step(self, screens: Screens, pixels: np.ndarray, cache: Cache) -> Tensor:
+        last = cache.get(self._cnn)
+        if isinstance(last, Struct) and all(
             layer.given["used"] + layer.given["rows"].size <= layer.capacity for layer in last.given["layers"]
         ):
             call = STRUCTS["Encode"](**last.given | {"pixels": pixels, "before": last.given["pixels"]})
         else:
             call = self._describe(screens, pixels, _STEPS_KEPT, math.inf)
         self.kernels.run(call)
-        memory[self._cnn] = STRUCTS["Encode"](**call.given | {"pixels": pixels.copy(), "before": None})
+        cache[self._cnn] = STRUCTS["Encode"](**call.given | {"pixels": pixels.copy(), "before": None})
         return torch.from_numpy(call.given["sums"])
 
-    def _describe(self, screens: Screens, pixels: np.ndarray, room: int, most_changed: float) -> Any:
+    def _describe(self, screens: Screens, pixels: np.ndarray, room: int, most_changed: float) -> Struct:
         """Describes a pass, with tables that have `room` for so many times every place of every screen."""
         count, *shape = pixels.shape
         layers = []
@@ -98,7 +105,7 @@ class NativeCNN:
         )
 
 
-def _convolution_struct(layer: Any, shape: Sequence[int], screens: int, room: int) -> Any:
+def _convolution_struct(layer: Any, shape: Sequence[int], screens: int, room: int) -> Struct:
     sides = [(shape[axis] - layer.kernel_size[axis]) // layer.stride[axis] + 1 for axis in (0, 1)]
     weight, capacity = _floats(layer.weight.permute(0, 2, 3, 1)), room * screens * math.prod(sides)
     names = "height width channels kernel_height kernel_width stride_down stride_across out_height out_width".split()  # noqa: SIM905
@@ -133,15 +140,19 @@ class _Sums(torch.autograd.Function):
     """Gives the dense layer's sums of a pass that has run, as a function of the weights."""
 
     @staticmethod
-    def forward(context: Any, kernels: Kernels, call: Any, *parameters: Tensor) -> Tensor:
+    def forward(context: Any, kernels: Kernels, call: Struct, in_torch: Callable, *parameters: Tensor) -> Tensor:
         context.kernels = kernels
         context.call = call
+        context.in_torch = in_torch
         context.save_for_backward(*parameters)  # so that torch notices if they change before the backward pass
         return torch.from_numpy(call.given["sums"])
 
     @staticmethod
-    @once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():  # the gradient is to be differentiated, which only torch can do
+            trained = [each for each in context.saved_tensors if each.requires_grad]
+            found = iter(torch.autograd.grad(context.in_torch(), trained, gradient, create_graph=True))
+            return None, None, None, *(next(found) if each.requires_grad else None for each in context.saved_tensors)
         call, dense = context.call, torch.empty(context.saved_tensors[0].shape)
         d_sums = np.array(gradient.numpy(), order="C")
         context.kernels.run(STRUCTS["EncodeBackward"](forward=call, d_sums=d_sums, d_weight=dense.numpy()))
@@ -151,4 +162,4 @@ class _Sums(torch.autograd.Function):
                 torch.tensor(layer.given["d_weight"]).permute(0, 3, 1, 2),
                 torch.tensor(layer.given["d_bias"]),
             ]
-        return None, None, *gradients
+        return None, None, None, *gradients

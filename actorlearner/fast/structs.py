@@ -10,8 +10,10 @@ from torch import Tensor, nn
 
 from actorlearner.fast.native.binding import CONSTANTS, STRUCTS, Struct
 from actorlearner.policy.heads import LOG_STD_RANGE, EpsilonGreedy, Head, JointEpsilonGreedy
-from actorlearner.policy.inputs import CLIP, Input, Normalised, OneHot
+from actorlearner.policy.inputs.categories import OneHot
+from actorlearner.policy.inputs.image import CentredScreen, NormalisedImage
 from actorlearner.policy.network import Network
+from actorlearner.policy.normalisers import Input, Normalised
 from actorlearner.policy.policy import Policy
 
 # Where each parameter's gradient starts in an optimiser's flat one.
@@ -36,7 +38,7 @@ def head_obstacle(policy: Policy, heads: tuple[type, ...] = _HEADS) -> str | Non
 
 def network_obstacle(policy: Policy, heads: tuple[type, ...] = _HEADS) -> str | None:
     """Returns why the kernels cannot run the policy's network, if they cannot."""
-    network: Any = policy.network
+    network = policy.network
     if policy.device.type != "cpu":
         return f"the network is on {policy.device.type}"
     if not isinstance(network, Network) or not all(map(_is_one_mlp, _towers(network))):
@@ -132,7 +134,7 @@ class NativeInputs:
             table["encoding"][own] = CONSTANTS["ONE_HOT"]
             table["offset"][own] = features - view(normaliser.offsets)[columns]
         elif isinstance(normaliser, Normalised):
-            table["limit"][own] = np.inf if normaliser.is_screen else CLIP
+            table["limit"][own] = normaliser.limit
             self._normalised.append((normaliser, own))
         elif normaliser is not None:
             table["scale"][own] = normaliser.factor
@@ -165,7 +167,7 @@ class NativeInputs:
 def _is_known(normaliser: Input) -> bool:
     if type(normaliser) is OneHot:
         return int(normaliser.offsets.abs().max()) + normaliser.shape[0] < _EXACT_INTEGERS
-    return type(normaliser) in (Input, Normalised)
+    return type(normaliser) in (Input, Normalised, NormalisedImage, CentredScreen)
 
 
 def layer_struct(layer: nn.Linear, offsets: Offsets | None, rows: slice = slice(None)) -> Struct:

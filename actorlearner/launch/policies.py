@@ -2,14 +2,13 @@
 
 import logging
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from actorlearner import imports
 from actorlearner.config.schema import POLICY_REFERENCES, PolicyConfig, plain
 from actorlearner.errors import UsageError, suggestion
 from actorlearner.group import Group
@@ -17,10 +16,13 @@ from actorlearner.launch.plan import Plan
 from actorlearner.launch.resolve import resolve
 from actorlearner.launch.warm_start import require_same_keys
 from actorlearner.policy.blueprint import Blueprint
+from actorlearner.policy.frozen import Origin
+from actorlearner.policy.inputs.image import Image
 from actorlearner.policy.policy import Policy
-from actorlearner.policy.record import Record
+from actorlearner.policy.record import Record, SavedPolicy
 from actorlearner.rollout import POLICY
 from actorlearner.runs import checkpoints
+from actorlearner.runs.checkpoints import Checkpoint
 from actorlearner.runs.random_state import keeping_random_state
 from actorlearner.spaces import Spaces
 from actorlearner.trainer import Trainer
@@ -29,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 def saved_policy(
-    checkpoint: Mapping[str, Any], objects: Mapping[str, Any] | None = None, name: str | None = None
+    checkpoint: Checkpoint, objects: Mapping[str, object] | None = None, name: str | None = None
 ) -> Policy:
     """Builds a checkpoint's only policy, or that of this `name`. `objects` are options that have no import path."""
     for key in (objects or {}).keys() - {*POLICY_REFERENCES, "policy_kwargs"}:
@@ -39,13 +41,13 @@ def saved_policy(
         policy = Policy(Blueprint.rebuild(saved["blueprint"], objects))
     _load(policy, saved["weights"], "the checkpoint")
     policy.duelling = saved["duelling"]
-    policy.samples = saved.get("samples", False)
+    policy.samples = saved["samples"]
     ended = bool(checkpoint["run"]["episodes"]["count"])
     policy.record = replace(Record.of(checkpoint["options"], saved), saw_episodes_end=ended)
     return policy
 
 
-def saved_policies(checkpoint: Mapping[str, Any]) -> dict[str, Policy]:
+def saved_policies(checkpoint: Checkpoint) -> dict[str, Policy]:
     return {name: saved_policy(checkpoint, name=name).eval() for name in checkpoint["policies"]}
 
 
@@ -54,19 +56,14 @@ def first_policy(plan: Plan, name: str = POLICY) -> Policy:
     torch.manual_seed(config.run.seed + list(plan.policy_spaces).index(name))
     if plan.checkpoint:
         saved = plan.checkpoint["policies"][name]
-        policy = Policy(Blueprint(config.policy, spaces, saved["blueprint"]["origin"]))
+        policy = Policy(Blueprint(config.policy, spaces, saved["blueprint"]["origin"], saved["blueprint"]["decisions"]))
         _load(policy, saved["weights"], "the checkpoint")
-        policy.samples = saved.get("samples", False)
+        policy.samples = saved["samples"]
         return policy
     if config.run.warm_start:
         return _warm_policy(config.policy, spaces, Path(config.run.warm_start), name)
     earlier = _earlier_encoder(config.policy)
-    try:
-        policy = Policy(Blueprint(config.policy, spaces, earlier[0] if earlier else None))
-    except RuntimeError as error:
-        if not (size := re.search(r"tried to allocate (\d+) bytes", str(error))):
-            raise
-        raise UsageError(f"one layer of the network needs {int(size[1]) / 1e9:,.0f} GB. Make it smaller.") from None
+    policy = Policy(Blueprint(config.policy, spaces, earlier[0] if earlier else None))
     _tell_of_dropout(policy)
     if earlier:
         assert policy.frontend.frozen
@@ -75,7 +72,7 @@ def first_policy(plan: Plan, name: str = POLICY) -> Policy:
 
 
 @keeping_random_state()
-def untrained_policy(given: Mapping[str, Any]) -> Policy:
+def untrained_policy(given: Mapping[str, object]) -> Policy:
     """Returns the policy that a run with these options starts from, as its algorithm sets it up."""
     plan = Plan(*resolve(given, "train"), "train")
     if len(plan.policy_spaces) > 1:
@@ -92,15 +89,15 @@ def _warm_policy(config: PolicyConfig, spaces: Spaces, run: Path, name: str) -> 
     path, checkpoint = checkpoints.chosen(run)
     saved = _entry(checkpoint, name if len(checkpoint["policies"]) > 1 else None)
     require_same_keys(saved, spaces, path)
-    spaces = spaces.telling_apart(saved["blueprint"]["spaces"].get("agent_ids", ()))
-    policy = Policy(Blueprint(config, spaces, saved["blueprint"]["origin"]))
+    earlier = Blueprint.rebuild(saved["blueprint"], {"policy_kwargs": config.policy_kwargs})  # with their secrets
+    policy = Policy(earlier.carried_over(config, spaces.telling_apart(earlier.spaces.agent_ids)))
     _load(policy, saved["weights"], f"--warm-start {path}")
     _tell_of_dropout(policy)
     policy.record = Record.of(checkpoint["options"], saved)
     return policy
 
 
-def _entry(checkpoint: Mapping[str, Any], name: str | None) -> Mapping[str, Any]:
+def _entry(checkpoint: Checkpoint, name: str | None) -> SavedPolicy:
     policies = checkpoint["policies"]
     if name is None and len(policies) > 1:
         raise UsageError(f"the run has the policies {', '.join(policies)}. Pick one with --name, or name= in Python.")
@@ -114,10 +111,9 @@ def _tell_of_dropout(policy: Policy) -> None:
         log.info("the network's dropout stays off, so that the learner's probabilities are the actors'")
 
 
-def _earlier_encoder(config: PolicyConfig) -> tuple[dict[str, Any], dict[str, Any]] | None:
+def _earlier_encoder(config: PolicyConfig) -> tuple[Origin, dict[str, object]] | None:
     """Returns how to build the image encoder of the run that --frozen-encoder names, and its weights."""
-    where: Any = config.frozen_encoder
-    if not isinstance(where, str) or (":" in where and not os.path.exists(where)) or where.startswith("<"):
+    if not imports.is_plain_name(where := config.frozen_encoder):
         return None
     if not os.path.exists(where):
         raise UsageError(
@@ -127,25 +123,32 @@ def _earlier_encoder(config: PolicyConfig) -> tuple[dict[str, Any], dict[str, An
     policy = saved_policy(checkpoints.chosen(Path(where))[1])
     theirs = policy.blueprint.config
     for branch in policy.network.get_submodule("towers.0.branches").children() if theirs.policy is None else []:
-        for leaf, encode in zip(policy.leaves, policy.inputs, strict=True):
-            if leaf.axes and branch.keys == [leaf.key]:
-                choice = theirs.encoders.get(leaf.key, theirs.encoder) if branch.kind == "own" else branch.kind
-                alone = leaf.key in theirs.encoders or not leaf.path
-                origin = {
-                    "options": plain(vars(theirs)),
-                    "encoder": plain(choice),
-                    "shape": list(leaf.shape),
-                    "alone": alone,
-                }
-                return origin, {**encode.state_dict(prefix="input."), **branch.state_dict(prefix="branch.")}
+        for spec, normaliser in zip(policy.specs, policy.inputs, strict=True):
+            leaf = spec.leaf
+            if isinstance(spec, Image) and branch.keys == [leaf.key]:
+                origin = Origin(
+                    options=plain(vars(theirs)),
+                    encoder=plain(theirs.encoders.get(leaf.key, theirs.encoder)),
+                    shape=list(leaf.shape),
+                    alone=leaf.key in theirs.encoders or not leaf.path,
+                    # The layout and the range of the pixels are those of the env that now gives them.
+                    input={name: x for name, x in spec.describe().items() if name not in ("kind", "axes", "peak")},
+                )
+                return origin, {**normaliser.state_dict(prefix="input."), **branch.state_dict(prefix="branch.")}
     raise UsageError(f"the run in {where} has no encoder of its own for an image, so there is none to freeze.")
 
 
-def _load(policy: Policy, weights: Mapping[str, Any], origin: str) -> None:
+def _load(policy: Policy, weights: Mapping[str, object], origin: str) -> None:
     try:
         policy.load_state_dict(weights)
-    except RuntimeError as error:
-        detail = " ".join(str(error).splitlines()[1].split())[:300]
+    except RuntimeError:
+        ours = policy.state_dict()
+        sizes = ((name, _size(weights.get(name)), _size(ours.get(name))) for name in {**ours, **weights})
+        misfits = (f" {name} is {saved} there, and {own} here." for name, saved, own in sizes if saved != own)
         raise UsageError(
-            f"{origin} does not fit this network; give the same policy options and code. {detail}"
+            f"{origin} does not fit this network; give the same policy options and code.{next(misfits, '')}"
         ) from None
+
+
+def _size(weight: object) -> str:
+    return "absent" if weight is None else str(list(weight.shape)) if isinstance(weight, torch.Tensor) else "present"

@@ -5,12 +5,15 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from actorlearner.policy.encoders import require_memory
+
 _KEEP_BIASES = (-2.0, 4.0)
 
 
 class Core(nn.Module):
     def __init__(self, kind: str, inputs: int, size: int, layers: int) -> None:
         super().__init__()
+        require_memory((4 if kind == "lstm" else 3) * size * max(inputs, size))
         self.rnn = (nn.LSTM if kind == "lstm" else nn.GRU)(inputs, size, layers)
         self._shape = (2 if kind == "lstm" else 1, layers, size)
         self.features = size

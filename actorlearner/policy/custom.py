@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,38 +11,38 @@ from torch import Tensor, nn
 from actorlearner import imports
 from actorlearner.config import keywords
 from actorlearner.errors import UsageError
-from actorlearner.spaces.observations import Leaf
+from actorlearner.policy.inputs.base import InputSpec
 
 
 class CustomModule(nn.Module):
     """Calls a user's module with one tensor where it has one leaf, or else with a dict of them."""
 
-    def __init__(self, reference: Any, option: str, leaves: list[Leaf], alone: bool, *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self, reference: object, option: str, specs: list[InputSpec], alone: bool, *args: int, **kwargs: object
+    ) -> None:
         super().__init__()
-        self._leaves = leaves
+        self._specs = specs
         self._alone = alone
-        boxes = {leaf.key: spaces.Box(-np.inf, np.inf, _shown(leaf), np.float32) for leaf in leaves}
-        self.module = build(
-            reference, option, boxes[leaves[0].key] if alone else spaces.Dict(dict(boxes)), *args, **kwargs
-        )
+        boxes = {spec.leaf.key: spaces.Box(-np.inf, np.inf, _shown(spec), np.float32) for spec in specs}
+        space = boxes[specs[0].leaf.key] if alone else spaces.Dict(dict(boxes))
+        self.module = build(reference, option, space, *args, **kwargs)
 
-    def forward(self, inputs: Mapping[str, Tensor]) -> Any:
+    def forward(self, inputs: Mapping[str, Tensor]) -> object:
         shown = {
             leaf.key: inputs[leaf.key].permute(0, 3, 1, 2).contiguous() if leaf.axes else inputs[leaf.key]
-            for leaf in self._leaves
+            for leaf in (spec.leaf for spec in self._specs)
         }
-        return self.module(shown[self._leaves[0].key] if self._alone else shown)
+        return self.module(shown[self._specs[0].leaf.key] if self._alone else shown)
 
     @torch.no_grad()
-    def try_out(self) -> Any:
+    def try_out(self) -> object:
         """Returns its result for a batch of two. This also gives lazy layers their shapes."""
-        zeros = {leaf.key: torch.zeros(2, *(leaf.shape if leaf.axes else _shown(leaf))) for leaf in self._leaves}
-        result = self.eval()(zeros)
+        result = self.eval()({spec.leaf.key: torch.zeros(2, *spec.shape) for spec in self._specs})
         self.train()
         return result
 
 
-def build(reference: Any, option: str, *args: Any, **kwargs: Any) -> nn.Module:
+def build(reference: object, option: str, *args: object, **kwargs: object) -> nn.Module:
     kwargs = keywords.usable(kwargs, "policy_kwargs")
     found = imports.load(reference, option)
     name = imports.name_of(reference)
@@ -61,7 +60,5 @@ def build(reference: Any, option: str, *args: Any, **kwargs: Any) -> nn.Module:
     return module
 
 
-def _shown(leaf: Leaf) -> tuple[int, ...]:
-    if leaf.axes:
-        return (leaf.shape[2], *leaf.shape[:2])
-    return (sum(leaf.sizes),) if leaf.sizes else leaf.shape or (1,)
+def _shown(spec: InputSpec) -> tuple[int, ...]:
+    return (spec.shape[2], *spec.shape[:2]) if spec.leaf.axes else spec.shape

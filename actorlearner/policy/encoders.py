@@ -7,6 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from actorlearner import hardware
 from actorlearner.errors import UsageError
 from actorlearner.spaces.observations import SCREEN_SIDE
 
@@ -23,29 +24,18 @@ ACTIVATIONS: dict[str, Activation] = {
 }
 
 
+def require_memory(weights: int) -> None:
+    """Refuses a layer with more weights than this machine can hold, before they are allocated."""
+    if 4 * weights > hardware.memory():
+        raise UsageError(f"one layer of the network needs {4 * weights / 1e9:,.0f} GB. Make it smaller.")
+
+
 class MLP(nn.Sequential):
     def __init__(self, inputs: int, hidden: Sequence[int], activation: Activation) -> None:
         widths = [inputs, *hidden]
+        require_memory(max(map(math.prod, pairwise(widths)), default=0))
         super().__init__(*(layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), activation())))
         self.features = widths[-1]
-
-
-class EntityEncoder(nn.Module):
-    """Encodes each entity of [N, entities, features + 1] alike, and pools them so that their order does not matter."""
-
-    def __init__(self, width: int, hidden: Sequence[int], activation: Activation) -> None:
-        super().__init__()
-        self.each = MLP(width - 1, hidden, activation)
-        self.pooled = MLP(2 * self.each.features + 1, hidden[-1:], activation)
-        self.features = self.pooled.features
-
-    def forward(self, entities: Tensor) -> Tensor:
-        present = entities[..., -1:] > 0
-        count = entities[..., -1:].sum(1)
-        encoded = self.each(entities[..., :-1].flatten(0, 1)).view(-1, entities.shape[1], self.each.features)
-        mean = (encoded * present).sum(1) / count.clamp(min=1)
-        most = encoded.masked_fill(~present, -math.inf).amax(1).masked_fill(count == 0, 0)
-        return self.pooled(torch.cat([mean, most, (1 + count).log()], 1))
 
 
 class CNN(nn.Module):
@@ -67,14 +57,11 @@ class CNN(nn.Module):
             blank = pool(blank)
         self.dense = MLP(blank.numel(), [features], activation)
 
-    def _convolve(self, images: Tensor) -> Tensor:
-        return self.convolutions(images.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1)
-
     def forward(self, images: Tensor) -> Tensor:
-        return self.dense(self._convolve(images))
+        return self.dense(self.convolutions(images.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1))
 
 
-def nature(shape: Sequence[int], activation: Activation, pools: bool = True) -> CNN:
+def nature(shape: Sequence[int], activation: Activation, pools: bool) -> CNN:
     """Builds the network of Mnih et al. 2015."""
     if min(shape[:2]) < SCREEN_SIDE:
         raise UsageError(f"the nature encoder needs {SCREEN_SIDE} pixels a side, not {shape[0]}x{shape[1]}: use grid.")
@@ -88,7 +75,7 @@ def nature(shape: Sequence[int], activation: Activation, pools: bool = True) -> 
     )
 
 
-def grid(shape: Sequence[int], activation: Activation, pools: bool = True) -> CNN:
+def grid(shape: Sequence[int], activation: Activation, pools: bool) -> CNN:
     """Builds MinAtar's network (Young and Tian 2019), with one more strided layer for each doubling of the board."""
     layers = [nn.Conv2d(shape[2], 16, 3, padding=int(min(shape[:2]) < 3)), activation()]
     area = shape[0] * shape[1]
@@ -110,7 +97,7 @@ class _Residual(nn.Module):
         return x + self.branch(x)
 
 
-def resnet(shape: Sequence[int], activation: Activation, pools: bool = True) -> CNN:
+def resnet(shape: Sequence[int], activation: Activation, pools: bool) -> CNN:
     """Builds IMPALA's deep network (Espeholt et al. 2018)."""
     layers: list[nn.Module] = []
     for before, after in pairwise([shape[2], 16, 32, 32]):

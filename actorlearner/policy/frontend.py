@@ -2,24 +2,22 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from copy import copy
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from actorlearner.config.schema import PolicyConfig
-from actorlearner.errors import UsageError, suggestion
+from actorlearner.errors import UsageError
 from actorlearner.policy import transforms
-from actorlearner.policy.encoders import ENCODER_NAMES, IMAGE_ENCODERS
-from actorlearner.policy.heads import HEADS, Head
+from actorlearner.policy.blueprint import Blueprint
+from actorlearner.policy.inputs.base import InputSpec
+from actorlearner.policy.inputs.image import Image, peak_of
+from actorlearner.policy.inputs.table import Table
 from actorlearner.spaces import MASK_PLACES, Spaces
-from actorlearner.spaces.actions import Actions
 from actorlearner.spaces.arrangement import FAR, Arrangement, channels_last
-from actorlearner.spaces.kinds import image_axes
-from actorlearner.spaces.observations import Leaf, SequenceLeaf
+from actorlearner.spaces.observations import Leaf
 
 Observations = dict[str, np.ndarray]
 # One entry for each frame stack. Empty before the first step.
@@ -28,86 +26,53 @@ _ORDER = {"CHW": (0, 2, 3, 1), "SHWC": (0, 2, 3, 1, 4)}
 
 
 def understood(spaces: Spaces, config: PolicyConfig) -> Spaces:
-    """Returns an env's spaces as a policy with these options sees them.
-
-    A leaf with an image's shape is one if the options need an image. A module of the user's always gets it as one.
-    """
-    spaces = _with_critic_only(spaces, config.critic_only)
-    seen = spaces.understood(config.input_rules, config.observation_kinds)
-    works_on_images = any(not str(step).lower().startswith("stack=") for step in config.transforms)
-    needs_image = works_on_images or config.frozen_encoder is not None or config.encoder in list(IMAGE_ENCODERS)
-    needs_image &= not any(leaf.axes for leaf in seen.actor_leaves)
-    images = {}
-    for leaf in filter(image_axes, spaces.leaves):
-        has_image_encoder = config.encoders.get(leaf.key) in list(IMAGE_ENCODERS)
-        if (needs_image and not leaf.critic_only) or _has_custom_reader(leaf, config) or has_image_encoder:
-            images[leaf.key] = "image"
-    seen = spaces.understood(config.input_rules, images | config.observation_kinds)
-    if not config.normalise_observations:  # then a module of the user's scales its own input, unless that is a screen
-        own = [leaf for leaf in seen.leaves if _has_custom_reader(leaf, config) and not leaf.is_byte_screen]
-        seen.leaves = [replace(leaf, raw=True) if leaf in own else leaf for leaf in seen.leaves]
-    if HEADS.get(str(config.distribution), Head).stays_in_bounds:
-        seen.actions = Actions(seen.action_space, config.input_rules, any_finite_bound=True)
+    """Serves the modules that have yet to make a `Blueprint`, and goes with the last of them."""
+    blueprint = Blueprint(config, spaces)
+    seen = blueprint.policy_spaces()
+    vars(seen)["leaves"] = blueprint.input_specs()
     return seen
 
 
-def _with_critic_only(spaces: Spaces, keys: Sequence[str]) -> Spaces:
-    """Marks the leaves that `keys` name, and those nested under them."""
-    marked, known = copy(spaces), [leaf.key for leaf in spaces.leaves]
-    for key in keys:
-        if not (named := [each for each in known if f"{each}/".startswith(f"{key}/")]):
-            hint = suggestion(key, known)
-            raise UsageError(f"--critic-only names {key!r}, but the observation has {', '.join(known)}.{hint}")
-        marked.leaves = [replace(leaf, critic_only=True) if leaf.key in named else leaf for leaf in marked.leaves]
-    if not marked.actor_leaves:
-        raise UsageError("--critic-only names all of the observation, and leaves nothing to act on.")
-    return marked
-
-
-def _has_custom_reader(leaf: Leaf, config: PolicyConfig) -> bool:
-    return config.policy is not None or config.encoders.get(leaf.key, config.encoder) not in ENCODER_NAMES
-
-
 def explain(frontend: "Frontend", spaces: Spaces) -> Iterator[str]:
-    """Yields lines that say how each observation key, after its transforms, the action and its mask are understood."""
-    for leaf in frontend.leaves:
-        yield f"{leaf.name}: {leaf.explain(frontend.normalise)}" + ", for the critic only" * leaf.critic_only
+    """Yields lines that say how each observation key, after its transforms, the action and its mask are read."""
+    for spec in frontend.specs:
+        yield f"{spec.leaf.name}: {spec.explain()}" + ", for the critic only" * spec.leaf.critic_only
     yield from spaces.actions.explain()
     if spaces.mask:
         yield f"action mask: from {MASK_PLACES[spaces.mask]}"
 
 
 class Frontend(nn.Module):
-    """Transforms the images or, where there are none, every leaf but sequences. `leaves` is what comes out.
+    """Transforms the images or, where there are none, every flat leaf. `specs` and `leaves` are what comes out.
 
     Leaves that only the critic sees are never transformed, come last in `leaves`, and may be left out of `prepare`.
     """
 
-    def __init__(self, leaves: Sequence[Leaf], config: PolicyConfig, frozen: Callable[[Leaf], nn.Module] | None):
+    def __init__(self, specs: Sequence[InputSpec], config: PolicyConfig, frozen: Callable[[Image], nn.Module] | None):
         super().__init__()
-        leaves = sorted(leaves, key=lambda leaf: leaf.critic_only)
-        acted_on = [leaf for leaf in leaves if not leaf.critic_only]
-        images = [leaf for leaf in acted_on if leaf.axes]
+        specs = sorted(specs, key=lambda spec: spec.leaf.critic_only)
+        acted_on = [spec for spec in specs if not spec.leaf.critic_only]
+        images = [spec for spec in acted_on if spec.leaf.axes]
         if frozen and not images:
             raise UsageError("--frozen-encoder turns images into features, but the observation has no image.")
-        self.normalise = config.normalise_observations
         self.steps = [transforms.parse(reference) for reference in config.transforms]
-        changeable = images or [leaf for leaf in acted_on if not isinstance(leaf, SequenceLeaf)]
-        self._changed = [leaf.key for leaf in changeable] if self.steps or frozen else []
+        changeable = [spec.leaf.key for spec in images or [spec for spec in acted_on if spec.is_flat]]
+        self._changed = changeable if self.steps or frozen else []
         if self.steps and not changeable:
-            raise UsageError("--transforms do not apply to a Sequence. For memory, use --core.")
+            raise UsageError(f"--transforms do not apply to {acted_on[0].name}. For memory, use --core.")
         computes = frozen or not all(isinstance(step, transforms.Stack) for step in self.steps)
         capped = [
-            leaf.key
-            for leaf in leaves
-            if leaf.may_be_infinite and ((computes and leaf in changeable) or not leaf.is_normalised(self.normalise))
+            spec.leaf.key
+            for spec in specs
+            if spec.leaf.may_be_infinite and ((computes and spec.leaf.key in changeable) or not spec.is_standardised)
         ]
-        self.arrange = Arrangement({leaf.key: leaf.axes for leaf in leaves if leaf.axes}, capped)
+        self.arrange = Arrangement({spec.leaf.key: spec.leaf.axes for spec in specs if spec.leaf.axes}, capped)
         self.needs_torch = bool(self._changed)
         self.own = nn.ModuleList(step for step in self.steps if isinstance(step, nn.Module))
         self.frozen: nn.Module | None = None
         self.register_buffer("_place", torch.zeros(0), persistent=False)
-        self.leaves = [self._trace(_laid_out(leaf), frozen) for leaf in leaves]
+        self.specs = [self._trace(spec, frozen) for spec in specs]
+        self.leaves = [spec.leaf for spec in self.specs]
         self.requires_grad_(False).eval()
 
     def train(self, mode: bool = True) -> "Frontend":
@@ -164,16 +129,22 @@ class Frontend(nn.Module):
         return self.frozen(x) if self.frozen else x
 
     @torch.no_grad()
-    def _trace(self, leaf: Leaf, frozen: Callable[[Leaf], nn.Module] | None) -> Leaf:
-        """Finds what the steps make of a leaf, by running them."""
-        if leaf.key not in self._changed:
-            return leaf
+    def _trace(self, spec: InputSpec, frozen: Callable[[Image], nn.Module] | None) -> InputSpec:
+        """Finds what the steps make of an input, by running them."""
+        spec = replace(spec, leaf=_laid_out(spec.leaf))
+        if spec.leaf.key not in self._changed:
+            return spec
         for step in self.steps:
-            leaf = _stacked(leaf, step.frames) if isinstance(step, transforms.Stack) else _after(step, leaf)
+            if isinstance(step, transforms.Stack):
+                spec = replace(spec, leaf=_stacked(spec.leaf, step.frames))
+            else:
+                spec = _after(step, spec)
         if frozen is None:
-            return leaf
-        self.frozen = self.frozen or frozen(leaf).eval()
-        return _after(self.frozen, leaf)
+            return spec
+        if not isinstance(spec, Image):
+            raise UsageError(f"--frozen-encoder needs an image, but the transforms give the shape {spec.leaf.shape}.")
+        self.frozen = self.frozen or frozen(spec).eval()
+        return _after(self.frozen, spec)
 
 
 def _stacked(leaf: Leaf, frames: int) -> Leaf:
@@ -183,7 +154,8 @@ def _stacked(leaf: Leaf, frames: int) -> Leaf:
     return replace(leaf, sizes=leaf.sizes * frames, starts=leaf.starts * frames)
 
 
-def _after(step: Callable[[Tensor], Tensor], leaf: Leaf) -> Leaf:
+def _after(step: Callable[[Tensor], Tensor], spec: InputSpec) -> InputSpec:
+    leaf = spec.leaf
     result = step(torch.from_numpy(np.zeros((2, *leaf.shape), leaf.dtype)))
     if not isinstance(result, Tensor) or result.shape[:1] != (2,):
         raise UsageError(f"the transform {step} must turn a batch of {leaf.name} into a tensor of as many rows.")
@@ -191,10 +163,15 @@ def _after(step: Callable[[Tensor], Tensor], leaf: Leaf) -> Leaf:
     image = leaf.axes is not None and len(shape) == 3
     frames = leaf.frames if image and shape[-1] == leaf.shape[-1] else 1
     dtype = result.numpy().dtype
-    if not transforms.is_built_in(step):  # nothing is declared of its values, except that they must be finite
-        limits: Any = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(np.uint8 if dtype.kind == "b" else dtype)
+    is_built_in = transforms.is_built_in(step)
+    flags = dtype.kind == "b" or (spec.flags and is_built_in and dtype == leaf.dtype)
+    if not is_built_in:  # nothing is declared of its values, except that they must be finite
+        limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(np.uint8 if dtype.kind == "b" else dtype)
         leaf = replace(leaf, low=limits.min, high=limits.max)
-    return replace(leaf, shape=shape, dtype=dtype, axes="HWC" if image else None, frames=frames, sizes=(), starts=())
+    leaf = replace(leaf, shape=shape, dtype=dtype, axes="HWC" if image else None, frames=frames, sizes=(), starts=())
+    if image and isinstance(spec, Image):
+        return replace(spec, leaf=leaf, flags=flags, peak=spec.peak if is_built_in else peak_of(leaf))
+    return Table(leaf, spec.normalise, flags)
 
 
 def _laid_out(leaf: Leaf) -> Leaf:

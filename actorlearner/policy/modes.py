@@ -4,9 +4,8 @@ Dropout stays off, and batch norm always uses its running statistics. Those move
 do. Otherwise the learner's log-probabilities would differ from the actor's even with the same weights.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import nn
@@ -15,8 +14,8 @@ from actorlearner.policy.custom import CustomModule
 from actorlearner.policy.distribution import CustomHead
 
 
-def custom_modules(policy: Any) -> list[nn.Module]:
-    parts = *policy.network.modules(), policy.head
+def custom_modules(policy: nn.Module) -> list[nn.Module]:
+    parts = *policy.get_submodule("network").modules(), policy.head
     return [part.module for part in parts if isinstance(part, CustomModule | CustomHead)]
 
 
@@ -37,7 +36,7 @@ def layers_with_statistics(policy: nn.Module) -> list[nn.Module]:
 
 
 @contextmanager
-def moving_statistics(layers: list[nn.Module], all_reduce: Any) -> Iterator[None]:
+def moving_statistics(layers: list[nn.Module], all_reduce: Callable) -> Iterator[None]:
     """Lets a forward pass move the layers' buffers, and then averages those over the ranks."""
     with torch.no_grad():
         for layer in layers:

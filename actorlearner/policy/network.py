@@ -1,11 +1,10 @@
 """Puts encoders, core and output layer together for a set of leaves."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -17,59 +16,61 @@ from actorlearner.policy import encoders
 from actorlearner.policy.cores import Core
 from actorlearner.policy.custom import CustomModule
 from actorlearner.policy.encoders import ENCODER_NAMES
+from actorlearner.policy.inputs.base import InputSpec
 from actorlearner.spaces import AGENT
-from actorlearner.spaces.observations import Leaf, SequenceLeaf
 
+# A leaf's normalised floats. Where it has an encoder of its kind, a fast path may give what runs that encoder instead.
+Encodable = Tensor | Callable[[nn.Module], Tensor]
 # A network returns its outputs [outputs, N], values [N], next state [B, S], and the features [N, F] of its outputs.
 # Outputs come first, because a softmax over a short last axis is ten times slower.
 NetworkOutput = tuple[Tensor, Tensor, Tensor, Tensor | None]
 
 
 class Branch(nn.Module):
-    """Holds one encoder and the keys that it reads."""
+    """Holds one encoder and the keys that it reads. Its `kind` is "own", "mlp", or that of its input."""
 
-    def __init__(self, choice: Any, leaves: list[Leaf], config: PolicyConfig, alone: bool = True) -> None:
+    def __init__(self, choice: object, specs: list[InputSpec], config: PolicyConfig, alone: bool = True) -> None:
         super().__init__()
-        self.keys = [leaf.key for leaf in leaves]
-        self.kind = choice if choice in ENCODER_NAMES else "own"
-        activation = encoders.ACTIVATIONS[config.activation]
-        self.encoder: Any
-        if self.kind == "own":
-            self.encoder = CustomModule(choice, "encoder", leaves, alone, **config.policy_kwargs)
+        self.keys = [spec.leaf.key for spec in specs]
+        self.encoder: nn.Module
+        if choice not in ENCODER_NAMES:
+            self.kind = "own"
+            self.encoder = CustomModule(choice, "encoder", specs, alone, **config.policy_kwargs)
             result = self.encoder.try_out()
             if not isinstance(result, Tensor) or result.ndim < 2 or len(result) != 2:
                 raise UsageError(f"the encoder {imports.name_of(choice)} must return one tensor, [N, features].")
             self.features = result[0].numel()
             return
-        if choice == "mlp" and isinstance(leaves[0], SequenceLeaf):
-            self.kind = "entities"
-            self.encoder = encoders.EntityEncoder(leaves[0].shape[1], config.hidden, activation)
-        elif choice == "mlp":
-            width = sum(sum(leaf.sizes) or int(np.prod(leaf.shape)) for leaf in leaves)
-            self.encoder = encoders.MLP(width, config.hidden, activation)
-        elif leaves[0].axes:
-            self.encoder = encoders.IMAGE_ENCODERS[choice](leaves[0].shape, activation, pools=leaves[0].rules > 1)
-        else:
-            raise UsageError(f"the {choice} encoder needs an image, but {leaves[0].name} has shape {leaves[0].shape}.")
-        self.features = self.encoder.features
+        leaf = specs[0].leaf
+        if choice in encoders.IMAGE_ENCODERS and not leaf.axes:
+            raise UsageError(f"the {choice} encoder needs an image, but {leaf.name} has shape {leaf.shape}.")
+        encoder = specs[0].encoder(str(choice), config)
+        self.kind = "mlp" if encoder is None else specs[0].name
+        if encoder is None:
+            width = sum(math.prod(spec.shape) for spec in specs)
+            encoder = encoders.MLP(width, config.hidden, encoders.ACTIVATIONS[config.activation])
+        self.encoder = encoder
+        assert isinstance(encoder.features, int), "an encoder says how many features it gives"
+        self.features = encoder.features
         if config.orthogonal_init:
-            encoders.initialise(self.encoder)
+            encoders.initialise(encoder)
 
     def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
         if self.kind == "own":
             return self.encoder(inputs).flatten(1)
         if self.kind == "mlp":
             return self.encoder(_joined([inputs[key].flatten(1) for key in self.keys]))
-        return self.encoder(inputs[self.keys[0]])
+        given = inputs[self.keys[0]]
+        return given(self.encoder) if callable(given) else self.encoder(given)
 
 
 class Tower(nn.Module):
     """Turns normalised observations into features."""
 
-    def __init__(self, leaves: list[Leaf], config: PolicyConfig, features: int | None = None) -> None:
+    def __init__(self, specs: list[InputSpec], config: PolicyConfig, features: int | None = None) -> None:
         """Ends in `features` floats if that is given, and otherwise in as many as its encoders suggest."""
         super().__init__()
-        branches = _branches(leaves, config)
+        branches = _branches(specs, config)
         self.branches = nn.ModuleList(branches)
         # Without this layer, what one encoder sees could not change the meaning of what another sees.
         widths = [min(256, max(branch.features for branch in branches))] if len(branches) > 1 else []
@@ -102,13 +103,13 @@ class Network(nn.Module):
     the values are NaN, and the critic's half of the state stays as it is.
     """
 
-    def __init__(self, leaves: list[Leaf], outputs: int, config: PolicyConfig) -> None:
+    def __init__(self, specs: list[InputSpec], outputs: int, config: PolicyConfig) -> None:
         super().__init__()
-        self._critic_keys = [leaf.key for leaf in leaves if leaf.critic_only]
+        self._critic_keys = [spec.leaf.key for spec in specs if spec.leaf.critic_only]
         chosen = {key: choice for key, choice in config.encoders.items() if key not in self._critic_keys}
-        towers = [Tower([leaf for leaf in leaves if not leaf.critic_only], replace(config, encoders=chosen))]
+        towers = [Tower([spec for spec in specs if not spec.leaf.critic_only], replace(config, encoders=chosen))]
         if config.separate_critic or self._critic_keys:
-            towers.append(Tower(leaves, config, towers[0].features))
+            towers.append(Tower(specs, config, towers[0].features))
         self.towers = nn.ModuleList(towers)
         self.output = nn.Linear(towers[0].features, outputs + 1)  # the last row is the value
         self.state_size = sum(tower.state_size for tower in towers)
@@ -148,18 +149,19 @@ class CustomNetwork(nn.Module):
     state_size = 0
     features = 0
 
-    def __init__(self, leaves: list[Leaf], outputs: int, config: PolicyConfig) -> None:
+    def __init__(self, specs: list[InputSpec], outputs: int, config: PolicyConfig) -> None:
         super().__init__()
-        if hidden := [leaf.name for leaf in leaves if leaf.critic_only]:
+        if hidden := [spec.leaf.name for spec in specs if spec.leaf.critic_only]:
             raise UsageError(
                 f"a network given by --policy could act on {hidden[0]}, which is for the critic only. "
                 "Give your module as --encoder: the actor and the critic then get one each."
             )
         self.agent_offsets = None
-        if leaves[-1].key == AGENT:
-            *leaves, agent = leaves
+        if specs[-1].leaf.key == AGENT:
+            *specs, agent = specs
             self.agent_offsets = nn.Parameter(0.1 * torch.randn(*agent.shape, outputs + 1))
-        self.own = CustomModule(config.policy, "policy", leaves, not leaves[0].path, outputs, **config.policy_kwargs)
+        alone = not specs[0].leaf.path
+        self.own = CustomModule(config.policy, "policy", specs, alone, outputs, **config.policy_kwargs)
         result = self.own.try_out()
         shapes = [tuple(getattr(part, "shape", ())) for part in (result if isinstance(result, tuple) else [result])]
         if shapes not in ([(2, outputs), (2,)], [(2, outputs), (2, 1)]):
@@ -178,38 +180,32 @@ class CustomNetwork(nn.Module):
         return outputs, values, state, None
 
 
-def _branches(leaves: list[Leaf], config: PolicyConfig) -> list[Branch]:
-    """Makes a branch for each image, each sequence and each key in --encoders, and one that all other leaves share."""
-    keys = [leaf.key for leaf in leaves if leaf.key != AGENT]
+def _branches(specs: list[InputSpec], config: PolicyConfig) -> list[Branch]:
+    """Makes a branch for each key in --encoders and each leaf that is not flat, and one that all the others share."""
+    keys = [spec.leaf.key for spec in specs if spec.leaf.key != AGENT]
     for key in config.encoders.keys() - keys:
         raise UsageError(f"--encoders names {key!r}, but the observation has {', '.join(keys)}.{suggestion(key, keys)}")
     for choice in (config.encoder, *config.encoders.values()):
-        if (
-            isinstance(choice, str)
-            and choice not in ENCODER_NAMES
-            and ":" not in choice
-            and imports.UNIMPORTABLE not in choice
-        ):
+        if imports.is_plain_name(choice) and choice not in ENCODER_NAMES:
             raise UsageError(f"unknown encoder {choice!r}: use {', '.join(ENCODER_NAMES)} or an import path.")
     own = config.encoder not in ENCODER_NAMES
     branches = []
     rest = []
-    for leaf in leaves:
-        choice = config.encoders.get(leaf.key, config.encoder if leaf.axes and not own else None)
-        if choice == "auto" or (choice is None and isinstance(leaf, SequenceLeaf) and not own):
-            choice = "nature" if leaf.is_screen else "grid" if leaf.axes else "mlp"
-        if own and leaf.key == AGENT:  # the user's encoder takes the observation alone
-            choice = "mlp"
-        if choice is None:
-            rest.append(leaf)
+    for spec in specs:
+        if spec.leaf.key in config.encoders:
+            branches.append(Branch(config.encoders[spec.leaf.key], [spec], config))
+        elif own and spec.leaf.key == AGENT:  # the user's encoder takes the observation alone
+            branches.append(Branch("mlp", [spec], config))
+        elif own or spec.is_flat:
+            rest.append(spec)
         else:
-            branches.append(Branch(choice, [leaf], config))
-    if config.encoder in encoders.IMAGE_ENCODERS and not any(leaf.axes for leaf in leaves):
+            branches.append(Branch(config.encoder if spec.leaf.axes else "auto", [spec], config))
+    if config.encoder in encoders.IMAGE_ENCODERS and not any(spec.leaf.axes for spec in specs):
         raise UsageError(f"--encoder {config.encoder} needs an image, and the observation has none.")
-    if own and rest[1:] and not rest[0].path:  # the module takes one array, so a game's state needs another branch
+    if own and rest[1:] and not rest[0].leaf.path:  # the module takes one array, so a game's state needs another branch
         return [*branches, Branch(config.encoder, rest[:1], config), Branch("mlp", rest[1:], config)]
     if rest:
-        branches.append(Branch(config.encoder if own else "mlp", rest, config, alone=not rest[0].path))
+        branches.append(Branch(config.encoder if own else "mlp", rest, config, alone=not rest[0].leaf.path))
     return branches
 
 

@@ -2,23 +2,24 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from torch import Tensor
 
 from actorlearner.errors import UsageError
 
 
-class _Output(NamedTuple):
+@dataclass
+class Output:
+    """Is what `Policy.forward` returns."""
+
     outputs: Tensor  # [outputs, N]
     values: Tensor  # [N]
     state: Tensor  # [B, S]
+    features: Tensor | None  # [N, F]; a network of the user's own shows none
 
-
-class Output(_Output):
-    """Is what `Policy.forward` returns. The features, [N, F], are an attribute, since callers unpack three values."""
-
-    features: Tensor | None = None
+    def __iter__(self) -> Iterator[Tensor]:
+        """Serves the callers that have yet to read the fields by name, and goes with the last of them."""
+        return iter((self.outputs, self.values, self.state))
 
 
 @dataclass
@@ -58,6 +59,3 @@ class ScoredOutputs(Outputs):
     entropy: Tensor
     # The values of the last and the final observations, [B + K], if the same pass has computed them.
     bootstrap_values: Tensor | None = None
-
-    def __iter__(self) -> Iterator[Tensor | None]:
-        return iter((self.log_prob, self.entropy, self.values, self.state, self.bootstrap_values))

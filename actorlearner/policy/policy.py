@@ -16,10 +16,11 @@ from actorlearner.moments import AllReduce
 from actorlearner.policy import modes
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.distribution import head_for
-from actorlearner.policy.frontend import Frontend, History, understood
+from actorlearner.policy.frontend import Frontend, History
 from actorlearner.policy.frozen import EarlierRunEncoder, PretrainedEncoder
 from actorlearner.policy.heads import EpsilonGreedy, bounded
-from actorlearner.policy.inputs import input_for
+from actorlearner.policy.inputs.image import Image
+from actorlearner.policy.inputs.table import Table
 from actorlearner.policy.network import CustomNetwork, Network, Tower
 from actorlearner.policy.omissions import Omissions
 from actorlearner.policy.outputs import Output, Outputs, ScoredOutputs
@@ -29,11 +30,35 @@ from actorlearner.rollout import Rollout, RolloutSpec
 from actorlearner.spaces import AGENT, Spaces
 from actorlearner.spaces.actions import one_of
 from actorlearner.spaces.conversion import as_array
-from actorlearner.spaces.observations import MASK, Leaf
+from actorlearner.spaces.observations import MASK
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _STATISTICS_ROWS = 256  # of each batch, about, that move the statistics of batch norm
 State = tuple[np.ndarray, ...]  # the core's, and then the frame stacks
+# Where a forward pass may keep things between an actor's steps. It holds only while the weights stay the same.
+Cache = dict[nn.Module, object]
+
+
+class ForwardPass:
+    """Runs a policy's normalisers and a network in plain torch. A fast path is a subclass that a policy is given.
+
+    One must fill in all of `Output`, let hooks fire and allow second derivatives, if need be by calling this one.
+    """
+
+    def __call__(
+        self,
+        policy: "Policy",
+        network: nn.Module,
+        obs: Mapping[str, Tensor],
+        state: Tensor,
+        resets: Tensor | None,
+        cache: Cache | None,
+    ) -> Output:
+        return Output(*network(policy.normalised(obs), state, resets))
+
+    def takes_bootstraps(self, policy: "Policy") -> bool:
+        """Says whether `unroll` is to run the last and the final observations in the same pass as the steps."""
+        return False
 
 
 class Policy(nn.Module):
@@ -46,16 +71,19 @@ class Policy(nn.Module):
         super().__init__()
         config = blueprint.config
         self.blueprint = blueprint
-        self.spaces = understood(blueprint.spaces, config)
+        self.spaces = blueprint.policy_spaces()
         self.observation_space = self.spaces.observation_space
         self.action_space = self.spaces.action_space
         self.frontend = frontend_of(blueprint)
-        self.leaves = sorted(self.frontend.leaves + self.spaces.agent_leaves, key=lambda leaf: leaf.critic_only)
-        self.input_of = {leaf.key: input_for(leaf, config.normalise_observations) for leaf in self.leaves}
+        agents = [Table(leaf, normalise=False) for leaf in self.spaces.agent_leaves]
+        self.specs = sorted([*self.frontend.specs, *agents], key=lambda spec: spec.leaf.critic_only)
+        self.leaves = [spec.leaf for spec in self.specs]
+        self.input_of = {spec.leaf.key: spec.normaliser() for spec in self.specs}
         self.inputs = nn.ModuleList(self.input_of.values())
         head = head_for(config.distribution, self.spaces, config.log_std_init)
-        self.network = (Network if config.policy is None else CustomNetwork)(self.leaves, head.outputs, config)
+        self.network = (Network if config.policy is None else CustomNetwork)(self.specs, head.outputs, config)
         self.head = head
+        self.forward_pass = ForwardPass()
         self.register_buffer("epsilon", torch.zeros(()))
         self.register_buffer("epsilon_range", torch.zeros(2), persistent=False)
         self.state_size: int = self.network.state_size
@@ -86,7 +114,7 @@ class Policy(nn.Module):
 
     def padded_to(self, max_entities: int) -> "Policy":
         """Returns a plain copy whose rollouts have room for so many entities in each Sequence."""
-        spaces = Spaces.rebuild(self.blueprint.spaces.describe() | {"max_entities": max_entities})
+        spaces = Spaces.rebuild({**self.blueprint.spaces.describe(), "max_entities": max_entities})
         with torch.random.fork_rng(devices=[]):
             padded = Policy(replace(self.blueprint, spaces=spaces))
         try:
@@ -111,19 +139,18 @@ class Policy(nn.Module):
         state: Tensor,
         resets: Tensor | None = None,
         network: nn.Module | None = None,
+        cache: Cache | None = None,
     ) -> Output:
         """Runs `obs`, [T * B, ...] by key as the front end gives it, from `state` [B, S], with `resets` [T, B].
 
         `network` stands in for the policy's own, as a target network does. Keys that only the critic sees may be left
         out, and the values are then NaN.
         """
+        cache = getattr(self, "memory", None) if cache is None else cache  # until all callers pass it
         with self.autocast():
-            *results, features = (network or self.network)(self.normalised(obs, state), state, resets)
-        output = Output(*results)
-        output.features = features
-        return output
+            return self.forward_pass(self, network or self.network, obs, state, resets, cache)
 
-    def normalised(self, obs: Mapping[str, Tensor], state: Tensor) -> dict[str, Any]:
+    def normalised(self, obs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Returns the floats that the encoders take."""
         return {key: normalise(obs[key]) for key, normalise in self.input_of.items() if key in obs}
 
@@ -139,8 +166,19 @@ class Policy(nn.Module):
 
     def unroll(self, batch: Rollout) -> ScoredOutputs:
         """Runs a batch's steps in order, and scores its actions."""
+        if self.forward_pass.takes_bootstraps(self):
+            return self._unroll_with_bootstraps(batch)
         obs = {key: array[:-1].flatten(0, 1) for key, array in batch.obs.items()}
         return self.scored(self(obs, batch.state, batch.resets if self.state_size else None), batch)
+
+    def _unroll_with_bootstraps(self, batch: Rollout) -> ScoredOutputs:
+        count = batch.log_prob.numel()
+        rows = {key: torch.cat([array.flatten(0, 1), batch.final_obs[key]]) for key, array in batch.obs.items()}
+        whole = self(rows, batch.state)
+        features = None if whole.features is None else whole.features[:count]
+        scored = self.scored(Output(whole.outputs[:, :count], whole.values[:count], whole.state, features), batch)
+        scored.bootstrap_values = whole.values.detach()[count:]
+        return scored
 
     def scored(self, output: Output, batch: Rollout) -> ScoredOutputs:
         shape = batch.log_prob.shape
@@ -166,9 +204,9 @@ class Policy(nn.Module):
         If that would be one MLP, a `bare` encoder leaves its layers out, and only normalises and joins the inputs.
         """
         config = replace(self.blueprint.config, core="none")
-        tower = Tower(self.leaves, config)
+        tower = Tower(self.specs, config)
         if bare and [branch.kind for branch in tower.branches] == ["mlp"]:
-            tower = Tower(self.leaves, replace(config, hidden=()))
+            tower = Tower(self.specs, replace(config, hidden=()))
         return Encoder(self, tower)
 
     def _flattened(self, obs: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], tuple[int, ...]]:
@@ -195,12 +233,12 @@ class Policy(nn.Module):
     @torch.no_grad()
     def predict(
         self,
-        obs: Any,
+        obs: object,
         state: State | None = None,
-        episode_start: Any = None,
+        episode_start: object = None,
         deterministic: bool | None = None,
-        action_masks: Any = None,
-        agent: Any = None,
+        action_masks: object = None,
+        agent: object = None,
     ) -> tuple[Any, State | None]:
         """Returns actions that are ready for `env.step`, for one raw observation or a batch, and the next state.
 
@@ -211,11 +249,11 @@ class Policy(nn.Module):
         if deterministic is None:
             deterministic = not self.samples
         given = read_observations(self.spaces, obs, action_masks, agent, "predict")
-        (outputs, _, after), mask, history = self._step(given, state, episode_start, for_any_agent=agent is None)
-        outputs = bounded(outputs)
+        output, mask, history = self._step(given, state, episode_start, for_any_agent=agent is None)
+        outputs = bounded(output.outputs)
         drawn = self.head.mode(outputs, mask) if deterministic else self.head.sample(outputs, mask, self.epsilon)
         actions = self.spaces.actions.for_env({name: tensor.cpu().numpy() for name, tensor in drawn.items()})
-        next_state = (after.cpu().numpy(), *history) if self.state_size or history else None
+        next_state = (output.state.cpu().numpy(), *history) if self.state_size or history else None
         if next_state:
             self._omissions.note_state(next_state[0], state is not None or bool(given.flags(episode_start).all()))
         return actions if given.batched else one_of(actions, 0), next_state
@@ -223,11 +261,11 @@ class Policy(nn.Module):
     @torch.no_grad()
     def value(
         self,
-        obs: Any,
+        obs: object,
         state: State | None = None,
-        episode_start: Any = None,
-        action_masks: Any = None,
-        agent: Any = None,
+        episode_start: object = None,
+        action_masks: object = None,
+        agent: object = None,
     ) -> Any:
         """Returns the discounted return that the critic expects, in the env's reward units: a float, or [N].
 
@@ -239,23 +277,23 @@ class Policy(nn.Module):
             raise UsageError("a central critic values the whole game's state, which one agent's observation lacks.")
         if self.state_size and state and self.spaces.leaves != self.spaces.actor_leaves:
             raise UsageError("with --critic-only, the state from predict lacks the critic's memory. Pass no state.")
-        head: Any = self.head
-        chooses = isinstance(head, EpsilonGreedy)
+        chooses = isinstance(self.head, EpsilonGreedy)
         given = read_observations(self.spaces, obs, action_masks, agent, "value", for_critic=True, needs_mask=chooses)
-        (outputs, values, _), mask, _ = self._step(given, state, episode_start)
-        if chooses:
-            values = head.best_values(outputs, values if self.duelling else None, mask)
+        output, mask, _ = self._step(given, state, episode_start)
+        values = output.values
+        if isinstance(self.head, EpsilonGreedy):
+            values = self.head.best_values(output.outputs, values if self.duelling else None, mask)
         scaled = values.cpu().numpy() * self.record.reward_unit
         return scaled if given.batched else float(scaled[0])
 
     @torch.no_grad()
     def action_probabilities(
         self,
-        obs: Any,
+        obs: object,
         state: State | None = None,
-        episode_start: Any = None,
-        action_masks: Any = None,
-        agent: Any = None,
+        episode_start: object = None,
+        action_masks: object = None,
+        agent: object = None,
     ) -> np.ndarray:
         """Returns the chance of each discrete action when sampling, [actions] or [N, actions]; 0 for a masked one.
 
@@ -264,12 +302,17 @@ class Policy(nn.Module):
         if not self.spaces.actions.sizes:
             raise UsageError("action_probabilities needs discrete actions. For a density, use log_prob.")
         given = read_observations(self.spaces, obs, action_masks, agent, "action_probabilities")
-        (outputs, _, _), mask, _ = self._step(given, state, episode_start, for_any_agent=agent is None)
-        probabilities = self.head.probabilities(bounded(outputs), mask, self.epsilon).cpu().numpy()
+        output, mask, _ = self._step(given, state, episode_start, for_any_agent=agent is None)
+        probabilities = self.head.probabilities(bounded(output.outputs), mask, self.epsilon).cpu().numpy()
         return probabilities if given.batched else probabilities[0]
 
     def log_prob(
-        self, obs: Any, actions: Any, episode_start: Any = None, action_masks: Any = None, agent: Any = None
+        self,
+        obs: object,
+        actions: object,
+        episode_start: object = None,
+        action_masks: object = None,
+        agent: object = None,
     ) -> Tensor:
         """Returns the log-probability of actions as the env takes them, [] or [N], with gradients.
 
@@ -292,7 +335,7 @@ class Policy(nn.Module):
         return log_prob if given.batched else log_prob[0]
 
     def _step(
-        self, given: Given, state: State | None, episode_start: Any, for_any_agent: bool = False
+        self, given: Given, state: State | None, episode_start: object, for_any_agent: bool = False
     ) -> tuple[Output, Tensor | None, History]:
         """Takes one step of each of several envs. Returns the output, the mask and the frame stacks.
 
@@ -314,7 +357,7 @@ class Policy(nn.Module):
             self._omissions.note_no_agent(agents, self.head, outputs, each.get(MASK))
         return self(tensors, memory), tensors.get(MASK), history
 
-    def _in_order(self, given: Given, episode_start: Any) -> tuple[dict[str, np.ndarray], Tensor | None]:
+    def _in_order(self, given: Given, episode_start: object) -> tuple[dict[str, np.ndarray], Tensor | None]:
         """Prepares observations as consecutive steps of one env. Returns them, and the core's resets."""
         first = given.flags(episode_start)
         prepared, history = self.frontend.prepare(given.leaves, (), first)
@@ -347,14 +390,13 @@ class Encoder(nn.Module):
         policy = self._policy()
         flat, shape = policy._flattened(obs)
         with policy.autocast():
-            inputs = {key: normalise(flat[key]) for key, normalise in policy.input_of.items()}
-            return self.tower(inputs, torch.zeros(1, 0), None)[0].float().reshape(*shape, -1)
+            return self.tower(policy.normalised(flat), torch.zeros(1, 0), None)[0].float().reshape(*shape, -1)
 
 
 def frontend_of(blueprint: Blueprint) -> Frontend:
-    frozen: Callable[[Leaf], nn.Module] | None = None
+    frozen: Callable[[Image], nn.Module] | None = None
     if blueprint.origin:
         frozen = partial(EarlierRunEncoder, blueprint.origin)
     elif blueprint.config.frozen_encoder is not None:
         frozen = partial(PretrainedEncoder, blueprint.config.frozen_encoder)
-    return Frontend(understood(blueprint.spaces, blueprint.config).leaves, blueprint.config, frozen)
+    return Frontend(blueprint.input_specs(), blueprint.config, frozen)

@@ -6,14 +6,14 @@ from typing import Any, NotRequired, Self, TypedDict
 
 from torch import Tensor
 
-from actorlearner.feeds.rewards import spread_of
-from actorlearner.moments import Moments
+from actorlearner.moments import Moments, spread_of
+from actorlearner.policy.blueprint import BlueprintRecord
 
 
 class SavedPolicy(TypedDict):
     """Is a policy's entry in a checkpoint. One that was saved alone, or as an opponent, cannot be resumed."""
 
-    blueprint: dict[str, Any]
+    blueprint: BlueprintRecord
     weights: dict[str, Tensor]
     duelling: bool
     samples: bool  # whether it plays better by sampling than by its likeliest actions

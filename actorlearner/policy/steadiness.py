@@ -1,7 +1,6 @@
 """Keeps a normaliser from blowing up readings that have been steady, whose weights have learned nothing yet."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -56,6 +55,6 @@ class Steadiness:
     def state(self) -> dict[str, bytes]:
         return {name: getattr(self, name).tobytes() for name in _FIELDS} if self.steady_rows.any() else {}
 
-    def restore(self, state: Mapping[str, Any]) -> None:
+    def restore(self, state: Mapping[str, bytes]) -> None:
         for name in _FIELDS:
             setattr(self, name, np.frombuffer(state[name]).copy() if name in state else np.zeros_like(self.usual))

@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -34,10 +33,10 @@ class Stack:
         return stack
 
 
-def parse(reference: Any) -> Callable[[Tensor], Tensor] | Stack:
+def parse(reference: object) -> Callable[[Tensor], Tensor] | Stack:
     name, _, text = reference.lower().partition("=") if isinstance(reference, str) else ("", "", "")
     if name not in _FORMS:
-        if isinstance(reference, str) and ":" not in reference and not reference.startswith(imports.UNIMPORTABLE):
+        if imports.is_plain_name(reference):
             raise UsageError(f"unknown transform {reference!r}. Use {', '.join(_FORMS.values())} or an import path.")
         found = imports.load(reference, "transforms")
         if not callable(found := found() if isinstance(found, type) else found):
@@ -56,7 +55,7 @@ def parse(reference: Any) -> Callable[[Tensor], Tensor] | Stack:
     raise UsageError(f"cannot read the transform {reference!r}. Write {_FORMS[name]}.")
 
 
-def is_built_in(step: Any) -> bool:
+def is_built_in(step: object) -> bool:
     return getattr(step, "func", step) in (grey, resize, crop)
 
 

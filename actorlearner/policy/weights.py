@@ -3,7 +3,6 @@
 import hashlib
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -33,7 +32,7 @@ class Weights:
             self.size += -(-tensor.numel() * dtype.itemsize // 16) * 16
         self.fingerprint = hashlib.sha256(repr(self._layout).encode()).hexdigest()[:16]
         self._staged: tuple[Tensor, list[Tensor]] | None = None
-        self._pinned: list[tuple[weakref.ref, Any]] = []
+        self._pinned: list[tuple[weakref.ref, object]] = []
 
     @torch.no_grad()
     def snapshot(self) -> Callable[[], np.ndarray]:

@@ -1,24 +1,30 @@
 """Copies a Stable-Baselines3 model into a policy, and checks that the two act alike."""
 
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.torch_layers import NatureCNN
+from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor, nn
 
 from actorlearner.algorithms.sac import Critics
-from actorlearner.config.schema import PolicyConfig, Reference, plain
-from actorlearner.feeds.rewards import spread_of
-from actorlearner.moments import Moments
-from actorlearner.policy.blueprint import Blueprint
-from actorlearner.policy.inputs import Normalised
+from actorlearner.config.schema import PolicyConfig, Reference, plain, section
+from actorlearner.moments import Moments, spread_of
+from actorlearner.policy.blueprint import Blueprint, decide
+from actorlearner.policy.inputs.base import InputSpec
+from actorlearner.policy.inputs.categories import Categories
+from actorlearner.policy.inputs.image import Image
+from actorlearner.policy.inputs.table import Table
+from actorlearner.policy.normalisers import Normalised
 from actorlearner.policy.policy import Policy
 from actorlearner.policy.record import Record
 from actorlearner.sb3 import reading
-from actorlearner.sb3.reading import Layers, refuse
+from actorlearner.sb3.reading import Layers, Model, Statistics, refuse
 from actorlearner.spaces import Spaces
 
 _HEADS = {"dqn": "epsilon_greedy", "sac": "squashed_gaussian"}
@@ -26,7 +32,7 @@ _TRIALS = 64
 
 
 @torch.no_grad()
-def convert(model: Any, vec_normalize: Any = None) -> Policy:
+def convert(model: Model, vec_normalize: VecNormalize | None = None) -> Policy:
     """Returns a policy that acts as a PPO, A2C, DQN or SAC model does, on observations that are not normalised.
 
     `vec_normalize` is for a model whose env does not hold its `VecNormalize`.
@@ -37,8 +43,8 @@ def convert(model: Any, vec_normalize: Any = None) -> Policy:
     known = Spaces(reading.observation_space_of(model), model.action_space)
     returns, factor = _returns(normaliser)
     with torch.random.fork_rng(devices=[]):
-        policy = Policy(Blueprint(_config(layers, known, statistics), known)).eval()
-        _copy_statistics(policy, statistics, normaliser)
+        policy = Policy(_blueprint(layers, known, statistics)).eval()
+        _copy_statistics(policy, statistics, normaliser.epsilon if normaliser else 0)
         _copy_hidden_layers(policy, layers)
         _copy_output_layer(policy, layers, model, factor)
         parts = _soft_critics(policy, layers, model, factor) if layers.algo == "sac" and layers.critics else {}
@@ -51,24 +57,25 @@ def convert(model: Any, vec_normalize: Any = None) -> Policy:
     return policy
 
 
-def _config(layers: Layers, known: Spaces, statistics: dict[str, Any]) -> PolicyConfig:
-    shared: dict[str, Any] = {"activation": layers.activation, "distribution": _HEADS.get(layers.algo, "auto")}
+def _blueprint(layers: Layers, known: Spaces, statistics: Statistics) -> Blueprint:
+    """Returns a blueprint whose decisions are the model's."""
+    head = _HEADS.get(layers.algo, "auto")
+    options = {"activation": layers.activation, "distribution": head, "normalise_observations": bool(statistics)}
+    config = section(PolicyConfig, options)
+    specs: list[InputSpec]
     if isinstance(layers.extractor, NatureCNN):
         if statistics:
             refuse("its VecNormalize normalises an image")
-        # The first rules never pool the feature map of a large image.
-        return PolicyConfig(encoder=Reference("nature"), normalise_observations=False, input_rules=1, **shared)
-    kinds = {leaf.key: "table" if leaf.key in statistics else "raw" for leaf in known.leaves if not leaf.sizes}
-    return PolicyConfig(
-        hidden=layers.hidden,
-        separate_critic=layers.algo in ("ppo", "a2c"),
-        normalise_observations=bool(statistics),
-        observation_kinds=kinds,
-        **shared,
-    )
+        config = replace(config, encoder=Reference("nature"))
+        specs = [replace(Image.decide(known.leaves[0], False), pools=False)]
+    else:
+        config = replace(config, hidden=layers.hidden, separate_critic=layers.algo in ("ppo", "a2c"))
+        specs = [(Categories if leaf.sizes else Table)(leaf, leaf.key in statistics) for leaf in known.leaves]
+    inputs = {spec.leaf.key: spec.describe() for spec in specs}
+    return Blueprint(config, known, decisions=decide(config, known) | {"inputs": inputs})
 
 
-def _returns(normaliser: Any) -> tuple[Moments, float]:
+def _returns(normaliser: VecNormalize | None) -> tuple[Moments, float]:
     """Returns the statistics of the discounted return, and what turns the model's values into values on our scale."""
     returns = Moments(1)
     if normaliser is None or not normaliser.norm_reward:
@@ -77,17 +84,17 @@ def _returns(normaliser: Any) -> tuple[Moments, float]:
     return returns, float(returns.variance[0]) ** 0.5 / spread_of(returns)
 
 
-def _fill_moments(moments: Moments, theirs: Any, epsilon: float) -> None:
+def _fill_moments(moments: Moments, theirs: RunningMeanStd, epsilon: float) -> None:
     moments.count = float(theirs.count)
     moments.mean = np.array(theirs.mean, float).ravel()
     moments.variance = np.array(theirs.var, float).ravel() + epsilon
 
 
-def _copy_statistics(policy: Policy, statistics: dict[str, Any], normaliser: Any) -> None:
+def _copy_statistics(policy: Policy, statistics: Statistics, epsilon: float) -> None:
     for key, theirs in statistics.items():
-        if not isinstance(ours := policy.input_of[key], Normalised):
-            refuse(f"its VecNormalize normalises {key}, which holds only flags")
-        _fill_moments(ours.moments, theirs, normaliser.epsilon)
+        ours = policy.input_of[key]
+        assert isinstance(ours, Normalised)
+        _fill_moments(ours.moments, theirs, epsilon)
         ours.mean.copy_(torch.tensor(ours.moments.mean).view_as(ours.mean))
         ours.scale.copy_(torch.tensor(ours.moments.variance**-0.5).view_as(ours.scale))
 
@@ -108,7 +115,7 @@ def _in_our_order(policy: Policy, layers: Layers, weight: Tensor) -> Tensor:
     return torch.cat([*(columns[keys.index(key)] for key in widths), rest], 1)
 
 
-def _weights(policy: Policy, layers: Layers, stack: list[Any]) -> list[tuple[Tensor, Tensor]]:
+def _weights(policy: Policy, layers: Layers, stack: list[nn.Linear]) -> list[tuple[Tensor, Tensor]]:
     found = [(layer.weight.cpu(), layer.bias.cpu()) for layer in stack]
     if not isinstance(layers.extractor, NatureCNN):
         found[0] = _in_our_order(policy, layers, found[0][0]), found[0][1]
@@ -119,9 +126,9 @@ def _copy_hidden_layers(policy: Policy, layers: Layers) -> None:
     network: Any = policy.network
     encoders = [tower.branches[0].encoder for tower in network.towers]
     if isinstance(layers.extractor, NatureCNN):
-        theirs: Any = layers.extractor
+        theirs = layers.extractor
         encoders[0].convolutions.load_state_dict(theirs.cnn.state_dict())
-        dense = theirs.linear[0]  # whose inputs have their channels first, and ours last
+        dense = reading.linear_layers(theirs.linear)[0]  # whose inputs have their channels first, and ours last
         _fill(encoders[0].dense[0], dense.weight.view(512, 64, -1).mT.flatten(1), dense.bias)
         return
     for encoder, stack in zip(encoders, [layers.actor, *layers.critics], strict=False):
@@ -130,7 +137,8 @@ def _copy_hidden_layers(policy: Policy, layers: Layers) -> None:
 
 
 def _copy_output_layer(policy: Policy, layers: Layers, model: Any, factor: float) -> None:
-    output: Any = policy.network.output
+    output = policy.network.output
+    assert isinstance(output, nn.Linear)
     weight, bias = _weights(policy, layers, layers.actor)[-1]
     value = torch.zeros_like(weight[:1]), torch.zeros(1)
     if layers.algo == "dqn":  # with their mean as the state value, a duelling network gives the same action values
@@ -155,7 +163,7 @@ def _copy_output_layer(policy: Policy, layers: Layers, model: Any, factor: float
     _fill(output, *value, policy.head.outputs)
 
 
-def _soft_critics(policy: Policy, layers: Layers, model: Any, factor: float) -> dict[str, Any]:
+def _soft_critics(policy: Policy, layers: Layers, model: Any, factor: float) -> dict[str, object]:
     """Returns SAC's critics and temperature as our SAC saves them."""
     critics = Critics(policy, layer_norm=False)
     twins: list[Any] = list(critics.twins)
@@ -168,7 +176,7 @@ def _soft_critics(policy: Policy, layers: Layers, model: Any, factor: float) -> 
     return {"critics": critics.state_dict(), "target": critics.state_dict(), "log_temperature": log_temperature}
 
 
-def _compare(policy: Policy, model: Any, normaliser: Any) -> None:
+def _compare(policy: Policy, model: Model, normaliser: VecNormalize | None) -> None:
     """Refuses a model that acts otherwise on random observations. A near tie may fall either way."""
     rng, statistics = np.random.default_rng(0), reading.statistics_of(normaliser)
 

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import stable_baselines3 as sb3
 from gymnasium import Space, spaces
 from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.common.vec_env import VecNormalize, VecTransposeImage, unwrap_vec_wrapper
 from torch import nn
@@ -16,6 +17,8 @@ from actorlearner.policy.encoders import ACTIVATIONS
 from actorlearner.spaces.observations import MASK
 
 _ALGORITHMS = {"ppo": sb3.PPO, "a2c": sb3.A2C, "dqn": sb3.DQN, "sac": sb3.SAC}
+Model = sb3.PPO | sb3.A2C | sb3.DQN | sb3.SAC
+Statistics = dict[str, RunningMeanStd]
 
 
 @dataclass
@@ -26,7 +29,7 @@ class Layers:
     """
 
     algo: str
-    extractor: Any
+    extractor: nn.Module
     activation: str
     actor: list[nn.Linear]  # for SAC it ends in the means
     critics: list[list[nn.Linear]] = field(default_factory=list)
@@ -55,27 +58,29 @@ def layers_of(model: Any) -> Layers:
         theirs = getattr(policy.activation_fn, "__name__", policy.activation_fn)
         refuse(f"its activation_fn is {theirs}, and ours are {', '.join(ACTIVATIONS)}")
     if algo == "dqn":
-        found = Layers(algo, policy.q_net.features_extractor, activation, _linear(policy.q_net.q_net))
+        found = Layers(algo, policy.q_net.features_extractor, activation, linear_layers(policy.q_net.q_net))
     elif algo == "sac":
-        actor, critics = policy.actor, [_linear(critic) for critic in policy.critic.q_networks]
-        found = Layers(algo, actor.features_extractor, activation, [*_linear(actor.latent_pi), actor.mu], critics)
+        actor, critics = policy.actor, [linear_layers(critic) for critic in policy.critic.q_networks]
+        found = Layers(algo, actor.features_extractor, activation, [*linear_layers(actor.latent_pi), actor.mu], critics)
         if len(critics) != 2 or not actor.latent_pi:
             refuse("SAC needs n_critics=2, and a net_arch with a hidden layer")
     else:
         hidden = policy.mlp_extractor
-        found = Layers(algo, policy.pi_features_extractor, activation, [*_linear(hidden.policy_net), policy.action_net])
-        found.critics = [[*_linear(hidden.value_net), policy.value_net]]
+        found = Layers(
+            algo, policy.pi_features_extractor, activation, [*linear_layers(hidden.policy_net), policy.action_net]
+        )
+        found.critics = [[*linear_layers(hidden.value_net), policy.value_net]]
     _check_extractor(found, model)
     if any(len(critic) != len(found.actor) for critic in found.critics):
         found.critics = []
     return found
 
 
-def _linear(layers: nn.Sequential) -> list[nn.Linear]:
+def linear_layers(layers: nn.Sequential) -> list[nn.Linear]:
     return [layer for layer in layers if isinstance(layer, nn.Linear)]
 
 
-def _check_extractor(found: Layers, model: Any) -> None:
+def _check_extractor(found: Layers, model: Model) -> None:
     kind, space = type(found.extractor), model.observation_space
     if kind not in (FlattenExtractor, CombinedExtractor, NatureCNN):
         refuse(f"its features_extractor_class is a custom one, {kind.__name__}")
@@ -93,7 +98,7 @@ def _check_extractor(found: Layers, model: Any) -> None:
             refuse(f"{key} is an image, which only a CnnPolicy can bring")
 
 
-def normaliser_of(model: Any, given: Any, algo: str) -> VecNormalize | None:
+def normaliser_of(model: Model, given: object, algo: str) -> VecNormalize | None:
     if given is not None and not isinstance(given, VecNormalize):
         raise UsageError(f"convert takes a VecNormalize, as from VecNormalize.load(path, env), not {given!r}.")
     found = given or model.get_vec_normalize_env()
@@ -104,7 +109,7 @@ def normaliser_of(model: Any, given: Any, algo: str) -> VecNormalize | None:
     return found
 
 
-def _require_no_normaliser(model: Any, algo: str) -> None:
+def _require_no_normaliser(model: Model, algo: str) -> None:
     """Goes by the last observations that the model keeps, since nothing public says that it had a VecNormalize."""
     last, original = (getattr(model, name, None) for name in ("_last_obs", "_last_original_obs"))
     # An on-policy model keeps the original ones only under a VecNormalize, and the others always do.
@@ -121,20 +126,20 @@ def _require_no_normaliser(model: Any, algo: str) -> None:
     )
 
 
-def _is_outside(obs: Any, space: Any) -> bool:
+def _is_outside(obs: Any, space: Space) -> bool:
     if isinstance(space, spaces.Dict):
         return any(_is_outside(obs[key], part) for key, part in space.items())
     return isinstance(space, spaces.Box) and bool(((obs < space.low) | (obs > space.high)).any())
 
 
-def statistics_of(normaliser: Any) -> dict[str, Any]:
+def statistics_of(normaliser: VecNormalize | None) -> Statistics:
     """Returns the running statistics of each key that is normalised."""
     if normaliser is None or not normaliser.norm_obs:
         return {}
     return normaliser.obs_rms if isinstance(normaliser.obs_rms, dict) else {"observation": normaliser.obs_rms}
 
 
-def observation_space_of(model: Any) -> Space:
+def observation_space_of(model: Model) -> Space:
     """Returns the env's own space if the model has an env, since the model's has its images transposed."""
-    transposer = model.get_env() and unwrap_vec_wrapper(model.get_env(), VecTransposeImage)
+    transposer = (env := model.get_env()) and unwrap_vec_wrapper(env, VecTransposeImage)
     return transposer.venv.observation_space if transposer else model.observation_space

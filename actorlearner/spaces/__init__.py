@@ -1,25 +1,36 @@
 """Maps Gymnasium's nested spaces to the flat arrays that rollouts and networks use."""
 
-import math
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, NotRequired, Self, TypedDict
 
 import gymnasium as gym
 import numpy as np
 
 from actorlearner.errors import UsageError
 from actorlearner.spaces.actions import Actions
-from actorlearner.spaces.description import RULES, describe, rebuild
-from actorlearner.spaces.kinds import understand
-from actorlearner.spaces.observations import MASK, Leaf, SequenceLeaf, leaves_of
+from actorlearner.spaces.description import describe, rebuild
+from actorlearner.spaces.observations import MASK, Leaf, leaves_of
 
 MaskSource = Literal["observation", "info", "method"] | None
 MASK_PLACES = {"observation": f'observation["{MASK}"]', "info": f'info["{MASK}"]', "method": "env.action_masks()"}
 STATE = "global_state"  # the key of what a central critic sees
 AGENT = "@agent"  # the key of the input that tells a shared policy which agent it plays
-_LARGEST_SEQUENCE = 2**28  # bytes, since an actor sends at most 1 GB at once
+
+
+class SpacesRecord(TypedDict):
+    """Holds `Spaces` as plain data. Only those of a game have the last four entries."""
+
+    observation: dict[str, object]
+    action: dict[str, object]
+    mask: MaskSource
+    frames: int
+    max_entities: int
+    agents: NotRequired[list[str]]
+    seats: NotRequired[int]
+    state: NotRequired[dict[str, object] | None]
+    agent_ids: NotRequired[list[str]]
 
 
 @dataclass(frozen=True)
@@ -67,14 +78,7 @@ class Spaces:
         self.mask: MaskSource = "observation" if in_observation else mask
         leaves, self.left_out = leaves_of(observation, max_entities)
         self.state_leaves = _state_leaves(role.state, leaves, max_entities) if role and role.state is not None else []
-        self.leaves = understand(leaves + self.state_leaves, frames, RULES, {})
-        for leaf in self.leaves:
-            size = math.prod(leaf.shape) * leaf.dtype.itemsize
-            if isinstance(leaf, SequenceLeaf) and size > _LARGEST_SEQUENCE:
-                raise UsageError(
-                    f"padded to {max_entities:,} entities, {leaf.name} takes {size / 1e9:,.1f} GB at each step. "
-                    "Lower --max-entities."
-                )
+        self.leaves = leaves + self.state_leaves
         if self.mask and not self.actions.sizes:
             raise UsageError(f"the env gives an action mask, but its action space {action} has no discrete part.")
 
@@ -86,13 +90,6 @@ class Spaces:
         changed = copy(self)
         changed.role = self.role and replace(self.role, agent_ids=tuple(agents))
         return changed
-
-    def understood(self, rules: int, kinds: Mapping[str, Any]) -> Self:
-        """Returns the spaces as they are understood by other `rules`, or with the user's choice of `kinds`."""
-        seen = copy(self)
-        seen.leaves = understand(self.leaves, self.frames, rules, kinds)
-        seen.actions = Actions(self.action_space, rules)
-        return seen
 
     @property
     def actor_leaves(self) -> list[Leaf]:
@@ -111,37 +108,38 @@ class Spaces:
     def agent_leaves(self) -> list[Leaf]:
         """Returns the input that says which agent moves, if there is one. Like a mask, it is never transformed."""
         count = len(self.agent_ids)
-        return [Leaf(AGENT, (count,), np.dtype(np.float32), (AGENT,), low=0, high=1, raw=True)] if count else []
+        return [Leaf(AGENT, (count,), np.dtype(np.float32), (AGENT,), low=0, high=1)] if count else []
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> SpacesRecord:
         """Returns plain data for checkpoints and the wire. Equal spaces have equal descriptions."""
-        described: dict[str, Any] = {
-            "observation": describe(self.observation_space),
-            "action": describe(self.action_space, declared=True),
-            "mask": self.mask,
-            "frames": self.frames,
-            "max_entities": self.max_entities,
-        }
+        described = SpacesRecord(
+            observation=describe(self.observation_space),
+            action=describe(self.action_space, declared=True),
+            mask=self.mask,
+            frames=self.frames,
+            max_entities=self.max_entities,
+        )
         if role := self.role:
             state = None if role.state is None else describe(role.state)
-            described |= {"agents": list(role.agents), "seats": role.seats, "state": state}
-            described |= {"agent_ids": list(role.agent_ids)} if role.agent_ids else {}
+            described.update({"agents": list(role.agents), "seats": role.seats, "state": state})
+        if self.agent_ids:
+            described["agent_ids"] = list(self.agent_ids)
         return described
 
     @classmethod
     def rebuild(cls, data: Mapping[str, Any]) -> Self:
-        storage = data["frames"], data.get("max_entities", 1)
+        storage = data["frames"], data["max_entities"]
         state = data.get("state") and rebuild(data["state"])
         agent_ids = tuple(data.get("agent_ids", ()))
         role = Role(tuple(data["agents"]), data["seats"], state, agent_ids) if "agents" in data else None
         return cls(rebuild(data["observation"]), rebuild(data["action"]), data["mask"], *storage, role)
 
-    def matches(self, description: Mapping[str, Any]) -> bool:
+    def matches(self, description: Mapping[str, object]) -> bool:
         """Returns whether a description is of the same env. Its storage, and who is told apart, may differ."""
         free = self.storage() | {"agent_ids": None}
-        return {**description, **free} == self.describe() | free
+        return {**description, **free} == {**self.describe(), **free}
 
-    def storage(self) -> dict[str, Any]:
+    def storage(self) -> dict[str, object]:
         """Returns the part of a description that says only how much room observations and agents are given."""
         room = {"agents": list(self.role.agents), "seats": self.seats} if self.role else {}
         return {"frames": self.frames, "max_entities": self.max_entities, **room}
@@ -149,7 +147,7 @@ class Spaces:
     def plays_like(self, other: "Spaces") -> bool:
         """Returns whether one policy could play an agent with either spaces."""
         ours, theirs = self.describe(), other.describe()
-        return all(ours[side] == theirs[side] for side in ("observation", "action"))
+        return ours["observation"] == theirs["observation"] and ours["action"] == theirs["action"]
 
     def differs_from(self, other: "Spaces") -> str | None:
         return None if self.matches(other.describe()) else f"{self}, not {other}"
@@ -170,7 +168,7 @@ def is_game(by_policy: Mapping[str, Spaces]) -> bool:
     return any(spaces.role for spaces in by_policy.values())
 
 
-def describe_all(by_policy: Mapping[str, Spaces]) -> dict[str, Any]:
+def describe_all(by_policy: Mapping[str, Spaces]) -> dict[str, SpacesRecord]:
     return {name: spaces.describe() for name, spaces in by_policy.items()}
 
 

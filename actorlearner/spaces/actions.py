@@ -3,33 +3,48 @@
 from collections.abc import Iterator, Mapping
 from functools import reduce
 from operator import getitem
-from typing import Any
+from typing import Any, Self, TypedDict
 
 import numpy as np
 from gymnasium import Space, spaces
 
 from actorlearner.errors import EnvFault, UsageError
 from actorlearner.spaces.conversion import as_array
-from actorlearner.spaces.description import HUGE, RULES, Path, spell, walk
+from actorlearner.spaces.description import HUGE, Path, describe, rebuild, spell, walk
 
 _INFINITE = 1e30  # envs also write the largest float for a bound that they lack
 
 
+class Scales(TypedDict):
+    """Says for each continuous value what 0 and 1 stand for in the env's units, and whether its bounds gave that."""
+
+    centre: list[float]
+    half_range: list[float]
+    bounded: list[bool]
+
+
+class ActionsRecord(TypedDict):
+    space: dict[str, object]
+    scales: Scales
+
+
 class Actions:
-    def __init__(self, space: Space, rules: int = RULES, any_finite_bound: bool = False) -> None:
-        """Takes a huge bound for none, unless `any_finite_bound` is to count."""
+    def __init__(self, space: Space, scales: Scales | None = None, any_finite_bound: bool = False) -> None:
+        """Takes a saved policy's `scales`, or decides them. A huge bound stands for none, unless `any_finite_bound`."""
         self.space = space
-        self.scaling = (rules, any_finite_bound)  # with the space, all that it is made from
-        self.unbounded = False  # whether a continuous value has an infinite bound
-        self._any_finite_bound = any_finite_bound
+        boxes = [part for _, part in walk(space, declared=True) if isinstance(part, spaces.Box)]
+        low = np.concatenate([[], *(box.low.ravel() for box in boxes)], dtype=float)
+        high = np.concatenate([[], *(box.high.ravel() for box in boxes)], dtype=float)
+        self.scales = scales or _scales(low, high, any_finite_bound)
+        self.scaling = (self.scales,)  # until central inference sends `describe`
+        self.unbounded = bool((np.abs([low, high]) >= _INFINITE).any())  # whether a value has an infinite bound
         self.sizes: list[int] = []  # of each discrete choice
         self.continuous = 0
         self.columns: dict[Path, slice] = {}  # of each part, in `discrete` or in `continuous`
         self.affine: dict[Path, tuple[np.ndarray, np.ndarray]] = {}  # each Box's centre and half range
-        self._bounded: dict[Path, np.ndarray] = {}
         for path, part in walk(space, declared=True):
             if isinstance(part, spaces.Box):
-                self._add_box(path, part, rules)
+                self._add_box(path, part)
                 continue
             if isinstance(part, spaces.Discrete):
                 sizes = [int(part.n)]
@@ -52,35 +67,28 @@ class Actions:
         if not self.outputs:
             raise UsageError(f"the action space {space} is empty.")
 
-    def _add_box(self, path: Path, box: spaces.Box, rules: int) -> None:
-        """Maps -1 and 1 to the bounds. A value without two real bounds keeps its own units, and starts near zero."""
-        low = box.low.astype(float)
-        high = box.high.astype(float)
-        start = np.clip(0.0, low, high)
-        reach = np.maximum(np.abs(low), np.abs(high))
-        self.unbounded |= bool((reach >= _INFINITE).any())
-        with np.errstate(invalid="ignore", over="ignore"):
-            if self._any_finite_bound:
-                bounded = reach < _INFINITE
-            elif rules == 1:
-                bounded = reach < 1e9
-            else:
-                bounded = reach < np.maximum(HUGE, 1000 * np.abs(start))  # 1e6 to 2e6 is far from zero, but real
-                start = np.clip(0.0, low + 1, high - 1)  # at the bound itself, half of all draws would be clipped
-            self.affine[path] = np.where(bounded, (low + high) / 2, start), np.where(bounded, (high - low) / 2, 1.0)
-        self._bounded[path] = bounded
-        self.columns[path] = slice(self.continuous, self.continuous + low.size)
-        self.continuous += low.size
+    def _add_box(self, path: Path, box: spaces.Box) -> None:
+        own = self.columns[path] = slice(self.continuous, self.continuous + box.low.size)
+        centre = np.reshape(self.scales["centre"][own], box.shape)
+        self.affine[path] = centre, np.reshape(self.scales["half_range"][own], box.shape)
+        self.continuous = own.stop
+
+    def describe(self) -> ActionsRecord:
+        return ActionsRecord(space=describe(self.space, declared=True), scales=self.scales)
+
+    @classmethod
+    def rebuild(cls, data: ActionsRecord) -> Self:
+        return cls(rebuild(data["space"]), data["scales"])
 
     def explain(self) -> Iterator[str]:
-        """Yields a line for each part, which says how it is understood."""
+        """Yields a line for each part, which says how it is drawn."""
         for path, columns in self.columns.items():
             count = columns.stop - columns.start
             if path not in self.affine:
                 sizes = ", ".join(map(str, dict.fromkeys(self.sizes[columns])))
                 yield f"{spell('action', path)}: {count} discrete choice{'s' * (count > 1)} of {sizes} values"
                 continue
-            free = count - int(self._bounded[path].sum())
+            free = count - sum(self.scales["bounded"][columns])
             scale = (
                 f"{free} of them " * (free < count)
                 + f"not scaled, since a bound of {HUGE + 1:,} or more stands for none"
@@ -136,7 +144,7 @@ class Actions:
         """Returns by how much a log-density is lower in the env's units than between -1 and 1."""
         return sum(float(np.log(half[half > 0]).sum()) for _, half in self.affine.values())
 
-    def flat_mask(self, mask: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
+    def flat_mask(self, mask: object, batch: tuple[int, ...] = ()) -> np.ndarray:
         """Returns a mask as one bool for each logit. It may come flat, or in one piece for each part of the action."""
         if type(mask) is np.ndarray and mask.shape == (*batch, self.logits):  # as nearly all are, at each step
             return _as_flags(mask)
@@ -173,6 +181,21 @@ class Actions:
         return ~np.all([masks[:, choice].any(axis=1) for choice in self.choices], axis=0)
 
 
+def _scales(low: np.ndarray, high: np.ndarray, any_finite_bound: bool) -> Scales:
+    """Maps -1 and 1 to the bounds. A value without two real bounds keeps its own units, and starts near zero."""
+    start = np.clip(0.0, low, high)
+    reach = np.maximum(np.abs(low), np.abs(high))
+    with np.errstate(invalid="ignore", over="ignore"):
+        if any_finite_bound:
+            bounded = reach < _INFINITE
+        else:
+            bounded = reach < np.maximum(HUGE, 1000 * np.abs(start))  # 1e6 to 2e6 is far from zero, but real
+            start = np.clip(0.0, low + 1, high - 1)  # at the bound itself, half of all draws would be clipped
+        centre = np.where(bounded, (low + high) / 2, start)
+        half_range = np.where(bounded, (high - low) / 2, 1.0)
+    return Scales(centre=centre.tolist(), half_range=half_range.tolist(), bounded=bounded.tolist())
+
+
 def _as_flags(mask: np.ndarray) -> np.ndarray:
     if mask.dtype.kind == "f" and np.isnan(mask).any():
         raise EnvFault("the action mask holds NaN.")
@@ -180,7 +203,7 @@ def _as_flags(mask: np.ndarray) -> np.ndarray:
 
 
 def one_of(batch: Any, index: int) -> Any:
-    """Returns one env's share of a nested batch."""
+    """Returns one env's part of a nested batch."""
     if isinstance(batch, dict):
         return {key: one_of(part, index) for key, part in batch.items()}
     if isinstance(batch, tuple):

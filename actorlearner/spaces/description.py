@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
+from actorlearner.spaces import storage
+
 Path = tuple[str | int, ...]
-# The present version of the rules by which spaces are understood. A saved policy keeps those that it was trained with.
-RULES = 2
 HUGE = 99_999  # a bound that is so far from zero stands for none
 
 
-def keys_of(space: spaces.Dict, declared: bool) -> list[Any]:
+def keys_of(space: spaces.Dict, declared: bool) -> list[str]:
     """Returns the keys, sorted or as `declared`. That order matters only for actions, whose flat masks follow it."""
     return list(space.spaces) if declared else sorted(space.spaces, key=str)
 
@@ -33,13 +33,13 @@ def spell(root: str, path: Path) -> str:
     return root + "".join(f'["{part}"]' if isinstance(part, str) else f"[{part}]" for part in path)
 
 
-def describe(space: Space, declared: bool = False) -> dict[str, Any]:
+def describe(space: Space, declared: bool = False) -> dict[str, object]:
     if isinstance(space, spaces.Dict):
         return {"type": "Dict", "parts": [[key, describe(space[key], declared)] for key in keys_of(space, declared)]}
     if isinstance(space, spaces.Tuple):
         return {"type": "Tuple", "parts": [describe(part, declared) for part in space.spaces]}
-    if isinstance(space, spaces.Sequence):
-        return {"type": "Sequence", "entity": describe(space.feature_space), "stack": bool(space.stack)}
+    if stored := storage.of(space):
+        return {"type": stored.SPACE.__name__, **stored.describe(space)}
     if isinstance(space, spaces.Box):
         bounds = {"low": _bound(space.low), "high": _bound(space.high)}
         return {"type": "Box", "shape": [int(n) for n in space.shape], "dtype": str(space.dtype), **bounds}
@@ -59,8 +59,8 @@ def rebuild(data: Mapping[str, Any]) -> Space:
             return spaces.Dict([(key, rebuild(part)) for key, part in data["parts"]])
         case "Tuple":
             return spaces.Tuple([rebuild(part) for part in data["parts"]])
-        case "Sequence":
-            return spaces.Sequence(rebuild(data["entity"]), stack=data["stack"])
+        case name if name in storage.by_name():
+            return storage.by_name()[name].rebuild(data)
         case "Box":
             low, high = (np.full(data["shape"], data[side], data["dtype"]) for side in ("low", "high"))
             return spaces.Box(low, high, dtype=np.dtype(data["dtype"]).type)
@@ -75,5 +75,5 @@ def rebuild(data: Mapping[str, Any]) -> Space:
     return spaces.Text(1)
 
 
-def _bound(values: np.ndarray) -> Any:
+def _bound(values: np.ndarray) -> object:
     return values.flat[0].item() if values.size and (values == values.flat[0]).all() else values.tolist()

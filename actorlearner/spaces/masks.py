@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -21,10 +20,10 @@ class MaskLeaf(Leaf):
 
     actions: Actions
 
-    def check(self, value: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
+    def check(self, value: object, batch: tuple[int, ...] = ()) -> np.ndarray:
         return self.actions.flat_mask(self._newest(value, batch) if self.frames > 1 else value, batch)
 
-    def _newest(self, value: Any, batch: tuple[int, ...]) -> Any:
+    def _newest(self, value: object, batch: tuple[int, ...]) -> object:
         if isinstance(value, Mapping):
             return {key: self._newest(part, batch) for key, part in value.items()}
         if isinstance(value, tuple):
@@ -36,8 +35,8 @@ class MaskLeaf(Leaf):
 
 def mask_leaf(spaces: Spaces) -> MaskLeaf:
     """Returns the leaf of the observation's mask, which a wrapper that stacks frames has stacked with the rest."""
-    observation: Any = spaces.observation_space
-    shapes, logits = [part.shape or () for _, part in walk(observation[MASK])], spaces.actions.logits
+    shapes = [part.shape or () for path, part in walk(spaces.observation_space) if path[:1] == (MASK,)]
+    logits = spaces.actions.logits
     stacked = all(len(shape) > 1 and shape[0] == spaces.frames for shape in shapes)
     frames = spaces.frames if stacked and sum(map(math.prod, shapes)) != logits else 1
     return MaskLeaf(MASK, (logits,), np.dtype(bool), (MASK,), frames=frames, actions=spaces.actions)

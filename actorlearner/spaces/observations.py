@@ -1,48 +1,48 @@
 """Keeps an observation as a flat dict of arrays, one for each leaf of its space."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from functools import reduce
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from gymnasium import Space, spaces
 
 from actorlearner.errors import EnvFault, UsageError
+from actorlearner.spaces import storage
 from actorlearner.spaces.conversion import as_array
-from actorlearner.spaces.description import HUGE, RULES, Path, spell, walk
+from actorlearner.spaces.description import Path, spell, walk
 
 MASK = "action_mask"
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"  # the keys of a goal env
 # The smallest side that the Nature CNN can take. Images below it are grids.
 SCREEN_SIDE = 36
-# A normalised screen of bytes is divided by this share of its range: by 32 where that is 255. Screens are mostly a
-# still background, whose deviation says little about what moves on it.
-SCREEN_DEVIATION = 32 / 255
+Axes = Literal["HW", "HWC", "CHW", "SHWC"]
 
 
 @dataclass(frozen=True)
 class Leaf:
-    """Describes one array of an observation, and how a policy is to understand it."""
+    """Describes how one array of an observation is stored. `policy/inputs/` says how a policy reads it."""
+
+    padding: ClassVar[str] = ""  # where values vary in size, a sentence on how they are padded
 
     key: str
     shape: tuple[int, ...]
     dtype: np.dtype
     path: Path = ()
-    # Images: the order of their axes. S is a stack of frames. Inside rollouts and networks it is always HWC.
-    axes: Literal["HW", "HWC", "CHW", "SHWC"] | None = None
+    # What a policy takes for an image: the order of its axes. S is a stack of frames. In rollouts it is always HWC.
+    axes: Axes | None = None
     # Discrete and MultiDiscrete: the size and first value of each entry.
     sizes: tuple[int, ...] = ()
     starts: tuple[int, ...] = ()
     # How many consecutive frames the channels hold.
     frames: int = 1
     # The declared bounds: one number, or one for each entry.
-    low: Any = field(default=-math.inf, compare=False)
-    high: Any = field(default=math.inf, compare=False)
-    raw: bool = False  # whether its values are to reach the network as they are
-    rules: int = RULES
+    low: float | np.ndarray = field(default=-math.inf, compare=False)
+    high: float | np.ndarray = field(default=math.inf, compare=False)
     critic_only: bool = False  # whether the choice of actions must do without it
 
     @property
@@ -58,9 +58,13 @@ class Leaf:
         return self.is_screen and self.dtype == np.uint8
 
     @property
-    def is_flags(self) -> bool:
+    def is_padded(self) -> bool:
+        return bool(self.padding)
+
+    @property
+    def holds_flags(self) -> bool:
         zero_or_one = self.dtype.kind in "iu" and np.min(self.low) >= 0 and np.max(self.high) <= 1
-        return bool(self.dtype.kind == "b" or (zero_or_one and self.rules > 1))
+        return bool(self.dtype.kind == "b" or zero_or_one)
 
     @property
     def is_finer_than_float32(self) -> bool:
@@ -72,27 +76,30 @@ class Leaf:
     def may_be_infinite(self) -> bool:
         return bool(self.dtype.kind == "f" and (np.isinf(self.low).any() or np.isinf(self.high).any()))
 
-    @property
-    def peak(self) -> float:
-        """Returns what an image is divided by to lie within -1 and 1. It is 1 for whatever is not scaled so."""
-        if self.rules == 1:
-            return 255.0 if self.is_byte_screen else 1.0
-        peak = max(abs(float(np.min(self.low))), abs(float(np.max(self.high))))
-        return peak if self.axes and not self.raw and 0 < peak < HUGE else 1.0
+    def describe(self) -> list[object]:
+        """Returns, as plain data, what a rollout needs to know of it."""
+        return [self.key, self.shape, self.dtype.str, self.path, self.axes, self.sizes, self.starts, self.frames]
 
-    def is_normalised(self, normalise: bool) -> bool:
-        return normalise and not (self.sizes or self.raw or self.is_flags)
+    @staticmethod
+    def rebuild(data: Sequence[Any]) -> "Leaf":
+        key, shape, dtype, path, axes, sizes, starts, frames = data
+        return Leaf(key, tuple(shape), np.dtype(dtype), tuple(path), axes, tuple(sizes), tuple(starts), frames)
 
-    def explain(self, normalise: bool) -> str:
-        """Says what kind of thing the leaf is taken for, and what is done to its values."""
+    def with_room_for(self, value: object, batch: tuple[int, ...]) -> Self:
+        """Returns the leaf, padded further if `value` needs that."""
+        return self
+
+    def sample(self, count: int, rng: np.random.Generator) -> object:
+        """Returns a batch of random values, as `check` takes them."""
         if self.sizes:
-            return f"{'categories' if self.shape else 'category'}, one-hot"
-        kind = "image" if self.axes else "flags" if self.is_flags else "table" if len(self.shape) > 1 else "vector"
-        if not self.is_normalised(normalise):
-            return f"{kind}, as given" if self.peak == 1 else f"{kind}, scaled by 1/{self.peak:g}"
-        if self.is_byte_screen:
-            return f"image, centred and scaled by 1/{self.peak * SCREEN_DEVIATION:.3g}"
-        return f"{kind}, standardised"
+            return (rng.integers(self.sizes, size=(count, len(self.sizes))) + self.starts).reshape(count, *self.shape)
+        # Not Gymnasium's samples: bounds such as the largest float32 mean "none", and values near them overflow.
+        low, high = (np.asarray(bound, float) for bound in (self.low, self.high))
+        bounded = (low > -1e4) & (high < 1e4)
+        centre = np.clip(0.0, low, high)
+        ends = np.where(bounded, low, centre - 2), np.where(bounded, high, centre + 2)
+        values = rng.uniform(*ends, (count, *self.shape)).clip(low, high)
+        return values if self.dtype.kind == "f" else values.round()
 
     def faulty(self, values: np.ndarray) -> np.ndarray:
         """Returns which floats are NaN, or an infinity that the bounds do not allow."""
@@ -117,7 +124,7 @@ class Leaf:
             raise EnvFault(f"{self.name} is missing, but its space has it.") from None
         return observation
 
-    def check(self, value: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
+    def check(self, value: object, batch: tuple[int, ...] = ()) -> np.ndarray:
         """Returns `value` as an array of this leaf's shape, or raises an EnvFault. Nothing is broadcast."""
         try:
             array = as_array(value)
@@ -146,80 +153,6 @@ class Leaf:
         return numbers.astype(float) if numbers.dtype.hasobject else numbers
 
 
-@dataclass(frozen=True, kw_only=True)
-class SequenceLeaf(Leaf):
-    """Stores a Sequence as [most entities, features + 1], padded with zeros. The last column is 1 for an entity.
-
-    An entity's features are its `parts`, flattened and joined, with discrete ones one-hot.
-    """
-
-    parts: tuple[Leaf, ...]
-    # Whether a tuple holds the entities' stacked parts, as it does for Sequence(Tuple(...), stack=True).
-    stacks_tuples: bool
-
-    def explain(self, normalise: bool) -> str:
-        values = "standardised" if self.is_normalised(normalise) else "as given"
-        return f"sequence of up to {self.shape[0]} entities, {values}, pooled without order"
-
-    def batch_of(self, value: Any) -> tuple[int, ...]:
-        try:
-            self._columns(value)
-        except EnvFault:
-            if not hasattr(value, "__len__") or isinstance(value, Mapping):
-                raise
-            return (len(value),)
-        return ()
-
-    def check(self, value: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
-        if batch:
-            if len(value) != batch[0]:
-                raise EnvFault(f"{self.name} has {len(value)} sequences, but there are {batch[0]} envs.")
-            return np.stack([self.check(each) for each in value])
-        columns = self._columns(value)
-        if (count := len(columns[0])) > self.shape[0]:
-            raise EnvFault(f"{self.name} has {count} entities, but --max-entities is {self.shape[0]}. Raise it.")
-        padded = np.zeros(self.shape, self.dtype)
-        if count:
-            features = [self._features(part, column) for part, column in zip(self.parts, columns, strict=True)]
-            padded[:count, :-1] = np.concatenate(features, axis=1)
-            padded[:count, -1] = 1
-        return padded
-
-    def count(self, value: Any) -> int:
-        """Returns how many entities one sequence has."""
-        return len(self._columns(value)[0])
-
-    def _columns(self, value: Any) -> list[np.ndarray]:
-        """Returns each part of all the entities, [count, ...], whether they come listed or stacked."""
-        listed = isinstance(value, list) or (isinstance(value, tuple) and not self.stacks_tuples)
-        try:
-            picked = [[part.pick(each) for each in value] if listed else part.pick(value) for part in self.parts]
-            columns = [as_array(column).astype(self.dtype) for column in picked]
-            count = len(columns[0])
-        except (EnvFault, ValueError, TypeError):
-            raise EnvFault(f"{self.name} is no sequence of the entities that its space describes.") from None
-        for part, column in zip(self.parts, columns, strict=True):
-            if column.shape != (count, *part.shape) and (count or column.shape != (0,)):
-                name = spell(self.name, part.path)
-                raise EnvFault(f"{name} has shape {column.shape}, but its space says {(count, *part.shape)}.")
-        return columns
-
-    def _features(self, part: Leaf, column: np.ndarray) -> np.ndarray:
-        flat = column.reshape(len(column), -1)
-        if not part.sizes:
-            return flat
-        if part.outside(flat).any():
-            raise EnvFault(f"{spell(self.name, part.path)} has an entity that lies outside its space.")
-        values = np.concatenate([np.arange(size) + start for size, start in zip(part.sizes, part.starts, strict=True)])
-        return flat.repeat(part.sizes, axis=1) == values
-
-    def by_column(self, of_part: Any, of_presence: Any) -> np.ndarray:
-        """Returns `of_part(part)` for each column that a part takes, and then `of_presence`."""
-        shapes = [(sum(part.sizes),) if part.sizes else part.shape for part in self.parts]
-        spread = [np.broadcast_to(of_part(part), shape).ravel() for part, shape in zip(self.parts, shapes, strict=True)]
-        return np.concatenate([*spread, [of_presence]])
-
-
 def leaves_of(space: Space, max_entities: int | None, root: str = "observation") -> tuple[list[Leaf], list[str]]:
     """Returns the leaves that a network sees, none of them an image yet, and the names of the text that it does not.
 
@@ -231,12 +164,12 @@ def leaves_of(space: Space, max_entities: int | None, root: str = "observation")
         name = spell(root, path)
         if path[:1] == (MASK,) and max_entities:
             continue
-        if isinstance(part, spaces.Text) or (part.shape is None and np.dtype(part.dtype or object).kind in "US"):
-            left_out.append(name)
-        elif isinstance(part, spaces.Sequence) and max_entities:
-            parts, texts = leaves_of(part.feature_space, None, f"{name}[i]")
-            leaves.append(_sequence_leaf(path, part, tuple(parts), max_entities))
+        if max_entities and (stored := storage.of(part)):
+            padded, texts = stored.leaves(part, path, max_entities)
+            leaves += padded
             left_out += texts
+        elif isinstance(part, spaces.Text) or (part.shape is None and np.dtype(part.dtype or object).kind in "US"):
+            left_out.append(name)
         elif not isinstance(part, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
             raise UsageError(
                 f"{name} is a {type(part).__name__} space, which is not supported. Use Box, Discrete, MultiDiscrete or "
@@ -249,12 +182,21 @@ def leaves_of(space: Space, max_entities: int | None, root: str = "observation")
     return leaves, left_out
 
 
-def _key(path: Path) -> str:
+def sample_observations(leaves: Sequence[Leaf], count: int, rng: np.random.Generator) -> object:
+    """Returns a batch of random observations, nested in dicts so that each leaf can `pick` its own."""
+    root: dict[str | int, Any] = {}
+    for leaf in leaves:
+        *levels, last = ("observation", *leaf.path)
+        reduce(lambda level, key: level.setdefault(key, {}), levels, root)[last] = leaf.sample(count, rng)
+    return root["observation"]
+
+
+def key_of(path: Path) -> str:
     return "/".join(map(str, path)) or "observation"
 
 
-def _leaf(path: Path, space: Any) -> Leaf:
-    leaf = Leaf(_key(path), tuple(int(n) for n in space.shape), np.dtype(space.dtype), path, low=0, high=1)
+def _leaf(path: Path, space: Space) -> Leaf:
+    leaf = Leaf(key_of(path), tuple(int(n) for n in space.shape or ()), np.dtype(space.dtype), path, low=0, high=1)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
         starts = np.ravel(space.start)
@@ -266,10 +208,8 @@ def _leaf(path: Path, space: Any) -> Leaf:
     return leaf
 
 
-def _sequence_leaf(path: Path, space: spaces.Sequence, parts: tuple[Leaf, ...], max_entities: int) -> SequenceLeaf:
-    stacks_tuples = space.stack and isinstance(space.feature_space, spaces.Tuple)
-    dtype = np.dtype(np.float64 if any(part.is_finer_than_float32 for part in parts) else np.float32)
-    leaf = SequenceLeaf(_key(path), (), dtype, path, parts=parts, stacks_tuples=stacks_tuples)
-    low = leaf.by_column(lambda part: 0 if part.sizes else part.low, 0)
-    high = leaf.by_column(lambda part: 1 if part.sizes else part.high, 1)
-    return replace(leaf, shape=(max_entities, len(low)), low=low, high=high)
+def __getattr__(name: str) -> type:
+    """Serves the modules that have yet to ask `leaf.is_padded`, and goes with the last of them."""
+    if name != "SequenceLeaf":
+        raise AttributeError(name)
+    return vars(storage.by_name()["Sequence"])[name]

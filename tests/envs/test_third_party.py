@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from actorlearner.cli import main
+from actorlearner.policy.blueprint import Blueprint
 from tests.commands import summary
 from tests.parts import plan_for, rollouts_of
 
@@ -67,5 +68,6 @@ def test_atari_scores_are_unclipped_and_cover_whole_games():
 )
 def test_atari_takes_keywords_and_keeps_its_frames_apart(keywords, shape, frames):
     pytest.importorskip("ale_py")
-    (leaf,) = plan_for(env="ALE/Pong-v5", env_kwargs=keywords).spaces.leaves
+    plan = plan_for(env="ALE/Pong-v5", env_kwargs=keywords)
+    (leaf,) = Blueprint(plan.config.policy, plan.spaces).policy_spaces().leaves
     assert (leaf.shape, leaf.frames) == (shape, frames)

@@ -27,6 +27,7 @@ def test_bootstraps_from_the_same_pass_equal_those_from_a_second():
     plan, policy = prepared(SHAPES["mlp"])
     batch = tensors(rollouts_of(plan, policy)[0])
     outputs = accelerated(policy).unroll(batch)
+    torch.testing.assert_close(outputs.features, policy.unroll(batch).features)
     assert len(outputs.bootstrap_values) == 4 + len(batch.final_index) > 4
     torch.testing.assert_close(policy.next_values(batch, outputs), policy.next_values(batch, policy.unroll(batch)))
 
@@ -39,16 +40,17 @@ def test_no_fast_leaves_nothing_but_plain_torch(options, fast):
     plan = plan_for(**options, fast=fast)
     trainer = trainer_for(plan)
     parts = [
-        trainer.policy,
+        trainer.policy.forward_pass,
         trainer.optimiser.rule,
         acting_for(trainer.policy, plan.config.compute, np.zeros(4), 0, False),
     ]
     assert [type(part).__module__.startswith("actorlearner.fast") for part in parts] == [fast] * 3
     assert isinstance(trainer.optimiser.rule, FunctionalRule) == fast
     assert ("plain torch" in trainer.path) != fast
-    for network in (trainer.policy.network, getattr(trainer.algorithm, "target", trainer.policy.network)):
-        changed = any(type(part).__module__.startswith("actorlearner.fast") for part in network.modules())
-        assert changed == (fast and options["env"] is Dot)
+    networks = trainer.policy, getattr(trainer.algorithm, "target", trainer.policy)
+    assert not any(
+        type(part).__module__.startswith("actorlearner.fast") for each in networks for part in each.modules()
+    )
 
 
 class Hooked(IMPALA):

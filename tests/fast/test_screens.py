@@ -65,8 +65,9 @@ def assert_same_gradients(plan, plain):
     weights, results = torch.randn(3, *batch.valid.shape), []
     for policy in (fast, plain):
         now = policy.unroll(batch)
-        gradients = torch.autograd.grad((torch.stack(list(now)[:3]) * weights).sum(), list(policy.parameters()))
-        results.append([*list(now)[:3], policy.next_values(batch, now), *gradients])
+        scores = now.log_prob, now.entropy, now.values
+        gradients = torch.autograd.grad((torch.stack(scores) * weights).sum(), list(policy.parameters()))
+        results.append([*scores, now.features, policy.next_values(batch, now), *gradients])
     for found, expected in zip(*results, strict=True):
         assert (found - expected).abs().max() <= 1e-4 * expected.abs().max()
 
@@ -129,6 +130,22 @@ def test_a_still_screen_costs_few_patches(monkeypatch, native):
     accelerated(policy).unroll(batch)
     patches = calls[0][1].given["layers"][0].given["used"] if native else len(calls[0][2])
     assert patches < 0.1 * batch.valid.numel() * 16 * 22
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_skipping_can_be_differentiated_twice(monkeypatch, native):
+    monkeypatch.setattr(NativeCNN, "suits", lambda cnn: native)
+    monkeypatch.setattr(changed_patches, "MOST_CHANGED", 1)
+    calls = calls_of(monkeypatch, native_cnn._Sums if native else changed_patches._Rows, "apply")
+    plan, plain = prepared(SCREENS["rgb, unnormalised"])
+    batch, results = tensors(rollouts_of(plan, plain)[0]), []
+    for policy in (accelerated(plain), plain):
+        parameters = list(policy.parameters())
+        gradients = torch.autograd.grad(policy.unroll(batch).values.square().sum(), parameters, create_graph=True)
+        results.append(torch.autograd.grad(sum(each.square().sum() for each in gradients), parameters))
+    assert calls
+    for found, expected in zip(*results, strict=True):
+        assert (found - expected).abs().max() <= 1e-3 * expected.abs().max()
 
 
 def test_hooks_on_a_convolution_fire():

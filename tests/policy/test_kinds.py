@@ -1,5 +1,6 @@
 """How a policy understands each kind of observation and action."""
 
+import sys
 from functools import partial
 
 import numpy as np
@@ -11,10 +12,12 @@ from torch import nn
 from actorlearner import UsageError, load_policy
 from actorlearner.cli import main
 from actorlearner.config.schema import PolicyConfig
+from actorlearner.policy import inputs
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.frontend import explain
 from actorlearner.policy.policy import Policy
 from actorlearner.runs import checkpoints
+from actorlearner.runs.migrations.decisions import write_decisions
 from actorlearner.spaces import Spaces
 from actorlearner.spaces.actions import Actions
 from actorlearner.tools.export.standalone import Standalone
@@ -66,8 +69,6 @@ def shown(policy, values):
         (TABLE, {"transforms": ("resize=4x4",)}, "image, standardised"),
         (TABLE, {"transforms": ("stack=2",)}, "table, standardised"),
         (TABLE, {"encoder": lambda space: nn.Conv2d(3, 2, 3)}, "image, standardised"),
-        (TABLE, {"input_rules": 1}, "image, standardised"),
-        (spaces.MultiBinary(5), {"input_rules": 1}, "vector, standardised"),
     ],
 )
 def test_dtype_bounds_shape_and_options_decide_the_kind(space, options, said):
@@ -112,16 +113,19 @@ def test_the_default_network_does_not_grow_with_the_image():
     def size(*shape, **options):
         return sum(each.numel() for each in policy_for(image(*shape), orthogonal_init=False, **options).parameters())
 
-    assert size(84, 84, 3) == size(84, 84, 3, input_rules=1)
+    assert (
+        policy_for(image(84, 84, 3), orthogonal_init=False).network.towers[0].branches[0].encoder.dense[0].in_features
+        == 3136
+    )
     assert max(size(210, 160, 3), size(600, 600, 3), size(40, 3000, 3)) <= size(96, 96, 3)
 
 
 def test_infinite_readings_lie_beyond_all_others_and_leave_the_statistics_alone():
     values = np.random.default_rng(0).uniform(20, 30, (1000, 2)).astype(np.float32)
     values[50:, 0] = np.inf
-    inputs = shown(policy_for(box(2, low=0)), values)
-    assert (inputs[50:, 0] == 10).all()
-    assert (inputs[:50, 0].mean(), inputs[:50, 0].std()) == pytest.approx((0, 1), abs=1e-3)
+    seen = shown(policy_for(box(2, low=0)), values)
+    assert (seen[50:, 0] == 10).all()
+    assert (seen[:50, 0].mean(), seen[:50, 0].std()) == pytest.approx((0, 1), abs=1e-3)
     assert shown(policy_for(box(2, low=0), normalise_observations=False), values)[-1, 0] == 1000
 
 
@@ -185,18 +189,120 @@ def test_a_run_and_check_say_what_they_understood(train, messages, capsys):
     assert "observation: vector, as given\naction: 1 continuous value, scaled to the bounds" in capsys.readouterr().out
 
 
-def test_a_policy_keeps_its_rules_when_loaded_resumed_or_warm_started(train):
+def test_a_policy_keeps_its_decisions_when_loaded_resumed_or_warm_started(train, monkeypatch):
     env = partial(toys.Sampled, TABLE, box(1, low=-1e6, high=1e6))
-    run = train(env=env, input_rules=1, **BRIEF).run_dir
+    with monkeypatch.context() as earlier_rules:
+        earlier_rules.setattr(inputs.Image, "claims", lambda leaf: True)
+        earlier_rules.setattr("actorlearner.spaces.actions.HUGE", 1e9)
+        run = train(env=env, **BRIEF).run_dir
     more = BRIEF | {"steps": 2 * BRIEF["steps"]}
     for result in (train(env=env, warm_start=run, **BRIEF), train(env=env, run_dir=run, resume_if_exists=True, **more)):
         policy = load_policy(result)
         assert policy.leaves[0].axes and policy.spaces.actions.affine[()][1] == 1e6
 
 
-def test_checkpoints_of_format_1_have_the_first_rules():
-    old = ROOT / "tests/fixtures/format-1/ppo"
-    assert checkpoints.newest(old)[1]["options"]["input_rules"] == load_policy(old).leaves[0].rules == 1
+def test_a_warm_start_decides_anew_what_the_env_or_the_options_change():
+    earlier = policy_for(TABLE, box(1, low=-1, high=1)).blueprint
+    config = PolicyConfig(observation_kinds={"observation": "raw"})
+    policy = Policy(earlier.carried_over(config, Spaces(TABLE, box(1, low=-5, high=5))))
+    assert (policy.specs[0].explain(), policy.spaces.actions.affine[()][1]) == ("table, as given", 5)
+
+
+def migrated(space, rules, action=TWO, origin=None, **options):
+    """The blueprint of a checkpoint that has numbered rules, and no decisions."""
+    described = Blueprint(PolicyConfig(**options), Spaces(space, action, max_entities=6), origin).describe()
+    del described["decisions"]
+    described["options"]["input_rules"] = rules
+    write_decisions({"options": {}, "policies": {"main": {"blueprint": described, "weights": {}}}})
+    return Blueprint.rebuild(described)
+
+
+@pytest.mark.parametrize(
+    ("space", "options", "first", "second"),
+    [
+        (TABLE, {}, "image, standardised", "table, standardised"),
+        (TABLE, {"encoder": "grid"}, "image, standardised", "image, standardised"),
+        (spaces.MultiBinary(5), {}, "vector, standardised", "flags, as given"),
+        (TWO, {}, "category, one-hot", "category, one-hot"),
+        (TWO, {"observation_kinds": {"observation": "table"}}, "vector, standardised", "flags, as given"),
+        (image(8, 8, 3), {"normalise_observations": False}, "image, as given", "image, scaled by 1/255"),
+        (image(40, 40, 3), {"observation_kinds": {"observation": "raw"}}, "image, scaled by 1/255", "image, as given"),
+        (
+            box(20, 20, low=0, high=8, dtype=np.uint8),
+            {"normalise_observations": False, "transforms": ("resize=40",)},
+            "image, scaled by 1/255",
+            "image, scaled by 1/8",
+        ),
+    ],
+)
+def test_old_checkpoints_get_the_decisions_of_their_rules(space, options, first, second):
+    policies = [Policy(migrated(space, rules, orthogonal_init=False, **options)) for rules in (1, 2)]
+    assert [policy.specs[0].explain() for policy in policies] == [first, second]
+
+
+def test_the_first_rules_live_on_in_old_actions_and_frozen_encoders():
+    action = spaces.Box(np.float32([-1e6, 0]), np.float32([1e6, np.inf]))
+    assert migrated(TABLE, 1, action).decisions["actions"]["half_range"] == [1e6, 1]
+    assert [migrated(TABLE, rules, action).decisions["actions"]["centre"] for rules in (1, 2)] == [[0, 0], [0, 1]]
+    for rules, divisor, inputs_of_dense in ((1, 255, 64 * 9 * 9), (2, 8, 64 * 5 * 5)):
+        options = {"input_rules": rules, "orthogonal_init": False}
+        origin = {"options": options, "encoder": "nature", "shape": [100, 100, 1], "alone": True}
+        screen = box(100, 100, low=0, high=8, dtype=np.uint8)
+        frozen = Policy(migrated(screen, 2, origin=origin, frozen_encoder="runs/earlier")).frontend.frozen
+        assert (frozen.input.factor, frozen.branch.encoder.dense[0].in_features) == (1 / divisor, inputs_of_dense)
+
+
+def test_statistics_of_the_first_release_keep_their_floor():
+    weights = checkpoints.newest(ROOT / "tests/fixtures/format-1/ppo")[1]["policies"]["main"]["weights"]
+    assert weights["inputs.0._extra_state"]["least_variance"] == 1e-8
+
+
+SERIES = """
+from dataclasses import dataclass
+
+from torch import nn
+
+from actorlearner.policy.inputs.base import InputSpec
+
+
+@dataclass(frozen=True)
+class Series(InputSpec):
+    window: int = 3
+
+    @classmethod
+    def claims(cls, leaf):
+        return leaf.key == "prices"
+
+    def encoder(self, choice, config):
+        channels, length = self.shape
+        encoder = nn.Sequential(nn.Conv1d(channels, 4, self.window), nn.ReLU(), nn.Flatten())
+        encoder.features = 4 * (length - self.window + 1)
+        return encoder
+"""
+
+
+@pytest.fixture
+def series(tmp_path, monkeypatch):
+    """Has the package of kinds hold one more file."""
+    (folder := tmp_path / "kinds").mkdir()
+    (folder / "series.py").write_text(SERIES)
+    monkeypatch.setattr(inputs, "__path__", [*inputs.__path__, str(folder)])
+    inputs.kinds.cache_clear()
+    yield
+    inputs.kinds.cache_clear()
+    del sys.modules[f"{inputs.__name__}.series"]
+
+
+def test_a_new_kind_is_one_new_file(series, train, messages):
+    seen = spaces.Dict(prices=box(2, 9), cash=box(1))
+    first = stir(policy_for(seen))
+    run = train(env=partial(toys.Sampled, seen, TWO), warm_start=first, **BRIEF | {"actors": 0})
+    assert 'observation["prices"]: series, standardised' in messages
+    policy = load_policy(run)
+    assert policy.blueprint.decisions["inputs"]["prices"]["window"] == 3
+    before, after = (each.network.towers[0].branches[0].encoder[0].weight for each in (first, policy))
+    assert 0 < (after - before).abs().max() < 0.1
+    assert policy.predict(seen.sample())[0] in TWO
 
 
 @pytest.mark.parametrize("fast", [True, False])

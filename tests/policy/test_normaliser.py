@@ -7,9 +7,10 @@ import pytest
 import torch
 from gymnasium import spaces
 
+from actorlearner.config.schema import PolicyConfig
 from actorlearner.fast.structs import NativeInputs
 from actorlearner.launch.policies import first_policy
-from actorlearner.policy.inputs import input_for
+from actorlearner.policy import inputs
 from actorlearner.policy.weights import synced_weights
 from actorlearner.spaces import Spaces
 from actorlearner.tools.export.formats import FORMATS
@@ -37,7 +38,7 @@ def unbounded(dtype, shape=(2,)):
 
 
 def normaliser(space):
-    return input_for(Spaces(space, spaces.Discrete(2), max_entities=256).leaves[0], True)
+    return inputs.decide(Spaces(space, spaces.Discrete(2), max_entities=256).leaves, PolicyConfig())[0].normaliser()
 
 
 def show(normalise, rows, batches=1):
@@ -165,7 +166,8 @@ def test_statistics_that_were_saved_with_a_floor_keep_their_scale():
     rows, normalise = SMALL * 1e-5, normaliser(unbounded(np.float64))
     moments = {"count": 256.0, "mean": rows.mean(0).tobytes(), "variance": rows.var(0).tobytes()}
     mean = torch.tensor(rows.mean(0)).float()
-    normalise.load_state_dict({"mean": mean, "scale": torch.full((2,), 1e4), "_extra_state": moments})
+    floor = {"least_variance": 1e-8}
+    normalise.load_state_dict({"mean": mean, "scale": torch.full((2,), 1e4), "_extra_state": moments | floor})
     before = seen(normalise, rows)
     np.testing.assert_array_equal(before, (rows.astype(np.float32) - mean.numpy()) * np.float32(1e4))
     np.testing.assert_allclose(seen(show(normalise, rows), rows), before, atol=1e-6)

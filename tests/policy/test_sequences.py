@@ -10,7 +10,6 @@ import torch
 from gymnasium import spaces
 
 from actorlearner import RunFailed, load_policy
-from actorlearner.fast.modules import accelerate_policy
 from actorlearner.spaces import Spaces
 from actorlearner.tools.export.writing import export
 from tests import toys
@@ -73,11 +72,10 @@ def test_neither_order_nor_padding_changes_the_action():
     assert np.abs(batch[1] - action).max() > 1e-3 and np.isfinite(batch[2]).all()
 
 
-def test_the_fast_path_skips_the_padding_and_gives_the_same_actions():
+def test_padding_that_all_rows_have_is_skipped():
     policy, rows = stir(policy_for(spaces.Sequence(box(3)), STEER, max_entities=40)), []
     batches = [[np.eye(3), np.ones((1, 3))], [(), ()]]
-    wanted = [policy.predict(batch)[0] for batch in batches]
-    accelerate_policy(policy)
+    wanted = [policy.predict([*batch, np.ones((40, 3))])[0][:2] for batch in batches]
     policy.network.towers[0].branches[0].encoder.each.register_forward_hook(lambda _, x, y: rows.append(len(y)))
     np.testing.assert_allclose([policy.predict(batch)[0] for batch in batches], wanted, atol=1e-5)
     assert rows == [6, 2]

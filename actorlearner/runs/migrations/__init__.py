@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from actorlearner.runs.migrations.algorithms import complete_algorithms
+from actorlearner.runs.migrations.decisions import write_decisions
 from actorlearner.runs.migrations.feeds import complete_feeds
 from actorlearner.runs.migrations.format_1 import from_format_1
 from actorlearner.runs.migrations.options import name_the_distribution
@@ -19,6 +20,7 @@ _FROM_FORMAT_2: list[Callable[[dict[str, Any]], None]] = [
     complete_feeds,
     complete_progress,
     name_scores,
+    write_decisions,
 ]
 
 

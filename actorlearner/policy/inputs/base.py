@@ -1,0 +1,86 @@
+"""Defines what each kind of observation says about itself."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+from torch import nn
+
+from actorlearner.config.schema import PolicyConfig
+from actorlearner.policy.normalisers import Input, Normalised
+from actorlearner.spaces.observations import Leaf
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """Says how a policy reads one leaf. A subclass is a kind of observation.
+
+    The fields after `leaf` are the decisions, which are saved with the policy and so must be plain data. Rules belong
+    in `claims` and `decide`, which a saved policy never meets again.
+    """
+
+    priority: ClassVar[int] = 0  # of the kinds that claim a leaf, the highest gets it
+    can_be_chosen: ClassVar[bool] = True  # by --observation-kinds
+    is_flat: ClassVar[bool] = False  # whether it shares one MLP with the other flat leaves, and takes transforms
+
+    leaf: Leaf
+    normalise: bool  # whether its numbers are standardised by running statistics
+    flags: bool = False  # whether its values are 0 or 1, which are never standardised
+
+    @classmethod
+    def claims(cls, leaf: Leaf) -> bool:
+        """Says whether a leaf is of this kind unless the user says otherwise. One that no kind claims is a table."""
+        return False
+
+    @classmethod
+    def decide(cls, leaf: Leaf, normalise: bool) -> Self:
+        """Makes the decisions for a new policy, or raises a UsageError if the leaf cannot be of this kind."""
+        return cls(leaf, normalise, leaf.holds_flags)
+
+    def attached(self, frames: int) -> Self:
+        """Returns it with what rollouts and replay must know of the decisions written into its leaf."""
+        return self
+
+    def as_given(self) -> Self:
+        """Returns it with values that reach the network as they are."""
+        return replace(self, normalise=False)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Returns the shape of the floats that the normaliser makes of one observation."""
+        return self.leaf.shape or (1,)
+
+    @property
+    def is_standardised(self) -> bool:
+        return self.normalise and not self.flags
+
+    def normaliser(self) -> Input:
+        """Builds the module that turns stored values, [N, *leaf.shape], into floats, [N, *shape]."""
+        return Normalised(self.leaf) if self.is_standardised else Input(self.leaf)
+
+    def encoder(self, choice: str, config: PolicyConfig) -> nn.Module | None:
+        """Builds the module that turns those floats into [N, its `features`]. None flattens them into an MLP.
+
+        `choice` is "auto", or the built-in encoder that the user has named.
+        """
+        return None
+
+    def explain(self) -> str:
+        """Says what the leaf is taken for, and what is done to its values."""
+        return f"{self.name}, {self.treatment}"
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    @property
+    def treatment(self) -> str:
+        return "standardised" if self.is_standardised else "as given"
+
+    def describe(self) -> dict[str, object]:
+        """Returns the kind and the decisions as plain data."""
+        return {"kind": self.name} | {name: value for name, value in vars(self).items() if name != "leaf"}
+
+    @classmethod
+    def rebuild(cls, leaf: Leaf, decisions: Mapping[str, Any]) -> Self:
+        return cls(leaf=leaf, **decisions)
