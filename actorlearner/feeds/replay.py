@@ -24,12 +24,10 @@ from actorlearner.feeds.hindsight import GOAL_REWARD, Hindsight
 from actorlearner.feeds.priorities import Priorities
 from actorlearner.feeds.rewards import RewardScaler
 from actorlearner.feeds.sampler import TransitionSampler
-from actorlearner.feeds.samples import Samples, Transitions
+from actorlearner.feeds.samples import Samples
 from actorlearner.group import Group
 from actorlearner.rollout import AXES, Rollout, RolloutSpec
 from actorlearner.spaces.conversion import as_array
-
-__all__ = ["ReplayFeed", "Samples", "Transitions"]
 
 
 class ReplayFeed(Feed[Samples]):

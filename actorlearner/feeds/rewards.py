@@ -8,17 +8,11 @@ from typing import Any
 import numpy as np
 
 from actorlearner.config.schema import AlgorithmConfig
-from actorlearner.moments import AllReduce, Moments
+from actorlearner.moments import AllReduce, Moments, spread_of
 from actorlearner.rollout import Array, Rollout
 from actorlearner.spaces.conversion import as_array
 
 log = logging.getLogger(__name__)
-
-
-def spread_of(returns: Moments) -> float:
-    """Returns what normalised rewards are divided by."""
-    # The mean has a share, so that returns which are large and all but equal are not blown up.
-    return float(np.sqrt(returns.variance + (returns.mean / 3) ** 2 + 1e-16)[0])
 
 
 class RewardScaler:
