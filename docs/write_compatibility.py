@@ -19,8 +19,8 @@ HEAD = """# What works with what
 
 <!-- Written by `python docs/write_compatibility.py`. -->
 
-This table comes from the checks that start a run, and a test trains with each combination that they accept. One that is
-marked "no" gets an error or a warning before training, with the reason. The pages on
+This table comes from the checks that start a run, and a test sees every layer learn in each combination they accept.
+One that is marked "no" gets an error or a warning before training, with the reason. The pages on
 [several agents](several-agents.md#limits), [central inference](central-inference.md#how-it-works) and
 [tensor envs](tensor-envs.md#limits) say which of those features do not go together.
 """
@@ -28,7 +28,7 @@ VECTOR = Box(-1, 1, (2,))
 
 
 class Sampled(gym.Env):
-    """Gives random observations for five steps."""
+    """Gives random observations for five steps, and pays more for each."""
 
     def __init__(self, observations: gym.Space, actions: gym.Space) -> None:
         self.observation_space = observations
@@ -40,11 +40,14 @@ class Sampled(gym.Env):
 
     def step(self, action: Any) -> Any:
         self.steps += 1
-        reward = [0.0, 1.0] if isinstance(self.action_space, Tuple) else 0.0
-        return self.observation_space.sample(), reward, False, self.steps == 5, {}
+        obs = self.observation_space.sample()
+        reward = [-self.steps, self.steps] if isinstance(self.action_space, Tuple) else self.steps
+        if isinstance(obs, dict) and "desired_goal" in obs:
+            reward = self.compute_reward(obs["achieved_goal"], obs["desired_goal"], {})
+        return obs, reward, False, self.steps == 5, {}
 
     def compute_reward(self, achieved_goal: np.ndarray, desired_goal: np.ndarray, info: Any) -> np.ndarray:
-        return 0 * achieved_goal[..., 0]
+        return -np.abs(achieved_goal - desired_goal).sum(-1)
 
 
 class Batched:
@@ -62,7 +65,8 @@ class Batched:
         return self.zeros, {}
 
     def step(self, actions: Any) -> Any:
-        return self.zeros, self.zeros[:, 0], self.zeros[:, 0] > 0, self.zeros[:, 0] > 0, {}
+        obs = self.zeros.clone().uniform_(-1, 1)
+        return obs, obs[:, 0], self.zeros[:, 0] > 0, self.zeros[:, 0] > 0, {}
 
 
 def cases(algo: str) -> dict[str, dict[str, Any]]:

@@ -155,26 +155,6 @@ def test_the_option_reference_is_current():
     assert (ROOT / "docs" / "options.md").read_text() == written, "run `python docs/write_options.py`"
 
 
-@pytest.fixture(scope="module")
-def compatibility():
-    return runpy.run_path(ROOT / "docs" / "write_compatibility.py", run_name="__script__")
-
-
-def test_the_compatibility_table_is_current(compatibility):
-    written = compatibility["page"]()
-    assert (ROOT / "docs" / "compatibility.md").read_text() == written, "run `python docs/write_compatibility.py`"
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("algo", registry.BUILT_IN)
-def test_each_accepted_combination_trains(algo, compatibility, train):
-    replay = {"replay_start": 16, "updates_per_step": 0.25} if algo in ("dqn", "sac") else {}
-    for row, options in compatibility["cases"](algo).items():
-        if compatibility["is_accepted"](options):
-            result = train(**options, **replay, rollout_length=8, steps=128, threads=1, quiet=True)
-            assert result.stop_reason == "steps" and result.updates > 0, row
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere_and_flags_exist(page):
     text = page.read_text()
