@@ -12,7 +12,6 @@ from actorlearner import imports
 from actorlearner.acting import Acting
 from actorlearner.algorithms.base import Algorithm, Metrics, own_methods
 from actorlearner.algorithms.optimiser import Optimiser
-from actorlearner.algorithms.trained_modules import TrainedModules
 from actorlearner.config.schema import ComputeConfig, Config
 from actorlearner.errors import UsageError
 from actorlearner.fast import modules, squashed, structs, trial
@@ -121,17 +120,16 @@ def _on_any_rank(obstacle: str | None, group: Group) -> str | None:
 
 
 def _accelerate_networks(algorithm: Algorithm, config: ComputeConfig) -> None:
-    """Leaves them plain where an algorithm's own methods could hook them, or differentiate them twice."""
+    """Refuses graphs for an update of the user's, since a replay runs no hook, and overwrites the one before."""
     policy = algorithm.policy
     kind = type(algorithm)
-    graphs = config.cuda_graphs and policy.device.type == "cuda"
     if config.compile:
         policy.network.compile()
+    elif not (config.cuda_graphs and policy.device.type == "cuda"):
+        modules.accelerate_policy(policy)
     elif any(own_methods(kind, native.mirrors) <= {"rewards"} for native in _mirrors_of(kind)):
-        modules.accelerate_policy(policy, Graphed(policy.network) if graphs else None)
-        for module in TrainedModules(algorithm).modules.values():
-            modules.accelerate_layers(module, policy)
-    elif graphs:
+        modules.accelerate_policy(policy, Graphed(policy.network))
+    else:
         raise UsageError(f"--cuda-graphs needs a built-in update, and {kind.__name__} has its own. Drop it.")
 
 

@@ -24,10 +24,6 @@ def accelerate_policy(policy: Policy, graphs: Graphed | None = None) -> None:
     policy.forward_pass = graphs or FastPass()
 
 
-def accelerate_layers(network: nn.Module, policy: Policy) -> None:
-    """Does nothing, since the policy's forward pass serves every network. It goes with its last caller."""
-
-
 class FastPass(ForwardPass):
     """Skips what stands still on a screen, and runs a small network's bootstrap observations with its batch."""
 

@@ -25,7 +25,7 @@ from actorlearner.policy.network import CustomNetwork, Network, Tower
 from actorlearner.policy.omissions import Omissions
 from actorlearner.policy.outputs import Output, Outputs, ScoredOutputs
 from actorlearner.policy.reading import Given, read_actions, read_observations
-from actorlearner.policy.record import Record
+from actorlearner.policy.record import PolicyRecord, Record
 from actorlearner.rollout import Rollout, RolloutSpec
 from actorlearner.spaces import AGENT, Spaces
 from actorlearner.spaces.actions import one_of
@@ -107,10 +107,11 @@ class Policy(nn.Module):
             modes.as_in_actors(module)
         return self
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> PolicyRecord:
         """Returns the policy as a checkpoint holds it."""
-        traits = {"duelling": self.duelling, "samples": self.samples}
-        return {"blueprint": self.blueprint.describe(), "weights": dict(self.state_dict()), **traits}
+        blueprint = self.blueprint.describe()
+        weights = dict(self.state_dict())
+        return PolicyRecord(blueprint=blueprint, weights=weights, duelling=self.duelling, samples=self.samples)
 
     def padded_to(self, max_entities: int) -> "Policy":
         """Returns a plain copy whose rollouts have room for so many entities in each Sequence."""

@@ -10,13 +10,18 @@ from actorlearner.moments import Moments, spread_of
 from actorlearner.policy.blueprint import BlueprintRecord
 
 
-class SavedPolicy(TypedDict):
-    """Is a policy's entry in a checkpoint. One that was saved alone, or as an opponent, cannot be resumed."""
+class PolicyRecord(TypedDict):
+    """Is what a policy writes of itself."""
 
     blueprint: BlueprintRecord
     weights: dict[str, Tensor]
     duelling: bool
     samples: bool  # whether it plays better by sampling than by its likeliest actions
+
+
+class SavedPolicy(PolicyRecord):
+    """Is a policy's entry in a checkpoint. One that was saved alone, or as an opponent, cannot be resumed."""
+
     parts: dict[str, Any]  # the states of the algorithm's own modules and optimisers, by name
     rewards: dict[str, Any]
     has_values: NotRequired[bool]  # a trainer's policy always has

@@ -1,6 +1,5 @@
 """Copies a Stable-Baselines3 model into a policy, and checks that the two act alike."""
 
-from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -178,23 +177,15 @@ def _soft_critics(policy: Policy, layers: Layers, model: Any, factor: float) -> 
 
 def _compare(policy: Policy, model: Model, normaliser: VecNormalize | None) -> None:
     """Refuses a model that acts otherwise on random observations. A near tie may fall either way."""
-    rng, statistics = np.random.default_rng(0), reading.statistics_of(normaliser)
-
-    def sample(key: str, space: Any) -> np.ndarray:
-        if isinstance(space, spaces.Box) and np.dtype(space.dtype).kind == "f":
-            mean, variance = (statistics[key].mean, statistics[key].var) if key in statistics else (0, 1)
-            values = mean + variance**0.5 * rng.standard_normal((_TRIALS, *space.shape))
-            return values.clip(space.low, space.high).astype(space.dtype)
-        space = deepcopy(space)
-        space.seed(0)
-        return np.stack([space.sample() for _ in range(_TRIALS)])
-
-    space = policy.observation_space
-    obs: Any
-    if isinstance(space, spaces.Dict):
-        obs = {key: sample(key, part) for key, part in space.items()}
-    else:
-        obs = sample("observation", space)
+    rng = np.random.default_rng(0)
+    statistics = reading.statistics_of(normaliser)
+    samples = {}
+    for leaf in policy.spaces.leaves:
+        values = leaf.sample(_TRIALS, rng)
+        if seen := statistics.get(leaf.key):
+            values = (seen.mean + seen.var**0.5 * rng.standard_normal((_TRIALS, *leaf.shape))).clip(leaf.low, leaf.high)
+        samples[leaf.key] = np.asarray(values, leaf.dtype)
+    obs = samples if isinstance(policy.observation_space, spaces.Dict) else samples["observation"]
     theirs = model.predict(normaliser.normalize_obs(obs) if normaliser else obs, deterministic=True)[0]
     ours = policy.predict(obs)[0]
     tolerance = 1e-3 * np.abs(ours).max(initial=1) if ours.dtype.kind == "f" else 0

@@ -142,4 +142,4 @@ def statistics_of(normaliser: VecNormalize | None) -> Statistics:
 def observation_space_of(model: Model) -> Space:
     """Returns the env's own space if the model has an env, since the model's has its images transposed."""
     transposer = (env := model.get_env()) and unwrap_vec_wrapper(env, VecTransposeImage)
-    return transposer.venv.observation_space if transposer else model.observation_space
+    return transposer.venv.observation_space if isinstance(transposer, VecTransposeImage) else model.observation_space

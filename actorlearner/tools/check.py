@@ -15,7 +15,8 @@ from actorlearner.envs.adapters.plain import PlainAdapter
 from actorlearner.envs.backends import left_out_notice, maker_for, open_batch, overwriting_problem, sharing_problem
 from actorlearner.envs.batch import EnvBatch, Observations
 from actorlearner.envs.stalls import exit_as_failure
-from actorlearner.policy.frontend import Frontend, explain, understood
+from actorlearner.policy.blueprint import Blueprint
+from actorlearner.policy.frontend import Frontend, explain
 from actorlearner.runs.console import number
 from actorlearner.spaces import Spaces
 from actorlearner.spaces.description import walk
@@ -72,8 +73,8 @@ def check(config: EnvConfig, size: int, say: Callable[[str], None], policy: Poli
 
 def describe_inputs(spaces: Spaces, policy: PolicyConfig) -> Iterator[str]:
     """Yields a line for each part of an observation, which says what the policy makes of it."""
-    seen = understood(spaces, policy)
-    yield from explain(Frontend(seen.leaves, policy, None), seen)
+    blueprint = Blueprint(policy, spaces)
+    yield from explain(Frontend(blueprint.input_specs(), policy, None), blueprint.policy_spaces())
     for name in spaces.left_out:
         yield f"note: {name} is text, and is left out of what the policy sees."
 

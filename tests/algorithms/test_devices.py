@@ -27,7 +27,7 @@ from tests import toys
 from tests.commands import ROOT
 from tests.envs.test_spaces import ACTIONS, BRIEF, NESTED, REPLAY
 from tests.integration.test_inproc import with_threads
-from tests.parts import plan_for, rollouts_of, trainer_for, update
+from tests.parts import plan_for, rollouts_of, tensors, trainer_for, update
 from tests.tensor.envs import Constant
 
 cuda = pytest.mark.cuda
@@ -234,6 +234,15 @@ def test_a_graph_is_captured_once_and_only_replayed_for_its_own_shapes(algo, mon
     assert len(captured) == 1
     assert len(replayed) >= 3
     assert all(replayed)
+
+
+def test_a_replayed_graph_gives_the_features(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "make_graphed_callables", lambda module, samples, **_: module)
+    plan = plan_for(**options_for("ppo"))
+    policy, batch = trainer_for(plan).policy, tensors(rollouts_of(plan)[0])
+    wanted = policy.unroll(batch).features
+    accelerate_policy(policy, Graphed(policy.network))
+    torch.testing.assert_close(policy.unroll(batch).features, wanted)
 
 
 @cuda
