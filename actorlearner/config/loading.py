@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from actorlearner.config import keywords, sb3_names, secrets, toml, values
 from actorlearner.config.option import Option, Spelling
@@ -14,6 +14,8 @@ from actorlearner.errors import UsageError, suggestion
 PREFIX = "ACTORLEARNER_"
 PRESETS = Path(__file__).parent / "presets"
 _TUNED = "tuned"  # a file's table of the options that hold only for the algorithm that it names
+# The config.toml of a run from before checkpoint format 3 has this. It is read, and no run keeps it.
+_RETIRED = {"input_rules": Option(2, "", "input_rules", Literal[1, 2])}
 # The keyword options with secrets that this process has trained with, by their `_purpose`. None if there were several.
 _trained_with: dict[str, object] = {}
 
@@ -147,7 +149,7 @@ def parse_rest(
     found: list[str] = [] if problems is None else problems
     options = {name: value for name, value in given.items() if not isinstance(value, Unparsed)}
     for each in (value for value in given.values() if isinstance(value, Unparsed)):
-        options |= parse_all({each.key: each.value}, found, each.spell, each.place, {**OPTIONS, **table})
+        options |= parse_all({each.key: each.value}, found, each.spell, each.place, {**OPTIONS, **_RETIRED, **table})
     refuse(found if problems is None else [])
     return options
 

@@ -205,9 +205,6 @@ class PolicyConfig:
     observation_kinds: dict[str, str] = _policy_option(
         {}, "Take an observation key for an image, a table or raw values, whatever its space suggests."
     )
-    input_rules: Literal[1, 2] = _policy_option(
-        2, "How spaces are understood. Checkpoints of format 1 have the rules 1."
-    )
     transforms: tuple[Reference, ...] = _policy_option(
         (), "In order: grey, resize=HxW, crop=TOP,LEFT,H,W, stack=N or your own.", for_actors=False
     )

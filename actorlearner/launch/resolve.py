@@ -72,12 +72,18 @@ def _over_earlier_run(
     given: Mapping[str, object], checkpoint: Checkpoint | None
 ) -> tuple[dict[str, object], dict[str, object] | None]:
     """Returns the user's options over those of the run that is resumed or started from, and a resumed run's own."""
-    if checkpoint:
-        given = complete({**given, "algo": checkpoint["options"]["algo"]} if registry.is_auto(given) else given)
-        algorithm = registry.find(given["algo"])
-        saved = resume.saved_options(checkpoint["options"], algorithm)
-        return resume.with_changes(saved, given, algorithm, checkpoint), saved
+    if checkpoint and registry.is_auto(given):
+        given = {**given, "algo": checkpoint["options"]["algo"]}
     options = complete(given)
+    if options.pop("input_rules", 2) == 1 and not (checkpoint or options.get("warm_start")):
+        raise UsageError(
+            "input_rules = 1 is gone, and a new policy may read its observations in another way. Remove it, or keep "
+            "the old way by `resume` or --warm-start of the run that had it."
+        )
+    if checkpoint:
+        algorithm = registry.find(options["algo"])
+        saved = resume.saved_options(checkpoint["options"], algorithm)
+        return resume.with_changes(saved, options, algorithm, checkpoint), saved
     return warm_start.with_inherited_options(options) if options.get("warm_start") else options, None
 
 

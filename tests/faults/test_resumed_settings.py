@@ -145,3 +145,13 @@ def test_a_run_of_a_release_keeps_its_settings_with_a_larger_budget(tmp_path, na
     assert {name for name in before.keys() & after.keys() if before[name] != after[name]} == {"steps"}
     assert not (before.keys() - after.keys()) & (OPTIONS | registry.own_options(registry.find(after["algo"]))).keys()
     assert (after["stagger"], after["held_noise_steps"], after.get("entropy_target")) == (False, 0, None)
+
+
+def test_a_config_with_the_first_input_rules_resumes_its_run_and_starts_no_other(tmp_path):
+    shutil.copytree(ROOT / "tests/fixtures/format-1/ppo", run := tmp_path / "run")
+    (config := run / "config.toml").write_text("input_rules = 1\n" + config.read_text())
+    with pytest.raises(UsageError, match=r"input_rules = 1 is gone.*--warm-start"):
+        actorlearner.train(config, run_dir=tmp_path / "new")
+    more = {"steps": 160, "actors": 0, "lag": 0, "test_episodes": 0}
+    assert actorlearner.train(config, run_dir=run, resume_if_exists=True, **more).env_steps >= 160
+    assert "input_rules" not in config.read_text()

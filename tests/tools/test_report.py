@@ -288,7 +288,7 @@ def test_an_own_option_tells_runs_apart_whatever_its_name_starts_with(tmp_path):
 
 
 def test_an_old_run_with_other_algorithms_options_is_pooled_with_its_seeds(tmp_path):
-    make(tmp_path / "old", algo="dqn", seed=0, entropy_coef=0.03, target_period=100)
+    make(tmp_path / "old", algo="dqn", seed=0, entropy_coef=0.03, target_period=100, input_rules=2)
     make(tmp_path / "new", algo="dqn", seed=1)
     make(tmp_path / "other", algo="dqn", seed=2, target_period=7)
     assert sorted(len(group.runs) for group in gathered(tmp_path)) == [1, 2]

@@ -74,6 +74,8 @@ def read(folder: Path, name: str) -> RunRecord:
         raise UsageError(f"cannot read {error.filename}: {error.strerror}. Leave that run out.") from None
     except ValueError as error:
         raise UsageError(f"{folder / 'config.toml'} is damaged: {error}. Mend it, or leave that run out.") from None
+    if options.get("input_rules") == 2:  # an old run says so, and it holds for every new one
+        del options["input_rules"]
     settings = default_settings(OPTIONS, options) | dict(_flat(plain(options)))  # an old run may have saved secrets
     for key, text in settings.items():
         if UNIMPORTABLE in text and (fingerprint := fingerprints.get(key.partition(".")[0])):
