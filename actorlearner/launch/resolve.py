@@ -22,7 +22,8 @@ from actorlearner.games import probing
 from actorlearner.games.opponents import RANDOM
 from actorlearner.launch import resume, room, warm_start
 from actorlearner.launch.options import complete
-from actorlearner.policy.frontend import Frontend, understood
+from actorlearner.policy.blueprint import Blueprint
+from actorlearner.policy.frontend import Frontend
 from actorlearner.rollout import POLICY
 from actorlearner.runs.checkpoints import Checkpoint
 from actorlearner.spaces import Spaces, is_game
@@ -90,8 +91,8 @@ def _over_earlier_run(
 def _task(given: Mapping[str, object], policy_spaces: Mapping[str, Spaces]) -> Task:
     asked = Config.of(given)
     seeing = asked.policy
-    seen = [] if seeing.frozen_encoder else [understood(spaces, seeing) for spaces in policy_spaces.values()]
-    leaves = [leaf for spaces in seen for leaf in Frontend(spaces.leaves, seeing, None).leaves]
+    seen = [] if seeing.frozen_encoder else [Blueprint(seeing, each).input_specs() for each in policy_spaces.values()]
+    leaves = [leaf for specs in seen for leaf in Frontend(specs, seeing, None).leaves]
     actions = [spaces.actions for spaces in policy_spaces.values()]
     return Task(
         images=any(leaf.axes for leaf in leaves),
