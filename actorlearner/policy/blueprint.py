@@ -31,7 +31,7 @@ class BlueprintRecord(TypedDict):
     decisions: Decisions
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Blueprint:
     config: PolicyConfig
     spaces: Spaces  # as the env has them

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from actorlearner.config.schema import PolicyConfig
 from actorlearner.errors import UsageError
 from actorlearner.policy import transforms
-from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.inputs.base import InputSpec
 from actorlearner.policy.inputs.image import Image, peak_of
 from actorlearner.policy.inputs.table import Table
@@ -23,14 +22,6 @@ Observations = dict[str, np.ndarray]
 # One entry for each frame stack. Empty before the first step.
 History = tuple[np.ndarray, ...]
 _ORDER = {"CHW": (0, 2, 3, 1), "SHWC": (0, 2, 3, 1, 4)}
-
-
-def understood(spaces: Spaces, config: PolicyConfig) -> Spaces:
-    """Serves the modules that have yet to make a `Blueprint`, and goes with the last of them."""
-    blueprint = Blueprint(config, spaces)
-    seen = blueprint.policy_spaces()
-    vars(seen)["leaves"] = blueprint.input_specs()
-    return seen
 
 
 def explain(frontend: "Frontend", spaces: Spaces) -> Iterator[str]:
