@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from actorlearner.algorithms.trained_modules import TrainedModules
 from actorlearner.config import keywords
 from actorlearner.config.schema import Config, plain
 from actorlearner.errors import UsageError
+from actorlearner.feeds.base import FeedState
 from actorlearner.feeds.device import DeviceMover
 from actorlearner.feeds.rewards import RewardScaler
 from actorlearner.group import Group
@@ -153,7 +154,7 @@ class Trainer:
         TrainedModules(self.algorithm).load_state_dict(state["parts"])
         self.algorithm.load_state_dict(state["algorithm"])
         self.feed.rewards.load_state_dict(state["rewards"])
-        self.feed.load_state_dict(state["feed"])
+        self.feed.load_state_dict(cast(FeedState, state["feed"]))  # the policy's record knows of no feeds
         self.horizon.load_state_dict(state["horizon"])
         self.policy.load_state_dict(state["weights"])  # the algorithm's constructor may change it
         random = state["random"]

@@ -4,7 +4,6 @@ import logging
 from functools import partial
 from logging.handlers import BufferingHandler
 from pathlib import Path
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -34,11 +33,11 @@ class Sampled(gym.Env):
         self.observation_space = observations
         self.action_space = actions
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:
         self.steps = 0
         return self.observation_space.sample(), {}
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> tuple:
         self.steps += 1
         obs = self.observation_space.sample()
         reward = [-self.steps, self.steps] if isinstance(self.action_space, Tuple) else self.steps
@@ -46,7 +45,7 @@ class Sampled(gym.Env):
             reward = self.compute_reward(obs["achieved_goal"], obs["desired_goal"], {})
         return obs, reward, False, self.steps == 5, {}
 
-    def compute_reward(self, achieved_goal: np.ndarray, desired_goal: np.ndarray, info: Any) -> np.ndarray:
+    def compute_reward(self, achieved_goal: np.ndarray, desired_goal: np.ndarray, info: object) -> np.ndarray:
         return -np.abs(achieved_goal - desired_goal).sum(-1)
 
 
@@ -61,19 +60,19 @@ class Batched:
         self.single_action_space = actions
         self.zeros = torch.zeros(num_envs, 2, device=device)
 
-    def reset(self, *, seed: int | None = None) -> Any:
+    def reset(self, *, seed: int | None = None) -> tuple:
         return self.zeros, {}
 
-    def step(self, actions: Any) -> Any:
+    def step(self, actions: object) -> tuple:
         obs = self.zeros.clone().uniform_(-1, 1)
         return obs, obs[:, 0], self.zeros[:, 0] > 0, self.zeros[:, 0] > 0, {}
 
 
-def cases(algo: str) -> dict[str, dict[str, Any]]:
+def cases(algo: str) -> dict[str, dict[str, object]]:
     """Returns each row's options. Where a row is not about actions, the algorithm gets a kind that it takes."""
     usual = VECTOR if algo == "sac" else Discrete(2)
 
-    def env(observations: gym.Space = VECTOR, actions: gym.Space = usual) -> dict[str, Any]:
+    def env(observations: gym.Space = VECTOR, actions: gym.Space = usual) -> dict[str, object]:
         return {"env": partial(Sampled, observations, actions)}
 
     game = env(Tuple([VECTOR] * 2), Tuple([usual] * 2)) | {"tuple_agents": True}
@@ -105,7 +104,7 @@ def cases(algo: str) -> dict[str, dict[str, Any]]:
     return {row: {"algo": algo, "actors": 0, "envs_per_actor": 2} | options for row, options in found.items()}
 
 
-def is_accepted(options: dict[str, Any]) -> bool:
+def is_accepted(options: dict[str, object]) -> bool:
     """Returns whether a run would start with these options, and would read them all."""
     logger, warnings = logging.getLogger("actorlearner"), BufferingHandler(100)
     logger.addHandler(warnings)

@@ -146,12 +146,12 @@ def own_methods(kind: type[Algorithm], parent: type) -> set[str]:
     return {name for name in defined if inspect.isfunction(getattr(parent, name, None))}
 
 
-def move(part: nn.Module | Tensor, device: torch.device) -> None:
+def move(held: nn.Module | Tensor, device: torch.device) -> None:
     """Moves a module or a parameter in place, so that whoever holds it keeps it."""
-    if isinstance(part, nn.Module):
-        part.to(device)
+    if isinstance(held, nn.Module):
+        held.to(device)
     else:
-        part.data = part.data.to(device)
+        held.data = held.data.to(device)
 
 
 def annealed(start: float, end: float | None, progress: float) -> float:
