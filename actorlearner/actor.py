@@ -6,31 +6,42 @@ from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from actorlearner import processes
-from actorlearner.acting import Policies
 from actorlearner.collector import ActorIdentity, Collecting
 from actorlearner.config import keywords, loading, secrets
-from actorlearner.config.schema import POLICY_REFERENCES, Config
+from actorlearner.config.schema import POLICY_REFERENCES, Config, names_where
 from actorlearner.envs.loaded import LoadedEnv
 from actorlearner.envs.registration import Registration
 from actorlearner.errors import RunFailed
+from actorlearner.games.collecting import open_collector
 from actorlearner.inference.client import CentralPolicies
-from actorlearner.inference.collectors import open_collector
 from actorlearner.processes import resources
 from actorlearner.runs.profiles import Profile
 from actorlearner.spaces import describe_all, difference
 from actorlearner.transport.keys import Key
 from actorlearner.transport.link import Finished, Link, Lost
+from actorlearner.transport.messages import Welcome
 from actorlearner.transport.rollouts import pack
 
+if TYPE_CHECKING:
+    from actorlearner.inference.local import LocalPolicies
+
 log = logging.getLogger(__name__)
-_IMPORTED = ("wrappers", "opponents", *POLICY_REFERENCES, keywords.IMPORT)
+# The entries of a welcome that name code which an actor imports. Its env is the user's own to give.
+_IMPORTED = {*names_where(lambda each: each.names_code and each.for_actors), *POLICY_REFERENCES, keywords.IMPORT} - {
+    "env"
+}
 
 
 def act(
-    link: Link, collector: Collecting, policies: Policies, in_order: bool, compress: bool, profile: Profile
+    link: Link,
+    collector: Collecting,
+    policies: "LocalPolicies | CentralPolicies",
+    in_order: bool,
+    compress: bool,
+    profile: Profile,
 ) -> None:
     """Collects and sends rollouts. It ends by an exception, which the link raises when the learner has gone."""
     while True:
@@ -71,8 +82,8 @@ class Actor:
                     return
                 log.warning(f"{lost}; joining again")
 
-    def _stay(self, link: Link, welcome: Mapping[str, Any], loaded: LoadedEnv) -> None:
-        named = welcome.get("env", welcome["options"]["env"])
+    def _stay(self, link: Link, welcome: Welcome, loaded: LoadedEnv) -> None:
+        named = welcome["env"]
         loaded.require_current(named)
         central = welcome["options"].get("inference") == "central"
         if self.allowed is not None:
@@ -83,7 +94,7 @@ class Actor:
             config.cluster.compress == "auto" and self.address.startswith("tcp")
         )
         with ExitStack() as stack:
-            policies: Policies
+            policies: LocalPolicies | CentralPolicies
             if central:
                 stack.enter_context(resources.computing(config.actor.actor_threads))
                 policies, device = CentralPolicies(link, welcome["served"], compress), "cpu"
@@ -108,7 +119,7 @@ class Actor:
                 log.info(f"actor {identity.actor_id} of {self.address}: {config.actor.envs_per_actor} envs {where}")
             act(link, collector, policies, config.actor.lag != "free", compress, profile)
 
-    def _own_policies(self, welcome: Mapping[str, Any], config: Config, stack: ExitStack) -> tuple[Policies, str]:
+    def _own_policies(self, welcome: Welcome, config: Config, stack: ExitStack) -> "tuple[LocalPolicies, str]":
         """Returns policies that run in this process, and their device."""
         from actorlearner import hardware
         from actorlearner.inference.local import LocalPolicies
@@ -120,7 +131,7 @@ class Actor:
         return LocalPolicies(welcome, config, own, device), str(device)
 
 
-def _check_variables(value: Any, allowed: tuple[str, ...]) -> None:
+def _check_variables(value: object, allowed: tuple[str, ...]) -> None:
     """Refuses to read a variable that the user has not allowed, since a learner's keywords could send it anywhere."""
     for name in secrets.variables_in(value):
         if name not in allowed:
@@ -130,7 +141,7 @@ def _check_variables(value: Any, allowed: tuple[str, ...]) -> None:
             )
 
 
-def _check_imports(value: Any, allowed: tuple[str, ...], named: bool = False) -> None:
+def _check_imports(value: object, allowed: tuple[str, ...], named: bool = False) -> None:
     """Refuses the import paths in a learner's options that the user has not allowed."""
     if isinstance(value, dict):
         for key, item in value.items():

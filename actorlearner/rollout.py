@@ -11,12 +11,14 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from actorlearner.spaces.actions import Actions
 from actorlearner.spaces.observations import Leaf
 
 # NumPy arrays from an actor; tensors once a feed has moved them to the learner's device.
 Array = Any
+Item = tuple[tuple[int, ...], DTypeLike]  # the shape and dtype of one entry
 POLICY = "main"
 
 
@@ -38,7 +40,7 @@ class Axes(Enum):
         return (width if self is Axes.SLOT else finals,)
 
 
-def _array(axes: Axes, item: Any, replayed: bool = False, **default: Any) -> Any:
+def _array(axes: Axes, item: object, replayed: bool = False, **default: Any) -> Any:
     """Declares an array. `item` is the shape and dtype of one entry, or a function that finds them in a `RolloutSpec`.
 
     A field that is a dict of arrays has a dict of such pairs. Replay keeps observations, and the `replayed` fields.
@@ -46,19 +48,19 @@ def _array(axes: Axes, item: Any, replayed: bool = False, **default: Any) -> Any
     return field(metadata={"axes": axes, "item": item, "replayed": replayed}, **default)
 
 
-def _observations(spec: "RolloutSpec") -> dict[str, Any]:
+def _observations(spec: "RolloutSpec") -> dict[str, Item]:
     return {leaf.key: (leaf.shape, leaf.dtype) for leaf in spec.leaves}
 
 
-def _actions(spec: "RolloutSpec") -> dict[str, Any]:
+def _actions(spec: "RolloutSpec") -> dict[str, Item]:
     return {name: ((size,), dtype) for name, (size, dtype) in spec.actions.layout().items()}
 
 
-def _outcomes(spec: "RolloutSpec") -> dict[str, Any]:
+def _outcomes(spec: "RolloutSpec") -> dict[str, Item]:
     return {leaf.key: (leaf.shape, leaf.dtype) for leaf in spec.outcomes}
 
 
-def _state(spec: "RolloutSpec") -> Any:
+def _state(spec: "RolloutSpec") -> Item:
     return (spec.state_size,), np.float32
 
 
@@ -230,7 +232,7 @@ class RolloutSpec:
 
     def allocate(self) -> Rollout:
         """Returns a rollout of uninitialised arrays, with no final observations."""
-        arrays: dict[str, Any] = {}
+        arrays: dict[str, Array] = {}
         for each, shape in self.shapes():
             if each.key is None:
                 arrays[each.field] = np.empty(shape, each.dtype)
@@ -260,7 +262,7 @@ def stack(rollouts: Sequence[Rollout]) -> Rollout:
     )
 
 
-def join(parts: Sequence[Any], axis: int = 0) -> Any:
+def join(parts: Sequence[Array], axis: int = 0) -> Array:
     """Concatenates arrays, or dicts of them."""
     if isinstance(parts[0], dict):
         return {key: np.concatenate([part[key] for part in parts], axis) for key in parts[0]}
@@ -277,5 +279,5 @@ def join_episodes(parts: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.nda
     }
 
 
-def _each(change: Callable[[Array], Array], value: Any) -> Any:
+def _each(change: Callable[[Array], Array], value: Array) -> Array:
     return {key: change(array) for key, array in value.items()} if isinstance(value, dict) else change(value)

@@ -3,9 +3,9 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from actorlearner.group import Group
 from actorlearner.policy.policy import Policy
 from actorlearner.policy.weights import NamedWeights
 from actorlearner.rollout import Rollout, Rollouts
+from actorlearner.transport.messages import Opponents
 from actorlearner.transport.queuer import Queuer
 
 log = logging.getLogger(__name__)
@@ -26,7 +27,7 @@ class Source:
     """Gives nothing, and is the interface of those that do."""
 
     _env_calls: tuple[EnvCall, ...] = ()
-    opponents: Callable[[], Mapping[str, Any]] = dict  # returns a league's, as actors are told of them
+    opponents: Callable[[], Opponents] = dict  # returns a league's, as actors are told of them
 
     @property
     def actors(self) -> int:
@@ -47,11 +48,11 @@ class Source:
         """Counts the rollouts received, trained, dropped and queued, given how many batches were learned from."""
         return {}
 
-    def metrics(self) -> dict[str, Any]:
+    def metrics(self) -> dict[str, float]:
         return {"actors": self.actors}
 
     def spent(self) -> dict[str, float]:
-        """Returns the actors' seconds since the last call, as `bottleneck.shares` takes them."""
+        """Returns the actors' seconds since the last call, as `bottleneck.fractions` takes them."""
         return {}
 
 
@@ -94,7 +95,7 @@ class Actors(Source):
             }
         return counts | {"restarts": self._supervisor.restarts if self._supervisor else 0}
 
-    def metrics(self) -> dict[str, Any]:
+    def metrics(self) -> dict[str, float]:
         return super().metrics() | self._queuer.metrics()
 
     def spent(self) -> dict[str, float]:
@@ -200,7 +201,7 @@ class Relay(Source):
     def counts(self, batches: int) -> dict[str, int]:
         return self._own.counts(batches)
 
-    def metrics(self) -> dict[str, Any]:
+    def metrics(self) -> dict[str, float]:
         return self._own.metrics()
 
     def spent(self) -> dict[str, float]:

@@ -15,9 +15,10 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
-from actorlearner import fast, hardware
+from actorlearner import hardware
 from actorlearner.collector import ActorIdentity
 from actorlearner.config import loading
+from actorlearner.fast.acting import runner_for
 from actorlearner.group import Group
 from actorlearner.inference.local import collector_for
 from actorlearner.launch.plan import Plan
@@ -73,9 +74,10 @@ def row(settings: dict[str, Any]) -> str:
         trainer = Trainer(plan.config, first_policy(plan), torch.device("cpu"), Group())
         with closing(collector_for(trainer.policy, plan.config, ActorIdentity())) as collector:
             rollout = rollout or collector.collect(0)
-        acting = fast.acting_for(trainer.policy, plan.config.compute, np.zeros(len(rollout.slots)), 0, False)
-        acting.begin()
-        acts.append(least_microseconds(partial(acting.submit, {key: x[0] for key, x in rollout.obs.items()})))
+        runner = runner_for(trainer.policy, plan.config.compute, np.zeros(len(rollout.slots)), 0, False)
+        runner.refresh()
+        obs = {key: x[0] for key, x in rollout.obs.items()}
+        acts.append(least_microseconds(partial(runner.choose, obs, runner.blank(len(rollout.slots)).core, None)))
         trainer.update(rollout, 0.0)
         count = trainer.gradient_steps
         steps.append(least_microseconds(partial(trainer.update, rollout, 0.0)) / count)

@@ -2,10 +2,13 @@
 
 from contextlib import closing
 
+import numpy as np
 import torch
 
 from actorlearner.collector import ActorIdentity
 from actorlearner.config import loading
+from actorlearner.config.schema import ComputeConfig
+from actorlearner.fast.acting import runner_for
 from actorlearner.group import Group
 from actorlearner.inference.local import collector_for
 from actorlearner.launch.plan import Plan
@@ -22,6 +25,14 @@ def plan_for(**options):
 
 def trainer_for(plan, device="cpu", group=None):
     return Trainer(plan.config, first_policy(plan), torch.device(device), group or Group())
+
+
+def choose(policy, obs, deterministic=False, seed=0):
+    """Returns the fastest runner's choice for prepared observations."""
+    slots = len(next(iter(obs.values())))
+    runner = runner_for(policy, ComputeConfig(), np.linspace(0, 1, slots), seed, deterministic)
+    runner.refresh()
+    return runner.choose(obs, runner.blank(slots).core, None)
 
 
 def rollouts_of(plan, policy=None, count=1, identity=None):

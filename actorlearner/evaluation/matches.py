@@ -16,7 +16,6 @@ from actorlearner.games.opponents import team_for
 from actorlearner.games.teams import PolicyTeam
 from actorlearner.inference.local import PolicyGroup
 from actorlearner.policy.policy import Policy
-from actorlearner.rollout import POLICY
 from actorlearner.spaces import is_game
 
 
@@ -44,10 +43,6 @@ class Contest:
 
         against = self.against and replace(self.against, policies=padded(self.against.policies or {}))
         return Contest(padded(self.policies), against)
-
-
-def as_contest(players: Policy | Contest) -> Contest:
-    return players if isinstance(players, Contest) else Contest({POLICY: players})
 
 
 def play_matches(contest: Contest, config: Config, seeds: int, on_progress: Callable[[], None], tally: Tally) -> None:

@@ -5,17 +5,14 @@ from dataclasses import dataclass
 from inspect import isfunction
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from actorlearner import imports
-from actorlearner.acting import Acting
 from actorlearner.algorithms.base import Algorithm, Metrics, own_methods
 from actorlearner.algorithms.optimiser import Optimiser
 from actorlearner.config.schema import ComputeConfig, Config
 from actorlearner.errors import UsageError
-from actorlearner.fast import modules, squashed, structs, trial
-from actorlearner.fast.acting import NativeActing, NativeSampling
+from actorlearner.fast import modules, trial
 from actorlearner.fast.actor_critic import NativeIMPALA, NativeMinibatchLoss, NativePPO
 from actorlearner.fast.graphs import Graphed
 from actorlearner.fast.native import binding
@@ -25,7 +22,6 @@ from actorlearner.fast.q_learning import NativeQLearning
 from actorlearner.fast.soft_actor_critic import NativeSoftActorCritic
 from actorlearner.fast.updates import NativeUpdate, WholeUpdate
 from actorlearner.group import Group
-from actorlearner.policy.acting import TorchActing
 from actorlearner.policy.heads import HEADS
 from actorlearner.policy.policy import Policy
 
@@ -137,15 +133,3 @@ def accelerate_actor(policy: Policy, config: ComputeConfig) -> None:
     """Speeds up an actor's own copy of the policy."""
     if config.fast:
         modules.accelerate_policy(policy)
-
-
-def acting_for(policy: Policy, config: ComputeConfig, positions: np.ndarray, seed: int, deterministic: bool) -> Acting:
-    """Returns the fastest way to act that suits the policy."""
-    if not config.fast or isinstance(kernels := binding.load(), str):
-        return TorchActing(policy, positions, seed, deterministic)
-    if not squashed.obstacle(policy):
-        return squashed.NativeSquashedActing(kernels, policy, positions, seed, deterministic)
-    if structs.head_obstacle(policy):
-        return TorchActing(policy, positions, seed, deterministic)
-    kind = NativeSampling if structs.network_obstacle(policy) else NativeActing
-    return kind(kernels, policy, positions, seed, deterministic)

@@ -17,6 +17,8 @@ from actorlearner.games.dicts import ALL, NO_AGENTS, AgentDicts
 from actorlearner.games.tuples import TupleAsParallel
 from actorlearner.spaces.conversion import as_array
 
+ByAgent = Mapping[Hashable, object]
+Infos = Mapping[Hashable, Mapping[str, object]]
 _MOST_IDLE_STEPS = 10_000
 
 
@@ -33,9 +35,9 @@ class Event(NamedTuple):
     agent: Hashable
     status: Status
     reward: float
-    info: Mapping[Any, Any]
-    observation: Any = None  # good until the next step; None after a termination
-    state: Any = None  # the whole game's, if `with_state` is set
+    info: Mapping[str, object]
+    observation: object = None  # good until the next step; None after a termination
+    state: object = None  # the whole game's, if `with_state` is set
 
 
 class Game(ABC):
@@ -52,15 +54,15 @@ class Game(ABC):
     def reset(self, seed: int | None) -> list[Event]: ...
 
     @abstractmethod
-    def step(self, actions: dict[Hashable, Any]) -> list[Event]:
+    def step(self, actions: dict[Hashable, object]) -> list[Event]:
         """Takes an action for each agent that was asked to move."""
 
     @abstractmethod
-    def infos(self) -> Mapping[Hashable, Any]:
+    def infos(self) -> Infos:
         """Returns the newest info of each agent that has one."""
 
     @abstractmethod
-    def _observations(self) -> Mapping[Hashable, Any]:
+    def _observations(self) -> ByAgent:
         """Returns what each living agent sees now."""
 
     @property
@@ -125,19 +127,21 @@ class ParallelGame(Game):
         self._alive = {}
         return self._events(result[0], {}, {}, {}, result[1] or {})
 
-    def step(self, actions: dict[Hashable, Any]) -> list[Event]:
+    def step(self, actions: dict[Hashable, object]) -> list[Event]:
         result = self.env.step(actions)
         if not (isinstance(result, tuple) and len(result) == 5 and all(hasattr(part, "get") for part in result)):
             raise EnvFault("step must return five dicts: observations, rewards, terminations, truncations and infos.")
         return self._events(*result)
 
-    def infos(self) -> Mapping[Hashable, Any]:
+    def infos(self) -> Infos:
         return self._infos
 
-    def _observations(self) -> Mapping[Hashable, Any]:
+    def _observations(self) -> ByAgent:
         return self._seen
 
-    def _events(self, observations: Any, rewards: Any, terminated: Any, truncated: Any, infos: Any) -> list[Event]:
+    def _events(
+        self, observations: ByAgent, rewards: ByAgent, terminated: ByAgent, truncated: ByAgent, infos: Infos
+    ) -> list[Event]:
         """Lists the agents that have ended first, so that others can have their slots."""
         self._seen = observations
         self._infos = infos
@@ -151,7 +155,7 @@ class ParallelGame(Game):
             events.append(Event(agent, status, reward, infos.get(agent) or {}, observations.get(agent), state))
         return _payments(rewards, rewards.keys() - statuses.keys()) + events
 
-    def _statuses(self, terminated: Any, truncated: Any) -> dict[Hashable, Status]:
+    def _statuses(self, terminated: ByAgent, truncated: ByAgent) -> dict[Hashable, Status]:
         """Notes who is alive, and returns the status of each agent that has ended or is to move."""
         before = self._alive
         self._alive = dict.fromkeys(
@@ -168,13 +172,13 @@ class DictGame(ParallelGame):
     """Adapts RLlib's form, in which those agents move that are given an observation, and "__all__" ends the game."""
 
     def reset(self, seed: int | None) -> list[Event]:
-        self._latest: dict[Hashable, Any] = {}  # what each living agent saw last
+        self._latest: dict[Hashable, object] = {}  # what each living agent saw last
         self._ended: set[Hashable] = set()
         events = super().reset(seed)
         self.takes_turns = len(events) == 1
         return events
 
-    def step(self, actions: dict[Hashable, Any]) -> list[Event]:
+    def step(self, actions: dict[Hashable, object]) -> list[Event]:
         """Steps on with no actions while agents live and none of them is asked."""
         events = super().step(actions)
         for _ in range(_MOST_IDLE_STEPS):
@@ -183,7 +187,9 @@ class DictGame(ParallelGame):
             events = deepcopy(events) + super().step({})
         raise EnvFault(f"no agent had an observation in {_MOST_IDLE_STEPS:,} steps, and {ALL!r} did not end the game.")
 
-    def _events(self, observations: Any, rewards: Any, terminated: Any, truncated: Any, infos: Any) -> list[Event]:
+    def _events(
+        self, observations: ByAgent, rewards: ByAgent, terminated: ByAgent, truncated: ByAgent, infos: Infos
+    ) -> list[Event]:
         self._asked = [agent for agent in observations if agent not in self._ended and agent not in NO_AGENTS]
         self._latest |= {agent: observations[agent] for agent in self._asked}
         events = super()._events(self._latest, rewards, terminated, truncated, infos)
@@ -191,7 +197,7 @@ class DictGame(ParallelGame):
         self.env.agents = list(self._alive)
         return events
 
-    def _statuses(self, terminated: Any, truncated: Any) -> dict[Hashable, Status]:
+    def _statuses(self, terminated: ByAgent, truncated: ByAgent) -> dict[Hashable, Status]:
         statuses = {}
         for agent in self._alive | dict.fromkeys(self._asked):
             # An agent's own truncation stands, though the game as a whole is said to terminate with it.
@@ -215,15 +221,15 @@ class TurnGame(Game):
         self._gone: set[Hashable] = set()  # the agents that have ended, and left no reward behind in `rewards`
         return self._events()
 
-    def step(self, actions: dict[Hashable, Any]) -> list[Event]:
+    def step(self, actions: dict[Hashable, object]) -> list[Event]:
         self.env.step(*actions.values())
         payments = _payments(self.env.rewards, self._gone.difference(self.env.agents)) if self._gone else []
         return payments + self._events()
 
-    def infos(self) -> Mapping[Hashable, Any]:
+    def infos(self) -> Infos:
         return self.env.infos
 
-    def _observations(self) -> Mapping[Hashable, Any]:
+    def _observations(self) -> ByAgent:
         return {agent: self.env.observe(agent) for agent in self.env.agents}
 
     def _events(self) -> list[Event]:
@@ -263,13 +269,13 @@ def open_game(maker: EnvMaker, tuple_agents: bool) -> Game:
     return ParallelGame(env) if callable(getattr(env, "action_space", None)) else DictGame(AgentDicts(env))
 
 
-def _payments(rewards: Mapping[Hashable, Any], agents: Container[Hashable]) -> list[Event]:
+def _payments(rewards: ByAgent, agents: Container[Hashable]) -> list[Event]:
     """Returns an event for each of these agents, which have no other, that is paid."""
     paid = [agent for agent in rewards if agent in agents and agent not in NO_AGENTS and rewards[agent]]
     return [Event(agent, Status.PAID, _reward(rewards[agent], agent), {}) for agent in paid]
 
 
-def _reward(value: Any, agent: Hashable) -> float:
+def _reward(value: object, agent: Hashable) -> float:
     try:
         reward = float(value if isinstance(value, int | float | np.number) else as_array(value).item())
     except (ValueError, TypeError):

@@ -35,7 +35,7 @@ class Match:
     owed: dict[Hashable, float] = field(default_factory=dict)  # to the others, with their next event
     steps: int = 0
     capped: bool = False
-    last_info: Mapping[Any, Any] = field(default_factory=dict)  # of the home agent that ended last
+    last_info: Mapping[str, object] = field(default_factory=dict)  # of the home agent that ended last
 
     @property
     def side(self) -> str:
@@ -175,7 +175,7 @@ def opened_games(
     config: EnvConfig,
     tuple_agents: bool,
     count: int,
-    offered: Mapping[str, Any] | None = None,
+    offered: Mapping[str, object] | None = None,
     on_progress: Callable[[], None] = lambda: None,
 ) -> Iterator[list[Game]]:
     maker, games = maker_for(config, offered), []

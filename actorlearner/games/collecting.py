@@ -1,29 +1,41 @@
 """Collects rollouts from games, for the same actor loop and inline learner as plain envs have."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any
 
 import numpy as np
 
-from actorlearner.collector import ActorIdentity
+from actorlearner.acting import LearningPolicies
+from actorlearner.collector import ActorIdentity, Collecting, Collector
 from actorlearner.config.schema import Config
 from actorlearner.envs import calls
 from actorlearner.envs.calls import EnvCall
 from actorlearner.games.arena import Arena, Match, opened_games
 from actorlearner.games.lineup import Lineup
-from actorlearner.games.opponents import Matchmaker
+from actorlearner.games.opponents import Matchmaker, OpponentMaker
 from actorlearner.games.recording import RecordingPlayer
 from actorlearner.games.teams import PolicyTeam
 from actorlearner.rollout import Rollouts
+from actorlearner.spaces import is_game
+from actorlearner.transport.messages import Opponents
+
+
+def open_collector(
+    policies: LearningPolicies, config: Config, identity: ActorIdentity, on_progress: Callable[[], None]
+) -> Collecting:
+    """Opens the envs or the games that `policies` are to play."""
+    return (GameCollector if is_game(policies.spaces) else Collector)(config, identity, policies, on_progress)
 
 
 class GameCollector:
     def __init__(
-        self, config: Config, identity: ActorIdentity, policies: Any, on_progress: Callable[[], None] = lambda: None
+        self,
+        config: Config,
+        identity: ActorIdentity,
+        policies: LearningPolicies,
+        on_progress: Callable[[], None] = lambda: None,
     ) -> None:
-        """`policies` is an actor's `Policies`. In a run with opponents it must be `OpponentMaker` too."""
         envs = config.actor.envs_per_actor
         self.policy_spaces = dict(policies.spaces)  # the lineup refuses an agent that does not have them
         self.specs = {name: policies.rollout_spec(name, config.actor.rollout_length, envs) for name in policies.spaces}
@@ -32,11 +44,13 @@ class GameCollector:
         self._players: dict[str, RecordingPlayer] = {}
         for number, (name, spec) in enumerate(self.specs.items()):
             slots = identity.actor_id * spec.width + np.arange(spec.width)
-            acting = policies.acting(name, slots, self._seed + (number << 30))
-            self._players[name] = RecordingPlayer(name, policies.spaces[name], acting, spec, slots, self._seed)
+            runner = policies.runner(name, slots, self._seed + (number << 30))
+            self._players[name] = RecordingPlayer(name, policies.spaces[name], runner, spec, slots, self._seed)
         lineup = Lineup(policies.spaces, config.game.policy_map)
         self._team = PolicyTeam(self._players, lineup)
-        self._matchmaker = Matchmaker(config, policies, self._team, self._seed) if config.game.has_opponents else None
+        self._matchmaker = None
+        if config.game.has_opponents and isinstance(policies, OpponentMaker):
+            self._matchmaker = Matchmaker(config, policies, self._team, self._seed)
         with ExitStack() as opened:
             self._games = opened.enter_context(
                 opened_games(config.env, config.game.tuple_agents, envs, identity.offered(config), on_progress)
@@ -57,7 +71,7 @@ class GameCollector:
             calls.apply_to_each(call, [game.env for game in self._games])
         self._calls_made = len(so_far)
 
-    def set_opponents(self, opponents: Mapping[str, Any]) -> None:
+    def set_opponents(self, opponents: Opponents) -> None:
         if self._matchmaker:
             self._matchmaker.update(opponents)
 

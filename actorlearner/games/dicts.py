@@ -19,7 +19,7 @@ class AgentDicts:
         self.agents: list[Hashable] = []  # the living, which the adapter keeps: in RLlib the env need not
         self.possible_agents = _listed(env)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._env, name)
 
     def observation_space(self, agent: Hashable) -> gym.Space:

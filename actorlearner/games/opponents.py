@@ -1,58 +1,57 @@
 """Draws an actor's opponents, by the chances that the learner's league sets."""
 
-import os
 from bisect import bisect
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, count
 from pathlib import PurePath
-from typing import Any, Protocol
+from typing import Protocol, TypeGuard, runtime_checkable
 
 import numpy as np
 
 from actorlearner import imports
+from actorlearner.acting import Policies
 from actorlearner.config.schema import Config, GameConfig
 from actorlearner.games.arena import Match
-from actorlearner.games.teams import PolicySet, PolicyTeam, RandomPolicies, ScriptTeam, Team
+from actorlearner.games.teams import PolicyTeam, RandomPolicies, ScriptTeam, Team
 from actorlearner.rollout import MatchResult
+from actorlearner.transport.messages import FrozenPolicy, Opponent, Opponents
 
 RANDOM = "random"
 _TEST_SHARE = 1 / 16  # of the matches, which only measure the policy
 
 
-class OpponentMaker(PolicySet, Protocol):
+@runtime_checkable
+class OpponentMaker(Policies, Protocol):
     """Holds the policies that learn, and builds others that run in the same place."""
 
-    def greedy(self) -> PolicySet:
+    def greedy(self) -> Policies:
         """Returns the same policies, as they take their best actions."""
 
-    def frozen(self, described: Mapping[str, Any]) -> PolicySet:
+    def frozen(self, described: Mapping[str, FrozenPolicy], version: int) -> Policies:
         """Builds the policies of a past self or of another run."""
 
 
-def fixed_opponents(config: GameConfig) -> dict[str, Any]:
+def fixed_opponents(config: GameConfig) -> dict[str, object]:
     """Returns the opponents that the policy is measured against, by the names that figures give them."""
-    named: dict[str, Any] = {}
+    named: dict[str, object] = {}
     for reference in config.opponents or (RANDOM,):
         name = name_of(reference)
         named[next(each for n in count(1) if (each := name if n == 1 else f"{name}-{n}") not in named)] = reference
     return named
 
 
-def name_of(reference: Any) -> str:
+def name_of(reference: object) -> str:
     if is_saved_policy(reference):
         return PurePath(reference).name.removesuffix(".pt")
-    return imports.name_of(reference).removeprefix(imports.UNIMPORTABLE).rpartition(":")[2].rpartition(".")[2]
+    return imports.short_name(reference).rpartition(".")[2]
 
 
-def is_saved_policy(reference: Any) -> bool:
+def is_saved_policy(reference: object) -> TypeGuard[str]:
     """Says whether an opponent is a run folder or a checkpoint, and not `random` or a function."""
-    if not isinstance(reference, str) or reference == RANDOM or reference.startswith(imports.UNIMPORTABLE):
-        return False
-    name = reference.rpartition(":")[2]
-    return ":" not in reference or not all(map(str.isidentifier, name.split("."))) or os.path.exists(reference)
+    return imports.is_plain_name(reference) and reference != RANDOM
 
 
-def team_for(reference: Any, frozen: PolicySet | None, ours: PolicySet, width: int, seed: int) -> Team:
+def team_for(reference: object, frozen: Policies | None, ours: Policies, width: int, seed: int) -> Team:
     """Returns the team of an opponent: its `frozen` policies if it has any, or else random play or its function."""
     if frozen is None and reference != RANDOM:
         return ScriptTeam(reference)
@@ -80,7 +79,7 @@ class Matchmaker:
         self._names: Sequence[str] = ()
         self._thresholds = list[float]()
 
-    def update(self, opponents: Mapping[str, Mapping[str, Any]]) -> None:
+    def update(self, opponents: Opponents) -> None:
         """Takes the league as it is now. One that has left it still finishes its matches."""
         self._teams = {name: self._teams.get(name) or self._team(name, each) for name, each in opponents.items()}
         self._seats = {key: seat for key, seat in self._seats.items() if key[0] in opponents}
@@ -105,6 +104,6 @@ class Matchmaker:
         if match.opponent:
             self.results.append(MatchResult(match.opponent, match.outcome(), match.home is self._greedy))
 
-    def _team(self, name: str, described: Mapping[str, Any]) -> Team:
-        frozen = self._policies.frozen(described["policies"]) if described["policies"] else None
+    def _team(self, name: str, described: Opponent) -> Team:
+        frozen = self._policies.frozen(described["policies"], described["version"]) if described["policies"] else None
         return team_for(self._fixed.get(name), frozen, self._policies, self._width, int(self._rng.integers(2**30)))

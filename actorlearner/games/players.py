@@ -4,17 +4,18 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from heapq import heappop, heappush
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from actorlearner import imports
-from actorlearner.acting import Acting, Arrays
+from actorlearner.acting import Acting, Arrays, Runner
 from actorlearner.envs.adapters.step_arrays import Columns, split_rows
 from actorlearner.envs.masks import stored_leaves
 from actorlearner.errors import EnvFault, UsageError
 from actorlearner.games.adapters import Event
 from actorlearner.spaces import AGENT, STATE, Spaces
+from actorlearner.spaces.conversion import as_array
 from actorlearner.spaces.observations import MASK
 
 
@@ -26,7 +27,7 @@ class Agent:
     env: int
     player: "Player"
     slot: int = -1
-    action: Any = None
+    action: object = None
     moves: int = 0
     total: float = 0.0
 
@@ -59,8 +60,8 @@ class Player:
 class ScriptPlayer(Player):
     """Calls a function with each observation, and with those of `agent`, `info` and `action_mask` that it names."""
 
-    def __init__(self, reference: Any) -> None:
-        self._function: Callable[..., Any] = imports.load(reference, "opponents")
+    def __init__(self, reference: object) -> None:
+        self._function: Callable[..., object] = imports.load(reference, "opponents")
         if not callable(self._function) or isinstance(self._function, type):
             raise UsageError(f"the opponent {imports.name_of(reference)} must be a function of an observation.")
         self._named = imports.parameters(self._function).keys() & {"agent", "info", MASK}
@@ -77,7 +78,7 @@ class ObservationRows:
     """Gathers events' observations, masks, states and agents as checked arrays."""
 
     def __init__(self, spaces: Spaces, size: int) -> None:
-        def allocate(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
             return np.zeros((size, *shape), dtype)
 
         leaves, state_keys = stored_leaves(spaces), {leaf.key for leaf in spaces.state_leaves}
@@ -127,8 +128,8 @@ class ObservationRows:
 class PolicyPlayer(Player):
     """Plays with one policy. An agent holds a slot, with its recurrent state, from its first move to its end."""
 
-    def __init__(self, spaces: Spaces, acting: Acting, width: int) -> None:
-        self.acting = acting
+    def __init__(self, spaces: Spaces, runner: Runner, width: int) -> None:
+        self.acting = Acting(runner, width)
         self._spaces = spaces
         self._asked = ObservationRows(spaces, width)
         self._free = [(0, slot) for slot in range(width)]  # a heap, in which the lowest number goes first
@@ -150,13 +151,13 @@ class PolicyPlayer(Player):
         if self._asked.agents:
             self._movers, raw = self._asked.take()
             self._slots = np.array([agent.slot for agent in self._movers])
-            self._obs = self.acting.prepare(raw, np.array([not agent.moves for agent in self._movers]), self._slots)
+            self._obs = self.acting.observe(raw, np.array([not agent.moves for agent in self._movers]), self._slots)
 
     def move(self) -> None:
         if not self._movers:
             return
-        self.acting.submit(self._obs, self._slots)
-        self._actions = self.acting.result()
+        self._choice = self.acting.choose(self._obs, self._slots)
+        self._actions = {name: as_array(array) for name, array in self._choice.actions.items()}
         actions = self._spaces.actions
         chosen = split_rows(actions.space, actions.for_env(self._actions), len(self._movers))
         for agent, action in zip(self._movers, chosen, strict=True):

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import fields
-from typing import Any
 
 from actorlearner import imports
-from actorlearner.config.schema import Config, EnvConfig, GameConfig, flag
+from actorlearner.config import combinations
+from actorlearner.config.schema import Config, EnvConfig, GameConfig, flag, names_where, options_of
 from actorlearner.envs import backends
 from actorlearner.envs.make import IsAGame
 from actorlearner.games.adapters import Game
@@ -16,7 +15,9 @@ from actorlearner.rollout import POLICY
 from actorlearner.spaces import Spaces
 
 
-def probe(env: EnvConfig, config: GameConfig, seed: int, offered: Mapping[str, Any] | None = None) -> dict[str, Spaces]:
+def probe(
+    env: EnvConfig, config: GameConfig, seed: int, offered: Mapping[str, object] | None = None
+) -> dict[str, Spaces]:
     """Returns the spaces of each policy that an env needs, by name. Only those of a game have a `role`."""
     if not config.tuple_agents:
         with suppress(IsAGame):
@@ -35,7 +36,7 @@ def problems(config: Config, policy_spaces: Mapping[str, Spaces]) -> Iterator[st
     game, name = config.game, imports.name_of(config.env.env)
     agents = [agent for spaces in policy_spaces.values() if spaces.role for agent in spaces.role.agents]
     if not agents:
-        if given := [flag(each.name) for each in fields(game) if getattr(game, each.name) != each.default]:
+        if given := list(map(flag, combinations.changed(config, list(options_of(GameConfig))))):
             yield (
                 f"{', '.join(given)} needs several agents, and env {name} has one. Give a PettingZoo env or, for a "
                 "Gymnasium env whose spaces are Tuples of agents, add --tuple-agents."
@@ -43,9 +44,8 @@ def problems(config: Config, policy_spaces: Mapping[str, Spaces]) -> Iterator[st
         return
     if config.env.env_backend not in ("auto", "sync"):
         yield f"actors step their games themselves: drop --env-backend {config.env.env_backend}, and raise --actors."
-    for option in ("double_buffer", "terminal_on_life_loss", "hindsight"):
-        if config.options()[option]:
-            yield f"{flag(option)} does not work with several agents. Drop it."
+    for option in combinations.changed(config, names_where(lambda each: not each.with_games)):
+        yield f"{flag(option)} does not work with several agents. Drop it."
     if game.self_play and len(policy_spaces) > 1:
         yield (
             f"--self-play needs one policy for all agents, and this run has {', '.join(policy_spaces)}. "
@@ -57,7 +57,7 @@ def problems(config: Config, policy_spaces: Mapping[str, Spaces]) -> Iterator[st
 
 @contextmanager
 def _one_game(
-    env: EnvConfig, config: GameConfig, seed: int, offered: Mapping[str, Any] | None = None
+    env: EnvConfig, config: GameConfig, seed: int, offered: Mapping[str, object] | None = None
 ) -> Iterator[Game]:
     with backends.starting(env), opened_games(env, config.tuple_agents, 1, offered) as (game,):
         game.reset(seed)

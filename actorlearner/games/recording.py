@@ -3,17 +3,17 @@
 import math
 from copy import deepcopy
 from heapq import heapify
-from typing import Any
 
 import numpy as np
 
-from actorlearner.acting import Acting
+from actorlearner.acting import Runner
 from actorlearner.envs.adapters.infos import numbers_in
 from actorlearner.envs.info_sums import MOST_SUMS
 from actorlearner.games.adapters import Event, Status
 from actorlearner.games.players import Agent, ObservationRows, PolicyPlayer
 from actorlearner.rollout import Rollout, RolloutSpec, join
 from actorlearner.spaces import Spaces
+from actorlearner.spaces.conversion import as_array
 from actorlearner.spaces.observations import MASK
 
 
@@ -27,8 +27,8 @@ class RecordingPlayer(PolicyPlayer):
     until the game ends or the slot is needed. In other games it does not, since it would be stale by then.
     """
 
-    def __init__(self, name: str, spaces: Spaces, acting: Acting, spec: RolloutSpec, slots: np.ndarray, seed: int):
-        super().__init__(spaces, acting, spec.width)
+    def __init__(self, name: str, spaces: Spaces, runner: Runner, spec: RolloutSpec, slots: np.ndarray, seed: int):
+        super().__init__(spaces, runner, spec.width)
         self.name = name
         self.episodes: list[dict[str, float]] = []  # of this rollout
         self.clock = 0  # the arena's steps in this rollout, by which all policies' episodes are put in order
@@ -42,9 +42,7 @@ class RecordingPlayer(PolicyPlayer):
         self._info_sums: dict[int, dict[str, float]] = {}  # over the episode so far, by slot
         self._pays_late = False
         self._waiting: dict[Agent, Event] = {}  # the agents that have ended, and whose last step is open
-        self._closed: dict[
-            Agent, tuple[int, dict[str, float]]
-        ] = {}  # the others' last rows and episodes, if still here
+        self._closed: dict[Agent, tuple[int, dict[str, float]]] = {}  # the others' last rows and episodes
 
     @property
     def longest(self) -> int:
@@ -104,22 +102,22 @@ class RecordingPlayer(PolicyPlayer):
         if self._truncated.agents:  # first, since new agents may have taken their slots
             agents, raw = self._truncated.take(final=True)
             slots = np.array([agent.slot for agent in agents])
-            final = {key: array.copy() for key, array in self.acting.prepare_final(raw, slots).items()}
+            final, core = self.acting.final(raw, slots)
             index = np.stack([np.take(self._rows, slots) - 1, slots], 1)
-            self._finals.append((final, self.acting.state()[slots], index))
+            self._finals.append(({key: array.copy() for key, array in final.items()}, as_array(core), index))
         if self._asked.agents:
             super().prepare()
             place = self._place()
             for key, array in self._rollout.obs.items():
                 array[place] = self._obs[key]
             if self._spec.state_size:
-                self._states[self._slots] = self.acting.state()[self._slots]
+                self._states[self._slots] = as_array(self.acting.core[self._slots])
 
     def move(self) -> None:
         if self._movers:
             place = self._place()
             super().move()
-            self._rollout.log_prob[place] = self.acting.log_probs()
+            self._rollout.log_prob[place] = as_array(self._choice.log_prob)
             for name, array in self._actions.items():
                 self._rollout.actions[name][place] = array
 
@@ -175,7 +173,7 @@ class RecordingPlayer(PolicyPlayer):
         rollout.state[:] = self._states
         rollout.slots[:] = self._learners_slots
         rollout.first_step[:] = self._first_steps
-        self._finals: list[Any] = [(rollout.final_obs, rollout.final_state, rollout.final_index)]
+        self._finals = [(rollout.final_obs, rollout.final_state, rollout.final_index)]
         return rollout
 
     def _pad(self, rollout: Rollout) -> None:

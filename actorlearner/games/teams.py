@@ -1,25 +1,18 @@
 """A team has a player for any agent of a game."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
-from actorlearner.acting import Acting, Arrays
+from actorlearner.acting import Arrays, Carry, Choice, Policies, Runner
 from actorlearner.games.adapters import Game
 from actorlearner.games.lineup import Lineup
 from actorlearner.games.players import Player, PolicyPlayer, ScriptPlayer
-from actorlearner.rollout import Rollout
+from actorlearner.rollout import Array
 from actorlearner.spaces import Spaces
+from actorlearner.spaces.actions import Actions
 from actorlearner.spaces.observations import MASK
-
-
-class PolicySet(Protocol):
-    """Holds policies by name."""
-
-    spaces: dict[str, Spaces]
-
-    def acting(self, policy: str, slots: np.ndarray, seed: int) -> Acting: ...
 
 
 class Team(Protocol):
@@ -36,11 +29,11 @@ class PolicyTeam:
         self.begin()
 
     @classmethod
-    def of(cls, policies: PolicySet, width: int, seed: int, policy_map: Sequence[str] = ()) -> Team:
+    def of(cls, policies: Policies, width: int, seed: int, policy_map: Sequence[str] = ()) -> Team:
         """Returns a team whose moves are not written down. Each policy gets `width` slots."""
         players = {}
         for number, (name, spaces) in enumerate(policies.spaces.items()):
-            players[name] = PolicyPlayer(spaces, policies.acting(name, np.arange(width), seed + number), width)
+            players[name] = PolicyPlayer(spaces, policies.runner(name, np.arange(width), seed + number), width)
         return cls(players, Lineup(policies.spaces, policy_map))
 
     def player_for(self, agent: Hashable, game: Game) -> Player:
@@ -52,7 +45,7 @@ class PolicyTeam:
 
 
 class ScriptTeam:
-    def __init__(self, reference: Any) -> None:
+    def __init__(self, reference: object) -> None:
         self._player = ScriptPlayer(reference)
 
     def player_for(self, agent: Hashable, game: Game) -> Player:
@@ -63,45 +56,33 @@ class ScriptTeam:
 
 
 class RandomPolicies:
+    version = 0
+
     def __init__(self, spaces: Mapping[str, Spaces]) -> None:
         self.spaces = dict(spaces)
 
-    def acting(self, policy: str, slots: np.ndarray, seed: int) -> Acting:
-        return RandomActing(self.spaces[policy], len(slots), seed)
+    def runner(self, policy: str, slots: np.ndarray, seed: int) -> Runner:
+        return RandomRunner(self.spaces[policy].actions, seed)
 
 
-class RandomActing:
+class RandomRunner:
     """Draws uniformly from the legal actions."""
 
-    def __init__(self, spaces: Spaces, size: int, seed: int) -> None:
-        self._actions = spaces.actions
-        self._size = size
-        self._rng = np.random.default_rng(seed)
+    def __init__(self, actions: Actions, seed: int) -> None:
+        self._actions = actions
+        self.reseed(seed)
 
-    def begin(self) -> None:
-        pass
+    def blank(self, count: int) -> Carry:
+        return Carry(np.zeros((count, 0), np.float32))
 
-    def prepare(self, raw: Mapping[str, np.ndarray], first: np.ndarray, slots: np.ndarray | None = None) -> Arrays:
-        return dict(raw)
-
-    def prepare_final(self, raw: Mapping[str, np.ndarray], slots: np.ndarray) -> Arrays:
-        return dict(raw)
+    def refresh(self) -> None:
+        """Does nothing, since it has no weights."""
 
     def reseed(self, seed: int) -> None:
         self._rng = np.random.default_rng(seed)
 
-    def submit(self, observations: Mapping[str, np.ndarray], slots: np.ndarray | None = None) -> None:
-        self._rows = self._size if slots is None else len(slots)
-        self._drawn = self._actions.random(self._rows, observations.get(MASK), self._rng)
+    def observe(self, raw: Mapping[str, Array], carry: Carry, first: Array | None) -> tuple[Arrays, Carry]:
+        return dict(raw), carry
 
-    def result(self) -> Arrays:
-        return self._drawn
-
-    def log_probs(self) -> np.ndarray:
-        return np.zeros(self._rows, np.float32)
-
-    def state(self) -> np.ndarray:
-        return np.zeros((self._size, 0), np.float32)
-
-    def finish(self, rollout: Rollout) -> None:
-        rollout.log_prob[:] = 0
+    def choose(self, obs: Mapping[str, Array], core: Array, slots: np.ndarray | None) -> Choice:
+        return Choice(self._actions.random(len(core), obs.get(MASK), self._rng), np.zeros(len(core)), core)

@@ -30,17 +30,17 @@ class TupleAsParallel:
         self.agents: list[str] = []
         self.observation_space = dict(zip(self.possible_agents, observations, strict=True)).__getitem__
         self.action_space = dict(zip(self.possible_agents, actions, strict=True)).__getitem__
-        self._actions: dict[str, Any] = {}
+        self._actions: dict[str, object] = {}
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return self._env.get_wrapper_attr(name)
 
-    def reset(self, seed: int | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
+    def reset(self, seed: int | None = None) -> tuple[dict[str, object], dict[str, object]]:
         observations, info = old_api.reset_result(self._env.reset(seed=seed), self._env.observation_space)
         self.agents = list(self.possible_agents)
         return self._by_agent(observations, "observations"), self._infos(info)
 
-    def step(self, actions: dict[str, Any]) -> tuple[dict[str, Any], ...]:
+    def step(self, actions: dict[str, object]) -> tuple[dict[str, object], ...]:
         self._actions |= actions  # the env wants one from an agent that has ended too
         result = self._env.step(tuple(self._actions[agent] for agent in self.possible_agents))
         observations, *outcomes, info = old_api.step_result(result)

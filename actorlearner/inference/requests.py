@@ -5,12 +5,12 @@ import time
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from actorlearner.acting import Arrays
-from actorlearner.inference.slots import ServedSlots
+from actorlearner.inference.served import ServedRunner
+from actorlearner.transport.messages import Method, Request
 from actorlearner.transport.pacing import Member, Snapshot
 from actorlearner.transport.rollouts import expect_array, require
 from actorlearner.transport.wire import BadMessage
@@ -18,35 +18,34 @@ from actorlearner.transport.wire import BadMessage
 
 @dataclass(eq=False)
 class InferenceRequest:
-    """Asks for a method of `ServedSlots` to be run on some of an actor's slots."""
+    """Asks for a method of `ServedRunner` to be run on some of an actor's slots."""
 
     member: Member
     number: int
     policy: str
-    method: str
+    method: Method
     version: int
     slots: np.ndarray
-    first: np.ndarray
-    obs: Arrays
+    arrays: Arrays
     arrived: float
     snapshot: Snapshot | None = None  # with a fixed lag; otherwise the newest is used
 
 
-def from_message(message: Any, member: Member, served: Mapping[str, ServedSlots]) -> InferenceRequest:
+def from_message(message: Request, member: Member, served: Mapping[str, ServedRunner], envs: int) -> InferenceRequest:
     """Returns a request that can join any batch. A bad one would fail the whole batch, or break a GPU's context."""
     try:
         request = InferenceRequest(member=member, arrived=time.monotonic(), snapshot=None, **message)
-        table, count = served[request.policy], len(request.slots)
-        leaves = table.inputs[request.method]
+        count, arrays = len(request.slots), request.arrays
+        leaves = served[request.policy].inputs[request.method]
+        width = served[request.policy].seats * envs
         require(type(request.number) is int and type(request.version) is int, "has no number or no version")
         expect_array("the slots", request.slots, (count,), np.int64)
-        expect_array("the episode starts", request.first, (count,), bool)
-        own = 0 < count <= table.width and (request.slots // table.width == member.id).all()
+        own = 0 < count <= width and (request.slots // width == member.id).all()
         require(own, "names slots that are not the actor's")
-        require(type(request.obs) is dict and len(request.obs) == len(leaves), "has other observation keys")
+        require(type(arrays) is dict and len(arrays) == len(leaves), "has other observation keys")
         for leaf in leaves:
-            expect_array(leaf.name, request.obs[leaf.key], (count, *leaf.shape), leaf.dtype)
-            require(not (leaf.sizes and leaf.outside(request.obs[leaf.key]).any()), "has a value outside its space")
+            expect_array(leaf.name, arrays[leaf.key], (count, *leaf.shape), leaf.dtype)
+            require(not (leaf.sizes and leaf.outside(arrays[leaf.key]).any()), "has a value outside its space")
     except (TypeError, KeyError) as error:
         raise BadMessage(f"is not a request: {error!r:.200}") from None
     return request

@@ -4,9 +4,8 @@ import socket
 import threading
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, nullcontext, suppress
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 
 import numpy as np
 import torch
@@ -16,9 +15,11 @@ from actorlearner.config.schema import Config
 from actorlearner.inference import requests
 from actorlearner.inference.local import LocalPolicies
 from actorlearner.inference.requests import Batcher, InferenceRequest
-from actorlearner.inference.slots import ServedSlots
+from actorlearner.inference.served import ServedRunner
 from actorlearner.rollout import join
 from actorlearner.runs.profiles import Profile
+from actorlearner.spaces.conversion import as_array
+from actorlearner.transport.messages import Answer, Request, RunDescription, Served
 from actorlearner.transport.pacing import Member, Snapshot
 from actorlearner.transport.rollouts import require
 
@@ -28,7 +29,7 @@ class InferenceServer:
 
     def __init__(
         self,
-        welcome: Mapping[str, Any],
+        welcome: RunDescription,
         config: Config,
         device: torch.device,
         profile: Profile,
@@ -42,19 +43,20 @@ class InferenceServer:
             count = 2 if self._lag == 1 else 1
             self._copies = [LocalPolicies(welcome, config, config.options(), device) for _ in range(count)]
         seeds = np.random.default_rng([config.run.seed, welcome["rank"], welcome["start_version"]])
-        self.served = {
-            name: ServedSlots(policy, config, int(seeds.integers(2**62)))
-            for name, policy in self._copies[0].by_name.items()
-        }
-        self.description = {
+        self._runners = [
+            {name: ServedRunner(copy, name, int(seeds.integers(2**62))) for name in copy.by_name}
+            for copy in self._copies
+        ]
+        self.served = self._runners[0]
+        self.description: Served = {
             "fingerprint": self._copies[0].fingerprint,
-            "policies": {name: table.description for name, table in self.served.items()},
+            "policies": {name: each.description for name, each in self.served.items()},
         }
+        self._envs = config.actor.envs_per_actor
         self._batcher = Batcher(config.actor.inference_batch, config.actor.inference_wait_seconds)
         self._snapshots: list[Snapshot] = []
         self._unanswered: dict[Member, int] = {}  # for each actor that is there
-        self._gone: deque[int] = deque()
-        self._answers: deque[tuple[Member, dict[str, Any]]] = deque()
+        self._answers: deque[tuple[Member, Answer]] = deque()
         self._wake_reader, self._wake_writer = socket.socketpair()
         self._wake_writer.setblocking(False)
         self._sums: Counter[str] = Counter()
@@ -67,8 +69,8 @@ class InferenceServer:
     def publish(self, snapshot: Snapshot) -> None:
         self._snapshots = [*self._snapshots, snapshot][-len(self._copies) :]
 
-    def put(self, member: Member, message: Any) -> None:
-        request = requests.from_message(message, member, self.served)
+    def put(self, member: Member, message: Request) -> None:
+        request = requests.from_message(message, member, self.served, self._envs)
         if self._lag != "free":
             request.snapshot = next((each for each in self._snapshots if each.version == request.version), None)
             require(request.snapshot, "asks for weights that are not in use")
@@ -79,13 +81,12 @@ class InferenceServer:
 
     def forget(self, member: Member) -> None:
         if self._unanswered.pop(member, None) is not None:
-            self._gone.append(member.id)
             self._batcher.interrupt()
 
     def fileno(self) -> int:
         return self._wake_reader.fileno()
 
-    def answers(self) -> Iterator[tuple[Member, dict[str, Any]]]:
+    def answers(self) -> Iterator[tuple[Member, Answer]]:
         self._wake_reader.recv(4096)
         if self._error:
             raise self._error
@@ -128,11 +129,6 @@ class InferenceServer:
 
     def _serve(self, batch: Sequence[InferenceRequest]) -> None:
         start = time.perf_counter()
-        while self._gone:
-            actor_id = self._gone.popleft()
-            with self._using_device():
-                for table in self.served.values():
-                    table.clear(actor_id)
         groups: defaultdict[tuple[str, str, int], list[InferenceRequest]] = defaultdict(list)
         for request in batch:
             if request.member in self._unanswered:
@@ -145,25 +141,25 @@ class InferenceServer:
     def _answer(self, group: Sequence[InferenceRequest], name: str, method: str, snapshot: Snapshot) -> None:
         """Runs one method of one policy on all the rows of some requests, and gives each request its own."""
         self._profile.at(snapshot.version)
-        copy, table = self._copies[snapshot.version % len(self._copies)], self.served[name]
+        turn = snapshot.version % len(self._copies)
+        copy, runners = self._copies[turn], self._runners[turn]
         weights = None if copy.version == snapshot.version else snapshot.weights()
-        slots, obs, first = (join([getattr(each, part) for each in group]) for part in ("slots", "obs", "first"))
+        slots, given = join([each.slots for each in group]), join([each.arrays for each in group])
         with self._using_device():
             if weights is not None:
-                copy.load({"version": snapshot.version, "weights": weights})
-                for each in self.served.values():
-                    each.forget_features()
-            table.reserve(1 + max(each.member.id for each in group))
-            arrays = getattr(table, method)(copy.by_name[name], slots, obs, first)
+                copy.load_weights(snapshot.version, weights)
+                for each in runners.values():
+                    each.runner.refresh()
+            arrays = {key: as_array(array) for key, array in getattr(runners[name], method)(slots, given).items()}
         start = 0
         for request in group:
             rows = {key: array[start : start + len(request.slots)] for key, array in arrays.items()}
             self._answers.append((request.member, {"number": request.number, "version": copy.version, "rows": rows}))
             start += len(request.slots)
-        if method == "act":
+        if method == "choose":
             self._sums.update({"passes": 1, "rows": start})
 
-    def _using_device(self) -> Any:
+    def _using_device(self) -> AbstractContextManager:
         return hardware.CAPTURE_LOCK if self._device.type == "cuda" else nullcontext()
 
     def _wake(self) -> None:

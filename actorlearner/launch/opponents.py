@@ -1,10 +1,9 @@
 """Loads the fixed opponents that the user names, and opens a run's league."""
 
 from collections.abc import Mapping
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
+from actorlearner import imports
 from actorlearner.config.schema import GameConfig
 from actorlearner.errors import UsageError
 from actorlearner.evaluation.matches import Contest, FixedOpponent
@@ -18,9 +17,10 @@ from actorlearner.policy.weights import whole_weights
 from actorlearner.runs import checkpoints
 from actorlearner.runs.league import League
 from actorlearner.spaces import Spaces, is_game
+from actorlearner.transport.messages import FrozenPolicy
 
 
-def load_opponent(reference: Any, policy_spaces: Mapping[str, Spaces]) -> FixedOpponent:
+def load_opponent(reference: object, policy_spaces: Mapping[str, Spaces]) -> FixedOpponent:
     """Returns an opponent that is known to exist and, if it is a run, to have policies for the same spaces."""
     if not is_saved_policy(reference):
         if reference != RANDOM:
@@ -29,20 +29,21 @@ def load_opponent(reference: Any, policy_spaces: Mapping[str, Spaces]) -> FixedO
     if not (path := Path(reference).expanduser()).exists():
         raise UsageError(f"there is no opponent at {path}. Give `random`, a run folder, or a function as module:name.")
     checkpoint = checkpoints.chosen(path)[1]
-    policies, path = saved_policies(checkpoint), checkpoint.get(ORIGINAL, path)
+    policies = saved_policies(checkpoint)
+    origin = checkpoint.get(ORIGINAL, path)
     for spaces in policy_spaces.values():
         if not any(spaces.plays_like(policy.spaces) for policy in policies.values()):
-            raise UsageError(f"the opponent {path} has no policy for {spaces}. It must come from the same game.")
+            raise UsageError(f"the opponent {origin} has no policy for {spaces}. It must come from the same game.")
     return FixedOpponent(name_of(reference), reference, policies)
 
 
-def to_evaluate(policies: Mapping[str, Policy], config: GameConfig, against: Any = None) -> Policy | Contest:
+def to_evaluate(policies: Mapping[str, Policy], config: GameConfig, against: object = None) -> Contest:
     """Returns what evaluation plays. In a run with opponents, `against` is by default the first fixed one."""
     policy_spaces = {name: policy.spaces for name, policy in policies.items()}
     if not is_game(policy_spaces):
         if against is not None:
             raise UsageError("--against needs a game with several agents, and this run's env has one.")
-        return next(iter(policies.values()))
+        return Contest(policies)
     if against is None and config.has_opponents:
         against = next(iter(fixed_opponents(config).values()))
     return Contest(policies, None if against is None else load_opponent(against, policy_spaces))
@@ -52,9 +53,9 @@ def open_league(plan: Plan) -> League | None:
     config = plan.config.game
     if not config.has_opponents:
         return None
-    if config.self_play and not find_spec("openskill"):
-        raise UsageError("--self-play needs the `games` extra: in the checkout, pip install '.[games]'.")
-    fixed: dict[str, Any] = {}
+    if config.self_play:
+        imports.require_extra("games", "--self-play", "openskill")
+    fixed: dict[str, dict[str, FrozenPolicy]] = {}
     for name, reference in fixed_opponents(config).items():
         policies = load_opponent(reference, plan.policy_spaces).policies
         fixed[name] = {

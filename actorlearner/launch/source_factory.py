@@ -16,12 +16,11 @@ import torch
 from actorlearner import hardware, imports, processes
 from actorlearner.actor import Actor
 from actorlearner.collector import ActorIdentity
-from actorlearner.config.schema import packed, plain
+from actorlearner.config.schema import names_where, packed, plain
 from actorlearner.envs.goals import with_outcomes
 from actorlearner.envs.stalls import InlineGuard
 from actorlearner.errors import UsageError
-from actorlearner.inference.client import without_networks
-from actorlearner.inference.collectors import open_collector
+from actorlearner.games.collecting import open_collector
 from actorlearner.inference.local import PolicyGroup
 from actorlearner.inference.server import InferenceServer
 from actorlearner.launch.local.children import start_actor
@@ -34,10 +33,10 @@ from actorlearner.runs.profiles import Profile
 from actorlearner.runs.progress import Progress
 from actorlearner.sources import Actors, Inline, Relay, Source
 from actorlearner.spaces import Spaces
-from actorlearner.spaces.observations import SequenceLeaf
 from actorlearner.trainer import Trainers
 from actorlearner.transport import keys, sockets
 from actorlearner.transport.members import START_SECONDS, Terms
+from actorlearner.transport.messages import RunDescription
 from actorlearner.transport.pacing import Snapshot
 from actorlearner.transport.queuer import Queuer
 
@@ -133,7 +132,7 @@ class SourceFactory:
         prefix = f"rank-{rank}-" if rank else ""
         # Without a key anyone may connect. Local actors are given their options, and any secrets, through a pipe.
         for_the_wire = packed if config.cluster.key else plain
-        welcome = {
+        welcome: RunDescription = {
             "options": for_the_wire(config.options()),
             # With a fingerprint where it has no import path, since all lambdas have one name.
             "env": " #".join([imports.name_of(config.env.env), *fingerprints({"env": config.env.env}).values()]),
@@ -157,8 +156,9 @@ class SourceFactory:
             profiled = Profile(profile, f"{prefix}inference", config.run, self._version)
             server = InferenceServer(welcome, config, trainers.first.policy.device, profiled)
             stack.callback(server.close)
-            own = without_networks(own)
-            welcome |= {"options": for_the_wire(own), "policies": None, "served": server.description}
+            # These options may name the user's torch code, which parsing or unpickling them would import.
+            own = {name: own[name] for name in own.keys() - names_where(lambda each: not each.for_actors)}
+            welcome.update({"options": for_the_wire(own), "policies": None, "served": server.description})
         terms = Terms(
             welcome,
             self._specs,
@@ -195,7 +195,7 @@ class SourceFactory:
         size = sum(spec.nbytes for spec in self._specs.values())
         needed, memory = size * rollouts, hardware.memory()
         if needed > memory or (actor.actors and size > 2**30):
-            is_padded = any(isinstance(leaf, SequenceLeaf) for spec in self._specs.values() for leaf in spec.leaves)
+            is_padded = any(leaf.is_padded for spec in self._specs.values() for leaf in spec.leaves)
             raise UsageError(
                 f"a rollout takes {size / 1e9:,.2f} GB, "
                 f"and the {rollouts} under way {needed / 1e9:,.1f} GB. "

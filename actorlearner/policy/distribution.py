@@ -15,9 +15,9 @@ from actorlearner.policy.heads import HEADS, Head
 from actorlearner.spaces import Spaces
 
 
-def head_for(reference: Any, known: Spaces, log_std: float) -> Head:
+def head_for(reference: object, known: Spaces, log_std: float) -> Head:
     """Builds the head that --distribution names."""
-    if not isinstance(reference, str) or ":" in reference or reference.startswith(imports.UNIMPORTABLE):
+    if not imports.is_plain_name(reference):
         return CustomHead(reference, known)
     if reference not in HEADS:
         raise UsageError(f"unknown distribution {reference!r}: use {', '.join(HEADS)} or an import path.")
@@ -27,7 +27,7 @@ def head_for(reference: Any, known: Spaces, log_std: float) -> Head:
 class CustomHead(Head):
     """Holds a module that turns outputs [N, num_outputs] into a `torch.distributions.Distribution`."""
 
-    def __init__(self, reference: Any, known: Spaces) -> None:
+    def __init__(self, reference: object, known: Spaces) -> None:
         super().__init__(actions := known.actions, None)
         name = f"the distribution {imports.name_of(reference)}"
         if actions.sizes and actions.continuous:

@@ -8,19 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from actorlearner import hardware
 from actorlearner.config.schema import PolicyConfig
 from actorlearner.errors import UsageError
 from actorlearner.policy import transforms
 from actorlearner.policy.inputs.base import InputSpec
 from actorlearner.policy.inputs.image import Image, peak_of
 from actorlearner.policy.inputs.table import Table
+from actorlearner.rollout import Array
 from actorlearner.spaces import MASK_PLACES, Spaces
 from actorlearner.spaces.arrangement import FAR, Arrangement, channels_last
 from actorlearner.spaces.observations import Leaf
 
-Observations = dict[str, np.ndarray]
-# One entry for each frame stack. Empty before the first step.
-History = tuple[np.ndarray, ...]
 _ORDER = {"CHW": (0, 2, 3, 1), "SHWC": (0, 2, 3, 1, 4)}
 
 
@@ -62,6 +61,7 @@ class Frontend(nn.Module):
         self.own = nn.ModuleList(step for step in self.steps if isinstance(step, nn.Module))
         self.frozen: nn.Module | None = None
         self.register_buffer("_place", torch.zeros(0), persistent=False)
+        self._stacks: list[Leaf] = []
         self.specs = [self._trace(spec, frozen) for spec in specs]
         self.leaves = [spec.leaf for spec in self.specs]
         self.requires_grad_(False).eval()
@@ -69,55 +69,49 @@ class Frontend(nn.Module):
     def train(self, mode: bool = True) -> "Frontend":
         return super().train(False)
 
+    def blank_stacks(self, count: int) -> tuple[Tensor, ...]:
+        device = self.get_buffer("_place").device
+        return tuple(
+            torch.zeros(count, *leaf.shape, dtype=hardware.dtype(leaf.dtype, device), device=device)
+            for leaf in self._stacks
+        )
+
     def prepare(
-        self, obs: Mapping[str, np.ndarray], history: History, fresh: np.ndarray
-    ) -> tuple[Observations, History]:
-        """Returns what a rollout stores. `fresh` [N] says which observations are the first of their episode."""
-        prepared = self.arrange(obs)
+        self, raw: Mapping[str, Array], stacks: Sequence[Tensor], first: Array | None
+    ) -> tuple[dict[str, Array], tuple[Tensor, ...]]:
+        """Returns what a rollout stores, in arrays or in tensors as it was given, and the next frame stacks.
+
+        `first` [N] says which observations start an episode, if any do.
+        """
+        on_host = isinstance(next(iter(raw.values())), np.ndarray)
+        prepared: dict[str, Array] = (
+            self.arrange(raw) if on_host else {key: self._arranged(key, x) for key, x in raw.items()}
+        )
         if not self._changed:
             return prepared, ()
-        device = self.get_buffer("_place").device
-        earlier = iter(history)
-        stacks = []
-
-        def push(step: transforms.Stack, new: Tensor) -> Tensor:
-            before = torch.as_tensor(next(earlier), device=device) if history else None
-            stack = step.push(new, before, torch.from_numpy(fresh))
-            stacks.append(stack.cpu().numpy())
-            return stack
-
+        device, pushed = self.get_buffer("_place").device, list[Tensor]()
+        first = None if first is None else hardware.tensor(first, device)
         with torch.no_grad():
             for key in self._changed:
-                x = torch.tensor(np.ascontiguousarray(prepared[key]), device=device)
-                prepared[key] = self.transform(key, x, push).cpu().numpy()
-        return prepared, tuple(stacks)
+                x = torch.tensor(np.ascontiguousarray(prepared[key]), device=device) if on_host else prepared[key]
+                for step in self.steps:
+                    if isinstance(step, transforms.Stack):
+                        pushed.append(
+                            step.push(x if x.ndim == 4 else x.reshape(x.shape[0], -1), stacks[len(pushed)], first)
+                        )
+                        x = pushed[-1].to(x.dtype)
+                    else:
+                        x = step(x)
+                x = self.frozen(x) if self.frozen else x
+                prepared[key] = x.cpu().numpy() if on_host else x
+        return prepared, tuple(pushed)
 
-    def prepare_tensors(
-        self, obs: Mapping[str, Tensor], push: Callable[[transforms.Stack, Tensor], Tensor]
-    ) -> dict[str, Tensor]:
-        """Does what `prepare` does, in torch alone. `push` keeps the stacks."""
-        prepared = dict(obs)
-        for key in (leaf.key for leaf in self.leaves if leaf.key in obs):
-            x, axes = self.capped(key, obs[key]), self.arrange.axes.get(key)
-            x = x[..., None] if axes == "HW" else x
-            x = x.permute(_ORDER[axes]).flatten(3) if axes in _ORDER else x
-            prepared[key] = self.transform(key, x, push)
-        return prepared
-
-    def capped(self, key: str, x: Tensor) -> Tensor:
-        """Replaces infinite readings as `prepare` does, in torch."""
-        return torch.where(x.abs() == math.inf, x.sign() * FAR, x) if key in self.arrange.capped else x
-
-    def transform(self, key: str, x: Tensor, push: Callable[[transforms.Stack, Tensor], Tensor]) -> Tensor:
-        """Runs one channels-last leaf through the transforms and the frozen encoder. `push` keeps the stacks."""
-        if key not in self._changed:
-            return x
-        for step in self.steps:
-            if isinstance(step, transforms.Stack):
-                x = push(step, x if x.ndim == 4 else x.reshape(x.shape[0], -1))
-            else:
-                x = step(x)
-        return self.frozen(x) if self.frozen else x
+    def _arranged(self, key: str, x: Tensor) -> Tensor:
+        """Does to a tensor what `arrange` does to an array."""
+        axes = self.arrange.axes.get(key)
+        x = torch.where(x.abs() == math.inf, x.sign() * FAR, x) if key in self.arrange.capped else x
+        x = x[..., None] if axes == "HW" else x
+        return x.permute(_ORDER[axes]).flatten(3) if axes in _ORDER else x
 
     @torch.no_grad()
     def _trace(self, spec: InputSpec, frozen: Callable[[Image], nn.Module] | None) -> InputSpec:
@@ -128,6 +122,7 @@ class Frontend(nn.Module):
         for step in self.steps:
             if isinstance(step, transforms.Stack):
                 spec = replace(spec, leaf=_stacked(spec.leaf, step.frames))
+                self._stacks.append(spec.leaf)
             else:
                 spec = _after(step, spec)
         if frozen is None:

@@ -109,7 +109,7 @@ class Head(nn.Module):
     ) -> dict[str, Tensor]:
         """Replaces each action, with the chance `epsilon`, by one that is uniform among the legal ones."""
         first = next(iter(actions.values()))
-        uniform = torch.rand(self.actions.outputs + 1, len(first), generator=generator, device=first.device)
+        uniform = torch.rand(self.actions.outputs + 1, first.shape[0], generator=generator, device=first.device)
         random, chosen = Head.mode(self, 2 * uniform[1:] - 1, mask), uniform[0] < epsilon
         return {name: torch.where(chosen[:, None], random[name], array) for name, array in actions.items()}
 

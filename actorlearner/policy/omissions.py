@@ -3,7 +3,6 @@
 import logging
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -30,7 +29,7 @@ class Omissions:
         self._differences = np.zeros(2)  # their sum and their number, over the observations that came with no agent
         self._has_warned = False
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), ()
 
     def note_state(self, state: np.ndarray, is_excused: bool) -> None:

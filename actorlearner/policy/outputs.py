@@ -1,6 +1,5 @@
 """Defines what a policy makes of observations."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -16,10 +15,6 @@ class Output:
     values: Tensor  # [N]
     state: Tensor  # [B, S]
     features: Tensor | None  # [N, F]; a network of the user's own shows none
-
-    def __iter__(self) -> Iterator[Tensor]:
-        """Serves the callers that have yet to read the fields by name, and goes with the last of them."""
-        return iter((self.outputs, self.values, self.state))
 
 
 @dataclass

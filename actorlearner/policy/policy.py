@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from actorlearner import hardware
+from actorlearner.acting import Carry
 from actorlearner.errors import UsageError
 from actorlearner.moments import AllReduce
-from actorlearner.policy import modes
+from actorlearner.policy import modes, step
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.distribution import head_for
-from actorlearner.policy.frontend import Frontend, History
+from actorlearner.policy.frontend import Frontend
 from actorlearner.policy.frozen import EarlierRunEncoder, PretrainedEncoder
 from actorlearner.policy.heads import EpsilonGreedy, bounded
 from actorlearner.policy.inputs.image import Image
@@ -26,7 +27,7 @@ from actorlearner.policy.omissions import Omissions
 from actorlearner.policy.outputs import Output, Outputs, ScoredOutputs
 from actorlearner.policy.reading import Given, read_actions, read_observations
 from actorlearner.policy.record import PolicyRecord, Record
-from actorlearner.rollout import Rollout, RolloutSpec
+from actorlearner.rollout import Rollout, RolloutSpec, join
 from actorlearner.spaces import AGENT, Spaces
 from actorlearner.spaces.actions import one_of
 from actorlearner.spaces.conversion import as_array
@@ -147,7 +148,6 @@ class Policy(nn.Module):
         `network` stands in for the policy's own, as a target network does. Keys that only the critic sees may be left
         out, and the values are then NaN.
         """
-        cache = getattr(self, "memory", None) if cache is None else cache  # until all callers pass it
         with self.autocast():
             return self.forward_pass(self, network or self.network, obs, state, resets, cache)
 
@@ -215,11 +215,6 @@ class Policy(nn.Module):
         shape = first.shape[: first.ndim - len(self.leaves[0].shape)]
         return {leaf.key: obs[leaf.key].reshape(-1, *leaf.shape) for leaf in self.leaves}, shape
 
-    def epsilons(self, positions: np.ndarray) -> np.ndarray:
-        """Returns the epsilon of each env, given where it lies among all of them, from 0 to 1."""
-        first, last = self.epsilon_range.tolist()
-        return first * (last / first) ** positions if first else np.full(len(positions), self.epsilon.item())
-
     def observe(self, rollout: Rollout, all_reduce: AllReduce) -> None:
         """Moves the normalisers towards a rollout. Of one in tensors, they read a sample."""
         for key, normalise in self.input_of.items():
@@ -250,11 +245,12 @@ class Policy(nn.Module):
         if deterministic is None:
             deterministic = not self.samples
         given = read_observations(self.spaces, obs, action_masks, agent, "predict")
-        output, mask, history = self._step(given, state, episode_start, for_any_agent=agent is None)
-        outputs = bounded(output.outputs)
-        drawn = self.head.mode(outputs, mask) if deterministic else self.head.sample(outputs, mask, self.epsilon)
-        actions = self.spaces.actions.for_env({name: tensor.cpu().numpy() for name, tensor in drawn.items()})
-        next_state = (output.state.cpu().numpy(), *history) if self.state_size or history else None
+        carry, first = self._carry(given, state, episode_start)
+        if agent is None:
+            self._require_alike_agents(given, carry, first)
+        drawn, carry = step.step(self, given.leaves, carry, first, deterministic)
+        actions = self.spaces.actions.for_env({name: as_array(tensor) for name, tensor in drawn.items()})
+        next_state = tuple(map(as_array, (carry.core, *carry.stacks))) if self.state_size or carry.stacks else None
         if next_state:
             self._omissions.note_state(next_state[0], state is not None or bool(given.flags(episode_start).all()))
         return actions if given.batched else one_of(actions, 0), next_state
@@ -280,7 +276,7 @@ class Policy(nn.Module):
             raise UsageError("with --critic-only, the state from predict lacks the critic's memory. Pass no state.")
         chooses = isinstance(self.head, EpsilonGreedy)
         given = read_observations(self.spaces, obs, action_masks, agent, "value", for_critic=True, needs_mask=chooses)
-        output, mask, _ = self._step(given, state, episode_start)
+        output, mask = step.run(self, given.leaves, *self._carry(given, state, episode_start))[:2]
         values = output.values
         if isinstance(self.head, EpsilonGreedy):
             values = self.head.best_values(output.outputs, values if self.duelling else None, mask)
@@ -303,7 +299,10 @@ class Policy(nn.Module):
         if not self.spaces.actions.sizes:
             raise UsageError("action_probabilities needs discrete actions. For a density, use log_prob.")
         given = read_observations(self.spaces, obs, action_masks, agent, "action_probabilities")
-        output, mask, _ = self._step(given, state, episode_start, for_any_agent=agent is None)
+        carry, first = self._carry(given, state, episode_start)
+        if agent is None:
+            self._require_alike_agents(given, carry, first)
+        output, mask, _ = step.run(self, given.leaves, carry, first)
         probabilities = self.head.probabilities(bounded(output.outputs), mask, self.epsilon).cpu().numpy()
         return probabilities if given.batched else probabilities[0]
 
@@ -321,9 +320,9 @@ class Policy(nn.Module):
         Outside a run, a backward pass also moves the normalisers towards `obs`, so that cloning learns them too.
         """
         given = read_observations(self.spaces, obs, action_masks, agent, "log_prob")
-        taken = self._tensors(read_actions(self.spaces, actions, given))
+        taken = step.on_device(read_actions(self.spaces, actions, given), self.device)
         prepared, resets = self._in_order(given, episode_start)
-        tensors = self._tensors(prepared)
+        tensors = step.on_device(prepared, self.device)
         outputs = self(tensors, self.epsilon.new_zeros(1, self.state_size), resets).outputs
         log_prob = self.head.score(outputs, taken, tensors.get(MASK))[0] - self.spaces.actions.log_volume
 
@@ -335,46 +334,38 @@ class Policy(nn.Module):
             log_prob.register_hook(observe)
         return log_prob if given.batched else log_prob[0]
 
-    def _step(
-        self, given: Given, state: State | None, episode_start: object, for_any_agent: bool = False
-    ) -> tuple[Output, Tensor | None, History]:
-        """Takes one step of each of several envs. Returns the output, the mask and the frame stacks.
-
-        With `for_any_agent`, the actions must suit each of the agents that the policy tells apart.
-        """
-        if state is not None and len(state[0]) != given.count:
+    def _carry(self, given: Given, state: State | None, episode_start: object) -> tuple[Carry, np.ndarray]:
+        """Returns the carry that a user's `state` holds, and which rows start an episode."""
+        first = given.flags(episode_start)
+        if state is None:
+            return step.blank(self, given.count), np.ones_like(first)
+        if len(state[0]) != given.count:
             raise UsageError(f"the state is for {len(state[0])} envs, but there are {given.count} observations.")
-        fresh = given.flags(episode_start)
-        prepared, history = self.frontend.prepare(given.leaves, tuple(state[1:]) if state else (), fresh)
-        core = np.where(fresh[:, None], 0, state[0]) if state else np.zeros((given.count, self.state_size))
-        if np.isnan(core).any():
+        if np.isnan(state[0][~first]).any():
             raise UsageError("the state holds NaN. Pass the one that predict returned, or None at an episode's start.")
-        tensors = self._tensors(prepared)
-        memory = torch.tensor(core, dtype=torch.float32, device=self.device)
-        if for_any_agent and (agents := self.spaces.agent_ids):
-            each = {key: tensor.repeat_interleave(len(agents), 0) for key, tensor in tensors.items()}
-            each[AGENT] = torch.eye(len(agents), device=self.device).repeat(given.count, 1)
-            outputs = bounded(self(each, memory.repeat_interleave(len(agents), 0)).outputs)
-            self._omissions.note_no_agent(agents, self.head, outputs, each.get(MASK))
-        return self(tensors, memory), tensors.get(MASK), history
+        core, *stacks = (torch.tensor(each, device=self.device) for each in state)
+        return Carry(core.float(), tuple(stacks)), first
+
+    def _require_alike_agents(self, given: Given, carry: Carry, first: np.ndarray) -> None:
+        """Runs the step for each agent that the policy tells apart, since the caller has not said who moves."""
+        if agents := self.spaces.agent_ids:
+            rows = np.arange(given.count).repeat(len(agents))
+            each = {key: array[rows] for key, array in given.leaves.items()}
+            each[AGENT] = np.tile(np.eye(len(agents), dtype=np.float32), (given.count, 1))
+            output, mask, _ = step.run(self, each, carry.rows(rows), first[rows])
+            self._omissions.note_no_agent(agents, self.head, bounded(output.outputs), mask)
 
     def _in_order(self, given: Given, episode_start: object) -> tuple[dict[str, np.ndarray], Tensor | None]:
         """Prepares observations as consecutive steps of one env. Returns them, and the core's resets."""
-        first = given.flags(episode_start)
-        prepared, history = self.frontend.prepare(given.leaves, (), first)
-        if (history or self.state_size) and episode_start is None and given.count > 1:
+        first, stacks = given.flags(episode_start), self.frontend.blank_stacks(1)
+        if (stacks or self.state_size) and episode_start is None and given.count > 1:
             raise UsageError("this policy has memory, so log_prob needs episode_start, with the steps in order.")
-        if history:
-            steps, history = [], ()
-            for t in range(given.count):
-                row = {key: array[t : t + 1] for key, array in given.leaves.items()}
-                step, history = self.frontend.prepare(row, history, first[t : t + 1])
-                steps.append(step)
-            prepared = {key: np.concatenate([step[key] for step in steps]) for key in prepared}
-        return prepared, hardware.tensor(np.roll(first, -1)[:, None], self.device) if self.state_size else None
-
-    def _tensors(self, arrays: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
-        return {key: hardware.tensor(np.array(array, order="C"), self.device) for key, array in arrays.items()}
+        first[0] = True
+        parts = []
+        for rows in (slice(t, t + 1) for t in range(given.count)) if stacks else [slice(None)]:
+            part, stacks = self.frontend.prepare({key: x[rows] for key, x in given.leaves.items()}, stacks, first[rows])
+            parts.append(part)
+        return join(parts), hardware.tensor(np.roll(first, -1)[:, None], self.device) if self.state_size else None
 
 
 class Encoder(nn.Module):

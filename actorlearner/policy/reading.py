@@ -1,14 +1,14 @@
 """Reads the observations and actions that a user gives to a policy, one or a batch."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
 from actorlearner.errors import EnvFault, UsageError, suggestion
 from actorlearner.spaces import AGENT, MASK_PLACES, Role, Spaces, listed
 from actorlearner.spaces.masks import mask_leaf
-from actorlearner.spaces.observations import MASK, Leaf, SequenceLeaf
+from actorlearner.spaces.observations import MASK, Leaf
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Given:
     def count(self) -> int:
         return len(next(iter(self.leaves.values())))
 
-    def flags(self, episode_start: Any) -> np.ndarray:
+    def flags(self, episode_start: object) -> np.ndarray:
         """Returns [N]: which of them start an episode."""
         flags = np.asarray(False if episode_start is None else episode_start, bool).ravel()
         if len(flags) not in (1, self.count):
@@ -31,7 +31,13 @@ class Given:
 
 
 def read_observations(
-    spaces: Spaces, obs: Any, masks: Any, agent: Any, caller: str, for_critic: bool = False, needs_mask: bool = True
+    spaces: Spaces,
+    obs: object,
+    masks: object,
+    agent: object,
+    caller: str,
+    for_critic: bool = False,
+    needs_mask: bool = True,
 ) -> Given:
     """Checks observations against the spaces. Keys that only the critic sees are left out, unless `for_critic`."""
     leaves = spaces.leaves if for_critic else spaces.actor_leaves
@@ -39,7 +45,7 @@ def read_observations(
         batch = leaves[0].batch_of(leaves[0].pick(obs))
         raw = {leaf.key: _checked(leaf, obs, batch) for leaf in leaves}
         if masks is None and spaces.mask == "observation" and needs_mask:
-            if MASK not in obs:
+            if not isinstance(obs, Mapping) or MASK not in obs:
                 raise EnvFault(f"observation[{MASK!r}] is missing, but its space has it.")
             masks = mask_leaf(spaces).check(obs[MASK], batch)
         if masks is not None:
@@ -65,7 +71,7 @@ def read_observations(
     return given
 
 
-def read_actions(spaces: Spaces, actions: Any, given: Given) -> dict[str, np.ndarray]:
+def read_actions(spaces: Spaces, actions: object, given: Given) -> dict[str, np.ndarray]:
     """Returns an action for each observation as a rollout holds it. One that its mask forbids is refused."""
     try:
         taken = spaces.actions.from_env(actions, given.count)
@@ -78,10 +84,11 @@ def read_actions(spaces: Spaces, actions: Any, given: Given) -> dict[str, np.nda
     return taken
 
 
-def _agent_rows(role: Role, agent: Any, count: int, caller: str) -> np.ndarray:
+def _agent_rows(role: Role, agent: object, count: int, caller: str) -> np.ndarray:
     """Returns the input of one agent, or of one for each observation, [N, agents]. None is the average agent."""
-    several = isinstance(agent, list | tuple | np.ndarray) and str(agent) not in role.agent_ids
-    names = list(agent) if several else [agent] * count
+    names = [agent] * count
+    if isinstance(agent, list | tuple | np.ndarray) and str(agent) not in role.agent_ids:
+        names = list(agent)
     if len(names) != count:
         raise UsageError(f"{caller}: agent has {len(names)} names, but there are {count} observations.")
     for name in names if agent is not None else ():
@@ -91,12 +98,10 @@ def _agent_rows(role: Role, agent: Any, count: int, caller: str) -> np.ndarray:
     return np.stack([role.id_of(name) for name in names])
 
 
-def _checked(leaf: Leaf, obs: Any, batch: tuple[int, ...]) -> np.ndarray:
+def _checked(leaf: Leaf, obs: object, batch: tuple[int, ...]) -> np.ndarray:
     value = leaf.pick(obs)
-    if isinstance(leaf, SequenceLeaf):  # the network pools entities, so it takes more than training had room for
-        most = max(map(leaf.count, value if batch else [value]), default=0)
-        leaf = replace(leaf, shape=(max(most, leaf.shape[0]), *leaf.shape[1:]))
-    array = leaf.check(value, batch).astype(leaf.dtype).reshape(-1, *leaf.shape)
+    leaf = leaf.with_room_for(value, batch)  # a network that pools takes more entities than training had room for
+    array = leaf.check(value, batch).astype(leaf.dtype, order="C").reshape(-1, *leaf.shape)
     if leaf.outside(array).any():
         raise EnvFault(f"{leaf.name} lies outside its space.")
     if array.dtype.kind == "f" and (faulty := leaf.faulty(array)).any():

@@ -22,14 +22,16 @@ class Stack:
 
     frames: int
 
-    def push(self, new: Tensor, history: Tensor | None, fresh: Tensor) -> Tensor:
-        if history is None:
-            return torch.cat([new] * self.frames, -1)
+    def push(self, new: Tensor, history: Tensor, first: Tensor | None) -> Tensor:
+        """Returns the next stack, in the dtype of the last one."""
+        new = new.to(history.dtype)
         stack = torch.cat([history[..., new.shape[-1] :], new], -1)
-        if not fresh.is_cpu:  # asking which are fresh would wait for the device
-            return torch.where(fresh.view(-1, *[1] * (new.ndim - 1)), torch.cat([new] * self.frames, -1), stack)
-        if fresh.any():
-            stack[fresh] = torch.cat([new[fresh]] * self.frames, -1)
+        if first is None:
+            return stack
+        if not first.is_cpu or torch.compiler.is_exporting():  # a device would be waited for, and a graph cannot ask
+            return torch.where(first.view(-1, *[1] * (new.ndim - 1)), torch.cat([new] * self.frames, -1), stack)
+        if first.any():
+            stack[first] = torch.cat([new[first]] * self.frames, -1)
         return stack
 
 

@@ -13,6 +13,7 @@ from actorlearner.config.schema import GameConfig
 from actorlearner.rollout import MatchResult
 from actorlearner.runs.estimate import Estimate
 from actorlearner.runs.trend import Trend, TrendState
+from actorlearner.transport.messages import FrozenPolicy, Opponents
 
 TEST_WINDOW = 200  # the tests against each fixed opponent that its rates are of
 _MOST_RATED = 32  # results of each batch, since rating one costs as much as a move of a quick game
@@ -35,7 +36,7 @@ class LeagueState(TypedDict):
 @dataclass
 class Opponent:
     # By name, each policy's "weights" and, for another run's, its "blueprint". None for a function or random play.
-    policies: Mapping[str, Any] | None
+    policies: Mapping[str, FrozenPolicy] | None
     rating: float | None = None  # of a past self: the learner's at that time
     points: float = 0.5  # the learner's recent mean against it, with a draw as a half
     matches: int = 0
@@ -67,7 +68,7 @@ class League:
             self._model = PlackettLuce(beta=_BETA, tau=0.0)
         self._trim()
 
-    def add(self, name: str, policies: Mapping[str, Any], version: int = 0) -> None:
+    def add(self, name: str, policies: Mapping[str, FrozenPolicy], version: int = 0) -> None:
         """Takes in the learner as it is now."""
         self.past[name] = Opponent(policies, self.rating, version=version)
         self._trim()
@@ -89,7 +90,7 @@ class League:
             teams = [[self._model.rating(each, _SIGMA)] for each in (self.rating, rating)]
             self.rating = self._model.rate(teams, ranks=[1 - outcome, 1])[0][0].mu
 
-    def opponents(self) -> dict[str, dict[str, Any]]:
+    def opponents(self) -> Opponents:
         """Tells actors each opponent's chance of a match. In the other matches the learner plays itself."""
         trained_against = self.past | (self.fixed if self._config.opponents else {})
         fraction = self._config.league_share if self._config.self_play else 1.0

@@ -36,7 +36,6 @@ class Actions:
         low = np.concatenate([[], *(box.low.ravel() for box in boxes)], dtype=float)
         high = np.concatenate([[], *(box.high.ravel() for box in boxes)], dtype=float)
         self.scales = scales or _scales(low, high, any_finite_bound)
-        self.scaling = (self.scales,)  # until central inference sends `describe`
         self.unbounded = bool((np.abs([low, high]) >= _INFINITE).any())  # whether a value has an infinite bound
         self.sizes: list[int] = []  # of each discrete choice
         self.continuous = 0

@@ -1,7 +1,7 @@
 """Keeps an observation as a flat dict of arrays, one for each leaf of its space."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from functools import reduce
@@ -184,10 +184,14 @@ def leaves_of(space: Space, max_entities: int | None, root: str = "observation")
 
 def sample_observations(leaves: Sequence[Leaf], count: int, rng: np.random.Generator) -> object:
     """Returns a batch of random observations, nested in dicts so that each leaf can `pick` its own."""
+    return nested((leaf.path, leaf.sample(count, rng)) for leaf in leaves)
+
+
+def nested(values: Iterable[tuple[Path, object]]) -> object:
     root: dict[str | int, Any] = {}
-    for leaf in leaves:
-        *levels, last = ("observation", *leaf.path)
-        reduce(lambda level, key: level.setdefault(key, {}), levels, root)[last] = leaf.sample(count, rng)
+    for path, value in values:
+        *levels, last = ("observation", *path)
+        reduce(lambda level, key: level.setdefault(key, {}), levels, root)[last] = value
     return root["observation"]
 
 
@@ -206,10 +210,3 @@ def _leaf(path: Path, space: Space) -> Leaf:
         low, high = (side.flat[0] if (side == side.flat[0]).all() else side for side in (space.low, space.high))
         return replace(leaf, low=low, high=high)
     return leaf
-
-
-def __getattr__(name: str) -> type:
-    """Serves the modules that have yet to ask `leaf.is_padded`, and goes with the last of them."""
-    if name != "SequenceLeaf":
-        raise AttributeError(name)
-    return vars(storage.by_name()["Sequence"])[name]

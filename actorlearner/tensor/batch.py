@@ -16,7 +16,7 @@ from actorlearner.envs.batch import MOST_BAD_STEPS
 from actorlearner.envs.stalls import close_in_time
 from actorlearner.errors import EnvFault, UsageError
 from actorlearner.spaces import Spaces
-from actorlearner.spaces.observations import MASK, SequenceLeaf
+from actorlearner.spaces.observations import MASK
 from actorlearner.tensor.checks import Checks
 from actorlearner.tensor.interfaces import FINAL_KEYS, Info
 from actorlearner.tensor.scores import Scores
@@ -35,6 +35,7 @@ class TensorStep:
     valid: Tensor
     # [B, ...], whose rows mean something where the step was truncated; None if the env gave none.
     final_obs: Tensors | None
+    final_slots: None = None  # which stands for all
 
 
 class TensorBatch:
@@ -42,13 +43,14 @@ class TensorBatch:
 
     def __init__(self, adapter: VectorAdapter, spaces: Spaces, closers: Closers, device: torch.device) -> None:
         for leaf in spaces.leaves:
-            if isinstance(leaf, SequenceLeaf):
-                raise UsageError(f"{leaf.name} is a Sequence, which no tensor can hold. Pad it into a Box.")
+            if leaf.is_padded:
+                raise UsageError(f"{leaf.name} varies in size, which no tensor can hold. Pad it into a Box.")
         self.adapter = adapter  # which answers questions and calls, and does not step
         self.spaces = spaces  # final only after `reset`, which shows whether the info has masks
         self.size = adapter.size
         self.device = device
         self.first_slot = 0
+        self.episodes: dict[str, np.ndarray] = {}  # none, since only `take` waits for them
         self._closers = closers
         self._checks = Checks(self.size, device)
         self._env_device = device
@@ -65,7 +67,7 @@ class TensorBatch:
         self._scores = Scores(self.size, self.device)
         return obs
 
-    def send(self, actions: Any) -> None:
+    def send(self, actions: object) -> None:
         """Starts a step, with actions as `TensorActions.for_env` gives them."""
         self._actions = actions if self._env_device == self.device else moved(actions, self._env_device)
 
@@ -102,7 +104,7 @@ class TensorBatch:
     def close(self) -> None:
         close_in_time(self._closers)
 
-    def _observations(self, given: Any, info: Info) -> tuple[Tensors, Tensor]:
+    def _observations(self, given: object, info: Info) -> tuple[Tensors, Tensor]:
         """Returns the leaves and the mask, and which slots had a faulty number."""
         obs, faulty = self._leaves(given, None)
         if (source := self.spaces.mask) is None:
@@ -133,9 +135,9 @@ class TensorBatch:
             holder = given if self.spaces.mask == "observation" else final_info
             everything = cut.new_ones(self.size, self.spaces.actions.logits)
             final[MASK] = self._mask(holder) if MASK in holder else everything
-        return final, faulty
+        return {key: tensor.clone() for key, tensor in final.items()}, faulty
 
-    def _leaves(self, given: Any, rows: Tensor | None) -> tuple[Tensors, Tensor]:
+    def _leaves(self, given: object, rows: Tensor | None) -> tuple[Tensors, Tensor]:
         checked = {leaf.key: self._checks.leaf(leaf, given, rows) for leaf in self.spaces.leaves}
         faulty = self._any(slots for _, slots in checked.values() if slots is not None)
         return {key: values for key, (values, _) in checked.items()}, faulty
@@ -152,7 +154,7 @@ class TensorBatch:
         )
 
 
-def moved(nested: Any, device: torch.device) -> Any:
+def moved(nested: object, device: torch.device) -> object:
     """Returns nested arrays or tensors as tensors on a device."""
     if isinstance(nested, dict):
         return {key: moved(part, device) for key, part in nested.items()}

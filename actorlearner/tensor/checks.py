@@ -3,10 +3,10 @@
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from actorlearner import hardware
@@ -29,7 +29,7 @@ class Checks:
         self._bounds: dict[str, list[Tensor]] = {}
         self._told_of_device = False
 
-    def tensor(self, value: Any, name: str, shape: Sequence[int] = ()) -> Tensor:
+    def tensor(self, value: object, name: str, shape: Sequence[int] = ()) -> Tensor:
         """Returns a batch of `shape` on the device. It may still be the env's own buffer."""
         if not isinstance(value, Tensor):
             raise EnvFault(NO_TENSOR.format(name, type(value).__name__))
@@ -47,7 +47,7 @@ class Checks:
             value = value.to(self._device)
         return value
 
-    def leaf(self, leaf: Leaf, observations: Any, rows: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    def leaf(self, leaf: Leaf, observations: object, rows: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """Returns a leaf's values, fit for a network, and which slots had a faulty float. Only `rows` count."""
         name = leaf.name if rows is None else f"the final {leaf.name}"
         given = self.tensor(leaf.pick(observations), name, leaf.shape)
@@ -87,7 +87,7 @@ class Checks:
         low, high = self._limits(leaf, leaf.low, leaf.high)
         return ~(values.isfinite() | (values == low) | (values == high))
 
-    def _limits(self, leaf: Leaf, low: Any, high: Any) -> list[Tensor]:
+    def _limits(self, leaf: Leaf, low: ArrayLike, high: ArrayLike) -> list[Tensor]:
         if leaf.key not in self._bounds:
             self._bounds[leaf.key] = [hardware.tensor(np.array(x, leaf.dtype), self._device) for x in (low, high)]
         return self._bounds[leaf.key]

@@ -37,7 +37,7 @@ class HostView:
         self.render_mode = getattr(self.unwrapped, "render_mode", "rgb_array")
         self.close = self.env.close
 
-    def reset(self, *, seed: int | None = None) -> tuple[Any, Info]:
+    def reset(self, *, seed: int | None = None) -> tuple[object, Info]:
         obs, info = self.env.reset(seed=seed)
         leaf = all_leaves(self.single_observation_space)[0]
         if not isinstance(first := leaf.pick(obs), Tensor):
@@ -52,7 +52,7 @@ class HostView:
         key = next((key for key in FINAL_KEYS if info.get(key) is not None), "")
         return obs, *(np.ravel(each) for each in outcomes), info | {"final_obs": info.get(key, before)}
 
-    def render(self) -> Any:
+    def render(self) -> object:
         """Returns a frame for each env, as a vector env does."""
         frames = _copied(getattr(self.unwrapped, "render", lambda: None)())
         return [frames] if isinstance(frames, np.ndarray) and frames.ndim < 4 else frames

@@ -53,13 +53,13 @@ class TensorEnv:
     def unwrapped(self) -> Any:
         return getattr(self.env, "unwrapped", self.env)
 
-    def reset(self, *, seed: int | None = None) -> tuple[Any, Info]:
+    def reset(self, *, seed: int | None = None) -> tuple[object, Info]:
         result = self.env.reset(seed=seed)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
             raise EnvFault("a tensor env's reset must return (observations, info).")
         return result
 
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Info]:
+    def step(self, actions: object) -> tuple[object, object, object, object, Info]:
         if len(result := self.env.step(actions)) != 5:
             raise EnvFault(
                 f"a tensor env's step must return (observations, rewards, terminated, truncated, info), not "
@@ -92,7 +92,7 @@ class TensorEnv:
 class RslRlEnv(TensorEnv):
     """Adapts a VecEnv of rsl_rl 2 or later. Its spaces are read off its observations, and have no bounds."""
 
-    def reset(self, *, seed: int | None = None) -> tuple[Any, Info]:
+    def reset(self, *, seed: int | None = None) -> tuple[object, Info]:
         """Seeds and resets the env as far as it can be, since a VecEnv need have neither method."""
         if seed is not None and callable(getattr(self.env, "seed", None)):
             self.env.seed(seed)
@@ -100,7 +100,7 @@ class RslRlEnv(TensorEnv):
             self.env.reset()
         return self._observations(), {}
 
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Info]:
+    def step(self, actions: object) -> tuple[object, object, object, object, Info]:
         if len(result := self.env.step(actions)) != 4:
             raise EnvFault(f"a VecEnv's step must return (observations, rewards, dones, extras), not {len(result)}.")
         obs, rewards, dones, extras = result
@@ -111,7 +111,7 @@ class RslRlEnv(TensorEnv):
         info |= {key: extras[key] for key in FINAL_KEYS if key in extras}
         return _groups(obs, extras), rewards, ended ^ truncated, truncated, info
 
-    def _observations(self) -> dict[str, Any]:
+    def _observations(self) -> dict[str, object]:
         found = self.env.get_observations()
         return _groups(*found) if isinstance(found, tuple) else _groups(found, {})
 
@@ -124,7 +124,7 @@ def _groups(obs: Any, extras: Info) -> dict[str, Any]:
     return {**extras.get("observations", {}), "policy": obs} if isinstance(obs, Tensor) else dict(obs.items())
 
 
-def _space_of(batch: Any) -> Space:
+def _space_of(batch: object) -> Space:
     if not isinstance(batch, Tensor):
         if not hasattr(batch, "items"):
             raise EnvFault(f"a VecEnv's observations must be tensors, not {type(batch).__name__}.")

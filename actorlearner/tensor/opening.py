@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
-from typing import Any
 
 import torch
 
@@ -47,13 +46,13 @@ def probe(config: Config, device: torch.device) -> Spaces:
     return batch.spaces
 
 
-def open_batch(config: EnvConfig, size: int, offered: Mapping[str, Any]) -> TensorBatch:
+def open_batch(config: EnvConfig, size: int, offered: Mapping[str, object]) -> TensorBatch:
     """Returns `size` envs on the device in `offered`: those of the probe, or else new ones."""
-    probed = _kept[-1].pop((size, offered["device"]), None) if _kept else None
+    probed = _kept[-1].pop((size, str(offered["device"])), None) if _kept else None
     return probed or _make(config, size, offered)
 
 
-def _make(config: EnvConfig, size: int, offered: Mapping[str, Any]) -> TensorBatch:
+def _make(config: EnvConfig, size: int, offered: Mapping[str, object]) -> TensorBatch:
     require_factory(config)
     maker = backends.maker_for(config, offered)
     env = maker.vector(size)
@@ -65,7 +64,7 @@ def _make(config: EnvConfig, size: int, offered: Mapping[str, Any]) -> TensorBat
                 f"Make as many as are asked for, or give --envs-per-actor {env.num_envs}."
             )
         adapter = VectorAdapter(adapted(env), size, for_training=True)
-        device = torch.empty(0, device=offered["device"]).device  # with the index that its tensors have
+        device = torch.empty(0, device=str(offered["device"])).device  # with the index that its tensors have
         return TensorBatch(adapter, backends.spaces_of(adapter, maker, config), closers, device)
     except BaseException:
         close_in_time(closers)

@@ -12,7 +12,6 @@ from actorlearner.config.schema import Config, plain
 from actorlearner.envs.stalls import exit_as_failure
 from actorlearner.errors import UsageError
 from actorlearner.evaluation import screens
-from actorlearner.evaluation.matches import as_contest
 from actorlearner.evaluation.score import Score
 from actorlearner.evaluation.scoring import capped_if_endless, evaluate, on_common_episodes
 from actorlearner.evaluation.watching import watch
@@ -63,7 +62,7 @@ def score_policies(
     config = _config(first, anchored(options))
     with hardware.computing(1), ExitStack() as stack:
         stack.enter_context(exit_as_failure(imports.name_of(config.env.env)))
-        contest = as_contest(to_evaluate(policies, config.game, against))
+        contest = to_evaluate(policies, config.game, against)
         if not first.record.saw_episodes_end and "eval_max_episode_steps" not in options:
             config = capped_if_endless(contest, config)
         shown = [stack.enter_context(screens.video(video.expanduser()))] if video else []

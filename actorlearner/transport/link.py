@@ -97,7 +97,7 @@ class Link:
                 if new := grant.get("calls"):
                     self.env_calls += new[len(self.env_calls) - grant["first_call"] :]
                 if told := grant.get("opponents"):
-                    self.opponents = {name: {**self.opponents.get(name, {}), **told[name]} for name in told}
+                    self.opponents = {name: self.opponents.get(name, each) | each for name, each in told.items()}
             if self._credits:
                 self._credits -= 1
                 return weights

@@ -15,7 +15,7 @@ from actorlearner.config.schema import ActorConfig
 from actorlearner.rollout import RolloutSpec
 from actorlearner.transport import rollouts, wire
 from actorlearner.transport.ledger import Ledger
-from actorlearner.transport.messages import Answer, FromLearner, Grant, LearnerHeader, RunDescription
+from actorlearner.transport.messages import Answer, FromLearner, Grant, LearnerHeader, Opponent, Request, RunDescription
 from actorlearner.transport.pacing import FixedLag, FreeLag, Member, Snapshot
 from actorlearner.transport.wire import BadMessage
 
@@ -30,7 +30,7 @@ class InferenceService(Protocol):
     """Chooses actions for the actors, on a thread of its own. It gets the weights in their place."""
 
     def publish(self, snapshot: Snapshot) -> None: ...
-    def put(self, member: Member, message: object) -> None: ...
+    def put(self, member: Member, message: Request) -> None: ...
     def forget(self, member: Member) -> None: ...
     def fileno(self) -> int: ...  # readable when there are answers
     def answers(self) -> Iterable[tuple[Member, Answer]]: ...
@@ -230,7 +230,9 @@ class Members:
                 grant |= {"calls": calls, "first_call": member.has_calls}
             if snapshot.opponents:
                 grant["opponents"] = {
-                    name: {"chance": told["chance"]} if name in member.has_opponents else told
+                    name: Opponent(chance=told["chance"], version=told["version"])
+                    if name in member.has_opponents
+                    else told
                     for name, told in snapshot.opponents.items()
                 }
             self._ledger.spend(device=time.monotonic() - start)  # a GPU was still at the update

@@ -9,10 +9,40 @@ from typing import Any, Literal, NotRequired, TypedDict
 import numpy as np
 
 from actorlearner.envs.calls import EnvCall
+from actorlearner.spaces import SpacesRecord
+from actorlearner.spaces.actions import ActionsRecord
 
 Weights = Mapping[str, np.ndarray]  # a block of bytes for each policy, by name
-# By name, each one's "chance" of a match and its "policies", which an actor is sent only once.
-Opponents = Mapping[str, Mapping[str, Any]]
+Method = Literal["observe", "choose"]  # of a `Runner`
+
+
+class FrozenPolicy(TypedDict):
+    weights: np.ndarray
+    blueprint: NotRequired[Any]  # a past self has that of the policy with the same name
+
+
+class Opponent(TypedDict):
+    chance: float  # of a match
+    version: int  # the batches that a past self has learned from
+    policies: NotRequired[Mapping[str, FrozenPolicy] | None]  # sent once; None for a function or random play
+
+
+Opponents = Mapping[str, Opponent]  # by name
+
+
+class ServedPolicy(TypedDict):
+    """Holds all that an actor knows of a policy that the inference server runs."""
+
+    spaces: SpacesRecord
+    actions: ActionsRecord
+    leaves: list[list[object]]  # of its rollouts
+    blank: Sequence[np.ndarray]  # the recurrent state and the frame stacks, with no rows
+    arrangement: dict[str, Any] | None  # the whole of its front end, unless that needs torch
+
+
+class Served(TypedDict):
+    fingerprint: str
+    policies: dict[str, ServedPolicy]
 
 
 class ActorHeader(TypedDict):
@@ -38,7 +68,7 @@ class Hello(TypedDict):
 
 
 class DescribedPolicy(TypedDict):
-    blueprint: dict[str, Any]
+    blueprint: Any  # a `BlueprintRecord`
     fixed: np.ndarray  # the weights that learning does not change
 
 
@@ -48,7 +78,7 @@ class RunDescription(TypedDict):
     options: dict[str, Any]
     env: str  # its name, with a fingerprint if it has no import path
     policies: dict[str, DescribedPolicy] | None  # None with central inference
-    served: NotRequired[Mapping[str, Any]]  # the inference server's description of its policies
+    served: NotRequired[Served]
     opponents: Sequence[object]  # their blueprints
     precision: str
     rank: int
@@ -90,12 +120,11 @@ class Grant(TypedDict):
 class Request(TypedDict):
     """Asks the inference server to run a method on some of an actor's slots."""
 
-    method: str
+    method: Method
     policy: str
     version: int
     slots: np.ndarray
-    first: np.ndarray  # which slots begin an episode
-    obs: dict[str, np.ndarray]
+    arrays: dict[str, np.ndarray]  # observations, and the carry
     number: NotRequired[int]  # which the link adds
 
 

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from actorlearner import hardware, load_policy
+from actorlearner.acting import Acting
 from actorlearner.algorithms import PPO
 from actorlearner.algorithms.registry import BUILT_IN
 from actorlearner.collector import ActorIdentity
@@ -21,7 +22,7 @@ from actorlearner.fast.modules import accelerate_policy
 from actorlearner.group import Group
 from actorlearner.inference.local import collector_for
 from actorlearner.launch.policies import first_policy
-from actorlearner.policy.acting import TorchActing
+from actorlearner.policy.step import TorchRunner
 from actorlearner.policy.weights import Weights
 from tests import toys
 from tests.commands import ROOT
@@ -128,7 +129,6 @@ def steps_without_a_wait(plan, device):
         for t in range(collector.spec.length):
             writer.act(t)
             writer.observe(t)
-        writer._acting.finish(writer._rollout)
     assert {each.of(writer._rollout).device.type for each in collector.spec.arrays} == {device}
 
 
@@ -156,13 +156,12 @@ def test_extra_losses_add_no_wait(device):
 
 def test_acting_for_an_ordinary_env_waits_only_for_its_actions(device):
     plan = plan_for(env=partial(toys.Sampled, NESTED, ACTIONS["mixed"]), core="gru")
-    acting = TorchActing(first_policy(plan).to(device), np.zeros(4), 0, deterministic=False)
-    acting.policy.epsilons = np.zeros_like  # which are read once in a rollout
+    acting = Acting(TorchRunner(first_policy(plan).to(device), np.zeros(4), 0), 4)
     acting.begin()
     raw = {leaf.key: np.full((4, *leaf.shape), leaf.low, leaf.dtype) for leaf in plan.spaces.leaves}
     with no_waits(device):
-        acting.submit(acting.prepare(raw, np.ones(4, bool)))
-    assert acting._state.device.type == device
+        acting.choose(acting.observe(raw, np.ones(4, bool)))
+    assert acting.core.device.type == device
 
 
 @pytest.mark.parametrize("optimiser", ["adam", "rmsprop", "sgd"])

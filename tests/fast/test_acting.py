@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 import torch
 
-from actorlearner import fast
-from actorlearner.config.schema import ComputeConfig
 from actorlearner.spaces.observations import MASK
 from tests.fast.cases import (
     CONTINUOUS,
@@ -16,17 +14,12 @@ from tests.fast.cases import (
     random_rollout,
     trainer_for,
 )
+from tests.parts import choose
 
 
 def act(policy, obs, deterministic=False, seed=0):
     """Returns one step's actions and their log-probabilities."""
-    slots = len(obs["x"])
-    acting = fast.acting_for(policy, ComputeConfig(), np.linspace(0, 1, slots), seed, deterministic)
-    acting.begin()
-    acting.submit(obs)
-    actions, rollout = acting.result(), policy.rollout_spec(1, slots).allocate()
-    acting.finish(rollout)
-    return actions, rollout.log_prob[0]
+    return choose(policy, obs, deterministic, seed)[:2]
 
 
 def tensors(arrays):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from actorlearner.algorithms import IMPALA
-from actorlearner.fast import acting_for
+from actorlearner.fast.acting import runner_for
 from actorlearner.fast.modules import accelerate_policy
 from actorlearner.fast.optimiser import FunctionalRule
 from actorlearner.policy.heads import EpsilonGreedy, Head
@@ -42,7 +42,7 @@ def test_no_fast_leaves_nothing_but_plain_torch(options, fast):
     parts = [
         trainer.policy.forward_pass,
         trainer.optimiser.rule,
-        acting_for(trainer.policy, plan.config.compute, np.zeros(4), 0, False),
+        runner_for(trainer.policy, plan.config.compute, np.zeros(4), 0, False),
     ]
     assert [type(part).__module__.startswith("actorlearner.fast") for part in parts] == [fast] * 3
     assert isinstance(trainer.optimiser.rule, FunctionalRule) == fast

@@ -5,8 +5,6 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from actorlearner import fast
-from actorlearner.config.schema import ComputeConfig
 from tests.fast.cases import (
     assert_near,
     env_with,
@@ -17,6 +15,7 @@ from tests.fast.cases import (
     random_rollout,
     trainer_for,
 )
+from tests.parts import choose
 
 BOXES = [spaces.Box(-1, 1, (1,)), spaces.Box(-3, 5, (6,)), spaces.Box(0, 1, (17,))]
 SAC = {"algo": "sac", "replay_start": 1, "replay_size": 1000, "envs_per_actor": 5, "rollout_length": 6}
@@ -93,13 +92,8 @@ def test_a_hook_on_a_critic_sends_the_updates_back_to_torch(kernels):
 
 
 def act(policy, obs, deterministic=False):
-    slots = len(obs["x"])
-    acting = fast.acting_for(policy, ComputeConfig(), np.zeros(slots), 0, deterministic)
-    rollout = policy.rollout_spec(1, slots).allocate()
-    acting.begin()
-    acting.submit(obs)
-    acting.finish(rollout)
-    return torch.from_numpy(acting.result()["continuous"]), torch.from_numpy(rollout.log_prob[0])
+    choice = choose(policy, obs, deterministic)
+    return torch.from_numpy(choice.actions["continuous"]), torch.from_numpy(choice.log_prob)
 
 
 @pytest.mark.parametrize("seed", range(3))

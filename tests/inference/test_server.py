@@ -16,8 +16,9 @@ from gymnasium import spaces
 from torch import nn
 
 from actorlearner import RunFailed
+from actorlearner.acting import Acting
 from actorlearner.actor import Actor
-from actorlearner.inference import slots
+from actorlearner.inference import served
 from actorlearner.inference.client import CentralPolicies
 from actorlearner.inference.requests import Batcher
 from actorlearner.launch.source_factory import SourceFactory
@@ -59,7 +60,7 @@ class Rig:
         link.ready(describe_all(policies.spaces), policies.fingerprint)
         policies.load(grant := link.wait_for_credit(in_order=True))
         assert grant["weights"] is None
-        acting = policies.acting("main", 4 * welcome["id"] + np.arange(4), 0)
+        acting = Acting(policies.runner("main", 4 * welcome["id"] + np.arange(4), 0), 4)
         acting.begin()
         return link, policies, acting
 
@@ -73,8 +74,14 @@ class Rig:
 
 
 def step(acting):
-    acting.submit(OBS)
-    return acting.result()["discrete"].ravel().tolist()
+    return acting.choose(OBS).actions["discrete"].ravel().tolist()
+
+
+def submit(joined, **changes):
+    """Sends a request without waiting, and returns the function that waits."""
+    link, policies, acting = joined
+    request = {"method": "choose", "policy": "main", "version": policies.version, "slots": acting.runner._slots}
+    return partial(link.wait_for_answer, link.request(request | {"arrays": OBS} | changes, False))
 
 
 @pytest.fixture
@@ -103,8 +110,8 @@ CASES = {name: options for name, options in SHAPES.items() if name not in ALIKE}
 @pytest.mark.parametrize("name", CASES)
 def test_rollouts_are_those_of_local_inference_and_have_the_learners_log_probabilities(rig, name, monkeypatch):
     if "GPU" in name:
-        rule = slots._rows_to_run
-        monkeypatch.setattr(slots, "_rows_to_run", lambda count, _: rule(count, torch.device("meta")))
+        rule = served._rows_to_run
+        monkeypatch.setattr(served, "_rows_to_run", lambda count, _: rule(count, torch.device("meta")))
     # Copies of this env draw from the spaces that they are given, so each needs its own.
     make = toys.Sampled.__init__
     monkeypatch.setattr(toys.Sampled, "__init__", lambda self, *args, **named: make(self, *deepcopy(args), **named))
@@ -138,14 +145,12 @@ def test_a_batch_does_not_wait_once_all_actors_have_asked():
 
 def test_a_batch_goes_once_it_is_full_and_a_silent_actor_costs_only_the_deadline(rig):
     rig = rig(inference_wait_seconds=0.5, inference_batch=8)
-    a, b, c = (rig.join()[2] for _ in range(3))
+    a, b, c = (rig.join() for _ in range(3))
 
-    def batch_size(*actings):
+    def batch_size(*actors):
         rig.server.metrics()
-        for acting in actings:
-            acting.submit(OBS)
-        for acting in actings:
-            acting.result()
+        for wait in list(map(submit, actors)):
+            wait()
         return until(lambda: rig.server.metrics().get("inference/batch_size"))
 
     batch_size(a, b)
@@ -179,57 +184,44 @@ def test_with_a_lag_of_one_each_actor_gets_the_weights_that_it_was_granted(rig):
         assert (step(slow), step(quick)) == ([1] * 4, [0] * 4)
 
 
-def test_an_actor_that_leaves_in_mid_request_leaves_no_state_and_disturbs_no_other(rig):
+def test_an_actor_that_leaves_in_mid_request_disturbs_no_other(rig):
     rig = rig(core="gru", transforms=["stack=2"])
-    table = rig.server.served["main"]
     stays = rig.join()[2]
-    stays.submit(stays.prepare(OBS, FIRST))
-    stays.result()
-    before = stays.state()
+    obs = stays.observe(OBS, FIRST)
+    before = stays.choose(obs).core
     assert before.any()
     for _ in range(5):
-        link, _, acting = rig.join()
-        assert not acting.state().any()
-        acting.submit(acting.prepare(OBS, FIRST))
-        acting.result()
-        assert table._state[4:].any()
-        acting.submit(acting.prepare(OBS, ~FIRST))
-        link.close()
-        link._run = None
-        until(lambda: not table._state[4:].any() and not table._stacks[0][4:].any())
-    assert len(table._state) == 8
-    assert rig.server.metrics()["inference/actors"] == 1
-    assert (stays.state() == before).all()
+        joined = rig.join()
+        submit(joined, arrays=obs | {"@core": before})
+        joined[0].close()
+        joined[0]._run = None
+        until(lambda: rig.server.metrics()["inference/actors"] == 1)
+    np.testing.assert_allclose(stays.choose(stays.observe(OBS, FIRST)).core, before, atol=1e-6)
 
 
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
         ({"slots": np.arange(4)}, "slots that are not the actor's"),
-        ({"obs": {"observation": np.ones((4, 2), np.float32)}}, r"as float32 \(4, 2\), not float32 \(4, 3\)"),
-        ({"obs": {}}, "other observation keys"),
-        ({"first": np.ones(3, bool)}, "episode starts"),
+        ({"arrays": {"observation": np.ones((4, 2), np.float32)}}, r"as float32 \(4, 2\), not float32 \(4, 3\)"),
+        ({"arrays": {}}, "other observation keys"),
+        ({"method": "observe", "arrays": OBS | {"@first": np.ones(3, bool)}}, "@first"),
         ({"policy": "other"}, "not a request"),
         ({"method": "clear"}, "not a request"),
     ],
 )
 def test_a_bad_request_ends_only_its_actor(rig, change, complaint):
     rig = rig()
-    good, policies = rig.join()[2], rig.join()[1]
-    request = {"method": "act", "policy": "main", "slots": np.arange(4, 8), "first": FIRST, "obs": OBS}
-    assert policies.answer(policies.ask(**request))["discrete"].shape == (4, 1)
+    good, bad = rig.join()[2], rig.join()
+    assert submit(bad)()["rows"]["discrete"].shape == (4, 1)
     with pytest.raises(RunFailed, match=complaint):
-        policies.answer(policies.ask(**request | change))
+        submit(bad, **change)()
     assert len(step(good)) == 4
 
 
 def test_requests_cannot_pile_up(rig):
     rig = rig(inference_wait_seconds=1)
-    others, acting = [rig.join()[2] for _ in range(3)], rig.join()[2]
-    for other in others:
-        other.submit(OBS)
-    others[-1].result()
-    for _ in range(3):
-        acting.submit(OBS)
+    *others, hasty = (rig.join() for _ in range(4))
+    list(map(submit, others))[-1]()
     with pytest.raises(RunFailed, match="before the last is answered"):
-        acting.result()
+        [submit(hasty) for _ in range(3)][-1]()

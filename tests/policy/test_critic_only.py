@@ -5,12 +5,12 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from actorlearner import UsageError, fast
-from actorlearner.config.schema import ComputeConfig
+from actorlearner import UsageError
+from actorlearner.fast.native import binding
 from actorlearner.tools.export import agreement
 from actorlearner.tools.export.standalone import Standalone
 from tests.fast.cases import assert_near, env_with, random_observations, random_rollout, trainer_for, weights
-from tests.parts import tensors, update
+from tests.parts import choose, tensors, update
 
 VECTOR = spaces.Box(-9, 9, (3,))
 # The secret sorts first, and the kernels need it last.
@@ -55,7 +55,7 @@ def test_predict_and_exports_do_without_the_keys(options):
 
 
 @pytest.mark.parametrize("options", [{}, {"algo": "ppo"}, {"algo": "dqn", "replay_start": 1, "replay_size": 1000}])
-def test_the_kernels_learn_and_act_as_torch_does(options):
+def test_the_kernels_learn_and_act_as_torch_does(options, monkeypatch):
     native, plain = trainer_for(SMALL | options), trainer_for(SMALL | options, fast=False)
     assert "updates run in the native kernels" in native.path
     start, rng = weights(plain), np.random.default_rng(0)
@@ -64,11 +64,11 @@ def test_the_kernels_learn_and_act_as_torch_does(options):
     assert (weights(plain) != start).any()
     assert_near(weights(native) - start, weights(plain) - start, 1e-2)
     obs = random_observations(native.policy, (64,), rng)
-    acting = fast.acting_for(native.policy, ComputeConfig(), np.zeros(64), 0, True)
-    acting.begin()
-    acting.submit(obs)
-    assert acting._network._calls
-    assert (acting.result()["discrete"][:, 0] == native.policy.predict({"x": obs["x"]})[0]).all()
+    runs, run = [], binding.load().run
+    monkeypatch.setattr(binding.load(), "run", lambda call: runs.append(type(call).__name__) or run(call))
+    actions = choose(native.policy, obs, deterministic=True).actions["discrete"]
+    assert runs == ["Act"]
+    assert (actions[:, 0] == native.policy.predict({"x": obs["x"]})[0]).all()
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,9 @@ def policy_for(observation, action=TWO, max_entities=6, **options):
 def shown(policy, values):
     """What the encoder gets for `values`, once the normaliser has seen them."""
     (normalise,) = policy.inputs
-    values = policy.frontend.prepare({"observation": values}, (), np.ones(len(values), bool))[0]["observation"]
+    values = policy.frontend.prepare(
+        {"observation": values}, policy.frontend.blank_stacks(len(values)), np.ones(len(values), bool)
+    )[0]["observation"]
     normalise.observe(values[None], np.ones((1, len(values)), bool), lambda sums: sums)
     return normalise(torch.tensor(values)).numpy()
 

@@ -11,9 +11,9 @@ from gymnasium import spaces
 
 from actorlearner import RunFailed, UsageError
 from actorlearner.collector import ActorIdentity
+from actorlearner.inference.local import collector_for
 from actorlearner.launch.policies import first_policy
 from actorlearner.rollout import AXES
-from actorlearner.tensor.collector import TensorCollector
 from actorlearner.tensor.host import on_host
 from tests import toys
 from tests.envs.test_spaces import ACTIONS, NESTED, OBSERVATIONS
@@ -110,7 +110,7 @@ def test_evaluations_see_the_steps_that_training_does(env):
 
 def test_a_rollout_may_be_cut_short():
     plan = plan_for(env=Clocks, env_backend="tensor", fast=False)
-    with closing(TensorCollector(first_policy(plan), plan.config, ActorIdentity())) as collector:
+    with closing(collector_for(first_policy(plan), plan.config, ActorIdentity())) as collector:
         short, whole = collector.collect(0, lambda steps: steps == 3), collector.collect(0)
     assert (len(short.log_prob), len(whole.log_prob), short.final_index.tolist()) == (3, 8, [[2, 1]])
     assert torch.equal(short.obs["observation"][-1], whole.obs["observation"][0])

@@ -10,7 +10,7 @@ from actorlearner import UsageError, load_policy
 from actorlearner.algorithms import PPO
 from actorlearner.algorithms.registry import BUILT_IN
 from actorlearner.cli import main
-from actorlearner.fast.acting import NativeActing
+from actorlearner.fast.acting import NativeRunner
 from tests import toys
 from tests.commands import ROOT, metrics, weights
 from tests.tensor.envs import Clocks, ClocksForRslRl, in_tensors
@@ -20,10 +20,8 @@ SMALL = {"env_backend": "tensor", "envs_per_actor": 4, "rollout_length": 8, "ste
 
 def test_the_example_learns_in_the_native_kernels(train, messages, monkeypatch):
     monkeypatch.chdir(ROOT)
-    drawn, draw = [], NativeActing._draw
-    monkeypatch.setattr(
-        NativeActing, "_draw", lambda self, *rest: drawn.append(self._network.usable) or draw(self, *rest)
-    )
+    drawn, choose = [], NativeRunner.choose
+    monkeypatch.setattr(NativeRunner, "choose", lambda self, *rest: drawn.append(self.network) or choose(self, *rest))
     result = train(
         "examples/tensor_env.toml",
         env="examples/tensor_env.py:Drones",

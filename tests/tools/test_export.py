@@ -2,7 +2,6 @@
 
 import runpy
 import sys
-from contextlib import nullcontext
 from functools import partial, reduce
 from operator import getitem
 
@@ -44,7 +43,7 @@ class Own(nn.Module):
         self.layers = nn.Sequential(nn.Linear(observation_space.shape[0], num_outputs + 1), nn.Dropout())
 
     def forward(self, x):
-        return self.layers(x.view(len(x), -1)).tensor_split([-1], 1)
+        return self.layers(x.flatten(1)).tensor_split([-1], 1)
 
 
 class Branching(Own):
@@ -54,7 +53,7 @@ class Branching(Own):
 
 class BatchBound(Own):
     def forward(self, x):
-        return super().forward(x if len(x) < 100 else -x)
+        return super().forward(x if x.shape[0] < 100 else -x)
 
 
 class Forgetful(Own):
@@ -278,13 +277,15 @@ def test_a_network_that_cannot_be_traced_leaves_the_old_file(tmp_path, capfd, ne
     assert capfd.readouterr() == ("", "")
 
 
-def test_a_network_that_calls_len_needs_the_patch_which_is_undone(tmp_path, monkeypatch):
-    policy, plain = prepared(SHAPES["own"])[1], len
-    export(policy, tmp_path / "policy.pt2")
-    assert len is plain
-    monkeypatch.setattr(formats, "_symbolic_len", nullcontext)  # once this exports too, the patch can go
-    with pytest.raises(UsageError, match="depends on the batch size"):
-        export(policy, tmp_path / "policy.pt2")
+class CallsLen(Own):
+    def forward(self, x):
+        return super().forward(x.view(len(x), -1))
+
+
+def test_a_network_that_calls_len_is_told_what_to_write(tmp_path):
+    with pytest.raises(UsageError, match=r"x.shape\[0\] in place of len\(x\)"):
+        export(prepared(SHAPES["own"] | {"policy": CallsLen})[1], tmp_path / "policy.pt2")
+    assert not (tmp_path / "policy.pt2").exists()
 
 
 def test_bad_input_is_refused(tmp_path, capsys, monkeypatch):

@@ -13,7 +13,7 @@ from actorlearner import hardware
 from actorlearner.collector import ActorIdentity
 from actorlearner.config.schema import Config
 from actorlearner.evaluation import open_games, scoring
-from actorlearner.evaluation.matches import Contest, FixedOpponent, as_contest
+from actorlearner.evaluation.matches import Contest, FixedOpponent
 from actorlearner.evaluation.playoff import Contender, Evidence, Finding, Layout, PlayOff
 from actorlearner.evaluation.score import Score
 from actorlearner.launch.opponents import to_evaluate
@@ -47,7 +47,7 @@ class Jobs:
         self, config: Config, contenders: Sequence[Weights], seeds: int, may_be_endless: bool, beat: Beat
     ) -> Iterator[Answer]:
         """Yields the contenders' scores on the same episodes, and then a video of the first."""
-        players = [as_contest(to_evaluate(self._policies(weights), config.game)) for weights in contenders]
+        players = [to_evaluate(self._policies(weights), config.game) for weights in contenders]
         config = scoring.capped_if_endless(players[0], config, beat) if may_be_endless else config
         scores = [scoring.evaluate(player, config, seeds, beat) for player in players]
         yield Answer(scores)
@@ -75,7 +75,7 @@ class Jobs:
             if known.self_play:
                 player = Contest(policies, FixedOpponent("itself", None, final))
             else:
-                player = as_contest(to_evaluate(policies, config.game))
+                player = to_evaluate(policies, config.game)
             cap = min(layout.max_episode_steps, config.evaluation.eval_max_episode_steps)
             asked = scoring.asking(
                 config, eval_stochastic=samples, eval_episodes=layout.episodes, eval_max_episode_steps=cap

@@ -1,18 +1,13 @@
 """Plays random observations through a written file and through `predict`, and compares the two."""
 
-from collections.abc import Iterable
-from copy import deepcopy
 from functools import reduce
 from operator import getitem
-from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
 
 from actorlearner.errors import RunFailed
-from actorlearner.spaces.description import Path, walk
-from actorlearner.spaces.observations import MASK, Leaf, SequenceLeaf
+from actorlearner.spaces.observations import MASK, nested, sample_observations
 from actorlearner.tools.export.formats import Runner
 from actorlearner.tools.export.standalone import Standalone
 
@@ -28,14 +23,11 @@ def first_inputs(module: Standalone, count: int, rng: np.random.Generator) -> li
     return _inputs(module, _observations(module, count, rng), count, rng)
 
 
-def _observations(module: Standalone, count: int, rng: np.random.Generator) -> Any:
-    parts = dict(walk(module.policy.observation_space))
-    return _nested(
-        (leaf.path, _sample(parts[leaf.path], leaf, count, rng)) for leaf in module.policy.spaces.actor_leaves
-    )
+def _observations(module: Standalone, count: int, rng: np.random.Generator) -> object:
+    return sample_observations(module.policy.spaces.actor_leaves, count, rng)
 
 
-def _inputs(module: Standalone, obs: Any, count: int, rng: np.random.Generator) -> list[np.ndarray]:
+def _inputs(module: Standalone, obs: object, count: int, rng: np.random.Generator) -> list[np.ndarray]:
     known = module.policy.spaces
     inputs = [leaf.check(leaf.pick(obs), (count,)).astype(leaf.dtype) for leaf in known.actor_leaves]
     if known.mask:
@@ -83,7 +75,7 @@ def compare_draws(module: Standalone, run: Runner) -> None:
     count = int(np.clip(2**24 // sum(each.size for each in inputs), 100, _DRAWS))
     inputs = [each.repeat(count, 0) for each in inputs]
     leaves = module.policy.spaces.actor_leaves
-    batch = _nested((leaf.path, [leaf.pick(obs)[0]] * count) for leaf in leaves)
+    batch = nested((leaf.path, [leaf.pick(obs)[0]] * count) for leaf in leaves)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         actions = module.policy.predict(batch, None, True, False, *_mask_and_agents(module, inputs))[0]
@@ -109,28 +101,3 @@ def _difference(name: str, wanted: np.ndarray, got: np.ndarray) -> float:
     if not difference <= _TOLERANCE * np.abs(wanted).max(initial=1):
         raise RunFailed(f"its {name} differs from that of `predict` by {difference:.2g}")
     return difference
-
-
-def _sample(space: Any, leaf: Leaf, count: int, rng: np.random.Generator) -> Any:
-    if isinstance(leaf, SequenceLeaf):
-        inner = dict(walk(space.feature_space))
-        lengths = rng.integers(1, leaf.shape[0] + 1, count)
-        return [_nested((part.path, _sample(inner[part.path], part, n, rng)) for part in leaf.parts) for n in lengths]
-    if not isinstance(space, spaces.Box):
-        space = deepcopy(space)
-        space.seed(int(rng.integers(2**31)))
-        return np.stack([space.sample() for _ in range(count)])
-    # Not Gymnasium's samples: bounds such as the largest float32 mean "none", and values near them overflow.
-    bounded = (space.low > -1e4) & (space.high < 1e4)
-    centre = np.clip(0.0, space.low, space.high)
-    ends = np.where(bounded, space.low, centre - 2), np.where(bounded, space.high, centre + 2)
-    values = rng.uniform(*ends, (count, *space.shape)).clip(space.low, space.high)
-    return values if np.dtype(space.dtype).kind == "f" else values.round()
-
-
-def _nested(leaves: Iterable[tuple[Path, Any]]) -> Any:
-    root: dict[Any, Any] = {}
-    for path, array in leaves:
-        *levels, last = ("observation", *path)
-        reduce(lambda level, key: level.setdefault(key, {}), levels, root)[last] = array
-    return root["observation"]

@@ -1,14 +1,12 @@
 """Traces a module with a free batch size, and turns it into the bytes of a file and back."""
 
-import builtins
 import io
 import json
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, redirect_stderr, redirect_stdout
-from typing import IO, Any
-from unittest.mock import patch
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import IO
 
 import numpy as np
 import torch
@@ -23,18 +21,9 @@ Runner = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
 
 def trace(module: Standalone, example: Sequence[np.ndarray]) -> ExportedProgram:
     batch = Dim("batch")
-    with _symbolic_len(), _unchecked_distributions(), torch.no_grad():
+    with _unchecked_distributions(), torch.no_grad():
         inputs = tuple(map(torch.tensor, example))
         return torch.export.export(module, inputs, dynamic_shapes=(tuple({0: batch} for _ in inputs),), strict=False)
-
-
-def _symbolic_len() -> AbstractContextManager[Any]:
-    """Lets `len` of a tensor give a free batch size, for users' networks that have `x.view(len(x), -1)`.
-
-    Python's own `len` must return an int, which would fix the batch size, and a tensor has no public way to say more.
-    """
-    plain = len
-    return patch.object(builtins, "len", lambda x: x.shape[0] if isinstance(x, Tensor) and x.ndim else plain(x))
 
 
 @contextmanager

@@ -1,19 +1,21 @@
-"""Does what `Policy.predict` does with no NumPy, so that it can be traced."""
+"""Wraps a policy's step in tensors alone, so that it can be traced."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
-from gymnasium import spaces
+from gymnasium import Space, spaces
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from actorlearner.policy.heads import bounded
+from actorlearner.acting import Carry
+from actorlearner.policy.env_actions import TensorActions
 from actorlearner.policy.policy import Policy
+from actorlearner.policy.step import blank, step
 from actorlearner.spaces import AGENT
-from actorlearner.spaces.description import Path, walk
+from actorlearner.spaces.description import Path
 from actorlearner.spaces.observations import MASK, Leaf
 
 
@@ -30,16 +32,15 @@ class Standalone(nn.Module):
         self.policy = policy.eval()
         self.samples = samples
         known = policy.spaces
-        blank = {leaf.key: np.zeros((1, *leaf.shape), leaf.dtype) for leaf in known.actor_leaves}
-        stacks = policy.frontend.prepare(blank, (), np.ones(1, bool))[1]
-        self._stacks = [stack.shape[1:] for stack in stacks]
-        self._is_split = [not np.can_cast(stack.dtype, np.float32) for stack in stacks]
-        floats = sum(stack.size * (1 + is_split) for stack, is_split in zip(stacks, self._is_split, strict=True))
+        stacks = blank(policy, 1).stacks
+        self._stacks = [(stack.shape[1:], not np.can_cast(stack.numpy().dtype, np.float32)) for stack in stacks]
+        floats = sum(math.prod(shape) * (1 + is_split) for shape, is_split in self._stacks)
         self.state_size = policy.state_size + floats + bool(stacks)
+        self._actions = TensorActions(known.actions, policy.device)
         self._leaves = [*known.actor_leaves, *known.mask_leaves]
         if known.agent_ids:  # the file takes an agent's number
             self._leaves.append(Leaf(AGENT, (), np.dtype(np.int64), sizes=(len(known.agent_ids),), starts=(0,)))
-        self.parts = dict(walk(known.action_space, declared=True))
+        self.parts = self._actions.spaces
         self.inputs = [_name("observation", leaf.path) for leaf in known.actor_leaves] + [MASK] * bool(known.mask)
         self.inputs += ["agent"] * bool(known.agent_ids)
         self.outputs = [_name("action", path) for path in self.parts]
@@ -55,12 +56,16 @@ class Standalone(nn.Module):
         raw = {leaf.key: _inside(leaf, raw[leaf.key]) for leaf in self._leaves}
         if AGENT in raw:
             raw[AGENT] = (raw[AGENT][:, None] == torch.arange(len(policy.spaces.agent_ids))).float()
-        prepared, stacks = self._prepare(raw, state)
-        outputs, _, core = policy(prepared, state[:, : policy.state_size])
-        results = list(self._actions(self._choose(bounded(outputs), raw.get(MASK)), refused))
+        with _TraceableNoise():
+            chosen, carry = step(policy, raw, *self._unpacked(state), deterministic=not self.samples)
+        results = []
+        for path, values in self._actions.parts(chosen):
+            marker = no_action(self.parts[path])
+            rows = refused.reshape(-1, *[1] * (values.ndim - 1))
+            marked = torch.where(rows, torch.tensor(marker.item(), dtype=values.dtype), values)
+            results.append(marked.to(torch.from_numpy(marker).dtype))
         if self.state_size:
-            next_state = torch.cat([core, *stacks] if policy.state_size else stacks, 1)
-            results.append(next_state.masked_fill(refused[:, None], math.nan))
+            results.append(self._packed(carry).masked_fill(refused[:, None], math.nan))
         return results[0] if len(results) == 1 else tuple(results)
 
     def _refused(self, raw: dict[str, Tensor], state: Tensor) -> Tensor:
@@ -74,64 +79,38 @@ class Standalone(nn.Module):
         counts = (each[..., None].flatten(1).float().sum(1) for each in faults)
         return sum(counts, torch.zeros(state.shape[0])) > 0
 
-    def _choose(self, outputs: Tensor, mask: Tensor | None) -> dict[str, Tensor]:
-        head = self.policy.head
-        if not self.samples:
-            return head.mode(outputs, mask)
-        with _TraceableNoise():
-            return head.sample(outputs, mask, self.policy.epsilon)
-
-    def _prepare(self, raw: dict[str, Tensor], state: Tensor) -> tuple[dict[str, Tensor], list[Tensor]]:
-        stacks = list[Tensor]()
-
-        def push(frames: int, new: Tensor) -> Tensor:
-            shape = self._stacks[len(stacks)]
-            start = self.policy.state_size + sum(each.shape[1] for each in stacks)
-            size, is_split = math.prod(shape), self._is_split[len(stacks)]
-            before = state[:, start : start + size]
+    def _unpacked(self, state: Tensor) -> tuple[Carry, Tensor | None]:
+        """Returns the carry in a state, with its stacks as floats, and which rows have none yet."""
+        stacks, start = [], self.policy.state_size
+        for shape, is_split in self._stacks:
+            size = math.prod(shape)
+            stack = state[:, start : start + size]
             if is_split:
-                before = before.double() + state[:, start + size : start + 2 * size].double()
-            floats = new.to(before.dtype)
-            shifted = torch.cat([before.reshape(-1, *shape)[..., new.shape[-1] :], floats], -1).flatten(1)
-            stack = torch.where(state[:, -1:] > 0, shifted, torch.cat([floats] * frames, -1).flatten(1))
-            stacks.append(_split(stack) if is_split else stack)
-            return stack.reshape(-1, *shape).to(new.dtype)
+                stack = stack.double() + state[:, start + size : start + 2 * size].double()
+            stacks.append(stack.reshape(-1, *shape))
+            start += size * (1 + is_split)
+        return Carry(state[:, : self.policy.state_size], tuple(stacks)), state[:, -1] <= 0 if stacks else None
 
-        prepared = self.policy.frontend.prepare_tensors(raw, lambda step, new: push(step.frames, new))
-        return prepared, [*stacks, torch.ones_like(state[:, -1:])] if stacks else []
-
-    def _actions(self, chosen: dict[str, Tensor], refused: Tensor) -> Iterator[Tensor]:
-        """Yields each part of the action as the env takes it, but for the rows that are `refused`."""
-        actions = self.policy.spaces.actions
-        space: Any
-        for path, space in self.parts.items():
-            columns = actions.columns[path]
-            marker = no_action(space)
-            dtype = torch.from_numpy(marker).dtype
-            rows = refused.reshape(-1, *[1] * len(space.shape))
-            if path not in actions.affine:
-                (start,) = _constants([getattr(space, "start", 0)], torch.int64)
-                yield _marked(chosen["discrete"][:, columns].reshape(-1, *space.shape) + start, rows, marker).to(dtype)
-                continue
-            # Some runtimes have no float64, so it is used only where the space needs it.
-            wide = torch.float32 if dtype == torch.float32 else torch.float64
-            centre, half_range, low, high = _constants([*actions.affine[path], space.low, space.high], wide)
-            values = centre + half_range * chosen["continuous"][:, columns].reshape(-1, *space.shape).to(wide)
-            values = (values if dtype.is_floating_point else values.round()).maximum(low).minimum(high)
-            yield _marked(values if dtype.is_floating_point else values.long(), rows, marker).to(dtype)
+    def _packed(self, carry: Carry) -> Tensor:
+        parts = [carry.core] if self.policy.state_size else []
+        for stack, (_, is_split) in zip(carry.stacks, self._stacks, strict=True):
+            parts.append(_split(stack.flatten(1)) if is_split else stack.flatten(1))
+        return torch.cat([*parts, torch.ones_like(parts[-1][:, :1])] if carry.stacks else parts, 1)
 
 
 class _TraceableNoise(TorchFunctionMode):
     """Lets a head draw its noise by operations that every format has, for a batch of any size."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         if func is torch.special.ndtri:  # a head gives it uniform noise, to get a Gaussian's
             return torch.randn_like(args[0])
         # Even a generator of None selects a kernel that needs a fixed shape.
         return func(*args, **{name: value for name, value in (kwargs or {}).items() if name != "generator"})
 
 
-def no_action(space: Any) -> np.ndarray:
+def no_action(space: Space) -> np.ndarray:
     """Returns a value that cannot pass for an action, in the dtype of the file's output.
 
     It is NaN, or the end of an integer dtype that lies outside the space. A space that fills its dtype gets int64.
@@ -140,25 +119,21 @@ def no_action(space: Any) -> np.ndarray:
     if dtype.kind == "f":
         return np.array(np.nan, dtype)
     if dtype.kind != "b":
-        limits = np.iinfo(dtype)
+        limits = np.iinfo(dtype.name)
         end = np.array(limits.min or min(limits.max, 2**63 - 1), dtype)
         if not np.any((_lowest(space) <= end) & (end <= _highest(space))):
             return end
     return np.array(np.iinfo(np.int64).min)
 
 
-def _lowest(space: Any) -> Any:
+def _lowest(space: Space) -> np.ndarray | int:
     return getattr(space, "low", getattr(space, "start", 0))
 
 
-def _highest(space: Any) -> Any:
+def _highest(space: Space) -> np.ndarray | np.integer | int:
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return space.start + ((space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1)
     return getattr(space, "high", 1)
-
-
-def _marked(values: Tensor, rows: Tensor, marker: np.ndarray) -> Tensor:
-    return torch.where(rows, torch.tensor(marker.item(), dtype=values.dtype), values)
 
 
 def _split(stack: Tensor) -> Tensor:
@@ -186,7 +161,7 @@ def _inside(leaf: Leaf, x: Tensor) -> Tensor:
     return torch.where(x.long() < low, low, torch.where(x.long() > high, high, x.long())).to(x.dtype)
 
 
-def _constants(arrays: Sequence[Any], dtype: torch.dtype) -> list[Tensor]:
+def _constants(arrays: Sequence[ArrayLike], dtype: torch.dtype) -> list[Tensor]:
     return [torch.tensor(np.asarray(array).tolist(), dtype=dtype) for array in arrays]
 
 

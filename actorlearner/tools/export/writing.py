@@ -5,16 +5,14 @@ import re
 import site
 import sysconfig
 import traceback
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 
-from actorlearner import hardware
+from actorlearner import hardware, imports
 from actorlearner.errors import RunFailed, UsageError
 from actorlearner.policy.policy import Policy
 from actorlearner.runs import files
-from actorlearner.spaces.observations import SequenceLeaf
 from actorlearner.tools.export import agreement, formats
 from actorlearner.tools.export.standalone import Standalone, no_action
 
@@ -23,8 +21,8 @@ def export(policy: Policy, path: Path) -> str:
     """Writes the policy in the format that the suffix of `path` names, and returns a description of the file."""
     if (suffix := path.suffix.lower()) not in formats.FORMATS or path.is_dir():
         raise UsageError(f"--out must name a file that ends in .onnx or .pt2, not {path}.")
-    if suffix == ".onnx" and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
-        raise UsageError("ONNX needs the `onnx` extra: in the checkout, pip install '.[onnx]'. A .pt2 file does not.")
+    if suffix == ".onnx":
+        imports.require_extra("onnx", "an .onnx file, unlike a .pt2 file,", "onnx", "onnxscript", "onnxruntime")
     module = Standalone(policy)
     example = agreement.first_inputs(module, 3, np.random.default_rng(0))
     try:
@@ -50,8 +48,7 @@ def export(policy: Policy, path: Path) -> str:
     rows += [("output", *each) for each in zip(module.outputs, run(example), strict=True)]
     width = max(len(name) for _, name, _ in rows)
     lines = [f"  {side:6}  {name:{width}}  {x.dtype!s:7}  {_shape(x)}" for side, name, x in rows]
-    if any(isinstance(leaf, SequenceLeaf) for leaf in policy.spaces.actor_leaves):
-        lines.append("A sequence has a row for each entity: its features, and then a 1. The other rows are zeros.")
+    lines += dict.fromkeys(leaf.padding for leaf in policy.spaces.actor_leaves if leaf.is_padded)
     if agents := policy.spaces.agent_ids:
         lines.append(f"The agent is {', '.join(f'{number} for {name}' for number, name in enumerate(agents))}.")
     if policy.samples:
@@ -84,8 +81,6 @@ def _untraceable(error: BaseException, path: Path) -> str:
     while cause := chain[-1].__cause__:
         chain.append(cause)
     reason = re.sub(r"\x1b\[\d+m", "", str(chain[-1])).strip().partition("\n")[0][:300]
-    if "Constraints violated" in str(error):
-        reason = "it depends on the batch size"
     libraries = (*site.getsitepackages(), sysconfig.get_path("stdlib"), str(Path(hardware.__file__).parent))
     frames = [frame for each in chain for frame in traceback.extract_tb(each.__traceback__)]
     frames = [frame for frame in frames if frame.line and not frame.filename.startswith(libraries)]
@@ -93,5 +88,6 @@ def _untraceable(error: BaseException, path: Path) -> str:
     other = " A .pt2 file takes more operations than ONNX does." if path.suffix.lower() == ".onnx" else ""
     return (
         f"the policy cannot be exported: {reason}{where}\nA network or transform of your own must be torch operations "
-        f"alone: no NumPy, no .item(), and no `if` on a tensor's values or on the batch size.{other}"
+        f"alone: no NumPy, no .item(), no `if` on a tensor's values or on the batch size, and x.shape[0] in place of "
+        f"len(x).{other}"
     )

@@ -1,0 +1,108 @@
+"""Takes a policy's step, for actors, evaluation, `predict` and exports alike.
+
+A step has two halves, since a rollout stores the observation between them, and new weights may arrive there.
+"""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from actorlearner import hardware
+from actorlearner.acting import Arrays, Carry, Choice
+from actorlearner.policy.heads import Head, bounded
+from actorlearner.policy.outputs import Output
+from actorlearner.rollout import Array
+from actorlearner.spaces.observations import MASK
+
+if TYPE_CHECKING:
+    from actorlearner.policy.policy import Policy
+
+
+def step(
+    policy: "Policy", raw: Mapping[str, Array], carry: Carry, first: Array | None, deterministic: bool
+) -> tuple[dict[str, Tensor], Carry]:
+    """Returns flat actions for raw observations, and the next carry. `first` [N] marks where episodes start."""
+    output, mask, carry = run(policy, raw, carry, first)
+    return draw(policy.head, bounded(output.outputs), mask, None if deterministic else policy.epsilon), carry
+
+
+def run(
+    policy: "Policy", raw: Mapping[str, Array], carry: Carry, first: Array | None
+) -> tuple[Output, Tensor | None, Carry]:
+    """Takes a step as far as the network's output. Returns that, the action mask and the next carry."""
+    prepared, carry = observe(policy, raw, carry, first)
+    obs = on_device(prepared, policy.device)
+    output = policy(obs, carry.core)
+    return output, obs.get(MASK), carry._replace(core=output.state)
+
+
+def blank(policy: "Policy", count: int) -> Carry:
+    """Returns the carry of so many envs before their first step."""
+    core = torch.zeros(count, policy.state_size, device=policy.device)
+    return Carry(core, policy.frontend.blank_stacks(count))
+
+
+def observe(policy: "Policy", raw: Mapping[str, Array], carry: Carry, first: Array | None) -> tuple[Arrays, Carry]:
+    """Returns observations as a rollout stores them, and the carry that meets them."""
+    core = carry.core
+    if policy.state_size and first is not None:
+        core = core.masked_fill(hardware.tensor(first, core.device)[:, None], 0)
+    prepared, stacks = policy.frontend.prepare(raw, carry.stacks, first)
+    return prepared, Carry(core, stacks)
+
+
+def draw(
+    head: Head, outputs: Tensor, mask: Tensor | None, epsilon: Tensor | None, generator: torch.Generator | None = None
+) -> dict[str, Tensor]:
+    """Samples actions from a network's outputs or, without an `epsilon`, takes the likeliest."""
+    return head.mode(outputs, mask) if epsilon is None else head.sample(outputs, mask, epsilon, generator)
+
+
+def on_device(arrays: Mapping[str, Array], device: torch.device) -> dict[str, Tensor]:
+    return {key: hardware.tensor(array, device) for key, array in arrays.items()}
+
+
+class TorchRunner:
+    """Runs a policy in plain torch on its device, and never waits for that.
+
+    `positions` says where each slot lies among the learner's, from 0 to 1.
+    """
+
+    def __init__(self, policy: "Policy", positions: np.ndarray, seed: int, deterministic: bool = False) -> None:
+        self.policy = policy
+        self._positions = hardware.tensor(positions.astype(np.float32), policy.device)
+        self._deterministic = deterministic
+        self._generator = torch.Generator(policy.device).manual_seed(seed)
+        self._epsilons: Tensor | None = None
+
+    def blank(self, count: int) -> Carry:
+        return blank(self.policy, count)
+
+    def refresh(self) -> None:
+        self._epsilons = None
+
+    def reseed(self, seed: int) -> None:
+        self._generator.manual_seed(seed)
+
+    def observe(self, raw: Mapping[str, Array], carry: Carry, first: Array | None) -> tuple[Arrays, Carry]:
+        return observe(self.policy, raw, carry, first)
+
+    @torch.no_grad()
+    def choose(self, obs: Mapping[str, Array], core: Array, slots: np.ndarray | None) -> Choice:
+        head, tensors = self.policy.head, on_device(obs, self.policy.device)
+        output = self.policy(tensors, core)
+        outputs, mask = bounded(output.outputs), tensors.get(MASK)
+        if self._deterministic:
+            return Choice(draw(head, outputs, mask, None), outputs.new_zeros(outputs.shape[1]), output.state)
+        actions = draw(head, outputs, mask, self.epsilons(slots), self._generator)
+        return Choice(actions, bounded(head.score(outputs, actions, mask)[0]), output.state)
+
+    def epsilons(self, slots: np.ndarray | None) -> Tensor:
+        """Returns the chance of a random action in each of these slots."""
+        if self._epsilons is None:
+            first, last = self.policy.epsilon_range
+            self._epsilons = torch.where(first > 0, first * (last / first) ** self._positions, self.policy.epsilon)
+        return self._epsilons if slots is None else self._epsilons[hardware.tensor(slots, self._epsilons.device)]
