@@ -19,10 +19,10 @@ from pathlib import Path
 import psutil
 
 import actorlearner
-from actorlearner.collector import ActorIdentity
+from actorlearner.actor.inference.local import collector_for
 from actorlearner.config import loading
 from actorlearner.config.schema import Config
-from actorlearner.inference.local import collector_for
+from actorlearner.envs.identity import ActorIdentity
 from actorlearner.runs import checkpoints
 from actorlearner.transport import rollouts, wire
 

@@ -17,8 +17,7 @@ import numpy as np
 from measure import ACTORLEARNER
 
 import actorlearner
-from actorlearner import imports
-from actorlearner.config import loading
+from actorlearner.config import imports, loading
 
 # The figure that ends a run early, its mark, and the episodes of the score.
 TASKS = {

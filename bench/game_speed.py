@@ -18,7 +18,7 @@ import peers
 import trials
 from measure import ACTORLEARNER, HERE, spread
 
-from actorlearner import imports
+from actorlearner.config import imports
 
 GAMES = {
     "connect-four": "pettingzoo.classic.connect_four.connect_four:raw_env",

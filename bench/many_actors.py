@@ -19,15 +19,15 @@ from typing import Any
 
 from measure import ACTORLEARNER, HERE, megabytes, rate, reports
 
+from actorlearner.actor.inference.local import collector_for
 from actorlearner.algorithms import IMPALA
-from actorlearner.collector import ActorIdentity
 from actorlearner.config import loading
-from actorlearner.inference.local import collector_for
+from actorlearner.data.spaces import describe_all
+from actorlearner.envs.identity import ActorIdentity
 from actorlearner.launch.resolve import resolve
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.policy import Policy
 from actorlearner.policy.weights import synced_weights
-from actorlearner.spaces import describe_all
 from actorlearner.transport.link import Finished, Link
 from actorlearner.transport.rollouts import to_message
 

@@ -13,9 +13,9 @@ import gymnasium as gym
 import numpy as np
 import psutil
 
-from actorlearner.feeds.buffer import Buffer
-from actorlearner.rollout import RolloutSpec
-from actorlearner.spaces import Spaces
+from actorlearner.algorithms.feeds.buffer import Buffer
+from actorlearner.data.rollout import RolloutSpec
+from actorlearner.data.spaces import Spaces
 
 SIZE, LENGTH, WIDTH = 1_000_000, 25, 8
 ENVS = ("Pendulum-v1", "CartPole-v1", "HalfCheetah-v5")

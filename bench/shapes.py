@@ -15,16 +15,16 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
-from actorlearner import hardware
-from actorlearner.collector import ActorIdentity
+from actorlearner.actor.inference.local import collector_for
+from actorlearner.algorithms.group import Group
 from actorlearner.config import loading
+from actorlearner.envs.identity import ActorIdentity
 from actorlearner.fast.acting import runner_for
-from actorlearner.group import Group
-from actorlearner.inference.local import collector_for
 from actorlearner.launch.plan import Plan
 from actorlearner.launch.policies import first_policy
 from actorlearner.launch.resolve import resolve
-from actorlearner.trainer import Trainer
+from actorlearner.learner.trainer import Trainer
+from actorlearner.processes import hardware
 
 FIRST = {"observations": Box(-1, 1, (17,)), "actions": Discrete(4), "hidden": (64, 64), "minibatch_size": 256}
 CHANGES: dict[str, list[Any]] = {

@@ -16,20 +16,21 @@ import measure  # noqa: F401  (for what it unsets, before NumPy starts)
 import torch
 import zmq
 
-from actorlearner import fast, hardware
+from actorlearner import fast
+from actorlearner.actor.inference.local import collector_for
+from actorlearner.algorithms.feeds.replay import ReplayFeed
+from actorlearner.algorithms.group import Group
 from actorlearner.cli import flags, train
-from actorlearner.collector import ActorIdentity
 from actorlearner.config import loading
 from actorlearner.config.schema import Config
-from actorlearner.feeds.replay import ReplayFeed
-from actorlearner.group import Group
-from actorlearner.inference.local import collector_for
+from actorlearner.data.rollout import stack
+from actorlearner.envs.identity import ActorIdentity
 from actorlearner.launch.plan import Plan
 from actorlearner.launch.policies import first_policy
 from actorlearner.launch.resolve import resolve
+from actorlearner.learner.trainer import Trainer
 from actorlearner.policy.weights import synced_weights
-from actorlearner.rollout import stack
-from actorlearner.trainer import Trainer
+from actorlearner.processes import hardware
 from actorlearner.transport import rollouts, wire
 
 SECONDS = 1.5  # for each stage

@@ -5,16 +5,16 @@ from contextlib import closing
 import numpy as np
 import torch
 
-from actorlearner.collector import ActorIdentity
+from actorlearner.actor.inference.local import collector_for
+from actorlearner.algorithms.group import Group
 from actorlearner.config import loading
 from actorlearner.config.schema import ComputeConfig
+from actorlearner.envs.identity import ActorIdentity
 from actorlearner.fast.acting import runner_for
-from actorlearner.group import Group
-from actorlearner.inference.local import collector_for
 from actorlearner.launch.plan import Plan
 from actorlearner.launch.policies import first_policy
 from actorlearner.launch.resolve import resolve
-from actorlearner.trainer import Trainer
+from actorlearner.learner.trainer import Trainer
 
 SMALL = {"actors": 0, "envs_per_actor": 4, "rollout_length": 8, "device": "cpu", "precision": "fp32"}
 

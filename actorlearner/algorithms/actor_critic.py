@@ -14,9 +14,9 @@ from actorlearner.algorithms.entropy import EntropySteering, largest_entropy
 from actorlearner.algorithms.optimiser import Optimiser
 from actorlearner.algorithms.task import Task
 from actorlearner.config.schema import option
+from actorlearner.data.rollout import Rollout
 from actorlearner.policy.outputs import ScoredOutputs
 from actorlearner.policy.policy import Policy
-from actorlearner.rollout import Rollout
 
 ENTROPY_TARGET = 0.5
 _DIAGNOSTICS_PERIOD = 16

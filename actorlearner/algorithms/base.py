@@ -10,15 +10,15 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from actorlearner import imports
+from actorlearner.algorithms.feeds.base import Feed
+from actorlearner.algorithms.feeds.queue import QueueFeed
 from actorlearner.algorithms.optimiser import Optimiser
 from actorlearner.algorithms.task import Task, shared_defaults
+from actorlearner.config import imports
+from actorlearner.data.rollout import Rollout
 from actorlearner.errors import UsageError
-from actorlearner.feeds.base import Feed
-from actorlearner.feeds.queue import QueueFeed
 from actorlearner.policy.outputs import Outputs
 from actorlearner.policy.policy import Policy
-from actorlearner.rollout import Rollout
 
 # Tensors stay on their device until a report reads them.
 Metrics = dict[str, Tensor | float]

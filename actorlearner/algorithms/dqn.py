@@ -15,15 +15,15 @@ from torch.nn import functional
 
 from actorlearner import returns
 from actorlearner.algorithms.base import Algorithm, Metrics, annealed, own_methods
+from actorlearner.algorithms.feeds.replay import ReplayFeed
+from actorlearner.algorithms.feeds.samples import Transitions
 from actorlearner.algorithms.optimiser import Optimiser
 from actorlearner.algorithms.task import Task, shared_defaults
 from actorlearner.config.schema import option
-from actorlearner.feeds.replay import ReplayFeed
-from actorlearner.feeds.samples import Transitions
+from actorlearner.data.spaces.observations import MASK
 from actorlearner.policy.heads import MOST_COMBINATIONS
 from actorlearner.policy.outputs import Outputs
 from actorlearner.policy.policy import Policy
-from actorlearner.spaces.observations import MASK
 
 
 def q_loss(values: Tensor, targets: Tensor, huber_delta: float | None) -> Tensor:

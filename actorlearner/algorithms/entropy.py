@@ -6,10 +6,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from actorlearner.rollout import Rollout
-from actorlearner.spaces.actions import Actions
-from actorlearner.spaces.conversion import as_array
-from actorlearner.spaces.observations import MASK
+from actorlearner.data.rollout import Rollout
+from actorlearner.data.spaces.actions import Actions
+from actorlearner.data.spaces.conversion import as_array
+from actorlearner.data.spaces.observations import MASK
 
 _SPAN = 0.75  # the part of the run over which the target falls to zero
 _LARGEST_WEIGHT = 0.3

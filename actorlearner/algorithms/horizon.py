@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from actorlearner.config.schema import Config
-from actorlearner.moments import AllReduce
-from actorlearner.rollout import Rollout
+from actorlearner.data.moments import AllReduce
+from actorlearner.data.rollout import Rollout
 
 _REMEMBERED_EPISODES = 50
 # The fewest and the most steps that the discount looks ahead. Fewer than 100 would prefer a quick, small reward to a

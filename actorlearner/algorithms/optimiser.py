@@ -8,11 +8,10 @@ from typing import Protocol, TypedDict
 import torch
 from torch import Tensor
 
-from actorlearner import imports
-from actorlearner.config import keywords
+from actorlearner.algorithms.group import Group
+from actorlearner.config import imports, keywords
 from actorlearner.config.schema import OptimiserConfig
 from actorlearner.errors import RunFailed, UsageError, suggestion
-from actorlearner.group import Group
 
 _FIRST_LOSS_SCALE = 2.0**14
 _GROWTH_PERIOD = 2000

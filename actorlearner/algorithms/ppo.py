@@ -8,14 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from actorlearner import hardware
 from actorlearner.algorithms.actor_critic import ENTROPY_TARGET, ActorCritic, approximate_kl
 from actorlearner.algorithms.base import Algorithm, Metrics, annealed, own_methods
 from actorlearner.algorithms.task import Task, for_reuse, shared_defaults
 from actorlearner.config.schema import option
+from actorlearner.data.rollout import Axes, Rollout
+from actorlearner.data.spaces.observations import MASK
 from actorlearner.policy.outputs import Output, ScoredOutputs
-from actorlearner.rollout import Axes, Rollout
-from actorlearner.spaces.observations import MASK
+from actorlearner.processes import hardware
 
 KL_MARGIN = 1.5
 SELF_PLAY_RATE = 3e-4  # or else a mix of moves follows the luck of the last few batches

@@ -9,12 +9,11 @@ from importlib import import_module
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
-from actorlearner import imports
 from actorlearner.algorithms import optimiser
 from actorlearner.algorithms.auto import AUTO, Choice, preferences
 from actorlearner.algorithms.base import Algorithm
 from actorlearner.algorithms.task import NO_EXPLORATION, Task
-from actorlearner.config import combinations, loading, secrets
+from actorlearner.config import combinations, imports, loading, secrets
 from actorlearner.config.option import Option, default_values
 from actorlearner.config.schema import OPTIONS, AlgorithmConfig, Config, option
 from actorlearner.errors import UsageError, suggestion

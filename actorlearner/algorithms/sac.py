@@ -9,17 +9,17 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor, nn
 
-from actorlearner import hardware
 from actorlearner.algorithms.base import Algorithm, Metrics
+from actorlearner.algorithms.feeds.replay import ReplayFeed
+from actorlearner.algorithms.feeds.samples import Transitions
 from actorlearner.algorithms.optimiser import Optimiser
 from actorlearner.algorithms.task import Task, shared_defaults
 from actorlearner.config.schema import option
-from actorlearner.feeds.replay import ReplayFeed
-from actorlearner.feeds.samples import Transitions
+from actorlearner.data.rollout import Rollout
 from actorlearner.policy.encoders import ACTIVATIONS
 from actorlearner.policy.heads import SquashedGaussian
 from actorlearner.policy.policy import Policy
-from actorlearner.rollout import Rollout
+from actorlearner.processes import hardware
 
 # The policy's value output learns the critics' value, for whoever inspects the policy. Adam moves the weights that only
 # this loss reaches at the full rate, while so small a weight leaves the layers that it shares with the actions alone.

@@ -23,13 +23,13 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from actorlearner.actor import Actor
-    from actorlearner.runs import profiles
+    from actorlearner.actor import profiles
+    from actorlearner.actor.loop import Actor
     from actorlearner.transport import keys
 
     own = {"env": arguments.env} if arguments.env else {}
     if arguments.device:
-        from actorlearner import hardware
+        from actorlearner.processes import hardware
 
         hardware.device(arguments.device)  # refuses a wrong one now; the card is chosen once the actor has its id
         own["actor_device"] = arguments.device

@@ -11,8 +11,7 @@ from enum import Enum
 from pathlib import Path, PurePath
 from typing import Any
 
-from actorlearner import imports
-from actorlearner.config import secrets
+from actorlearner.config import imports, secrets
 from actorlearner.errors import UsageError
 
 IMPORT = "<import>"

@@ -8,8 +8,7 @@ from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any, Literal, Self, TypeVar
 
-from actorlearner import imports
-from actorlearner.config import keywords, secrets
+from actorlearner.config import imports, keywords, secrets
 from actorlearner.config.option import SCORING, Option, Reference, option
 from actorlearner.config.option import flag as flag
 

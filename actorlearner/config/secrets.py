@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from actorlearner import imports
+from actorlearner.config import imports
 from actorlearner.errors import UsageError, conceal
 
 HIDDEN = "<secret>"

@@ -10,9 +10,9 @@ from dataclasses import replace
 from functools import partial
 from numbers import Integral
 
-from actorlearner import imports
-from actorlearner.config import keywords
+from actorlearner.config import imports, keywords
 from actorlearner.config.schema import ActorConfig, EnvConfig
+from actorlearner.data.spaces import MaskSource, Spaces
 from actorlearner.envs import log_files, normalising, sharing
 from actorlearner.envs.adapters.adapter import Adapter, Closers
 from actorlearner.envs.adapters.factory import open_envs, open_plain
@@ -25,7 +25,6 @@ from actorlearner.envs.pool.pool import WorkerPool
 from actorlearner.envs.stalls import InlineGuard, close_in_time, exit_as_failure
 from actorlearner.envs.suites import maker_of
 from actorlearner.errors import EnvFault, UsageError
-from actorlearner.spaces import MaskSource, Spaces
 
 log = logging.getLogger(__name__)
 PROBES = 2  # the envs that are tried before a run have the first numbers as their `env_index`

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from actorlearner.data.spaces import Spaces
+from actorlearner.data.spaces.observations import MASK
 from actorlearner.envs.adapters.adapter import Adapter, Closers
 from actorlearner.envs.adapters.infos import Infos, any_has, entry, finals_of, number_columns
 from actorlearner.envs.info_sums import InfoSums
 from actorlearner.envs.masks import masks_in, stored_leaves
 from actorlearner.envs.stalls import close_in_time
 from actorlearner.errors import EnvFault
-from actorlearner.spaces import Spaces
-from actorlearner.spaces.observations import MASK
 
 log = logging.getLogger(__name__)
 Observations = dict[str, np.ndarray]

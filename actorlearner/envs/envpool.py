@@ -2,7 +2,7 @@
 
 from gymnasium.vector import AutoresetMode
 
-from actorlearner import imports
+from actorlearner.config import imports
 from actorlearner.envs.make import EnvMaker
 from actorlearner.errors import UsageError, suggestion
 

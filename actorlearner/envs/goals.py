@@ -7,16 +7,16 @@ from dataclasses import replace
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from actorlearner import imports
+from actorlearner.config import imports
 from actorlearner.config.schema import Config
+from actorlearner.data.rollout import RolloutSpec
+from actorlearner.data.spaces.conversion import as_array
+from actorlearner.data.spaces.observations import ACHIEVED, DESIRED, Leaf
 from actorlearner.envs.adapters.infos import Info, step_numbers
 from actorlearner.envs.adapters.step_arrays import object_array
 from actorlearner.envs.backends import methods_of
 from actorlearner.envs.batch import EnvBatch, Step
 from actorlearner.errors import EnvFault, UsageError
-from actorlearner.rollout import RolloutSpec
-from actorlearner.spaces.conversion import as_array
-from actorlearner.spaces.observations import ACHIEVED, DESIRED, Leaf
 
 log = logging.getLogger(__name__)
 _INFO = "info/"

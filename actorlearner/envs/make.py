@@ -7,8 +7,7 @@ from typing import Any, Self, TypeVar
 
 import gymnasium as gym
 
-from actorlearner import imports
-from actorlearner.config import keywords
+from actorlearner.config import imports, keywords
 from actorlearner.envs import old_api
 from actorlearner.errors import UsageError, suggestion
 

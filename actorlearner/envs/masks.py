@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from actorlearner.data.spaces import Spaces
+from actorlearner.data.spaces.actions import Actions
+from actorlearner.data.spaces.masks import mask_leaf
+from actorlearner.data.spaces.observations import MASK, Leaf
 from actorlearner.envs.adapters.infos import Infos, entry
 from actorlearner.envs.adapters.step_arrays import lists_rows
 from actorlearner.errors import EnvFault
-from actorlearner.spaces import Spaces
-from actorlearner.spaces.actions import Actions
-from actorlearner.spaces.masks import mask_leaf
-from actorlearner.spaces.observations import MASK, Leaf
 
 
 def stored_leaves(spaces: Spaces) -> list[Leaf]:

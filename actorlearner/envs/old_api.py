@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium import spaces
 
-from actorlearner import imports
+from actorlearner.config import imports
 from actorlearner.envs.adapters.adapter import layers
 from actorlearner.envs.adapters.infos import Info
 from actorlearner.errors import EnvFault

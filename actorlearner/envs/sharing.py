@@ -10,9 +10,9 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 
+from actorlearner.data.spaces.description import walk
 from actorlearner.envs.adapters.adapter import layers
 from actorlearner.envs.batch import EnvBatch, Observations, Step
-from actorlearner.spaces.description import walk
 
 _STEPS = 16
 _SECONDS = 0.2  # of one episode of the trial, which is cut short for a slow env

@@ -5,8 +5,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from actorlearner import imports
-from actorlearner.config import keywords
+from actorlearner.config import imports, keywords
 from actorlearner.envs.make import EnvMaker
 from actorlearner.errors import UsageError
 

@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from actorlearner import imports
 from actorlearner.algorithms.base import Algorithm, Metrics, own_methods
+from actorlearner.algorithms.group import Group
 from actorlearner.algorithms.optimiser import Optimiser
+from actorlearner.config import imports
 from actorlearner.config.schema import ComputeConfig, Config
 from actorlearner.errors import UsageError
 from actorlearner.fast import modules, trial
@@ -21,7 +22,6 @@ from actorlearner.fast.optimiser import FunctionalOptimiser, FunctionalRule
 from actorlearner.fast.q_learning import NativeQLearning
 from actorlearner.fast.soft_actor_critic import NativeSoftActorCritic
 from actorlearner.fast.updates import NativeUpdate, WholeUpdate
-from actorlearner.group import Group
 from actorlearner.policy.heads import HEADS
 from actorlearner.policy.policy import Policy
 

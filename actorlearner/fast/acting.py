@@ -5,16 +5,16 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from actorlearner.acting import Choice, Runner
 from actorlearner.config.schema import ComputeConfig
+from actorlearner.data.rollout import Array
+from actorlearner.data.spaces.observations import MASK
 from actorlearner.fast import squashed, structs
 from actorlearner.fast.native import binding
 from actorlearner.fast.native.binding import STRUCTS, Kernels, Struct
 from actorlearner.policy.heads import EpsilonGreedy, JointEpsilonGreedy, SquashedGaussian
 from actorlearner.policy.policy import Cache, Policy
+from actorlearner.policy.runner import Choice, Runner
 from actorlearner.policy.step import TorchRunner, on_device
-from actorlearner.rollout import Array
-from actorlearner.spaces.observations import MASK
 
 _MOST_CACHES = 4
 _MOST_ROWS_CACHED = 64

@@ -13,15 +13,15 @@ from actorlearner.algorithms.base import Metrics
 from actorlearner.algorithms.impala import IMPALA
 from actorlearner.algorithms.ppo import KL_MARGIN, PPO, Estimates
 from actorlearner.config.schema import PolicyConfig
+from actorlearner.data.rollout import Rollout
+from actorlearner.data.spaces import Spaces
+from actorlearner.data.spaces.observations import MASK
 from actorlearner.fast import structs
 from actorlearner.fast.native.binding import CONSTANTS, STRUCTS, Struct
 from actorlearner.fast.updates import NativeUpdate, WholeUpdate
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.outputs import Output
 from actorlearner.policy.policy import Policy
-from actorlearner.rollout import Rollout
-from actorlearner.spaces import Spaces
-from actorlearner.spaces.observations import MASK
 
 _FIGURES = CONSTANTS["FIGURES"]
 _KL = CONSTANTS["APPROXIMATE_KL"]

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from actorlearner import hardware
 from actorlearner.fast.structs import ACTIVATIONS
 from actorlearner.policy.encoders import CNN
 from actorlearner.policy.normalisers import Input
 from actorlearner.policy.policy import Cache
+from actorlearner.processes import hardware
 
 MOST_CHANGED = 0.7  # the fraction of a layer's places above which the plain convolution is faster
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor, nn
 
-from actorlearner import hardware
 from actorlearner.errors import RunFailed
 from actorlearner.policy.outputs import Output
 from actorlearner.policy.policy import Cache, ForwardPass, Policy
+from actorlearner.processes import hardware
 
 
 class _Call(nn.Module):

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from actorlearner.data.spaces.observations import Leaf
 from actorlearner.fast.changed_patches import ChangedPatchConv, Screens
 from actorlearner.fast.graphs import Graphed
 from actorlearner.fast.native import binding
@@ -16,7 +17,6 @@ from actorlearner.policy.encoders import CNN
 from actorlearner.policy.network import Branch, Encodable
 from actorlearner.policy.outputs import Output
 from actorlearner.policy.policy import Cache, ForwardPass, Policy
-from actorlearner.spaces.observations import Leaf
 
 
 def accelerate_policy(policy: Policy, graphs: Graphed | None = None) -> None:

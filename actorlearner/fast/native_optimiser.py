@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from actorlearner.algorithms.group import Group
 from actorlearner.algorithms.optimiser import Optimiser, gradients_of
 from actorlearner.config.schema import OptimiserConfig
 from actorlearner.fast.native import binding
 from actorlearner.fast.native.binding import CONSTANTS, STRUCTS, AllReduce, Kernels, Struct, array_at
 from actorlearner.fast.optimiser import FunctionalOptimiser, FunctionalRule
 from actorlearner.fast.structs import view
-from actorlearner.group import Group
 
 log = logging.getLogger(__name__)
 ONLY_KNOWN_RULES = "the kernels have only adam, adamw and rmsprop, without --optimiser-kwargs"

@@ -7,11 +7,11 @@ from torch import nn
 
 from actorlearner.algorithms.base import Metrics
 from actorlearner.algorithms.dqn import DQN
+from actorlearner.algorithms.feeds.samples import Transitions
+from actorlearner.data.spaces.observations import MASK
 from actorlearner.fast import structs
 from actorlearner.fast.native.binding import CONSTANTS, STRUCTS
 from actorlearner.fast.updates import NativeReplayUpdate
-from actorlearner.feeds.samples import Transitions
-from actorlearner.spaces.observations import MASK
 
 
 class NativeQLearning(NativeReplayUpdate):

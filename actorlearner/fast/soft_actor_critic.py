@@ -5,13 +5,13 @@ import torch
 from torch import Tensor, nn
 
 from actorlearner.algorithms.base import Metrics
+from actorlearner.algorithms.feeds.samples import Transitions
 from actorlearner.algorithms.optimiser import Optimiser
 from actorlearner.algorithms.sac import SAC, VALUE_COEF
 from actorlearner.fast import squashed, structs
 from actorlearner.fast.native.binding import CONSTANTS, STRUCTS, Struct
 from actorlearner.fast.native_optimiser import OptimiserStructs
 from actorlearner.fast.updates import NativeReplayUpdate, weights_obstacle
-from actorlearner.feeds.samples import Transitions
 
 
 class NativeSoftActorCritic(NativeReplayUpdate):

@@ -15,16 +15,16 @@ import torch
 from torch import Tensor
 
 from actorlearner.algorithms.base import Algorithm, Metrics
+from actorlearner.algorithms.feeds.replay import ReplayFeed
+from actorlearner.algorithms.feeds.samples import Samples, Transitions
+from actorlearner.algorithms.group import Group
 from actorlearner.algorithms.trained_modules import TrainedModules
 from actorlearner.config.schema import OptimiserConfig
+from actorlearner.data.rollout import Rollout
+from actorlearner.data.spaces.observations import MASK
 from actorlearner.fast.optimiser import FunctionalOptimiser
 from actorlearner.fast.updates import NativeUpdate
-from actorlearner.feeds.replay import ReplayFeed
-from actorlearner.feeds.samples import Samples, Transitions
-from actorlearner.group import Group
 from actorlearner.policy.policy import Policy
-from actorlearner.rollout import Rollout
-from actorlearner.spaces.observations import MASK
 
 Options = TypeVar("Options", Algorithm.Options, OptimiserConfig)
 
@@ -118,7 +118,7 @@ def _changed(config: Options, values: Mapping[str, Any]) -> Options:
 @torch.no_grad()
 def _made_up_rollout(policy: Policy, rng: np.random.Generator) -> Rollout:
     """Returns a batch with every kind of ending, steps that are not valid, and ratios on both sides of a clip."""
-    rollout = policy.rollout_spec(_LENGTH, _WIDTH).allocate()
+    rollout = replace(policy.rollout_spec(_LENGTH, 1), width=_WIDTH).allocate()
     steps = (_LENGTH, _WIDTH)
     for leaf in policy.leaves:
         obs = rollout.obs[leaf.key]

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from actorlearner.algorithms.base import Algorithm, Metrics
 from actorlearner.algorithms.dqn import DQN
+from actorlearner.algorithms.feeds.samples import Samples, Transitions
 from actorlearner.algorithms.optimiser import Optimiser
 from actorlearner.algorithms.sac import SAC
 from actorlearner.fast import structs
 from actorlearner.fast.native_optimiser import OptimiserStructs, RankSums, loaded_kernels, optimiser_obstacle
-from actorlearner.feeds.samples import Samples, Transitions
 from actorlearner.policy.policy import Policy
 
 log = logging.getLogger(__name__)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from actorlearner import imports, processes
-from actorlearner.config import loading
+from actorlearner import processes
+from actorlearner.config import imports, loading
 from actorlearner.errors import UsageError
 from actorlearner.launch.cluster import slurm
 from actorlearner.launch.local import PRELOAD, PRELOAD_WITHOUT_TORCH

@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Final, TypeGuard
 
+from actorlearner.actor.games.opponents import is_saved_policy, name_of
 from actorlearner.config.schema import Config, Reference, plain
 from actorlearner.errors import explain_os_error
-from actorlearner.games.opponents import is_saved_policy, name_of
 from actorlearner.policy.record import Record
 from actorlearner.runs import checkpoints
 

@@ -3,20 +3,20 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from actorlearner import imports
+from actorlearner.actor.games.opponents import RANDOM, fixed_opponents, is_saved_policy, name_of
+from actorlearner.actor.games.players import ScriptPlayer
+from actorlearner.config import imports
 from actorlearner.config.schema import GameConfig
+from actorlearner.data.spaces import Spaces, is_game
 from actorlearner.errors import UsageError
-from actorlearner.evaluation.matches import Contest, FixedOpponent
-from actorlearner.games.opponents import RANDOM, fixed_opponents, is_saved_policy, name_of
-from actorlearner.games.players import ScriptPlayer
 from actorlearner.launch.opponent_copies import ORIGINAL
 from actorlearner.launch.plan import Plan
 from actorlearner.launch.policies import saved_policies
 from actorlearner.policy.policy import Policy
 from actorlearner.policy.weights import whole_weights
 from actorlearner.runs import checkpoints
+from actorlearner.runs.evaluation.matches import Contest, FixedOpponent
 from actorlearner.runs.league import League
-from actorlearner.spaces import Spaces, is_game
 from actorlearner.transport.messages import FrozenPolicy
 
 

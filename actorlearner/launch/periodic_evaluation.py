@@ -4,13 +4,13 @@ import logging
 import math
 from functools import partial
 
-from actorlearner.evaluation import scoring
-from actorlearner.evaluation.score import Score
 from actorlearner.launch.local.evaluation_jobs import weights_of
 from actorlearner.launch.local.evaluator import Evaluator
+from actorlearner.learner.estimate import Estimate
+from actorlearner.learner.hooks import Hook
 from actorlearner.runs.checkpoints import Checkpoint
-from actorlearner.runs.estimate import Estimate
-from actorlearner.runs.hooks import Hook
+from actorlearner.runs.evaluation import scoring
+from actorlearner.runs.evaluation.score import Score
 from actorlearner.runs.judge import Entry
 from actorlearner.runs.reporting import Reporter
 

@@ -8,7 +8,9 @@ from pathlib import Path
 
 from actorlearner.config import loading
 from actorlearner.config.schema import Config, RunConfig, section
+from actorlearner.data.spaces import Spaces, difference
 from actorlearner.envs.registration import Registration
+from actorlearner.envs.tensor.making import keeping_probe
 from actorlearner.errors import UsageError
 from actorlearner.launch import opponent_copies
 from actorlearner.launch.request import Request
@@ -16,8 +18,6 @@ from actorlearner.launch.resolve import resolve
 from actorlearner.runs import checkpoints, folder
 from actorlearner.runs.checkpoints import Checkpoint
 from actorlearner.runs.folder import Folder
-from actorlearner.spaces import Spaces, difference
-from actorlearner.tensor.opening import keeping_probe
 
 log = logging.getLogger(__name__)
 

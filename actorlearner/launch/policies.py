@@ -8,24 +8,24 @@ from pathlib import Path
 
 import torch
 
-from actorlearner import imports
+from actorlearner.algorithms.group import Group
+from actorlearner.config import imports
 from actorlearner.config.schema import POLICY_REFERENCES, PolicyConfig, plain
+from actorlearner.data.rollout import POLICY
+from actorlearner.data.spaces import Spaces
 from actorlearner.errors import UsageError, suggestion
-from actorlearner.group import Group
 from actorlearner.launch.plan import Plan
 from actorlearner.launch.resolve import resolve
 from actorlearner.launch.warm_start import require_same_keys
+from actorlearner.learner.trainer import Trainer
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.frozen import Origin
 from actorlearner.policy.inputs.image import Image
 from actorlearner.policy.policy import Policy
 from actorlearner.policy.record import Record, SavedPolicy
-from actorlearner.rollout import POLICY
 from actorlearner.runs import checkpoints
 from actorlearner.runs.checkpoints import Checkpoint
 from actorlearner.runs.random_state import keeping_random_state
-from actorlearner.spaces import Spaces
-from actorlearner.trainer import Trainer
 
 log = logging.getLogger(__name__)
 

@@ -11,11 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
-from actorlearner import hardware, imports, processes
+from actorlearner import processes
+from actorlearner.actor import profiles
+from actorlearner.algorithms.group import Group, RankLost
 from actorlearner.algorithms.optimiser import Diverged
+from actorlearner.config import imports
 from actorlearner.envs.stalls import InlineGuard
 from actorlearner.errors import RunFailed
-from actorlearner.group import Group, RankLost
 from actorlearner.launch.local.evaluator import Evaluator
 from actorlearner.launch.local.signals import Signals
 from actorlearner.launch.opponents import open_league
@@ -25,25 +27,26 @@ from actorlearner.launch.policies import first_policy
 from actorlearner.launch.request import Callback
 from actorlearner.launch.source_factory import SourceFactory
 from actorlearner.launch.verdict import Verdict
-from actorlearner.learner import learn
+from actorlearner.learner.hooks import Hooks, Profiling, WaitingNotice
+from actorlearner.learner.loop import learn
+from actorlearner.learner.progress import Progress
+from actorlearner.learner.sources import Source
+from actorlearner.learner.trainer import Trainer, Trainers
 from actorlearner.policy.frontend import explain
-from actorlearner.runs import checkpoints, earlier_scores, folder, profiles
+from actorlearner.processes import hardware
+from actorlearner.runs import checkpoints, earlier_scores, folder
 from actorlearner.runs.bottleneck import Setup
 from actorlearner.runs.callbacks import Callbacks, Run, restored
 from actorlearner.runs.checkpointing import Checkpointing
 from actorlearner.runs.folder import Folder
-from actorlearner.runs.hooks import Hooks, Profiling, WaitingNotice
 from actorlearner.runs.live_run import LiveRun
 from actorlearner.runs.peak import PeakKeeper
 from actorlearner.runs.process_list import ProcessList
-from actorlearner.runs.progress import Progress
 from actorlearner.runs.records import Summary
 from actorlearner.runs.reporting import Reporter
 from actorlearner.runs.self_play import LeagueKeeper
 from actorlearner.runs.summary import say_how_it_went, summarise
 from actorlearner.runs.writer import RunWriter
-from actorlearner.sources import Source
-from actorlearner.trainer import Trainer, Trainers
 
 log = logging.getLogger(__name__)
 
@@ -196,7 +199,7 @@ def _open_trainers(plan: Plan, group: Group, local_rank: int, stack: ExitStack) 
     device = hardware.device(compute.device, turn=local_rank)
     group.use_device(device)
     stack.enter_context(hardware.computing(compute.threads))
-    stack.enter_context(hardware.kernels(compute, device))
+    stack.enter_context(hardware.kernels(device, compute.cudnn_autotune, compute.tf32, compute.deterministic))
     # The user's network or algorithm may draw from any global generator.
     start = plan.checkpoint["run"]["env_steps"] if plan.checkpoint else 0
     processes.seed_globals(int(np.random.SeedSequence([plan.config.run.seed, group.rank, start]).generate_state(1)[0]))

@@ -10,26 +10,27 @@ from typing import Any
 
 import torch
 
-from actorlearner import fast, hardware, imports
+from actorlearner import fast
+from actorlearner.actor.games import probing
+from actorlearner.actor.games.opponents import RANDOM
 from actorlearner.algorithms import Algorithm, Task, registry
-from actorlearner.config import combinations, loading
+from actorlearner.config import combinations, imports, loading
 from actorlearner.config.option import Option, default_values
 from actorlearner.config.schema import OPTIONS, Config
+from actorlearner.data.rollout import POLICY
+from actorlearner.data.spaces import Spaces, is_game
 from actorlearner.envs.backends import probe, require_separate_copies
 from actorlearner.envs.suites import AtariMaker, maker_of
+from actorlearner.envs.tensor import making
+from actorlearner.envs.tensor.host import on_host
+from actorlearner.envs.tensor.interfaces import privileged_keys
 from actorlearner.errors import UsageError
-from actorlearner.games import probing
-from actorlearner.games.opponents import RANDOM
 from actorlearner.launch import resume, room, warm_start
 from actorlearner.launch.options import complete
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.frontend import Frontend
-from actorlearner.rollout import POLICY
+from actorlearner.processes import hardware
 from actorlearner.runs.checkpoints import Checkpoint
-from actorlearner.spaces import Spaces, is_game
-from actorlearner.tensor import opening
-from actorlearner.tensor.host import on_host
-from actorlearner.tensor.interfaces import privileged_keys
 from actorlearner.transport.sockets import DEFAULT_BIND
 
 log = logging.getLogger(__name__)
@@ -223,7 +224,7 @@ def _probe(given: dict[str, object], device: torch.device) -> tuple[dict[str, Sp
         return probing.probe(asked.env, asked.game, asked.run.seed % 2**30, offered), given
     config = registry.provisional(given)
     loading.refuse(list(combinations.problems(config)))
-    spaces = opening.probe(config, device)
+    spaces = making.probe(config, device)
     found = {"envs_per_actor": config.actor.envs_per_actor, "critic_only": privileged_keys(spaces)}
     return {POLICY: spaces}, found | given
 

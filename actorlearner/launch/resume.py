@@ -4,9 +4,8 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from actorlearner import imports
 from actorlearner.algorithms import Algorithm, Task, registry
-from actorlearner.config import keywords, loading, secrets
+from actorlearner.config import imports, keywords, loading, secrets
 from actorlearner.config.option import Option, default_values
 from actorlearner.config.schema import OPTIONS, ActorConfig, RunConfig, flag, names_where, plain, section
 from actorlearner.launch import opponent_copies

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 
-from actorlearner import hardware, imports
 from actorlearner.algorithms import ReplayFeed, registry
+from actorlearner.config import imports
 from actorlearner.config.schema import Config
-from actorlearner.spaces import Spaces
+from actorlearner.data.spaces import Spaces
+from actorlearner.processes import hardware
 
 _WEIGHT_COPIES = 4  # the weights, their gradient and Adam's two moments
 _OUTPUT_COPIES = 5  # the logits in two layouts, their log-probabilities, and the entropy's two steps

@@ -13,27 +13,29 @@ from typing import Any
 
 import torch
 
-from actorlearner import hardware, imports, processes
-from actorlearner.actor import Actor
-from actorlearner.collector import ActorIdentity
+from actorlearner import processes
+from actorlearner.actor.games.collecting import open_collector
+from actorlearner.actor.inference.local import PolicyGroup
+from actorlearner.actor.inference.server import InferenceServer
+from actorlearner.actor.loop import Actor
+from actorlearner.actor.profiles import Profile
+from actorlearner.config import imports
 from actorlearner.config.schema import names_where, packed, plain
+from actorlearner.data.spaces import Spaces
 from actorlearner.envs.goals import with_outcomes
+from actorlearner.envs.identity import ActorIdentity
 from actorlearner.envs.stalls import InlineGuard
 from actorlearner.errors import UsageError
-from actorlearner.games.collecting import open_collector
-from actorlearner.inference.local import PolicyGroup
-from actorlearner.inference.server import InferenceServer
 from actorlearner.launch.local.children import start_actor
 from actorlearner.launch.local.supervisor import Supervisor
 from actorlearner.launch.plan import Plan
+from actorlearner.learner.progress import Progress
+from actorlearner.learner.sources import Actors, Inline, Relay, Source
+from actorlearner.learner.trainer import Trainers
 from actorlearner.policy.weights import fixed_weights
+from actorlearner.processes import hardware
 from actorlearner.runs.fingerprints import fingerprints
 from actorlearner.runs.league import League
-from actorlearner.runs.profiles import Profile
-from actorlearner.runs.progress import Progress
-from actorlearner.sources import Actors, Inline, Relay, Source
-from actorlearner.spaces import Spaces
-from actorlearner.trainer import Trainers
 from actorlearner.transport import keys, sockets
 from actorlearner.transport.members import START_SECONDS, Terms
 from actorlearner.transport.messages import RunDescription

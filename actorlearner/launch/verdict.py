@@ -7,12 +7,12 @@ from functools import partial
 
 from actorlearner.envs.stalls import InlineGuard
 from actorlearner.errors import RunFailed, UsageError
-from actorlearner.evaluation import playoff, scoring
-from actorlearner.evaluation.playoff import Evidence, Finding
 from actorlearner.launch.local.evaluation_jobs import weights_of
 from actorlearner.launch.local.evaluator import Evaluator
 from actorlearner.runs import learning
 from actorlearner.runs.console import number
+from actorlearner.runs.evaluation import playoff, scoring
+from actorlearner.runs.evaluation.playoff import Evidence, Finding
 from actorlearner.runs.records import ScoreSummary, Summary
 from actorlearner.runs.summary import summarise
 

@@ -9,19 +9,18 @@ from typing import Any
 
 import torch
 
-from actorlearner import imports
 from actorlearner.algorithms import registry
-from actorlearner.config import loading
+from actorlearner.config import imports, loading
 from actorlearner.config.schema import names_where, plain
+from actorlearner.data.rollout import POLICY
+from actorlearner.data.spaces import Spaces
+from actorlearner.data.spaces.description import spell, walk
 from actorlearner.errors import UsageError, explain_os_error
 from actorlearner.launch.options import complete
 from actorlearner.policy.policy import Policy
 from actorlearner.policy.record import SavedPolicy
-from actorlearner.rollout import POLICY
 from actorlearner.runs import checkpoints
 from actorlearner.runs.saver import copied
-from actorlearner.spaces import Spaces
-from actorlearner.spaces.description import spell, walk
 
 log = logging.getLogger(__name__)
 _EPSILON = 0.05

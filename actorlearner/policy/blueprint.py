@@ -7,14 +7,14 @@ from typing import Self, TypedDict
 
 from actorlearner.config import loading
 from actorlearner.config.schema import PolicyConfig, plain, section
+from actorlearner.data.spaces import Spaces, SpacesRecord
+from actorlearner.data.spaces.actions import Actions, Scales
+from actorlearner.data.spaces.observations import Leaf
 from actorlearner.errors import UsageError, suggestion
 from actorlearner.policy import inputs
 from actorlearner.policy.frozen import Origin
 from actorlearner.policy.heads import HEADS, Head
 from actorlearner.policy.inputs.base import InputSpec
-from actorlearner.spaces import Spaces, SpacesRecord
-from actorlearner.spaces.actions import Actions, Scales
-from actorlearner.spaces.observations import Leaf
 
 
 class Decisions(TypedDict):

@@ -8,8 +8,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from actorlearner import imports
-from actorlearner.config import keywords
+from actorlearner.config import imports, keywords
 from actorlearner.errors import UsageError
 from actorlearner.policy.inputs.base import InputSpec
 

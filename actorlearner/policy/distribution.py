@@ -8,11 +8,11 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from actorlearner import imports
+from actorlearner.config import imports
+from actorlearner.data.spaces import Spaces
 from actorlearner.errors import UsageError
 from actorlearner.policy import custom
 from actorlearner.policy.heads import HEADS, Head
-from actorlearner.spaces import Spaces
 
 
 def head_for(reference: object, known: Spaces, log_std: float) -> Head:

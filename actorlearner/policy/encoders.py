@@ -7,9 +7,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from actorlearner import hardware
+from actorlearner.data.spaces.observations import SCREEN_SIDE
 from actorlearner.errors import UsageError
-from actorlearner.spaces.observations import SCREEN_SIDE
+from actorlearner.processes import hardware
 
 Activation = Callable[[], nn.Module]
 

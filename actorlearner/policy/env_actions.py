@@ -7,9 +7,9 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor
 
-from actorlearner import hardware
-from actorlearner.spaces.actions import Actions
-from actorlearner.spaces.description import Path, walk
+from actorlearner.data.spaces.actions import Actions
+from actorlearner.data.spaces.description import Path, walk
+from actorlearner.processes import hardware
 
 
 class TensorActions:

@@ -8,17 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from actorlearner import hardware
 from actorlearner.config.schema import PolicyConfig
+from actorlearner.data.rollout import Array
+from actorlearner.data.spaces import MASK_PLACES, Spaces
+from actorlearner.data.spaces.arrangement import FAR, Arrangement, channels_last
+from actorlearner.data.spaces.observations import Leaf
 from actorlearner.errors import UsageError
 from actorlearner.policy import transforms
 from actorlearner.policy.inputs.base import InputSpec
 from actorlearner.policy.inputs.image import Image, peak_of
 from actorlearner.policy.inputs.table import Table
-from actorlearner.rollout import Array
-from actorlearner.spaces import MASK_PLACES, Spaces
-from actorlearner.spaces.arrangement import FAR, Arrangement, channels_last
-from actorlearner.spaces.observations import Leaf
+from actorlearner.processes import hardware
 
 _ORDER = {"CHW": (0, 2, 3, 1), "SHWC": (0, 2, 3, 1, 4)}
 

@@ -9,8 +9,8 @@ from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 from torch.nn import functional
 
+from actorlearner.data.spaces.actions import Actions
 from actorlearner.errors import UsageError
-from actorlearner.spaces.actions import Actions
 
 # The logit of an illegal action. It is finite, so that its probability times its logarithm is zero.
 ILLEGAL = -1e30

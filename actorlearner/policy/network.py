@@ -9,15 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from actorlearner import hardware, imports
+from actorlearner.config import imports
 from actorlearner.config.schema import PolicyConfig
+from actorlearner.data.spaces import AGENT
 from actorlearner.errors import UsageError, suggestion
 from actorlearner.policy import encoders
 from actorlearner.policy.cores import Core
 from actorlearner.policy.custom import CustomModule
 from actorlearner.policy.encoders import ENCODER_NAMES
 from actorlearner.policy.inputs.base import InputSpec
-from actorlearner.spaces import AGENT
+from actorlearner.processes import hardware
 
 # A leaf's normalised floats. Where it has an encoder of its kind, a fast path may give what runs that encoder instead.
 Encodable = Tensor | Callable[[nn.Module], Tensor]

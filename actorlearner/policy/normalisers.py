@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from actorlearner import hardware
-from actorlearner.moments import AllReduce, Moments
+from actorlearner.data.moments import AllReduce, Moments
+from actorlearner.data.spaces.conversion import as_array
+from actorlearner.data.spaces.observations import Leaf
 from actorlearner.policy.steadiness import Steadiness
-from actorlearner.spaces.conversion import as_array
-from actorlearner.spaces.observations import Leaf
+from actorlearner.processes import hardware
 
 CLIP = 10.0
 _MOST_VALUES = 2**18  # that one batch adds to the statistics

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from actorlearner.data.spaces import listed
 from actorlearner.errors import UsageError
 from actorlearner.policy.distribution import CustomHead
 from actorlearner.policy.heads import Head
-from actorlearner.spaces import listed
 
 log = logging.getLogger(__name__)
 _MOST_QUERIES = 10  # in a row, whose states are dropped, that may still be questions about first steps

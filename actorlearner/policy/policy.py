@@ -10,11 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from actorlearner import hardware
-from actorlearner.acting import Carry
+from actorlearner.data.moments import AllReduce
+from actorlearner.data.rollout import Rollout, RolloutSpec, join
+from actorlearner.data.spaces import AGENT, Spaces
+from actorlearner.data.spaces.actions import one_of
+from actorlearner.data.spaces.conversion import as_array
+from actorlearner.data.spaces.observations import MASK
 from actorlearner.errors import UsageError
-from actorlearner.moments import AllReduce
 from actorlearner.policy import modes, step
+from actorlearner.policy.arguments import Given, read_actions, read_observations
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.distribution import head_for
 from actorlearner.policy.frontend import Frontend
@@ -25,13 +29,9 @@ from actorlearner.policy.inputs.table import Table
 from actorlearner.policy.network import CustomNetwork, Network, Tower
 from actorlearner.policy.omissions import Omissions
 from actorlearner.policy.outputs import Output, Outputs, ScoredOutputs
-from actorlearner.policy.reading import Given, read_actions, read_observations
 from actorlearner.policy.record import PolicyRecord, Record
-from actorlearner.rollout import Rollout, RolloutSpec, join
-from actorlearner.spaces import AGENT, Spaces
-from actorlearner.spaces.actions import one_of
-from actorlearner.spaces.conversion import as_array
-from actorlearner.spaces.observations import MASK
+from actorlearner.policy.runner import Carry
+from actorlearner.processes import hardware
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _STATISTICS_ROWS = 256  # of each batch, about, that move the statistics of batch norm

@@ -6,7 +6,7 @@ from typing import Any, NotRequired, Self, TypedDict
 
 from torch import Tensor
 
-from actorlearner.moments import Moments, spread_of
+from actorlearner.data.moments import Moments, spread_of
 from actorlearner.policy.blueprint import BlueprintRecord
 
 

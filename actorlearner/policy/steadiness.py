@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from actorlearner.moments import AllReduce, Moments
+from actorlearner.data.moments import AllReduce, Moments
 
 _FADE = 0.25  # the fraction of all rows that must lie after an entry's first change, for it to have its full weight
 _RECENT = 0.5  # the fraction of all rows after which a first change is a recent one

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actorlearner import hardware
-from actorlearner.acting import Arrays, Carry, Choice
+from actorlearner.data.rollout import Array
+from actorlearner.data.spaces.observations import MASK
 from actorlearner.policy.heads import Head, bounded
 from actorlearner.policy.outputs import Output
-from actorlearner.rollout import Array
-from actorlearner.spaces.observations import MASK
+from actorlearner.policy.runner import Arrays, Carry, Choice
+from actorlearner.processes import hardware
 
 if TYPE_CHECKING:
     from actorlearner.policy.policy import Policy

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from actorlearner import imports
+from actorlearner.config import imports
 from actorlearner.errors import UsageError
 
 _FORMS = {"grey": "grey", "gray": "gray", "resize": "resize=HxW", "crop": "crop=TOP,LEFT,H,W", "stack": "stack=N"}

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from actorlearner import hardware
 from actorlearner.errors import RunFailed
 from actorlearner.policy.encoders import CNN
 from actorlearner.policy.policy import Policy
+from actorlearner.processes import hardware
 
 
 class Weights:

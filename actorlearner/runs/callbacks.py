@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from actorlearner import imports
+from actorlearner.config import imports
 from actorlearner.envs import calls
 from actorlearner.envs.calls import EnvCall
 from actorlearner.errors import UsageError
+from actorlearner.learner.hooks import Hook
 from actorlearner.policy.policy import Policy
-from actorlearner.runs.hooks import Hook
 from actorlearner.runs.reporting import Reporter
 from actorlearner.runs.writer import RunWriter
 

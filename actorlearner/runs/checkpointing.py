@@ -2,7 +2,7 @@
 
 import time
 
-from actorlearner.runs.hooks import Hook
+from actorlearner.learner.hooks import Hook
 from actorlearner.runs.reporting import Reporter
 from actorlearner.runs.saver import Saver
 

@@ -14,10 +14,10 @@ from typing import IO, Any, NotRequired, TypedDict
 import torch
 
 from actorlearner.errors import RunFailed, UsageError
+from actorlearner.learner.progress import ProgressState
 from actorlearner.policy.record import SavedPolicy
 from actorlearner.runs import files, migrations
 from actorlearner.runs.league import LeagueState
-from actorlearner.runs.progress import ProgressState
 
 log = logging.getLogger(__name__)
 FORMAT = 3

@@ -6,14 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from actorlearner.config.schema import Config
+from actorlearner.learner.episodes import Episodes, no_episodes
+from actorlearner.learner.estimate import Estimate
+from actorlearner.learner.progress import ProgressState
 from actorlearner.runs import checkpoints
 from actorlearner.runs.checkpoints import Checkpoint
 from actorlearner.runs.conditions import Conditions, is_another_task
-from actorlearner.runs.episodes import Episodes, no_episodes
-from actorlearner.runs.estimate import Estimate
 from actorlearner.runs.judge import Entry, Judge
 from actorlearner.runs.live_run import LiveRun
-from actorlearner.runs.progress import ProgressState
 
 log = logging.getLogger(__name__)
 

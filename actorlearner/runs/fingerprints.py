@@ -9,7 +9,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 
 import numpy as np
 
-from actorlearner import imports
+from actorlearner.config import imports
 from actorlearner.config.schema import plain
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 from filelock import FileLock, Timeout
 
-from actorlearner import imports
+from actorlearner.config import imports
 from actorlearner.errors import UsageError, explain_os_error
 from actorlearner.runs import files
 from actorlearner.runs.records import RunMarks

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import NamedTuple
 
+from actorlearner.learner.estimate import Estimate
 from actorlearner.runs.checkpoints import Checkpoint, Kept, SavedEntry, has_nan
 from actorlearner.runs.conditions import Conditions, Source
-from actorlearner.runs.estimate import Estimate
 from actorlearner.runs.live_run import LiveRun
 
 # The standard errors by which the best must lead. It is flattered by being chosen, and most so among many scores.

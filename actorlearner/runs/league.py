@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from actorlearner.config.schema import GameConfig
-from actorlearner.rollout import MatchResult
-from actorlearner.runs.estimate import Estimate
-from actorlearner.runs.trend import Trend, TrendState
+from actorlearner.data.rollout import MatchResult
+from actorlearner.learner.estimate import Estimate
+from actorlearner.learner.trend import Trend, TrendState
 from actorlearner.transport.messages import FrozenPolicy, Opponents
 
 TEST_WINDOW = 200  # the tests against each fixed opponent that its rates are of

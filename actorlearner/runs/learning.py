@@ -3,11 +3,11 @@
 import logging
 
 from actorlearner.config.schema import Config
+from actorlearner.learner.estimate import Estimate
+from actorlearner.learner.progress import Progress
 from actorlearner.runs.console import number
-from actorlearner.runs.estimate import Estimate
 from actorlearner.runs.judge import Entry
 from actorlearner.runs.live_run import LiveRun
-from actorlearner.runs.progress import Progress
 from actorlearner.runs.records import Row, Summary
 
 log = logging.getLogger(__name__)

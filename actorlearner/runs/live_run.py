@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from actorlearner.config.schema import Config, plain
+from actorlearner.learner.progress import Progress
+from actorlearner.learner.trainer import Trainers
 from actorlearner.runs.conditions import Conditions
 from actorlearner.runs.league import League
-from actorlearner.runs.progress import Progress
-from actorlearner.trainer import Trainers
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from PIL import Image
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import summary
 
+from actorlearner.data.spaces.conversion import as_array
 from actorlearner.errors import UsageError
-from actorlearner.spaces.conversion import as_array
 
 
 def convert(name: str, value: object) -> float | Summary:

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
+from actorlearner.learner.hooks import Hook
+from actorlearner.learner.trainer import Update
 from actorlearner.runs.checkpoints import Checkpoint
-from actorlearner.runs.hooks import Hook
 from actorlearner.runs.judge import training_entry
 from actorlearner.runs.writer import RunWriter
-from actorlearner.trainer import Update
 
 _LEAST_EPISODES = 20  # the first to end are the shortest, and their mean says little
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from itertools import chain
 
 from actorlearner.algorithms.base import Metrics
+from actorlearner.learner.trainer import Update
 from actorlearner.runs import bottleneck
-from actorlearner.trainer import Update
 
 log = logging.getLogger(__name__)
 _MOST_FAULTS = 10  # printed; the rest are counted

@@ -4,8 +4,8 @@ import os
 import threading
 import time
 
-from actorlearner.group import Group
-from actorlearner.runs.hooks import Hook
+from actorlearner.algorithms.group import Group
+from actorlearner.learner.hooks import Hook
 from actorlearner.runs.writer import RunWriter
 
 _GATHER_SECONDS = 0.5

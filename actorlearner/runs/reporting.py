@@ -1,13 +1,12 @@
 """Makes a run's reports."""
 
-from typing import Protocol
-
-from actorlearner.runs.hooks import Hook
+from actorlearner.learner.hooks import Hook
+from actorlearner.learner.sources import Source
+from actorlearner.learner.trainer import Update
 from actorlearner.runs.live_run import LiveRun
 from actorlearner.runs.period import Period, merged
 from actorlearner.runs.records import Row
 from actorlearner.runs.writer import RunWriter
-from actorlearner.trainer import Update
 
 # By default the time between reports is a fraction of the time so far, so that a short run has a curve too.
 _FRACTION = 1 / 8
@@ -15,20 +14,12 @@ _SHORTEST_SECONDS = 0.05
 _LONGEST_SECONDS = 2.0
 
 
-class Traffic(Protocol):
-    """Gives a report the figures of a rank's source of rollouts."""
-
-    def counts(self, batches: int) -> dict[str, int]: ...
-    def metrics(self) -> Row: ...
-    def spent(self) -> dict[str, float]: ...
-
-
 class Reporter(Hook):
     """Gathers the ranks' figures into a row of metrics.jsonl. Only rank 0 has a `writer`."""
 
     key = "report"
 
-    def __init__(self, run: LiveRun, source: Traffic, writer: RunWriter | None) -> None:
+    def __init__(self, run: LiveRun, source: Source, writer: RunWriter | None) -> None:
         self.env_steps = run.progress.env_steps  # at the last report
         self.row: Row = {}  # the last that was written
         self.pending: Row = {}  # figures for the next row

@@ -1,13 +1,14 @@
 """Feeds a league with results and past selves, and puts its scores before the judge."""
 
+from actorlearner.data.rollout import MatchResult
+from actorlearner.learner.hooks import Hook
+from actorlearner.learner.trainer import Update
 from actorlearner.policy.weights import whole_weights
-from actorlearner.rollout import MatchResult
-from actorlearner.runs.hooks import Hook
 from actorlearner.runs.judge import Entry
 from actorlearner.runs.league import League
 from actorlearner.runs.live_run import LiveRun
 from actorlearner.runs.writer import RunWriter
-from actorlearner.trainer import Update
+from actorlearner.transport.messages import FrozenPolicy
 
 _ENTRIES = 50  # past selves in a run, by default
 _LEAST_TESTS = 20  # before the league's score means anything
@@ -65,7 +66,7 @@ class LeagueKeeper(Hook):
     def _add_past_self(self) -> None:
         with self._trainers.group.without_timeout():
             copies = {name: trainer.policy_copy() for name, trainer in self._trainers.items()}
-        policies = {name: {"weights": whole_weights(copy).snapshot()()} for name, copy in copies.items()}
+        policies = {name: FrozenPolicy(weights=whole_weights(copy).snapshot()()) for name, copy in copies.items()}
         self._league.add(f"self at {self._progress.env_steps}", policies, self._progress.version)
 
     def _offer(self) -> None:

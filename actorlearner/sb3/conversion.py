@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from actorlearner.algorithms.sac import Critics
 from actorlearner.config.schema import PolicyConfig, Reference, plain, section
-from actorlearner.moments import Moments, spread_of
+from actorlearner.data.moments import Moments, spread_of
+from actorlearner.data.spaces import Spaces
 from actorlearner.policy.blueprint import Blueprint, decide
 from actorlearner.policy.inputs.base import InputSpec
 from actorlearner.policy.inputs.categories import Categories
@@ -24,7 +25,6 @@ from actorlearner.policy.policy import Policy
 from actorlearner.policy.record import Record
 from actorlearner.sb3 import reading
 from actorlearner.sb3.reading import Layers, Model, Statistics, refuse
-from actorlearner.spaces import Spaces
 
 _HEADS = {"dqn": "epsilon_greedy", "sac": "squashed_gaussian"}
 _TRIALS = 64

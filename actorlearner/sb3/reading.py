@@ -12,9 +12,9 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from stable_baselines3.common.vec_env import VecNormalize, VecTransposeImage, unwrap_vec_wrapper
 from torch import nn
 
+from actorlearner.data.spaces.observations import MASK
 from actorlearner.errors import UsageError
 from actorlearner.policy.encoders import ACTIVATIONS
-from actorlearner.spaces.observations import MASK
 
 _ALGORITHMS = {"ppo": sb3.PPO, "a2c": sb3.A2C, "dqn": sb3.DQN, "sac": sb3.SAC}
 Model = sb3.PPO | sb3.A2C | sb3.DQN | sb3.SAC

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from actorlearner.config import loading
 from actorlearner.config.schema import OPTIONS
+from actorlearner.data.rollout import POLICY
 from actorlearner.errors import UsageError
-from actorlearner.evaluation.score import Score
 from actorlearner.launch.api import Result, load_policy, path_of
 from actorlearner.launch.policies import saved_policies
 from actorlearner.policy.policy import Policy
-from actorlearner.rollout import POLICY
 from actorlearner.runs import checkpoints
+from actorlearner.runs.evaluation.score import Score
 from actorlearner.runs.random_state import keeping_random_state
 from actorlearner.tools.evaluate import score_policies
 

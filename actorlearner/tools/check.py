@@ -10,18 +10,18 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from actorlearner.config.schema import EnvConfig, PolicyConfig
+from actorlearner.data.spaces import Spaces
+from actorlearner.data.spaces.description import walk
 from actorlearner.envs import normalising, sharing
 from actorlearner.envs.adapters.plain import PlainAdapter
 from actorlearner.envs.backends import left_out_notice, maker_for, open_batch, overwriting_problem, sharing_problem
 from actorlearner.envs.batch import EnvBatch, Observations
 from actorlearner.envs.stalls import exit_as_failure
+from actorlearner.envs.tensor.host import on_host
+from actorlearner.envs.tensor.interfaces import privileged_keys
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.frontend import Frontend, explain
 from actorlearner.runs.console import number
-from actorlearner.spaces import Spaces
-from actorlearner.spaces.description import walk
-from actorlearner.tensor.host import on_host
-from actorlearner.tensor.interfaces import privileged_keys
 
 _SECONDS = 2.0
 _REPEATED_STEPS = 20

@@ -4,12 +4,12 @@ import statistics
 import time
 from collections.abc import Callable
 
-from actorlearner import imports
+from actorlearner.actor.games.arena import Arena, Match, opened_games
+from actorlearner.actor.games.lineup import Lineup, policies_for, sides_of
+from actorlearner.actor.games.teams import PolicyTeam, RandomPolicies
+from actorlearner.config import imports
 from actorlearner.config.schema import EnvConfig, GameConfig, PolicyConfig
 from actorlearner.envs.stalls import exit_as_failure
-from actorlearner.games.arena import Arena, Match, opened_games
-from actorlearner.games.lineup import Lineup, policies_for, sides_of
-from actorlearner.games.teams import PolicyTeam, RandomPolicies
 from actorlearner.runs.console import number
 from actorlearner.tools.check import describe_inputs
 

@@ -6,21 +6,21 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from actorlearner import hardware, imports
-from actorlearner.config import keywords, loading
+from actorlearner.config import imports, keywords, loading
 from actorlearner.config.schema import Config, plain
 from actorlearner.envs.stalls import exit_as_failure
 from actorlearner.errors import UsageError
-from actorlearner.evaluation import screens
-from actorlearner.evaluation.score import Score
-from actorlearner.evaluation.scoring import capped_if_endless, evaluate, on_common_episodes
-from actorlearner.evaluation.watching import watch
 from actorlearner.launch.opponents import to_evaluate
 from actorlearner.launch.policies import saved_policies
 from actorlearner.launch.resolve import anchored
 from actorlearner.policy.policy import Policy
+from actorlearner.processes import hardware
 from actorlearner.runs import checkpoints
 from actorlearner.runs.checkpoints import Checkpoint
+from actorlearner.runs.evaluation import screens
+from actorlearner.runs.evaluation.score import Score
+from actorlearner.runs.evaluation.scoring import capped_if_endless, evaluate, on_common_episodes
+from actorlearner.runs.evaluation.watching import watch
 
 log = logging.getLogger(__name__)
 

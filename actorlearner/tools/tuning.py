@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from actorlearner import hardware, processes
+from actorlearner import processes
 from actorlearner.algorithms import registry
 from actorlearner.config.schema import Config, names_where
 from actorlearner.errors import RunFailed, UsageError
@@ -17,6 +17,7 @@ from actorlearner.launch.cluster.ranks import launch
 from actorlearner.launch.local.signals import Signals
 from actorlearner.launch.request import Request
 from actorlearner.launch.resolve import resolve
+from actorlearner.processes import hardware
 
 _GAIN = 1.05  # a smaller one is taken for noise
 _WARM_UP_SECONDS = 0.4

@@ -12,10 +12,10 @@ from typing import Protocol
 import zmq
 
 from actorlearner.config.schema import ActorConfig
-from actorlearner.rollout import RolloutSpec
+from actorlearner.data.rollout import RolloutSpec
 from actorlearner.transport import rollouts, wire
 from actorlearner.transport.ledger import Ledger
-from actorlearner.transport.messages import Answer, FromLearner, Grant, LearnerHeader, Opponent, Request, RunDescription
+from actorlearner.transport.messages import Answer, FromLearner, Grant, LearnerHeader, Opponent, RunDescription
 from actorlearner.transport.pacing import FixedLag, FreeLag, Member, Snapshot
 from actorlearner.transport.wire import BadMessage
 
@@ -30,7 +30,7 @@ class InferenceService(Protocol):
     """Chooses actions for the actors, on a thread of its own. It gets the weights in their place."""
 
     def publish(self, snapshot: Snapshot) -> None: ...
-    def put(self, member: Member, message: Request) -> None: ...
+    def put(self, member: Member, message: object) -> None: ...
     def forget(self, member: Member) -> None: ...
     def fileno(self) -> int: ...  # readable when there are answers
     def answers(self) -> Iterable[tuple[Member, Answer]]: ...

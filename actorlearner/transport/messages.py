@@ -8,9 +8,9 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 import numpy as np
 
+from actorlearner.data.spaces import SpacesRecord
+from actorlearner.data.spaces.actions import ActionsRecord
 from actorlearner.envs.calls import EnvCall
-from actorlearner.spaces import SpacesRecord
-from actorlearner.spaces.actions import ActionsRecord
 
 Weights = Mapping[str, np.ndarray]  # a block of bytes for each policy, by name
 Method = Literal["observe", "choose"]  # of a `Runner`

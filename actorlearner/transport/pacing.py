@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from actorlearner.config.schema import ActorConfig
+from actorlearner.data.rollout import Rollouts
 from actorlearner.envs.calls import EnvCall
 from actorlearner.processes.liveness import Silence
-from actorlearner.rollout import Rollouts
 from actorlearner.transport.messages import Opponents, Weights
 
 

@@ -12,8 +12,8 @@ from typing import Protocol
 import zmq
 
 from actorlearner.config.schema import ActorConfig
+from actorlearner.data.rollout import Rollouts
 from actorlearner.envs.calls import EnvCall
-from actorlearner.rollout import Rollouts
 from actorlearner.transport.ledger import Ledger
 from actorlearner.transport.members import Members, Terms
 from actorlearner.transport.messages import Opponents, Weights

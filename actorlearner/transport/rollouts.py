@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from actorlearner import frames
-from actorlearner.rollout import AXES, Rollout, Rollouts, RolloutSpec
-from actorlearner.spaces.observations import MASK, Leaf
+from actorlearner.data import frames
+from actorlearner.data.rollout import AXES, Rollout, Rollouts, RolloutSpec
+from actorlearner.data.spaces.observations import MASK, Leaf
 from actorlearner.transport.wire import BadMessage
 
 MAX_INFO_KEYS = 4096

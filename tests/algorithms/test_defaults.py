@@ -9,15 +9,15 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from actorlearner import hardware
 from actorlearner.algorithms import Algorithm, registry
+from actorlearner.algorithms.feeds.replay import ReplayFeed
 from actorlearner.algorithms.horizon import Horizon
 from actorlearner.algorithms.task import LARGE_BUDGET, Task
 from actorlearner.cli import main
 from actorlearner.config import loading
-from actorlearner.feeds.replay import ReplayFeed
 from actorlearner.launch.resolve import resolve
 from actorlearner.policy.cores import Core
+from actorlearner.processes import hardware
 from tests import toys
 from tests.commands import checkpoint, metrics
 from tests.parts import plan_for, rollouts_of, trainer_for

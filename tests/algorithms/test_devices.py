@@ -12,18 +12,19 @@ from gymnasium import spaces
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from actorlearner import hardware, load_policy
-from actorlearner.acting import Acting
+from actorlearner import load_policy
+from actorlearner.actor.acting import Acting
+from actorlearner.actor.inference.local import collector_for
 from actorlearner.algorithms import PPO
+from actorlearner.algorithms.group import Group
 from actorlearner.algorithms.registry import BUILT_IN
-from actorlearner.collector import ActorIdentity
+from actorlearner.envs.identity import ActorIdentity
 from actorlearner.fast.graphs import Graphed
 from actorlearner.fast.modules import accelerate_policy
-from actorlearner.group import Group
-from actorlearner.inference.local import collector_for
 from actorlearner.launch.policies import first_policy
 from actorlearner.policy.step import TorchRunner
 from actorlearner.policy.weights import Weights
+from actorlearner.processes import hardware
 from tests import toys
 from tests.commands import ROOT
 from tests.envs.test_spaces import ACTIONS, BRIEF, NESTED, REPLAY
@@ -191,7 +192,7 @@ def test_tf32_is_set_for_a_run_and_yields_to_a_scripts_own_choice(commands):
     script = """if True:
         import torch
         from actorlearner.config.schema import ComputeConfig
-        from actorlearner.hardware import kernels
+        from actorlearner.processes.hardware import kernels
         torch.cuda.set_device, matmul = lambda device: None, torch.backends.cuda.matmul
         with kernels(ComputeConfig(), torch.device("cuda:0")):
             assert matmul.allow_tf32

@@ -12,11 +12,11 @@ import torch
 from gymnasium import spaces
 
 import actorlearner
-from actorlearner import held_noise
+from actorlearner.actor import held_noise
+from actorlearner.actor.held_noise import HeldNoise
 from actorlearner.algorithms.entropy import EntropySteering, largest_entropy
-from actorlearner.collector import ActorIdentity
-from actorlearner.feeds.novelty import Novelty
-from actorlearner.held_noise import HeldNoise
+from actorlearner.algorithms.feeds.novelty import Novelty
+from actorlearner.envs.identity import ActorIdentity
 from actorlearner.launch.policies import first_policy
 from tests import toys
 from tests.commands import metrics

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from actorlearner import RunFailed
+from actorlearner.algorithms.group import Group
 from actorlearner.algorithms.optimiser import Diverged, Optimiser
 from actorlearner.algorithms.registry import BUILT_IN
 from actorlearner.config.schema import OptimiserConfig
 from actorlearner.fast.optimiser import FunctionalOptimiser
-from actorlearner.group import Group
 from tests import toys
 from tests.commands import metrics, summary, weights
 from tests.envs.test_spaces import BRIEF, NESTED, REPLAY

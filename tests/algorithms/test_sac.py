@@ -11,8 +11,8 @@ from gymnasium import spaces
 from actorlearner import UsageError, load_policy
 from actorlearner.algorithms import SAC
 from actorlearner.cli import main
+from actorlearner.data.spaces.actions import Actions
 from actorlearner.policy.heads import SquashedGaussian
-from actorlearner.spaces.actions import Actions
 from tests import toys
 from tests.commands import metrics
 from tests.envs.test_spaces import ACTIONS, NESTED, OBSERVATIONS, plays

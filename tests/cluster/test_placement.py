@@ -11,11 +11,12 @@ import pytest
 import torch
 from torch import distributed as dist
 
-from actorlearner import UsageError, hardware
+from actorlearner import UsageError
+from actorlearner.algorithms.group import RankLost
 from actorlearner.config.schema import Config
-from actorlearner.group import RankLost
 from actorlearner.launch.cluster import gpus
-from actorlearner.launch.cluster.rank_group import Ranks
+from actorlearner.learner.ranks import Ranks
+from actorlearner.processes import hardware
 from tests.commands import actor_pids, alive, metrics, until
 
 ENDLESS = "train --env tests.toys:Slow --env-kwargs seconds=0.002 --envs-per-actor 2 --steps 1G --report-seconds 0.2"

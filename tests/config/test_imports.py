@@ -1,6 +1,6 @@
 import pytest
 
-from actorlearner import imports
+from actorlearner.config import imports
 from actorlearner.errors import UsageError
 
 

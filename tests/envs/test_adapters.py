@@ -10,8 +10,8 @@ from gymnasium.vector import AutoresetMode
 
 from actorlearner import load_policy
 from actorlearner.config.schema import EnvConfig
+from actorlearner.data.spaces import Spaces
 from actorlearner.envs import backends, calls
-from actorlearner.spaces import Spaces
 from tests import toys
 from tests.envs.pool_envs import Clock
 

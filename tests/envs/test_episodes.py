@@ -9,7 +9,7 @@ import pytest
 import torch
 from gymnasium.vector import AutoresetMode
 
-from actorlearner.collector import ActorIdentity
+from actorlearner.envs.identity import ActorIdentity
 from tests import toys
 from tests.commands import metrics
 from tests.parts import plan_for, rollouts_of

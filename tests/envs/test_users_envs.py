@@ -19,12 +19,12 @@ import torch
 
 from actorlearner import RunFailed, UsageError
 from actorlearner.cli import main
-from actorlearner.collector import ActorIdentity
 from actorlearner.config.schema import ActorConfig, EnvConfig, EvalConfig
 from actorlearner.envs import ProcessVectorEnv, stalls
 from actorlearner.envs.backends import PROBES, open_batch, sharing_problem
-from actorlearner.evaluation import scoring
+from actorlearner.envs.identity import ActorIdentity
 from actorlearner.runs import checkpoints
+from actorlearner.runs.evaluation import scoring
 from actorlearner.tools.evaluate import score_checkpoint
 from tests import toys
 from tests.commands import metrics, summary
@@ -335,7 +335,7 @@ def test_a_run_is_saved_where_asked_though_its_env_changes_the_folder(train, tmp
 
 WITH_A_PROCESS = """
 import multiprocessing, pathlib
-from actorlearner.evaluation import scoring
+from actorlearner.runs.evaluation import scoring
 from actorlearner.runs import checkpoints
 from actorlearner.tools.evaluate import score_checkpoint
 from tests import toys

@@ -9,8 +9,8 @@ from PIL import Image, ImageGrab, ImageSequence
 
 import actorlearner
 from actorlearner.cli import main
-from actorlearner.evaluation.score import Score
 from actorlearner.runs import checkpoints
+from actorlearner.runs.evaluation.score import Score
 from tests.commands import ROOT
 from tests.evaluation.drawn import Drawn
 

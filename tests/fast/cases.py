@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from actorlearner.algorithms.group import Group
+from actorlearner.data.spaces.observations import MASK
 from actorlearner.fast.native import binding
-from actorlearner.group import Group
+from actorlearner.learner.trainer import Trainer
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.policy import Policy
-from actorlearner.spaces.observations import MASK
-from actorlearner.trainer import Trainer
 from tests.parts import plan_for, stir
 
 ACTIVATIONS = ["tanh", "relu", "elu", "gelu", "silu", "leaky_relu"]

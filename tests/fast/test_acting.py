@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from actorlearner.spaces.observations import MASK
+from actorlearner.data.spaces.observations import MASK
 from tests.fast.cases import (
     CONTINUOUS,
     DISCRETE,

@@ -11,6 +11,7 @@ import torch
 from gymnasium import spaces
 
 from actorlearner.fast import trial
+from tests import parts
 from tests.fast.cases import env_with, trainer_for, weights
 from tests.fast.test_updates import SMALL, assert_same_learning, batch_for, pair
 
@@ -104,3 +105,9 @@ def test_the_trial_leaves_no_trace(monkeypatch, options):
     tried = learned()
     monkeypatch.setattr(trial, "disagreement", lambda native, algorithm: None)
     assert all(map(torch.equal, tried, learned()))
+
+
+def test_the_trial_passes_for_a_policy_with_several_agents():
+    trainer = parts.trainer_for(parts.plan_for(env="mpe2.simple_spread_v3:parallel_env", algo="ppo"))
+    assert trainer.policy.spaces.seats == 3
+    assert "updates run in the native kernels" in trainer.path.description

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from actorlearner.algorithms import IMPALA
+from actorlearner.data.spaces.actions import Actions
 from actorlearner.fast.acting import runner_for
 from actorlearner.fast.modules import accelerate_policy
 from actorlearner.fast.optimiser import FunctionalRule
 from actorlearner.policy.heads import EpsilonGreedy, Head
-from actorlearner.spaces.actions import Actions
 from tests.fast.test_screens import Dot
 from tests.parts import plan_for, rollouts_of, tensors, trainer_for, update
 from tests.policy.test_agreement import FLAT, SHAPES, prepared

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 import torch
 
-from actorlearner import hardware
-from actorlearner.collector import ActorIdentity
+from actorlearner.actor.inference.local import collector_for
+from actorlearner.envs.identity import ActorIdentity
 from actorlearner.fast import changed_patches, native_cnn
 from actorlearner.fast.modules import accelerate_policy
 from actorlearner.fast.native import binding
 from actorlearner.fast.native_cnn import NativeCNN
-from actorlearner.inference.local import collector_for
+from actorlearner.processes import hardware
 from tests.parts import rollouts_of, tensors
 from tests.policy.test_agreement import SHAPES, prepared
 

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from actorlearner.algorithms import DQN, IMPALA, PPO, ActorCritic
+from actorlearner.algorithms.group import Group
 from actorlearner.algorithms.optimiser import Diverged
 from actorlearner.fast import is_for_the_kernels
 from actorlearner.fast.native import binding
-from actorlearner.group import Group
 from tests.fast.cases import (
     CONTINUOUS,
     DISCRETE,

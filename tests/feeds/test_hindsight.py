@@ -11,9 +11,9 @@ from gymnasium import spaces
 
 from actorlearner import UsageError, load_policy
 from actorlearner.algorithms import DQN
+from actorlearner.algorithms.feeds import episode_index
 from actorlearner.cli import main
 from actorlearner.errors import EnvFault
-from actorlearner.feeds import episode_index
 from actorlearner.runs.migrations.feeds import complete_feeds
 from tests import toys
 from tests.commands import ROOT, metrics

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from actorlearner import UsageError
-from actorlearner.feeds.sum_tree import SumTree
+from actorlearner.algorithms.feeds.sum_tree import SumTree
 from tests import toys
 from tests.commands import metrics
 from tests.envs.test_episodes import vector

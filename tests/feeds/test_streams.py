@@ -11,13 +11,13 @@ import torch
 
 from actorlearner import UsageError
 from actorlearner.algorithms import DQN, Algorithm, ReplayFeed
+from actorlearner.algorithms.feeds.buffer import Buffer
 from actorlearner.cli import main
-from actorlearner.collector import ActorIdentity
-from actorlearner.feeds.buffer import Buffer
+from actorlearner.data.rollout import RolloutSpec, stack
+from actorlearner.data.spaces import Spaces
+from actorlearner.envs.identity import ActorIdentity
 from actorlearner.launch.plan import Plan
-from actorlearner.rollout import RolloutSpec, stack
 from actorlearner.runs import checkpoints
-from actorlearner.spaces import Spaces
 from tests import toys
 from tests.commands import ROOT, checkpoint, metrics
 from tests.feeds.test_replay import DQN as OPTIONS

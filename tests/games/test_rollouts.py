@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from actorlearner.collector import ActorIdentity
+from actorlearner.actor.games.collecting import GameCollector
+from actorlearner.actor.inference.local import PolicyGroup
 from actorlearner.envs import calls
+from actorlearner.envs.identity import ActorIdentity
 from actorlearner.errors import EnvFault
-from actorlearner.games.collecting import GameCollector
-from actorlearner.inference.local import PolicyGroup
 from actorlearner.launch.policies import first_policy
 from actorlearner.policy.weights import whole_weights
 from actorlearner.transport import rollouts, wire

@@ -16,15 +16,15 @@ from gymnasium import spaces
 from torch import nn
 
 from actorlearner import RunFailed
-from actorlearner.acting import Acting
-from actorlearner.actor import Actor
-from actorlearner.inference import served
-from actorlearner.inference.client import CentralPolicies
-from actorlearner.inference.requests import Batcher
+from actorlearner.actor.acting import Acting
+from actorlearner.actor.inference import served
+from actorlearner.actor.inference.client import CentralPolicies
+from actorlearner.actor.inference.requests import Batcher
+from actorlearner.actor.loop import Actor
+from actorlearner.data.spaces import describe_all
 from actorlearner.launch.source_factory import SourceFactory
-from actorlearner.runs.progress import Progress
-from actorlearner.spaces import describe_all
-from actorlearner.trainer import Trainers
+from actorlearner.learner.progress import Progress
+from actorlearner.learner.trainer import Trainers
 from actorlearner.transport.link import Link
 from tests import toys
 from tests.commands import until

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from actorlearner.actor import Actor
+from actorlearner.actor.loop import Actor
 from actorlearner.algorithms.registry import BUILT_IN
 from actorlearner.config import loading
 from actorlearner.launch.api import start

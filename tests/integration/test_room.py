@@ -5,7 +5,8 @@ from functools import partial
 import pytest
 from gymnasium import spaces
 
-from actorlearner import UsageError, hardware
+from actorlearner import UsageError
+from actorlearner.processes import hardware
 from tests import toys
 from tests.parts import plan_for
 from tests.policy.test_sequences import Crowd

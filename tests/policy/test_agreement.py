@@ -7,7 +7,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from actorlearner.group import Group
+from actorlearner.algorithms.group import Group
 from actorlearner.launch.policies import first_policy
 from tests import toys
 from tests.envs.test_episodes import vector

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from actorlearner import UsageError, load_policy
-from actorlearner.group import Group
+from actorlearner.algorithms.group import Group
 from actorlearner.launch.policies import first_policy
 from actorlearner.policy.weights import fixed_weights
 from tests import toys

@@ -12,14 +12,14 @@ from torch import nn
 from actorlearner import UsageError, load_policy
 from actorlearner.cli import main
 from actorlearner.config.schema import PolicyConfig
+from actorlearner.data.spaces import Spaces
+from actorlearner.data.spaces.actions import Actions
 from actorlearner.policy import inputs
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.frontend import explain
 from actorlearner.policy.policy import Policy
 from actorlearner.runs import checkpoints
 from actorlearner.runs.migrations.decisions import write_decisions
-from actorlearner.spaces import Spaces
-from actorlearner.spaces.actions import Actions
 from actorlearner.tools.export.standalone import Standalone
 from actorlearner.transport import rollouts, wire
 from tests import toys
@@ -195,7 +195,7 @@ def test_a_policy_keeps_its_decisions_when_loaded_resumed_or_warm_started(train,
     env = partial(toys.Sampled, TABLE, box(1, low=-1e6, high=1e6))
     with monkeypatch.context() as earlier_rules:
         earlier_rules.setattr(inputs.Image, "claims", lambda leaf: True)
-        earlier_rules.setattr("actorlearner.spaces.actions.HUGE", 1e9)
+        earlier_rules.setattr("actorlearner.data.spaces.actions.HUGE", 1e9)
         run = train(env=env, **BRIEF).run_dir
     more = BRIEF | {"steps": 2 * BRIEF["steps"]}
     for result in (train(env=env, warm_start=run, **BRIEF), train(env=env, run_dir=run, resume_if_exists=True, **more)):

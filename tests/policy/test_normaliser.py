@@ -8,11 +8,11 @@ import torch
 from gymnasium import spaces
 
 from actorlearner.config.schema import PolicyConfig
+from actorlearner.data.spaces import Spaces
 from actorlearner.fast.structs import NativeInputs
 from actorlearner.launch.policies import first_policy
 from actorlearner.policy import inputs
 from actorlearner.policy.weights import synced_weights
-from actorlearner.spaces import Spaces
 from actorlearner.tools.export.formats import FORMATS
 from actorlearner.tools.export.writing import export
 from tests import toys

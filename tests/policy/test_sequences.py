@@ -10,7 +10,7 @@ import torch
 from gymnasium import spaces
 
 from actorlearner import RunFailed, load_policy
-from actorlearner.spaces import Spaces
+from actorlearner.data.spaces import Spaces
 from actorlearner.tools.export.writing import export
 from tests import toys
 from tests.commands import ROOT

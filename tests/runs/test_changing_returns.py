@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from actorlearner import load_policy
-from actorlearner.runs.estimate import Estimate
-from actorlearner.runs.trend import Trend
+from actorlearner.learner.estimate import Estimate
+from actorlearner.learner.trend import Trend
 from tests.runs.test_judge import HERE, SMALL, Wage, logit, told
 
 

@@ -8,9 +8,9 @@ import torch
 
 from actorlearner import UsageError, load_policy
 from actorlearner.cli import main
+from actorlearner.learner.episodes import EpisodesState
+from actorlearner.learner.progress import ProgressState
 from actorlearner.runs import checkpoints
-from actorlearner.runs.episodes import EpisodesState
-from actorlearner.runs.progress import ProgressState
 from tests.commands import ROOT, checkpoint, metrics, summary
 
 FIXTURES = ROOT / "tests" / "fixtures"

@@ -13,12 +13,12 @@ from actorlearner import evaluate, load_policy
 from actorlearner.algorithms import IMPALA
 from actorlearner.cli import main
 from actorlearner.config.schema import Config
-from actorlearner.evaluation.open_games import is_played_openly
-from actorlearner.evaluation.playoff import Evidence, Layout, PlayOff
-from actorlearner.evaluation.score import Score
+from actorlearner.learner.trend import Trend
 from actorlearner.runs import checkpoints
+from actorlearner.runs.evaluation.open_games import is_played_openly
+from actorlearner.runs.evaluation.playoff import Evidence, Layout, PlayOff
+from actorlearner.runs.evaluation.score import Score
 from actorlearner.runs.migrations import run_state
-from actorlearner.runs.trend import Trend
 from tests.commands import checkpoint, summary
 from tests.games import toy_games
 
@@ -175,7 +175,7 @@ def test_the_best_is_scored_again_under_new_conditions_and_stays_until_beaten(tr
 
 
 def test_scores_under_different_caps_are_not_compared(train, monkeypatch):
-    monkeypatch.setattr("actorlearner.evaluation.scoring.ENDLESS_STEPS", 10)
+    monkeypatch.setattr("actorlearner.runs.evaluation.scoring.ENDLESS_STEPS", 10)
     monkeypatch.setattr("actorlearner.launch.local.evaluator._LAST_WAIT", 120)
     options = told(6, -6, at=[0.4]) | {"env_kwargs": {"pay": 1, "length": 60}, "eval_every": 100, "test_episodes": 0}
     result = train(env=HERE + "Toll", **options, steps=400)  # the first makes -20 in 10 steps, and -120 in all
@@ -205,7 +205,7 @@ def test_a_changed_task_starts_its_scores_afresh(train, messages):
 )
 def test_eval_and_evaluate_play_the_same(train, scored, monkeypatch, options, mean):
     monkeypatch.setattr("actorlearner.config.schema.EvalConfig.eval_max_episode_steps", 50)
-    monkeypatch.setattr("actorlearner.evaluation.scoring.ENDLESS_STEPS", 20)
+    monkeypatch.setattr("actorlearner.runs.evaluation.scoring.ENDLESS_STEPS", 20)
     run = train(env=HERE + "Wage", **told(-6), **options, steps=100, eval_max_episode_steps=50).run_dir
     found = scored(run, "--env-kwargs pay=3")
     means = [evaluate(each, env_kwargs={"pay": 3}).mean_return for each in (run, load_policy(run))]

@@ -11,7 +11,7 @@ from torch import nn
 
 import actorlearner
 from actorlearner import RunFailed, UsageError, errors
-from actorlearner.actor import Actor
+from actorlearner.actor.loop import Actor
 from actorlearner.algorithms import A2C
 from actorlearner.cli import main
 from actorlearner.config import loading

@@ -10,8 +10,8 @@ import torch
 import actorlearner
 from actorlearner.cli import main
 from actorlearner.config.schema import RunConfig
+from actorlearner.learner.progress import START, Decision, Progress, Vote
 from actorlearner.runs import checkpoints
-from actorlearner.runs.progress import START, Decision, Progress, Vote
 from tests import toys
 from tests.commands import checkpoint, metrics, same_weights, summary
 

@@ -1,7 +1,7 @@
 import gymnasium as gym
 
 from actorlearner.cli.eval import _table
-from actorlearner.evaluation.score import Score
+from actorlearner.runs.evaluation.score import Score
 from actorlearner.tools.report.tables import _scores
 from tests import toys
 from tests.faults.test_folder import SHORT

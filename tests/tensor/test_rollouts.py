@@ -10,11 +10,11 @@ import torch
 from gymnasium import spaces
 
 from actorlearner import RunFailed, UsageError
-from actorlearner.collector import ActorIdentity
-from actorlearner.inference.local import collector_for
+from actorlearner.actor.inference.local import collector_for
+from actorlearner.data.rollout import AXES
+from actorlearner.envs.identity import ActorIdentity
+from actorlearner.envs.tensor.host import on_host
 from actorlearner.launch.policies import first_policy
-from actorlearner.rollout import AXES
-from actorlearner.tensor.host import on_host
 from tests import toys
 from tests.envs.test_spaces import ACTIONS, NESTED, OBSERVATIONS
 from tests.parts import plan_for, rollouts_of, stir, tensors

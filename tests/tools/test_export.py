@@ -16,11 +16,11 @@ from torch import nn
 from actorlearner import RunFailed, UsageError, load_policy
 from actorlearner.cli import main
 from actorlearner.config.schema import PolicyConfig
+from actorlearner.data.spaces import Spaces
+from actorlearner.data.spaces.description import walk
 from actorlearner.policy import transforms
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.policy import Policy
-from actorlearner.spaces import Spaces
-from actorlearner.spaces.description import walk
 from actorlearner.tools.export import agreement, formats
 from actorlearner.tools.export.standalone import Standalone
 from actorlearner.tools.export.writing import export

@@ -9,9 +9,9 @@ import pytest
 
 from actorlearner import RunFailed
 from actorlearner.config.schema import ActorConfig
-from actorlearner.rollout import stack
+from actorlearner.data.rollout import stack
+from actorlearner.learner.trainer import Update
 from actorlearner.runs.period import Period
-from actorlearner.trainer import Update
 from actorlearner.transport import keys, queuer, sockets, wire
 from actorlearner.transport.link import Link
 from actorlearner.transport.members import Terms

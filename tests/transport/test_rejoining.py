@@ -6,7 +6,7 @@ from threading import Event
 import pytest
 
 from actorlearner import RunFailed
-from actorlearner.actor import Actor
+from actorlearner.actor.loop import Actor
 from actorlearner.config import loading
 from actorlearner.launch.api import start
 from actorlearner.transport import link

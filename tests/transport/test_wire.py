@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
+from actorlearner.data.rollout import AXES
 from actorlearner.launch.policies import first_policy
-from actorlearner.rollout import AXES
 from actorlearner.transport.rollouts import from_message, to_message
 from actorlearner.transport.wire import BadMessage, decode, encode
 from tests import toys

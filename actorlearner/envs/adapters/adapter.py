@@ -10,11 +10,11 @@ import numpy as np
 from gymnasium import Env, Space
 from gymnasium.vector import AutoresetMode
 
+from actorlearner.data.spaces.actions import Actions
+from actorlearner.data.spaces.observations import ACHIEVED, MASK, Leaf
 from actorlearner.envs.adapters.infos import Info, Infos, numbers_in
 from actorlearner.envs.adapters.step_arrays import StepArrays, all_leaves
 from actorlearner.errors import UsageError
-from actorlearner.spaces.actions import Actions
-from actorlearner.spaces.observations import ACHIEVED, MASK, Leaf
 
 Seeds = list[int | None]
 Options = list[dict[str, object] | None]

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from actorlearner.data.spaces.conversion import as_array
 from actorlearner.envs.adapters.step_arrays import object_array
-from actorlearner.spaces.conversion import as_array
 
 Info = dict[Any, Any]
 Infos = Info | list[Info]

@@ -9,12 +9,12 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from actorlearner.data.spaces.conversion import as_array
 from actorlearner.envs import old_api
 from actorlearner.envs.adapters.adapter import EnvDescription, LocalAdapter, NoSuchAttribute, Options, Seeds, layers
 from actorlearner.envs.adapters.infos import Info
 from actorlearner.envs.adapters.step_arrays import split_rows
 from actorlearner.errors import EnvFault, UsageError
-from actorlearner.spaces.conversion import as_array
 
 _SCALARS = (int, float, np.bool_, np.number)
 

@@ -9,10 +9,10 @@ import numpy as np
 from gymnasium import Space, spaces
 from numpy.typing import DTypeLike
 
+from actorlearner.data.spaces.conversion import as_array
+from actorlearner.data.spaces.description import walk
+from actorlearner.data.spaces.observations import Leaf
 from actorlearner.errors import EnvFault
-from actorlearner.spaces.conversion import as_array
-from actorlearner.spaces.description import walk
-from actorlearner.spaces.observations import Leaf
 
 Allocate = Callable[[tuple[int, ...], DTypeLike], np.ndarray]
 _NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)

@@ -8,10 +8,10 @@ from typing import TypeVar
 
 import numpy as np
 
+from actorlearner.data.spaces.observations import Leaf
 from actorlearner.envs.adapters.adapter import Adapter, Closers, Options, Seeds
 from actorlearner.envs.adapters.infos import Infos
 from actorlearner.envs.stalls import close_each
-from actorlearner.spaces.observations import Leaf
 
 Open = Callable[[Closers, Callable[[], None]], Adapter]
 Result = TypeVar("Result")

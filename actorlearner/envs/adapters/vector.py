@@ -8,13 +8,13 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
+from actorlearner.data.spaces.actions import Actions
+from actorlearner.data.spaces.conversion import as_array
+from actorlearner.data.spaces.observations import Leaf
 from actorlearner.envs.adapters.adapter import EnvDescription, LocalAdapter, NoSuchAttribute, Options, Seeds, layers
 from actorlearner.envs.adapters.infos import Info, Infos, per_env
 from actorlearner.envs.adapters.step_arrays import lists_rows
 from actorlearner.errors import UsageError
-from actorlearner.spaces.actions import Actions
-from actorlearner.spaces.conversion import as_array
-from actorlearner.spaces.observations import Leaf
 
 log = logging.getLogger(__name__)
 _CHECKED_RESETS = 10

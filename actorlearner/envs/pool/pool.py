@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError, ResetNeeded
 
+from actorlearner.data.spaces.observations import Leaf
 from actorlearner.envs.adapters.adapter import Adapter, Options, Seeds
 from actorlearner.envs.adapters.infos import Info, batched, joined
 from actorlearner.envs.adapters.step_arrays import all_leaves, split_rows
@@ -21,7 +22,6 @@ from actorlearner.envs.pool.workers import Workers
 from actorlearner.envs.registration import Registration
 from actorlearner.envs.suites import maker_of
 from actorlearner.errors import EnvFault, UsageError
-from actorlearner.spaces.observations import Leaf
 
 EnvSource = str | Callable[..., object] | EnvMaker
 

@@ -8,8 +8,8 @@ from typing import BinaryIO
 import numpy as np
 from numpy.typing import DTypeLike
 
+from actorlearner.data.spaces.observations import Leaf
 from actorlearner.envs.adapters.step_arrays import Columns, StepArrays
-from actorlearner.spaces.observations import Leaf
 
 _CACHE_LINE = 64
 _CHUNK = 1 << 20

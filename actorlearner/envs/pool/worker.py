@@ -13,6 +13,7 @@ import cloudpickle
 import numpy as np
 
 from actorlearner import processes
+from actorlearner.data.spaces.observations import Leaf
 from actorlearner.envs.adapters.adapter import Adapter, Closers, EnvDescription, NoSuchAttribute, Options, Seeds
 from actorlearner.envs.adapters.infos import Info, Infos
 from actorlearner.envs.adapters.plain import PlainAdapter
@@ -21,7 +22,6 @@ from actorlearner.envs.pool.shared_arrays import SharedArrays, unpack
 from actorlearner.envs.registration import Registration
 from actorlearner.envs.stalls import close_each
 from actorlearner.errors import EnvFault, RunFailed, UsageError
-from actorlearner.spaces.observations import Leaf
 
 OpenEnvs = Callable[[EnvMaker, int, Closers], Adapter]
 PackInfos = Callable[[Infos, int], Info]

@@ -15,22 +15,22 @@ import psutil
 from rich.console import Console
 from torch import distributed as dist
 
-from actorlearner import imports, processes
-from actorlearner.config import loading, secrets
+from actorlearner import processes
+from actorlearner.algorithms.group import Group, RankLost
+from actorlearner.config import imports, loading, secrets
 from actorlearner.config.schema import ClusterConfig, Config, plain
+from actorlearner.data.spaces import Spaces, describe_all
 from actorlearner.errors import RunFailed, UsageError
-from actorlearner.group import Group, RankLost
 from actorlearner.launch.cluster import stores
-from actorlearner.launch.cluster.rank_group import Ranks
 from actorlearner.launch.local import PRELOAD
 from actorlearner.launch.local.signals import Signals
 from actorlearner.launch.options import complete
 from actorlearner.launch.plan import Plan, make_plan
 from actorlearner.launch.rank import run_rank
 from actorlearner.launch.request import Outcome, Request
+from actorlearner.learner.ranks import Ranks
 from actorlearner.runs import checkpoints, folder
 from actorlearner.runs.console import print_messages
-from actorlearner.spaces import Spaces, describe_all
 
 _SUSPECT_SECONDS = 5.0  # that a silent rank 0 is waited for, when it may be the rank that was lost
 

@@ -12,7 +12,7 @@ import ray
 from ray.actor import ActorHandle
 from ray.exceptions import RayError
 
-from actorlearner.actor import Actor
+from actorlearner.actor.loop import Actor
 from actorlearner.config.schema import Config
 from actorlearner.launch.cluster import gpus
 from actorlearner.processes import Child, ExitStatus, error_of

@@ -12,8 +12,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from actorlearner import imports
-from actorlearner.config import loading, secrets
+from actorlearner.config import imports, loading, secrets
 from actorlearner.config.schema import Config, flag, packed, plain
 from actorlearner.errors import RunFailed, UsageError, explain_os_error
 from actorlearner.launch.request import Outcome, Request

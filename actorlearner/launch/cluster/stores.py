@@ -11,8 +11,8 @@ from pathlib import Path
 
 from torch import distributed as dist
 
+from actorlearner.algorithms.group import RankLost
 from actorlearner.errors import UsageError
-from actorlearner.group import RankLost
 from actorlearner.runs import files
 from actorlearner.transport import routes
 

@@ -7,9 +7,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from actorlearner import imports
 from actorlearner.algorithms import registry
-from actorlearner.config import loading
+from actorlearner.config import imports, loading
 from actorlearner.config.schema import Config
 from actorlearner.envs.backends import maker_for
 from actorlearner.errors import UsageError

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 
 from actorlearner import processes
-from actorlearner.actor import Actor
+from actorlearner.actor.loop import Actor
 from actorlearner.envs.stalls import CLOSING_THREAD
 from actorlearner.launch.local import PRELOAD, PRELOAD_WITHOUT_TORCH
 from actorlearner.runs.console import print_messages

@@ -9,18 +9,18 @@ from pathlib import Path
 
 from torch import Tensor
 
-from actorlearner import hardware
-from actorlearner.collector import ActorIdentity
 from actorlearner.config.schema import Config
-from actorlearner.evaluation import open_games, scoring
-from actorlearner.evaluation.matches import Contest, FixedOpponent
-from actorlearner.evaluation.playoff import Contender, Evidence, Finding, Layout, PlayOff
-from actorlearner.evaluation.score import Score
+from actorlearner.envs.identity import ActorIdentity
 from actorlearner.launch.opponents import to_evaluate
 from actorlearner.launch.plan import Plan
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.policy import Policy
+from actorlearner.processes import hardware
 from actorlearner.runs import checkpoints
+from actorlearner.runs.evaluation import open_games, scoring
+from actorlearner.runs.evaluation.matches import Contest, FixedOpponent
+from actorlearner.runs.evaluation.playoff import Contender, Evidence, Finding, Layout, PlayOff
+from actorlearner.runs.evaluation.score import Score
 
 _VIDEO_STEPS = 1000
 _VIDEO_PIXELS = 320
@@ -52,7 +52,7 @@ class Jobs:
         scores = [scoring.evaluate(player, config, seeds, beat) for player in players]
         yield Answer(scores)
         if config.evaluation.eval_video:
-            from actorlearner.evaluation import screens, watching
+            from actorlearner.runs.evaluation import screens, watching
 
             steps = min(_VIDEO_STEPS, config.evaluation.eval_max_episode_steps)
             one = scoring.asking(config, eval_episodes=1, eval_max_episode_steps=steps)

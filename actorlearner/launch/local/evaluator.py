@@ -12,13 +12,13 @@ from multiprocessing.connection import Connection
 from actorlearner import processes
 from actorlearner.envs.stalls import InlineGuard
 from actorlearner.errors import RunFailed
-from actorlearner.evaluation import scoring
-from actorlearner.evaluation.score import Score
 from actorlearner.launch.local import PRELOAD
 from actorlearner.launch.local.children import start_child
 from actorlearner.launch.local.evaluation_jobs import Answer, Job, Jobs, Weights, send_answers, weights_of
 from actorlearner.launch.plan import Plan
 from actorlearner.processes.liveness import Silence
+from actorlearner.runs.evaluation import scoring
+from actorlearner.runs.evaluation.score import Score
 from actorlearner.runs.writer import RunWriter
 from actorlearner.transport.members import START_SECONDS
 

@@ -6,12 +6,12 @@ from functools import cache
 from importlib import import_module
 
 from actorlearner.config.schema import PolicyConfig
+from actorlearner.data.spaces.observations import Leaf
 from actorlearner.errors import UsageError, suggestion
 from actorlearner.policy.encoders import ENCODER_NAMES, IMAGE_ENCODERS
 from actorlearner.policy.inputs.base import InputSpec
 from actorlearner.policy.inputs.image import Image, image_axes
 from actorlearner.policy.inputs.table import Table
-from actorlearner.spaces.observations import Leaf
 
 _RAW = "raw"
 

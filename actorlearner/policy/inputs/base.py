@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Self
 from torch import nn
 
 from actorlearner.config.schema import PolicyConfig
+from actorlearner.data.spaces.observations import Leaf
 from actorlearner.policy.normalisers import Input, Normalised
-from actorlearner.spaces.observations import Leaf
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from actorlearner.data.spaces.observations import Leaf
 from actorlearner.policy.inputs.base import InputSpec
 from actorlearner.policy.normalisers import Input
-from actorlearner.spaces.observations import Leaf
 
 
 class Categories(InputSpec):

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from actorlearner.config.schema import PolicyConfig
-from actorlearner.moments import AllReduce
+from actorlearner.data.moments import AllReduce
+from actorlearner.data.spaces.observations import Leaf
+from actorlearner.data.spaces.storage.sequence import SequenceLeaf
 from actorlearner.policy.encoders import ACTIVATIONS, MLP, Activation
 from actorlearner.policy.inputs.base import InputSpec
 from actorlearner.policy.normalisers import Input, Normalised
-from actorlearner.spaces.observations import Leaf
-from actorlearner.spaces.storage.sequence import SequenceLeaf
 
 
 @dataclass(frozen=True, kw_only=True)

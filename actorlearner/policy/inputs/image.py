@@ -6,15 +6,15 @@ from typing import Literal, Self
 import numpy as np
 from torch import Tensor, nn
 
-from actorlearner import hardware
 from actorlearner.config.schema import PolicyConfig
+from actorlearner.data.moments import AllReduce
+from actorlearner.data.spaces.description import HUGE
+from actorlearner.data.spaces.observations import SCREEN_SIDE, Axes, Leaf
 from actorlearner.errors import UsageError
-from actorlearner.moments import AllReduce
 from actorlearner.policy.encoders import ACTIVATIONS, IMAGE_ENCODERS
 from actorlearner.policy.inputs.base import InputSpec
 from actorlearner.policy.normalisers import Input, Normalised
-from actorlearner.spaces.description import HUGE
-from actorlearner.spaces.observations import SCREEN_SIDE, Axes, Leaf
+from actorlearner.processes import hardware
 
 # A normalised screen of bytes is divided by this fraction of its range: by 32 where that is 255. Screens are mostly a
 # still background, whose deviation says little about what moves on it.

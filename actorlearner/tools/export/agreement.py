@@ -6,8 +6,8 @@ from operator import getitem
 import numpy as np
 import torch
 
+from actorlearner.data.spaces.observations import MASK, nested, sample_observations
 from actorlearner.errors import RunFailed
-from actorlearner.spaces.observations import MASK, nested, sample_observations
 from actorlearner.tools.export.formats import Runner
 from actorlearner.tools.export.standalone import Standalone
 

@@ -10,13 +10,13 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from actorlearner.acting import Carry
+from actorlearner.data.spaces import AGENT
+from actorlearner.data.spaces.description import Path
+from actorlearner.data.spaces.observations import MASK, Leaf
 from actorlearner.policy.env_actions import TensorActions
 from actorlearner.policy.policy import Policy
+from actorlearner.policy.runner import Carry
 from actorlearner.policy.step import blank, step
-from actorlearner.spaces import AGENT
-from actorlearner.spaces.description import Path
-from actorlearner.spaces.observations import MASK, Leaf
 
 
 class Standalone(nn.Module):

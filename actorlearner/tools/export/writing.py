@@ -9,9 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from actorlearner import hardware, imports
+from actorlearner.config import imports
 from actorlearner.errors import RunFailed, UsageError
 from actorlearner.policy.policy import Policy
+from actorlearner.processes import hardware
 from actorlearner.runs import files
 from actorlearner.tools.export import agreement, formats
 from actorlearner.tools.export.standalone import Standalone, no_action

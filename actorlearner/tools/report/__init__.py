@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from actorlearner import imports
+from actorlearner.config import imports
 from actorlearner.errors import UsageError, explain_os_error
 from actorlearner.runs import files
 from actorlearner.tools.report import groups, records

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from actorlearner.config.imports import UNIMPORTABLE
 from actorlearner.config.option import Option
 from actorlearner.config.schema import OPTIONS, plain
 from actorlearner.errors import UsageError, explain_os_error
-from actorlearner.imports import UNIMPORTABLE
 from actorlearner.runs.files import json_object
 
 POINTS = 250  # of a curve, at most

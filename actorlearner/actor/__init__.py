@@ -1,0 +1,1 @@
+"""Holds the actor loop, the collector, who moves in a game, and where inference runs."""

@@ -1,0 +1,170 @@
+"""Players choose agents' moves: by a policy, for many agents at once, or by a function of the user's."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from heapq import heappop, heappush
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from actorlearner.actor.acting import Acting
+from actorlearner.config import imports
+from actorlearner.data.spaces import AGENT, STATE, Spaces
+from actorlearner.data.spaces.conversion import as_array
+from actorlearner.data.spaces.observations import MASK
+from actorlearner.envs.adapters.step_arrays import Columns, split_rows
+from actorlearner.envs.games.adapters import Event
+from actorlearner.envs.masks import stored_leaves
+from actorlearner.errors import EnvFault, UsageError
+from actorlearner.policy.runner import Arrays, Runner
+
+
+@dataclass(slots=True, eq=False)
+class Agent:
+    """Follows one agent from its first event to its last."""
+
+    name: Hashable
+    env: int
+    player: "Player"
+    slot: int = -1
+    action: object = None
+    moves: int = 0
+    total: float = 0.0
+
+    def fault(self, problem: object) -> EnvFault:
+        return EnvFault(f"env {self.env}, {self.name}: {problem}")
+
+
+class Player:
+    """Receives the events of its agents, and sets their actions in `move`."""
+
+    def ask(self, agent: Agent, event: Event) -> None:
+        """Notes that an agent is to move."""
+
+    def release(self, agent: Agent, event: Event) -> None:
+        """Notes that an agent has ended."""
+
+    def pay(self, agent: Agent, reward: float) -> None:
+        """Notes a reward for an agent that has ended, whose `total` has it already."""
+
+    def settle(self, agent: Agent) -> None:
+        """Notes that an agent which has ended can be paid no more."""
+
+    def prepare(self) -> None:
+        """Is called once all games have told their events."""
+
+    def move(self) -> None:
+        """Chooses for the agents that were asked."""
+
+
+class ScriptPlayer(Player):
+    """Calls a function with each observation, and with those of `agent`, `info` and `action_mask` that it names."""
+
+    def __init__(self, reference: object) -> None:
+        self._function: Callable[..., object] = imports.load(reference, "opponents")
+        if not callable(self._function) or isinstance(self._function, type):
+            raise UsageError(f"the opponent {imports.name_of(reference)} must be a function of an observation.")
+        self._named = imports.parameters(self._function).keys() & {"agent", "info", MASK}
+
+    def ask(self, agent: Agent, event: Event) -> None:
+        holder = event.observation if isinstance(event.observation, Mapping) else {}
+        offered = {"agent": agent.name, "info": event.info, MASK: holder.get(MASK, event.info.get(MASK))}
+        agent.action = self._function(event.observation, **{name: offered[name] for name in self._named})
+        if agent.action is None:
+            raise UsageError(f"the opponent {imports.name_of(self._function)} returned no action for {agent.name}.")
+
+
+class ObservationRows:
+    """Gathers events' observations, masks, states and agents as checked arrays."""
+
+    def __init__(self, spaces: Spaces, size: int) -> None:
+        def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+            return np.zeros((size, *shape), dtype)
+
+        leaves, state_keys = stored_leaves(spaces), {leaf.key for leaf in spaces.state_leaves}
+        self._spaces = spaces
+        self._own = Columns("observation", [leaf for leaf in leaves if leaf.key not in state_keys], allocate)
+        self._state = Columns("state", spaces.state_leaves, allocate)
+        self._arrays = self._own.arrays | self._state.arrays
+        if spaces.mask == "info":
+            self._arrays[MASK] = allocate((spaces.actions.logits,), bool)
+        self._arrays |= {leaf.key: allocate(leaf.shape, leaf.dtype) for leaf in spaces.agent_leaves}
+        self._id_of = lru_cache(1024)(spaces.role.id_of) if spaces.role and spaces.agent_ids else None
+        self.agents: list[Agent] = []
+
+    def add(self, agent: Agent, event: Event) -> None:
+        row, mask = len(self.agents), event.info.get(MASK)
+        try:
+            self._own.write_row(row, event.observation)
+            if event.state is not None:
+                self._state.write_row(row, {STATE: event.state})
+            if self._spaces.mask == "info":
+                self._arrays[MASK][row] = True if mask is None else self._spaces.actions.flat_mask(mask)
+            elif mask is not None and not self._spaces.mask:
+                raise EnvFault(f"its info has an {MASK}, but had none after reset. Give it from the start.")
+        except EnvFault as error:
+            raise agent.fault(error) from None
+        if self._id_of:
+            self._arrays[AGENT][row] = self._id_of(agent.name)
+        self.agents.append(agent)
+
+    def take(self, final: bool = False) -> tuple[list[Agent], Arrays]:
+        """Returns the agents and their rows, which are good until the next `add`. A `final` mask may be empty."""
+        agents, self.agents = self.agents, []
+        rows = {key: array[: len(agents)] for key, array in self._arrays.items()}
+        for leaf in self._spaces.leaves:
+            values = rows[leaf.key]
+            if leaf.sizes and (outside := leaf.outside(values)).any():
+                raise agents[outside.argmax()].fault(f"{leaf.name} is {values[outside][0]}, which is not in its space.")
+            if values.dtype.kind == "f" and not np.isfinite(values).all() and (faulty := leaf.faulty(values)).any():
+                raise agents[faulty.nonzero()[0][0]].fault(f"{leaf.name} holds {values[faulty][0]}.")
+        if MASK in rows and (empty := self._spaces.actions.nothing_legal(rows[MASK])).any():
+            if not final:
+                raise agents[empty.argmax()].fault("the action mask allows nothing. Skip its turn, or allow a no-op.")
+            rows[MASK][empty] = True
+        return agents, rows
+
+
+class PolicyPlayer(Player):
+    """Plays with one policy. An agent holds a slot, with its recurrent state, from its first move to its end."""
+
+    def __init__(self, spaces: Spaces, runner: Runner, width: int) -> None:
+        self.acting = Acting(runner, width)
+        self._spaces = spaces
+        self._asked = ObservationRows(spaces, width)
+        self._free = [(0, slot) for slot in range(width)]  # a heap, in which the lowest number goes first
+        self._movers: list[Agent] = []
+
+    def ask(self, agent: Agent, event: Event) -> None:
+        if agent.slot < 0:
+            if not self._free:
+                seats = self._spaces.seats
+                raise agent.fault(f"its policy has over {seats} agents alive in each env. Raise --max-agents.")
+            agent.slot = heappop(self._free)[1]
+        self._asked.add(agent, event)
+
+    def release(self, agent: Agent, event: Event) -> None:
+        if agent.slot >= 0:
+            heappush(self._free, (self._rank(agent.slot), agent.slot))
+
+    def prepare(self) -> None:
+        if self._asked.agents:
+            self._movers, raw = self._asked.take()
+            self._slots = np.array([agent.slot for agent in self._movers])
+            self._obs = self.acting.observe(raw, np.array([not agent.moves for agent in self._movers]), self._slots)
+
+    def move(self) -> None:
+        if not self._movers:
+            return
+        self._choice = self.acting.choose(self._obs, self._slots)
+        self._actions = {name: as_array(array) for name, array in self._choice.actions.items()}
+        actions = self._spaces.actions
+        chosen = split_rows(actions.space, actions.for_env(self._actions), len(self._movers))
+        for agent, action in zip(self._movers, chosen, strict=True):
+            agent.action = action
+        self._movers = []
+
+    def _rank(self, slot: int) -> int:
+        """Says how late a free slot should be given out again."""
+        return 0

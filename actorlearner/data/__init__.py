@@ -1,0 +1,1 @@
+"""Defines what passes between the parts: spaces, rollouts and running statistics."""

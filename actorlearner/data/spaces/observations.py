@@ -1,0 +1,212 @@
+"""Keeps an observation as a flat dict of arrays, one for each leaf of its space."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from functools import reduce
+from numbers import Real
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from actorlearner.data.spaces import storage
+from actorlearner.data.spaces.conversion import as_array
+from actorlearner.data.spaces.description import Path, spell, walk
+from actorlearner.errors import EnvFault, UsageError
+
+MASK = "action_mask"
+ACHIEVED, DESIRED = "achieved_goal", "desired_goal"  # the keys of a goal env
+# The smallest side that the Nature CNN can take. Images below it are grids.
+SCREEN_SIDE = 36
+Axes = Literal["HW", "HWC", "CHW", "SHWC"]
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """Describes how one array of an observation is stored. `policy/inputs/` says how a policy reads it."""
+
+    padding: ClassVar[str] = ""  # where values vary in size, a sentence on how they are padded
+
+    key: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    path: Path = ()
+    # What a policy takes for an image: the order of its axes. S is a stack of frames. In rollouts it is always HWC.
+    axes: Axes | None = None
+    # Discrete and MultiDiscrete: the size and first value of each entry.
+    sizes: tuple[int, ...] = ()
+    starts: tuple[int, ...] = ()
+    # How many consecutive frames the channels hold.
+    frames: int = 1
+    # The declared bounds: one number, or one for each entry.
+    low: float | np.ndarray = field(default=-math.inf, compare=False)
+    high: float | np.ndarray = field(default=math.inf, compare=False)
+    critic_only: bool = False  # whether the choice of actions must do without it
+
+    @property
+    def name(self) -> str:
+        return spell("observation", self.path)
+
+    @property
+    def is_screen(self) -> bool:
+        return self.axes is not None and min(self.shape[self.axes.index(side)] for side in "HW") >= SCREEN_SIDE
+
+    @property
+    def is_byte_screen(self) -> bool:
+        return self.is_screen and self.dtype == np.uint8
+
+    @property
+    def is_padded(self) -> bool:
+        return bool(self.padding)
+
+    @property
+    def holds_flags(self) -> bool:
+        zero_or_one = self.dtype.kind in "iu" and np.min(self.low) >= 0 and np.max(self.high) <= 1
+        return bool(self.dtype.kind == "b" or zero_or_one)
+
+    @property
+    def is_finer_than_float32(self) -> bool:
+        """Says whether it holds numbers of which float32 would lose digits."""
+        few_digits = self.dtype.kind != "f" and np.min(self.low) >= -(2**24) and np.max(self.high) <= 2**24
+        return not (self.sizes or few_digits or np.can_cast(self.dtype, np.float32))
+
+    @property
+    def may_be_infinite(self) -> bool:
+        return bool(self.dtype.kind == "f" and (np.isinf(self.low).any() or np.isinf(self.high).any()))
+
+    def describe(self) -> list[object]:
+        """Returns, as plain data, what a rollout needs to know of it."""
+        return [self.key, self.shape, self.dtype.str, self.path, self.axes, self.sizes, self.starts, self.frames]
+
+    @staticmethod
+    def rebuild(data: Sequence[Any]) -> "Leaf":
+        key, shape, dtype, path, axes, sizes, starts, frames = data
+        return Leaf(key, tuple(shape), np.dtype(dtype), tuple(path), axes, tuple(sizes), tuple(starts), frames)
+
+    def with_room_for(self, value: object, batch: tuple[int, ...]) -> Self:
+        """Returns the leaf, padded further if `value` needs that."""
+        return self
+
+    def sample(self, count: int, rng: np.random.Generator) -> object:
+        """Returns a batch of random values, as `check` takes them."""
+        if self.sizes:
+            return (rng.integers(self.sizes, size=(count, len(self.sizes))) + self.starts).reshape(count, *self.shape)
+        # Not Gymnasium's samples: bounds such as the largest float32 mean "none", and values near them overflow.
+        low, high = (np.asarray(bound, float) for bound in (self.low, self.high))
+        bounded = (low > -1e4) & (high < 1e4)
+        centre = np.clip(0.0, low, high)
+        ends = np.where(bounded, low, centre - 2), np.where(bounded, high, centre + 2)
+        values = rng.uniform(*ends, (count, *self.shape)).clip(low, high)
+        return values if self.dtype.kind == "f" else values.round()
+
+    def faulty(self, values: np.ndarray) -> np.ndarray:
+        """Returns which floats are NaN, or an infinity that the bounds do not allow."""
+        return ~(np.isfinite(values) | (values == self.low) | (values == self.high))
+
+    def batch_of(self, value: Any) -> tuple[int, ...]:
+        """Returns (N,) if `value` is a batch of N of this leaf, and () if it is one."""
+        return np.shape(value)[:1] if np.ndim(value) > len(self.shape) else ()
+
+    def outside(self, values: np.ndarray) -> np.ndarray:
+        """Returns which of a batch of discrete values lie outside the space."""
+        if not self.sizes:
+            return np.zeros(0, bool)
+        index = values.reshape(-1, len(self.sizes)) - np.array(self.starts)
+        return ((index < 0) | (index >= self.sizes)).any(axis=1)
+
+    def pick(self, observation: Any) -> Any:
+        try:
+            for part in self.path:
+                observation = observation[part]
+        except (KeyError, IndexError, TypeError):
+            raise EnvFault(f"{self.name} is missing, but its space has it.") from None
+        return observation
+
+    def check(self, value: object, batch: tuple[int, ...] = ()) -> np.ndarray:
+        """Returns `value` as an array of this leaf's shape, or raises an EnvFault. Nothing is broadcast."""
+        try:
+            array = as_array(value)
+        except ValueError:
+            raise EnvFault(f"{self.name} is ragged, but its space says {self.shape}.") from None
+        if array.shape != batch + self.shape:
+            if self.shape not in ((), (1,)) or array.shape not in (batch, (*batch, 1)):
+                raise EnvFault(f"{self.name} has shape {array.shape}, but its space says {batch + self.shape}.")
+            array = array.reshape(batch + self.shape)
+        if array.dtype.hasobject:
+            array = self._numbers(array)
+        if array.dtype.kind not in "biuf":
+            raise EnvFault(f"{self.name} holds {array.dtype} values, but its space says {self.dtype}.")
+        if array.dtype.kind == "f" and self.dtype.kind != "f" and (odd := array != array.round()).any():
+            raise EnvFault(
+                f"{self.name} holds {array[odd][0]}, but its space says {self.dtype}. Declare it as float32."
+            )
+        return array
+
+    def _numbers(self, objects: np.ndarray) -> np.ndarray:
+        """Reads an array of Python objects, such as a row of a table whose columns differ in type."""
+        for index, each in enumerate(objects.flat):
+            if not isinstance(each, Real | Decimal | np.bool_):
+                raise EnvFault(f"{self.name} holds {each!r:.40} at entry {index}, but its space says {self.dtype}.")
+        numbers = np.array(objects.tolist())
+        return numbers.astype(float) if numbers.dtype.hasobject else numbers
+
+
+def leaves_of(space: Space, max_entities: int | None, root: str = "observation") -> tuple[list[Leaf], list[str]]:
+    """Returns the leaves that a network sees, none of them an image yet, and the names of the text that it does not.
+
+    `max_entities` is None for the space of one entity, which can hold neither a Sequence nor a mask.
+    """
+    leaves: list[Leaf] = []
+    left_out = []
+    for path, part in walk(space):
+        name = spell(root, path)
+        if path[:1] == (MASK,) and max_entities:
+            continue
+        if max_entities and (stored := storage.of(part)):
+            padded, texts = stored.leaves(part, path, max_entities)
+            leaves += padded
+            left_out += texts
+        elif isinstance(part, spaces.Text) or (part.shape is None and np.dtype(part.dtype or object).kind in "US"):
+            left_out.append(name)
+        elif not isinstance(part, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+            raise UsageError(
+                f"{name} is a {type(part).__name__} space, which is not supported. Use Box, Discrete, MultiDiscrete or "
+                "MultiBinary, alone, in a Dict or Tuple, or in one Sequence."
+            )
+        elif 0 not in (leaf := _leaf(path, part)).shape:
+            leaves.append(leaf)
+    if not leaves:
+        raise UsageError(f"the observation space {space} has no numbers to learn from. Encode its text in a wrapper.")
+    return leaves, left_out
+
+
+def sample_observations(leaves: Sequence[Leaf], count: int, rng: np.random.Generator) -> object:
+    """Returns a batch of random observations, nested in dicts so that each leaf can `pick` its own."""
+    return nested((leaf.path, leaf.sample(count, rng)) for leaf in leaves)
+
+
+def nested(values: Iterable[tuple[Path, object]]) -> object:
+    root: dict[str | int, Any] = {}
+    for path, value in values:
+        *levels, last = ("observation", *path)
+        reduce(lambda level, key: level.setdefault(key, {}), levels, root)[last] = value
+    return root["observation"]
+
+
+def key_of(path: Path) -> str:
+    return "/".join(map(str, path)) or "observation"
+
+
+def _leaf(path: Path, space: Space) -> Leaf:
+    leaf = Leaf(key_of(path), tuple(int(n) for n in space.shape or ()), np.dtype(space.dtype), path, low=0, high=1)
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+        starts = np.ravel(space.start)
+        leaf = replace(leaf, low=starts.min(), high=(starts + sizes).max() - 1)
+        return replace(leaf, sizes=tuple(sizes.tolist()), starts=tuple(starts.tolist()))
+    if isinstance(space, spaces.Box) and space.low.size:
+        low, high = (side.flat[0] if (side == side.flat[0]).all() else side for side in (space.low, space.high))
+        return replace(leaf, low=low, high=high)
+    return leaf

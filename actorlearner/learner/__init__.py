@@ -1,0 +1,1 @@
+"""Holds the learner loop, with its sources, trainers, ranks and hooks."""

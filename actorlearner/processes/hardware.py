@@ -1,0 +1,132 @@
+"""Finds out what this machine offers, and sets up a process that computes."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+from numpy.typing import DTypeLike
+
+from actorlearner.errors import UsageError
+from actorlearner.processes import resources
+
+# A CUDA graph capture fails if another thread waits for the device meanwhile, so each holds this lock.
+CAPTURE_LOCK = threading.Lock()
+
+
+def cpus() -> int:
+    """Counts the CPUs that this process may use, by its affinity and its container's quota."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        count = min(count, max(1, quota // period))
+    return count
+
+
+def memory() -> int:
+    """Returns the bytes that this process may use, within its container's, its job's or `ulimit`'s limit."""
+    limits = [psutil.virtual_memory().total]
+    if hasattr(psutil, "RLIMIT_AS") and (most := (process := psutil.Process()).rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        limits.append(max(0, most - process.memory_info().vms))  # what libraries have mapped counts against it too
+    with suppress(OSError):
+        group = Path(Path("/proc/self/cgroup").read_text().strip().rpartition("::")[2].lstrip("/"))
+        for folder in (group, *group.parents):
+            with suppress(OSError, ValueError):
+                limits.append(int(Path("/sys/fs/cgroup", folder, "memory.max").read_text()))
+    return min(limits)
+
+
+def device(name: str, option: str = "--device", turn: int = 0) -> torch.device:
+    """Finds and tries a device. With a bare `cuda`, ranks and actors take the cards in turn."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        card = f":{turn % max(1, torch.cuda.device_count())}" if name.lower() == "cuda" else ""
+        found = torch.device(name.lower() + card)
+        torch.zeros(1, device=found).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).strip().splitlines()[0][:200]
+        raise UsageError(
+            f"{option} {name} cannot be used here ({cause}). Use auto, cpu, or a GPU that is there."
+        ) from None
+    return found
+
+
+def has_bf16(where: torch.device) -> bool:
+    """Says whether bf16 is faster than fp32 there, and not merely emulated."""
+    if where.type == "cuda":
+        return torch.cuda.get_device_capability(where)[0] >= 8
+    return where.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
+
+
+def precision(name: str, where: torch.device) -> str:
+    """Decides `auto`, which a resolved config has only where bf16 would gain, for the device of this process."""
+    return name if name != "auto" else "bf16" if has_bf16(where) else "fp32"
+
+
+def dtype(kind: DTypeLike, where: torch.device) -> torch.dtype:
+    """Returns torch's dtype for NumPy's. Only the CPU and CUDA get float64, since MPS has none."""
+    narrow = kind == np.float64 and where.type not in ("cpu", "cuda")
+    return torch.float32 if narrow else getattr(torch, np.dtype(kind).name)
+
+
+def tensor(array: np.ndarray | torch.Tensor, where: torch.device) -> torch.Tensor:
+    """Puts an array on a device, without waiting for a CUDA device to finish what it is doing."""
+    found = array if isinstance(array, torch.Tensor) else torch.from_numpy(array)
+    if where.type == "cpu" or not found.is_cpu:
+        return found.to(where)
+    found = found.to(dtype(np.float64, where)) if found.dtype == torch.float64 else found
+    if where.type == "cuda":
+        found = torch.empty(found.shape, dtype=found.dtype, pin_memory=True).copy_(found)
+    return found.to(where, non_blocking=where.type != "mps")
+
+
+@contextmanager
+def without_autotuning() -> Iterator[None]:
+    """Marks passes whose number of rows varies, since cuDNN would time its kernels again for each new shape."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
+
+
+def autocast_dtype(device: str) -> torch.dtype:
+    """Returns the dtype in which hidden layers run on this type of device at the moment."""
+    return torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else torch.float32
+
+
+@contextmanager
+def computing(threads: int) -> Iterator[None]:
+    """Limits torch's and BLAS's threads, and has freed memory kept for reuse."""
+    before = torch.get_num_threads()
+    with resources.computing(threads):
+        torch.set_num_threads(threads)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
+
+
+@contextmanager
+def kernels(where: torch.device, autotune: bool, tf32: bool, deterministic: bool) -> Iterator[None]:
+    """Sets torch's choice of kernels for a learner, and puts it back afterwards."""
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    settings: list[tuple[object, str, bool]] = [(cudnn, "benchmark", autotune and not deterministic)]
+    if where.type == "cuda":
+        torch.cuda.set_device(where)
+        settings += [(cudnn, "allow_tf32", tf32), (matmul, "allow_tf32", tf32)]
+    with ExitStack() as restore:
+        for holder, name, value in settings:
+            with suppress(RuntimeError):  # the user's script has made its own choice, through `fp32_precision`
+                restore.callback(setattr, holder, name, getattr(holder, name))
+                setattr(holder, name, value)
+        if deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            restore.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+            torch.use_deterministic_algorithms(True)
+        yield
