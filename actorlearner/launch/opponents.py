@@ -15,7 +15,7 @@ from actorlearner.launch.policies import saved_policies
 from actorlearner.policy.policy import Policy
 from actorlearner.policy.weights import whole_weights
 from actorlearner.runs import checkpoints
-from actorlearner.runs.evaluation.matches import Contest, FixedOpponent
+from actorlearner.runs.evaluation.scoring import Contest, FixedOpponent
 from actorlearner.runs.league import League
 from actorlearner.transport.messages import FrozenPolicy
 

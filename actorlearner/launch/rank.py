@@ -34,17 +34,15 @@ from actorlearner.learner.sources import Source
 from actorlearner.learner.trainer import Trainer, Trainers
 from actorlearner.policy.frontend import explain
 from actorlearner.processes import hardware
-from actorlearner.runs import checkpoints, earlier_scores, folder
+from actorlearner.runs import checkpoints, folder
 from actorlearner.runs.bottleneck import Setup
 from actorlearner.runs.callbacks import Callbacks, Run, restored
-from actorlearner.runs.checkpointing import Checkpointing
 from actorlearner.runs.folder import Folder
+from actorlearner.runs.judge import progress_of
+from actorlearner.runs.keepers import Checkpointing, LeagueKeeper, PeakKeeper, ProcessList
 from actorlearner.runs.live_run import LiveRun
-from actorlearner.runs.peak import PeakKeeper
-from actorlearner.runs.process_list import ProcessList
 from actorlearner.runs.records import Summary
 from actorlearner.runs.reporting import Reporter
-from actorlearner.runs.self_play import LeagueKeeper
 from actorlearner.runs.summary import say_how_it_went, summarise
 from actorlearner.runs.writer import RunWriter
 
@@ -84,7 +82,7 @@ class Rank:
         league = open_league(plan)
         self._factory = SourceFactory(plan, trainers, actors, lambda: signals.received)
         pids = group.gather(os.getpid())  # every rank has passed its checks
-        saved = earlier_scores.progress_of(plan.checkpoint, config) if plan.checkpoint else None
+        saved = progress_of(plan.checkpoint, config) if plan.checkpoint else None
         self._progress = Progress(config.run, saved, lambda: signals.received, config.actor.held_noise_steps)
         self._run = LiveRun(config, self._progress, trainers, league)
         self._writer = writer = _open_writer(plan, self._run, held, stack) if group.rank == 0 else None

@@ -9,12 +9,11 @@ from actorlearner.envs.stalls import InlineGuard
 from actorlearner.errors import RunFailed, UsageError
 from actorlearner.launch.local.evaluation_jobs import weights_of
 from actorlearner.launch.local.evaluator import Evaluator
-from actorlearner.runs import learning
 from actorlearner.runs.console import number
 from actorlearner.runs.evaluation import playoff, scoring
 from actorlearner.runs.evaluation.playoff import Evidence, Finding
 from actorlearner.runs.records import ScoreSummary, Summary
-from actorlearner.runs.summary import summarise
+from actorlearner.runs.summary import summarise, tell_if_not_learned
 
 log = logging.getLogger(__name__)
 _SCORES = {"training": "mean return", "league": "score in the league", "evaluation": "return in evaluations"}
@@ -42,7 +41,7 @@ class Verdict:
         summary = self._write_summary()
         if not finished:
             return summary
-        learning.tell_if_not_learned(self._run, summary, self._writer.figures)
+        tell_if_not_learned(self._run, summary, self._writer.figures)
         test = None if progress.received_signal() else self._test()
         progress.signal = progress.received_signal()
         return self._write_summary(test)

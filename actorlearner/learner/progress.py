@@ -13,8 +13,7 @@ from actorlearner.algorithms.group import Group
 from actorlearner.config.schema import RunConfig
 from actorlearner.data.rollout import Rollouts, join_episodes
 from actorlearner.envs.calls import EnvCall
-from actorlearner.learner.curriculum import Stage
-from actorlearner.learner.episodes import Episodes, EpisodesState, no_episodes
+from actorlearner.learner.episodes import Episodes, EpisodesState, Stage, no_episodes
 from actorlearner.learner.estimate import Estimate
 
 _LEAST_WAIT = 30.0  # for a first rollout, before --max-seconds ends a run that has not begun

@@ -1,12 +1,18 @@
 """Calls the user's callbacks, and gives them the `run` with which they steer it."""
 
+import io
 import logging
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
+from tensorboard.compat.proto.summary_pb2 import Summary
+from torch.utils.tensorboard import summary
 
 from actorlearner.config import imports
+from actorlearner.data.spaces.conversion import as_array
 from actorlearner.envs import calls
 from actorlearner.envs.calls import EnvCall
 from actorlearner.errors import UsageError
@@ -25,6 +31,7 @@ class Run:
         self._progress = writer.run.progress
         self._trainers = writer.run.trainers
         self._writer = writer
+        self._logged: set[str] = set()
         self._copies: tuple[int, dict[str, Policy]] | None = None
 
     @property
@@ -51,7 +58,16 @@ class Run:
 
     def log(self, name: str, value: object) -> None:
         """Adds a number to this report, or puts text, an image or a Matplotlib figure in TensorBoard."""
-        self._writer.log(name, value)
+        row = self._writer.row
+        if not isinstance(name, str) or (name in row and name not in self._logged):
+            raise UsageError(f"run.log needs a name that the run does not use itself, not {name!r}.")
+        if not row:
+            raise UsageError("run.log works only while a callback that was given `run` is being called.")
+        if not isinstance(converted := _converted(name, value), float):
+            self._writer.metrics.add(converted, self._progress.env_steps)
+        elif math.isfinite(converted):
+            self._logged.add(name)
+            row[name] = converted
 
     def save(self) -> Path:
         """Saves a checkpoint that is never deleted, and returns its path."""
@@ -140,3 +156,35 @@ def _is_false(answer: object) -> bool:
     """Says whether an answer is False as Python, NumPy or torch has it. None and 0 are not."""
     is_boolean = isinstance(answer, bool) or str(getattr(answer, "dtype", "")) in ("bool", "torch.bool")
     return is_boolean and np.prod(getattr(answer, "shape", ())) == 1 and not answer
+
+
+def _converted(name: str, value: object) -> float | Summary:
+    """Turns what a callback logs into a number, or into a summary for TensorBoard."""
+    if isinstance(value, str):
+        return summary.text(name, value)
+    if hasattr(value, "savefig"):
+        value.savefig(png := io.BytesIO(), format="png")
+        value = Image.open(png)
+    array = np.asarray(value.convert("RGBA")) if isinstance(value, Image.Image) else as_array(value)
+    if array.size == 1 and array.ndim < 2 and array.dtype.kind in "biuf":
+        return float(array.item())
+    return summary.image(name, _pixels(name, array), dataformats="HWC")
+
+
+def _pixels(name: str, array: np.ndarray) -> np.ndarray:
+    """Returns an image as bytes, [H, W, C]."""
+    channels = (1, 3, 4)
+    if array.ndim == 3 and array.shape[2] not in channels and array.shape[0] in channels:
+        array = array.transpose(1, 2, 0)
+    if array.dtype.kind not in "biuf" or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in channels)):
+        raise UsageError(
+            f"run.log({name!r}) takes a number, text, a Matplotlib figure, or an image with 1, 3 or 4 channels, "
+            f"not {array.dtype} values of shape {array.shape}."
+        )
+    scale = 1 if array.dtype.kind in "iu" else 255
+    if not 0 <= array.min() <= array.max() <= 255 / scale:
+        raise UsageError(
+            f"run.log({name!r}): an image holds integers from 0 to 255 or floats from 0 to 1, "
+            f"not {array.dtype} values from {array.min()} to {array.max()}."
+        )
+    return np.atleast_3d(np.round(array.astype(float) * scale).astype(np.uint8))

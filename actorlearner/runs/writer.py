@@ -6,13 +6,12 @@ import time
 from collections.abc import Mapping
 
 from actorlearner.config import toml
-from actorlearner.errors import UsageError
-from actorlearner.runs import earlier_scores, media
 from actorlearner.runs.bottleneck import Bottleneck, Setup
 from actorlearner.runs.checkpoints import Checkpoint
 from actorlearner.runs.console import Display
 from actorlearner.runs.fingerprints import fingerprints
 from actorlearner.runs.folder import Folder
+from actorlearner.runs.judge import judge_of
 from actorlearner.runs.live_run import LiveRun
 from actorlearner.runs.metrics import MetricFiles
 from actorlearner.runs.records import Row
@@ -27,12 +26,11 @@ class RunWriter:
         step = run.progress.env_steps
         self.run = run
         self.folder = folder
-        self.judge, epochs = earlier_scores.judge_of(checkpoint, run, folder.path)
+        self.judge, epochs = judge_of(checkpoint, run, folder.path)
         self.saver = Saver(run, folder, self.judge, epochs)
         folder.begin(mode, toml.dumps(self.saver.options), step, fingerprints(config.options()))
         self.figures: Row = {}  # the last of each that was reported
-        self._row: Row = {}  # reported, and not written yet
-        self._logged: set[str] = set()
+        self.row: Row = {}  # reported, and not written yet
         self.metrics = MetricFiles(folder, step)
         self.metrics.table(self.saver.options, step)
         self._histograms_at = 0.0
@@ -52,28 +50,16 @@ class RunWriter:
             return {}
         self._last_step = step
         self.write_row()
-        self._row = {name: value for name, value in figures.items() if math.isfinite(value)}
+        self.row = {name: value for name, value in figures.items() if math.isfinite(value)}
         if time.monotonic() >= self._histograms_at:
             self._histograms_at = time.monotonic() + self.run.config.run.histogram_seconds
             self.metrics.histograms(self.run.trainers.named_parameters(), step)
-        return self._row
+        return self.row
 
     def write_row(self) -> None:
-        if self._row:
-            self.metrics.write(self._row)
-        self._row = {}
-
-    def log(self, name: str, value: object) -> None:
-        """Adds a user's number to the row that is not written yet. Text and pictures go to TensorBoard alone."""
-        if not isinstance(name, str) or (name in self._row and name not in self._logged):
-            raise UsageError(f"run.log needs a name that the run does not use itself, not {name!r}.")
-        if not self._row:
-            raise UsageError("run.log works only while a callback that was given `run` is being called.")
-        if not isinstance(converted := media.convert(name, value), float):
-            self.metrics.add(converted, self.run.progress.env_steps)
-        elif math.isfinite(converted):
-            self._logged.add(name)
-            self._row[name] = converted
+        if self.row:
+            self.metrics.write(self.row)
+        self.row = {}
 
     def note(self, name: str, data: Mapping[str, object]) -> None:
         """Writes a JSON file into the folder, if there is room."""

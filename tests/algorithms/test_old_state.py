@@ -3,7 +3,7 @@
 import torch
 
 from actorlearner.runs import checkpoints
-from actorlearner.runs.migrations.algorithms import complete_algorithms
+from actorlearner.runs.migrations.format_2 import complete_algorithms
 from tests.commands import ROOT
 
 

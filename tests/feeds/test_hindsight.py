@@ -14,7 +14,7 @@ from actorlearner.algorithms import DQN
 from actorlearner.algorithms.feeds import episode_index
 from actorlearner.cli import main
 from actorlearner.errors import EnvFault
-from actorlearner.runs.migrations.feeds import complete_feeds
+from actorlearner.runs.migrations.format_2 import complete_feeds
 from tests import toys
 from tests.commands import ROOT, metrics
 from tests.envs.test_episodes import vector

@@ -15,10 +15,9 @@ from actorlearner.cli import main
 from actorlearner.config.schema import Config
 from actorlearner.learner.trend import Trend
 from actorlearner.runs import checkpoints
-from actorlearner.runs.evaluation.open_games import is_played_openly
-from actorlearner.runs.evaluation.playoff import Evidence, Layout, PlayOff
+from actorlearner.runs.evaluation.playoff import Evidence, Layout, PlayOff, is_played_openly
 from actorlearner.runs.evaluation.score import Score
-from actorlearner.runs.migrations import run_state
+from actorlearner.runs.migrations import format_2
 from tests.commands import checkpoint, summary
 from tests.games import toy_games
 
@@ -158,7 +157,7 @@ def test_a_folder_of_an_earlier_release_gives_its_last_policy(train):
     path, state = checkpoints.newest(run)
     assert checkpoints.chosen(run)[0] != path
     state["kept"] = {"best": [5.0, state["kept"]["best"]["step"]], "epochs": []}
-    run_state.name_scores(state)
+    format_2.name_scores(state)
     checkpoints.write(path, state)
     assert [logit(load_policy(run, best=best)) for best in (None, True)] == [-6, 6]
 

@@ -11,7 +11,7 @@ from actorlearner import RunFailed
 from actorlearner.config.schema import ActorConfig
 from actorlearner.data.rollout import stack
 from actorlearner.learner.trainer import Update
-from actorlearner.runs.period import Period
+from actorlearner.runs.reporting import Period
 from actorlearner.transport import keys, queuer, sockets, wire
 from actorlearner.transport.link import Link
 from actorlearner.transport.members import Terms

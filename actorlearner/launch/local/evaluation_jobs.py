@@ -17,10 +17,10 @@ from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.policy import Policy
 from actorlearner.processes import hardware
 from actorlearner.runs import checkpoints
-from actorlearner.runs.evaluation import open_games, scoring
-from actorlearner.runs.evaluation.matches import Contest, FixedOpponent
-from actorlearner.runs.evaluation.playoff import Contender, Evidence, Finding, Layout, PlayOff
+from actorlearner.runs.evaluation import scoring
+from actorlearner.runs.evaluation.playoff import Contender, Evidence, Finding, Layout, PlayOff, is_played_openly
 from actorlearner.runs.evaluation.score import Score
+from actorlearner.runs.evaluation.scoring import Contest, FixedOpponent
 
 _VIDEO_STEPS = 1000
 _VIDEO_PIXELS = 320
@@ -67,7 +67,7 @@ class Jobs:
         final = self._policies(last)
         if known.self_play:
             offered = {"env_index": ActorIdentity(evaluates=True).first_env_index(config)}
-            is_open = open_games.is_played_openly(config, next(iter(final.values())).spaces, offered)
+            is_open = is_played_openly(config, next(iter(final.values())).spaces, offered)
             known = replace(known, is_open=is_open)
 
         def play(contender: Contender, samples: bool, layout: Layout) -> Score:

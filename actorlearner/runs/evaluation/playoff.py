@@ -10,7 +10,15 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from actorlearner.actor.games.arena import opened_games
+from actorlearner.actor.games.players import Agent, ObservationRows, Player
+from actorlearner.config.schema import Config
+from actorlearner.data.spaces import Spaces
+from actorlearner.data.spaces.observations import MASK
+from actorlearner.envs.adapters.step_arrays import split_rows
+from actorlearner.envs.games.adapters import Event, Status
 from actorlearner.learner.estimate import Estimate
+from actorlearner.policy.runner import Arrays
 from actorlearner.runs.evaluation.score import Score
 
 BUDGET = 1 / 20  # of the run's steps
@@ -21,6 +29,7 @@ _ENDLESS_STEPS = 1000
 _LEAST_MATCHES = 10
 _LEAST_STEPS = 50  # for which it is worth making envs
 Contender = Literal["last", "best", "untrained"]
+_TRIALS = 12  # of one move each
 
 
 @dataclass(frozen=True)
@@ -160,3 +169,41 @@ class PlayOff:
 def _cannot_be_exploited(score: Score) -> bool:
     """Says whether a policy is all but sure of an even result over the sides, as in a solved game of open moves."""
     return sum(sorted(outcomes)[len(outcomes) // 20] for outcomes in score.outcomes.values()) >= 0
+
+
+def is_played_openly(config: Config, spaces: Spaces, offered: dict[str, int]) -> bool:
+    """Says whether agents take turns, from a start that is always the same, and the second sees what the first did.
+
+    In such a game, as in chess, one best move suffices. Others, such as poker, may need a mix.
+    """
+    rng = np.random.default_rng(0)
+    actions = spaces.actions
+    starts = set[bytes]()
+    moves = set[tuple[bytes, bytes]]()  # each first move, and what was then seen
+    with opened_games(config.env, config.game.tuple_agents, 1, offered) as (game,):
+        for seed in range(_TRIALS):
+            if not (first := _only_mover(game.reset(seed))):
+                return False
+            starts.add(_as_bytes(seen := _seen(first, spaces)))
+            drawn = actions.random(1, seen.get(MASK), rng)
+            action = split_rows(actions.space, actions.for_env(drawn), 1)[0]
+            if not (second := _only_mover(game.step({first.agent: action}))):
+                return False
+            moves.add((_as_bytes(drawn), _as_bytes(_seen(second, spaces))))
+    made, shown = map(set, zip(*moves, strict=True))
+    return len(starts) == 1 < len(moves) == len(made) == len(shown)
+
+
+def _only_mover(events: list[Event]) -> Event | None:
+    movers = [event for event in events if event.status is Status.MOVES]
+    return movers[0] if len(movers) == 1 else None
+
+
+def _seen(event: Event, spaces: Spaces) -> Arrays:
+    rows = ObservationRows(spaces, 1)
+    rows.add(Agent(event.agent, 0, Player()), event)
+    return rows.take()[1]
+
+
+def _as_bytes(arrays: Arrays) -> bytes:
+    return b"".join(array.tobytes() for array in arrays.values())

@@ -1,11 +1,12 @@
-"""Plays an exact number of episodes."""
+"""Plays an exact number of episodes, of an env with one agent or of a game."""
 
 import logging
 import math
 import re
-from collections.abc import Callable
+import statistics
+from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
@@ -13,17 +14,22 @@ import numpy as np
 
 from actorlearner import processes
 from actorlearner.actor.collector import Collector
-from actorlearner.actor.inference.local import collector_for
+from actorlearner.actor.games.arena import Arena, Match, opened_games
+from actorlearner.actor.games.lineup import Lineup
+from actorlearner.actor.games.opponents import team_for
+from actorlearner.actor.games.teams import PolicyTeam
+from actorlearner.actor.inference.local import PolicyGroup, collector_for
 from actorlearner.config.schema import Config, EvalConfig, RunConfig
+from actorlearner.data.spaces import is_game
 from actorlearner.envs.backends import sharing_problem
+from actorlearner.envs.games.adapters import Game, Status
 from actorlearner.envs.identity import ActorIdentity
 from actorlearner.envs.tensor.host import on_host
 from actorlearner.errors import RunFailed, UsageError
 from actorlearner.learner.episodes import SUCCESS
+from actorlearner.policy.policy import Policy
 from actorlearner.runs.conditions import Conditions
-from actorlearner.runs.evaluation.matches import Contest, play_matches
-from actorlearner.runs.evaluation.score import Score
-from actorlearner.runs.evaluation.tally import Episode, Tally
+from actorlearner.runs.evaluation.score import Episode, Score, Tally
 
 log = logging.getLogger(__name__)
 # No actor has these incarnations, so their seeds are not those that the policy was trained on.
@@ -33,6 +39,32 @@ PLAY_OFF = 2**31 + 2
 ENDLESS_STEPS = 1000
 # An env in a worker process sends its fault as text.
 _TOO_MANY = re.compile(r"has (\d+) entities, but --max-entities is")
+
+
+@dataclass(frozen=True)
+class FixedOpponent:
+    name: str
+    reference: object
+    policies: Mapping[str, Policy] | None = None  # of a run
+
+
+@dataclass(frozen=True)
+class Contest:
+    """Says who plays: one policy or, in a game, policies in all seats or on one side at a time against an opponent."""
+
+    policies: Mapping[str, Policy]
+    against: FixedOpponent | None = None
+
+    @property
+    def is_game(self) -> bool:
+        return is_game({name: policy.spaces for name, policy in self.policies.items()})
+
+    def padded_to(self, max_entities: int) -> "Contest":
+        def padded(policies: Mapping[str, Policy]) -> dict[str, Policy]:
+            return {name: policy.padded_to(max_entities) for name, policy in policies.items()}
+
+        against = self.against and replace(self.against, policies=padded(self.against.policies or {}))
+        return Contest(padded(self.policies), against)
 
 
 def evaluate(
@@ -49,7 +81,7 @@ def evaluate(
     If a sequence is longer than training had room for, it starts again with twice the room that was missed. The seeds
     are the same each time, so the score is what it would have been with enough room from the start.
     """
-    play = play_matches if contest.is_game else _play_alone
+    play = _play_matches if contest.is_game else _play_alone
     conditions = conditions_of(config, seeds)
     while True:
         for policy in contest.policies.values():
@@ -142,3 +174,61 @@ def _collect(collector: Collector, config: Config, attempt: int, tally: Tally) -
                 tally.episodes.append(Episode((attempt, slot), total, int(lengths[slot]), not ended[slot], success))
                 owed[slot] = owed[slot] - 1 if ended[slot] else 0
                 totals[slot] = lengths[slot] = 0
+
+
+def _play_matches(contest: Contest, config: Config, seeds: int, on_progress: Callable[[], None], tally: Tally) -> None:
+    """Fills the tally. Matches are cut off so that all agents together make no more moves than it allows.
+
+    An opponent samples its actions, since two policies that take their best would play one match over and over.
+    """
+    settings = config.evaluation
+    against = contest.against
+    envs = min(settings.eval_envs, settings.eval_episodes)
+    identity = ActorIdentity(incarnation=seeds, evaluates=True)
+    seed = identity.first_seed(config)
+    processes.seed_globals(seed)
+    ours = PolicyGroup(contest.policies, config, not settings.eval_stochastic)
+    offered = {"env_index": identity.first_env_index(config)}
+    with opened_games(config.env, config.game.tuple_agents, envs, offered, on_progress) as games:
+        at_once = max(1, sum(event.status is Status.MOVES for event in games[0].reset(seed)))
+        cap = settings.eval_max_episode_steps
+        cap = max(1, min(cap, tally.most_steps // (tally.wanted * at_once))) if tally.most_steps else cap
+        width = envs * max(len(games[0].agents()), sum(spaces.seats for spaces in ours.spaces.values()))
+        teams = [PolicyTeam.of(ours, width, seed, config.game.policy_map)]
+        if against:
+            frozen = PolicyGroup(against.policies, config) if against.policies else None
+            teams.append(team_for(against.reference, frozen, ours, width, seed + 1))
+        # Each env has its own episodes, since the first to end overall would favour short episodes.
+        owed = [iter(range(env, settings.eval_episodes, envs)) for env in range(envs)]
+        lineup = Lineup(ours.spaces, config.game.policy_map)
+
+        def next_match(env: int) -> Match | None:
+            number = next(owed[env], None)
+            return None if number is None else Match(teams[0], teams[1] if against else None, seat=number)
+
+        def on_end(match: Match) -> None:
+            tally.episodes.append(_episode(match, lineup, games[0]))
+            tally.steps += sum(agent.moves for agent in match.ended)
+            if tally.watch:
+                tally.watch()
+
+        arena = Arena(games, next_match, on_end, on_progress, cap)
+        arena.start(seed)
+        while arena.matches and tally.goes_on():
+            for team in teams:
+                team.begin()
+            arena.step()
+
+
+def _episode(match: Match, lineup: Lineup, game: Game) -> Episode:
+    """Takes a match's return to be the mean over the agents that the run's policies played."""
+    ours = [agent for agent in match.ended if match.is_home(agent.name)]
+    return Episode(
+        place=(0, match.seat),
+        total=statistics.fmean([agent.total for agent in ours] or [0.0]),
+        length=match.steps,
+        capped=match.capped,
+        success=bool(match.last_info["is_success"]) if "is_success" in match.last_info else math.nan,
+        by_policy=[(lineup.policy_of(agent.name, game), agent.total) for agent in ours],
+        outcome=(match.side, match.outcome()) if match.away else None,
+    )

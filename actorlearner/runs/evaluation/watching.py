@@ -15,9 +15,8 @@ from actorlearner.config.schema import Config, EnvConfig
 from actorlearner.envs.backends import maker_for
 from actorlearner.envs.tensor.host import on_host
 from actorlearner.errors import UsageError
-from actorlearner.runs.evaluation.matches import Contest
 from actorlearner.runs.evaluation.score import Score
-from actorlearner.runs.evaluation.scoring import TEST, evaluate
+from actorlearner.runs.evaluation.scoring import TEST, Contest, evaluate
 from actorlearner.runs.evaluation.screens import Screen
 
 
