@@ -22,9 +22,9 @@ from actorlearner.envs.batch import EnvBatch
 from actorlearner.envs.envpool import EnvPool
 from actorlearner.envs.make import EnvMaker
 from actorlearner.envs.pool.pool import WorkerPool
-from actorlearner.envs.stalls import InlineGuard, close_in_time, exit_as_failure
+from actorlearner.envs.stalls import CLOSE_SECONDS, InlineGuard, close_in_time, exit_as_failure
 from actorlearner.envs.suites import maker_of
-from actorlearner.errors import EnvFault, UsageError
+from actorlearner.errors import EnvFault, RunFailed, UsageError
 
 log = logging.getLogger(__name__)
 PROBES = 2  # the envs that are tried before a run have the first numbers as their `env_index`
@@ -80,7 +80,7 @@ def _open_adapter(
     if backend == "process":
         workers = workers or (1 if maker.is_vectorised() else size)
         pool = WorkerPool(maker, workers, size // workers, open_envs)
-        closers.append(pool.close)
+        closers.append(partial(pool.close, CLOSE_SECONDS))
         return pool
     if backend == "native" and not maker.is_vectorised():
         raise UsageError(
@@ -171,9 +171,9 @@ def methods_of(config: EnvConfig, names: Sequence[str], seed: int) -> dict[str, 
         return {name: ask("get_attr", [0], name)[0] for name in names if ask("has_attr", [0], name)[0]}
 
 
-def require_separate_copies(config: EnvConfig, size: int) -> None:
+def require_separate_copies(config: EnvConfig, size: int, timeout: float = ActorConfig.actor_timeout) -> None:
     """Refuses an env whose copies disturb each other."""
-    _refuse_sharing(config, sharing_problem(config, size))
+    _refuse_sharing(config, sharing_problem(config, size, timeout))
 
 
 def _refuse_sharing(config: EnvConfig, problem: str | None) -> None:
@@ -184,8 +184,11 @@ def _refuse_sharing(config: EnvConfig, problem: str | None) -> None:
         log.warning(problem)
 
 
-def sharing_problem(config: EnvConfig, size: int) -> str | None:
-    """Returns a message if the back end would put several of `size` envs in one process, and they share their state."""
+def sharing_problem(config: EnvConfig, size: int, timeout: float = ActorConfig.actor_timeout) -> str | None:
+    """Returns a message if the back end would put several of `size` envs in one process, and they share their state.
+
+    The trial is given up if a copy takes `timeout` seconds to reset or to step.
+    """
     maker, backend = maker_for(config), config.env_backend
     if size <= ((config.env_workers or size) if backend == "process" else 1) or backend in ("envpool", "tensor"):
         return None
@@ -196,16 +199,17 @@ def sharing_problem(config: EnvConfig, size: int) -> str | None:
         if imports.name_of(maker.factory()).startswith(_LIBRARY_ENVS):
             return None
         with (
-            starting(config),
+            starting(config, "be tried for shared state in two more copies, which --env-backend process skips"),
             closing(InlineGuard(maker.name, lambda: 0, log.warning)) as guard,
             closing(open_batch(config, 1, 0, {"env_index": 0}, on_progress=guard.beat)) as first,
             closing(open_batch(config, 1, 0, {"env_index": 1}, on_progress=guard.beat)) as second,
-            guard.watching(ActorConfig.actor_timeout),
+            guard.watching(timeout),
         ):
             if not sharing.disturbs(first, second):
                 return None
-    except Exception:  # the run itself reports an env's faults, with more to say about them
-        log.debug("the trial of two copies of the env failed", exc_info=True)
+    except Exception as error:  # the run itself reports an env's faults, with more to say about them
+        level = logging.WARNING if type(error) is RunFailed else logging.DEBUG  # a hang has cost the user time
+        log.log(level, f"copies of env {maker.name} could not be tried for shared state: {error}")
         return None
     return (
         f"copies of env {maker.name} in one process share their state: stepping one changed what another gave, so "
@@ -215,10 +219,10 @@ def sharing_problem(config: EnvConfig, size: int) -> str | None:
 
 
 @contextmanager
-def starting(config: EnvConfig) -> Iterator[None]:
+def starting(config: EnvConfig, task: str = "start and reset") -> Iterator[None]:
     """Says what is being waited for if it takes long."""
     name = imports.name_of(config.env)
-    waiting = threading.Timer(10, log.warning, [f"waiting for env {name} to start and reset"])
+    waiting = threading.Timer(10, log.warning, [f"waiting for env {name} to {task}"])
     waiting.daemon = True
     waiting.start()
     try:

@@ -1,7 +1,8 @@
 """Turns what `--env` names into Gymnasium envs."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
 
@@ -158,7 +159,8 @@ class EnvMaker:
         offered = {key: value for key, value in self.offered.items() if key in named}
         arguments = {**offered, **keywords.for_call(factory, self.kwargs), **ours}
         _require_arguments(factory, f"env {self.name}", "See --env-kwargs.", **arguments)
-        return factory(**arguments)
+        with _naming_passed_on(factory, self.kwargs):
+            return factory(**arguments)
 
     def _registered(self, make: Callable[..., Made], name: str, kwargs: Mapping[str, object], **ours: object) -> Made:
         """Calls `gym.make` or `gym.make_vec`, which keep some of the keywords and pass the rest to the entry point."""
@@ -171,7 +173,8 @@ class EnvMaker:
             if named and not _passes_on(entry) and (unknown := sorted(kwargs.keys() - known)):
                 hint = suggestion(unknown[0], named)
                 raise UsageError(f"env {name} takes no keyword {unknown[0]!r}.{hint} See --env-kwargs.")
-            return make(name, **{**ours, **keywords.for_call(entry, kwargs)})
+            with _naming_passed_on(entry, kwargs.keys() - known):
+                return make(name, **{**ours, **keywords.for_call(entry, kwargs)})
         except gym.error.DependencyNotInstalled as error:
             raise UsageError(f"env {name} needs a package that is not installed: {error}") from None
 
@@ -199,6 +202,17 @@ def _entry_point(entry: str | Callable[..., object] | None) -> Callable[..., obj
 
 def _passes_on(function: Callable[..., object]) -> bool:
     return any(each.kind is each.VAR_KEYWORD for each in imports.parameters(function).values())
+
+
+@contextmanager
+def _naming_passed_on(factory: Callable[..., object], given: Iterable[str]) -> Iterator[None]:
+    """Adds to a TypeError the keywords that went into a factory's **kwargs, where they could not be checked."""
+    try:
+        yield
+    except TypeError as error:
+        if unchecked := [key for key in sorted(given) if key not in imports.parameters(factory)]:
+            error.add_note(f"The env passes on {', '.join(map(repr, unchecked))} through **kwargs. See --env-kwargs.")
+        raise
 
 
 def _require_arguments(

@@ -1,5 +1,6 @@
 """Presents envs that were written for the Gym API of before 0.26 as Gymnasium envs."""
 
+import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -48,6 +49,17 @@ def step_result(result: object) -> tuple[Any, ...]:
     if info.get("TimeLimit.truncated"):
         return observation, reward, False, done, info
     return observation, reward, done, False, info
+
+
+def note_old_step(error: Exception) -> None:
+    """Adds the likely cause to a ValueError that arose where a wrapper of Gymnasium's unpacks a step."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_wrapper = isinstance(frame.f_locals.get("self"), gym.Wrapper) and frame.f_code.co_name == "step"
+    if isinstance(error, ValueError) and is_wrapper:
+        error.add_note(
+            "A Gymnasium wrapper needs five values from the step beneath it. If that gives four, as in the old Gym "
+            "API, make it return (observation, reward, terminated, truncated, info)."
+        )
 
 
 class OldApiEnv(gym.Env):

@@ -3,14 +3,14 @@
 import random
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from types import FunctionType
 
 import gymnasium as gym
 import numpy as np
 
-from actorlearner.data.spaces.description import walk
 from actorlearner.envs.adapters.adapter import layers
 from actorlearner.envs.batch import EnvBatch, Observations, Step
 
@@ -78,13 +78,25 @@ def _generators(env: gym.Env) -> Iterator[tuple[Callable[[], object], Callable[.
     yield np.random.get_state, np.random.set_state
     if torch := sys.modules.get("torch"):
         yield torch.get_rng_state, torch.set_rng_state
-    found = [part.np_random for space in (env.observation_space, env.action_space) for _, part in walk(space)]
-    for kind in (kind for layer in layers(env) for kind in type(getattr(layer, "old_env", layer)).__mro__):
-        found += [*vars(kind).values(), *getattr(vars(kind).get("step"), "__globals__", {}).values()]
-    for each in found:
+    owners = [getattr(layer, "old_env", layer) for layer in layers(env)]
+    members = [member for owner in owners for kind in type(owner).__mro__ for member in vars(kind).values()]
+    modules = {each.__module__: each.__globals__ for each in members if isinstance(each, FunctionType)}
+    found = members + [value for module in modules.values() for value in module.values()]
+    held = [value for owner in owners for value in getattr(owner, "__dict__", {}).values()]
+    for each in [*found, *_of_spaces([env.observation_space, env.action_space, *found, *held])]:
         if isinstance(each, np.random.Generator):
             yield partial(getattr, each.bit_generator, "state"), partial(setattr, each.bit_generator, "state")
         elif isinstance(each, np.random.RandomState):
             yield each.get_state, each.set_state
         elif type(each) is random.Random:
             yield each.getstate, each.setstate
+
+
+def _of_spaces(values: Iterable[object]) -> Iterator[np.random.Generator]:
+    """Yields the generators that the spaces among these values sample with."""
+    for each in values:
+        if isinstance(each, gym.spaces.Dict | gym.spaces.Tuple):
+            yield from _of_spaces(each.values() if isinstance(each, gym.spaces.Dict) else each)
+        elif isinstance(each, gym.Space):
+            yield each.np_random
+            yield from _of_spaces(vars(each).values())  # such as the space of a Sequence's entries

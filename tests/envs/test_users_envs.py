@@ -17,9 +17,9 @@ import psutil
 import pytest
 import torch
 
-from actorlearner import RunFailed, UsageError
+from actorlearner import RunFailed, UsageError, processes
 from actorlearner.cli import main
-from actorlearner.config.schema import ActorConfig, EnvConfig, EvalConfig
+from actorlearner.config.schema import EnvConfig, EvalConfig
 from actorlearner.envs import ProcessVectorEnv, stalls
 from actorlearner.envs.backends import PROBES, open_batch, sharing_problem
 from actorlearner.envs.identity import ActorIdentity
@@ -84,13 +84,24 @@ def test_an_old_step_under_a_new_wrapper_is_named():
         def step(self, action):
             return self.observe(), 0.0, False, {}
 
-    with pytest.raises(ValueError, match="in the step of env 0"):
+    with pytest.raises(ValueError, match=r"in the step of env 0\)\n.*gives four, as in the old Gym API"):
         steps_of(lambda: gym.wrappers.TimeLimit(OldStep(), 9), 1)
 
 
 @pytest.mark.parametrize("env", ["Pendulum-v1", toys.Counting])
 def test_an_unknown_keyword_is_named(env):
     with pytest.raises(UsageError, match=r"'gravity'.*--env-kwargs"):
+        steps_of(env, 1, env_kwargs={"gravity": 1})
+
+
+def passing_on(**kwargs):
+    return toys.Counting(**kwargs)
+
+
+@pytest.mark.parametrize("env", [passing_on, "PassingOn-v0"])
+def test_an_unknown_keyword_that_is_passed_on_is_named(monkeypatch, env):
+    monkeypatch.setitem(gym.registry, "PassingOn-v0", gym.envs.registration.EnvSpec("PassingOn-v0", passing_on))
+    with pytest.raises(TypeError, match=r"passes on 'gravity' through \*\*kwargs. See --env-kwargs"):
         steps_of(env, 1, env_kwargs={"gravity": 1})
 
 
@@ -244,6 +255,21 @@ class Noisy(toys.Toy):
         return self.observation_space.sample() + np.float32(noise)
 
 
+class Goals(toys.Toy):
+    """Seeds and draws from a space that its copies share, and that is neither of its own two."""
+
+    def __init__(self, goals):
+        super().__init__()
+        self.goals = goals
+
+    def reset(self, *, seed=None, options=None):
+        self.goals.seed(seed or 0)
+        return super().reset(seed=seed)
+
+    def observe(self):
+        return self.goals.sample()["goal"]
+
+
 def observing(value):
     return type("Observing", (toys.Toy,), {"observe": lambda self: np.float32([value(self)])})
 
@@ -252,6 +278,8 @@ def observing(value):
     "env",
     [
         Noisy,
+        partial(Goals, gym.spaces.Dict(goal=toys.box(1))),
+        partial(toys.Sampled, gym.spaces.Sequence(toys.box(2, low=0, high=1), stack=True)),
         toys.Counting,
         partial(toys.Masked, (5,)),
         observing(lambda env: env.episode % 2),
@@ -272,9 +300,9 @@ def test_only_the_libraries_own_envs_are_spared_the_trial(monkeypatch):
     assert sharing_problem(EnvConfig(toys.Counting), 4)
 
 
-def test_an_env_that_hangs_in_the_trial_does_not_hold_up_the_run(monkeypatch):
-    monkeypatch.setattr(ActorConfig, "actor_timeout", 0.25)
-    assert sharing_problem(EnvConfig(partial(toys.Faulty, "block", at=3)), 4) is None
+def test_an_env_that_hangs_in_the_trial_does_not_hold_up_the_run(messages):
+    assert sharing_problem(EnvConfig(partial(toys.Faulty, "block", at=3)), 4, timeout=0.25) is None
+    assert "could not be tried for shared state" in messages[0] and "0.25 s (--actor-timeout)" in messages[0]
 
 
 # Threads, closing and the working folder
@@ -316,6 +344,13 @@ def test_an_error_in_close_is_shown_and_an_endless_close_is_cut_off(monkeypatch,
     assert "ZeroDivisionError" in messages[0] and "did not close within 0.25 s" in messages[1]
     assert closed == ([] if overlap else [0])
     release.set()
+
+
+def test_envs_in_workers_get_as_long_to_close_as_any_others(monkeypatch):
+    allowed, end = [], processes.end
+    with closing(open_batch(EnvConfig(toys.Counting, "process"), 1, 0)):
+        monkeypatch.setattr(processes, "end", lambda workers, seconds: allowed.append(seconds) or end(workers, seconds))
+    assert allowed == [8]
 
 
 def test_a_run_is_saved_where_asked_though_its_env_changes_the_folder(train, tmp_path, monkeypatch):

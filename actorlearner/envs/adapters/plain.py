@@ -76,6 +76,7 @@ class PlainAdapter(LocalAdapter):
                 progress()
         except Exception as error:
             self._name_env(error, "step", row)
+            old_api.note_old_step(error)
             raise
         arrays.rewards[:] = rewards
         return infos
