@@ -81,10 +81,23 @@ class Parser(argparse.ArgumentParser):
 
             kind = registry.find(algo)
             _add_flags(self, kind.__name__, registry.own_options(kind).values())
+        for name, taken in others.items():
+            if _ends_with_the_source(name, taken, algo):
+                known.insert(0, taken.pop())
         return known, {name: taken if taken[1:] else taken[0] if taken else True for name, taken in others.items()}
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+
+def _ends_with_the_source(name: str, words: list[str], algo: str | None) -> bool:
+    """Says whether the words after an algorithm's flag end with a preset or TOML file that is not its value."""
+    if not words or not (words[-1].lower() in loading.preset_names() or words[-1].endswith(".toml")):
+        return False  # so that torch is not imported yet
+    from actorlearner.algorithms import registry
+
+    entry = registry.all_options(registry.find(algo or registry.AUTO)).get(name.replace("-", "_"))
+    return len(words) > 1 or (entry.type is bool if entry else name.startswith("no-"))
 
 
 def add_options(parser: argparse.ArgumentParser, only: Collection[str] = OPTIONS) -> None:

@@ -197,9 +197,30 @@ def test_an_old_config_with_other_algorithms_options_trains_as_it_did():
     assert {name: options[name] for name in own} == {name: given[name] for name in own}
 
 
-@pytest.mark.parametrize("flags", ["--no-duelling cartpole", "--clip 0.1 cartpole"])
-def test_a_preset_after_an_algorithms_flag_is_refused_with_the_fix(capsys, flags):
-    assert main(["train", *flags.split()]) == 2
+class Filed(PPO):
+    class Options(PPO.Options):
+        loud: bool = option(False, "A switch.")
+        table: str = option("", "A file.")
+
+
+@pytest.mark.parametrize(
+    ("flags", "source", "own"),
+    [
+        ("--no-duelling cartpole", "cartpole", {"no-duelling": True}),
+        ("--clip 0.1 mine.toml", "mine.toml", {"clip": "0.1"}),
+        ("--loud cartpole", "cartpole", {"loud": True}),
+        ("--table mine.toml", None, {"table": "mine.toml"}),
+    ],
+)
+def test_the_source_may_follow_an_algorithms_flag(monkeypatch, flags, source, own):
+    seen = []
+    monkeypatch.setattr(COMMANDS["train"], "run", seen.append)
+    main(["train", *flags.split(), "--algo", f"{__name__}:Filed"])
+    assert (seen[0].source, seen[0].algorithm_options) == (source, own)
+
+
+def test_another_word_after_an_algorithms_switch_is_refused_with_the_fix(capsys):
+    assert main(["train", "--no-duelling", "settings.txt"]) == 2
     assert "Name a preset or file first" in capsys.readouterr().err
 
 
