@@ -5,6 +5,7 @@ import os
 import pkgutil
 from collections.abc import Iterator, Mapping
 from dataclasses import Field, make_dataclass, replace
+from functools import cache
 from importlib import import_module
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
@@ -18,7 +19,6 @@ from actorlearner.config.option import Option, default_values
 from actorlearner.config.schema import OPTIONS, AlgorithmConfig, Config, option
 from actorlearner.errors import UsageError, suggestion
 
-_ABSENT = object()
 BUILT_IN: dict[str, type[Algorithm]] = {
     name: kind
     for _, name, _ in pkgutil.iter_modules([os.path.dirname(__file__)])
@@ -97,25 +97,33 @@ def choose(task: Task, given: Mapping[str, object]) -> Choice:
 
 def declared_defaults(kind: type[Algorithm], task: Task) -> dict[str, object]:
     """Returns the defaults that a class changes by `default_options` and `defaults`, over those of its parents."""
-    found: dict[str, object] = {}
-    computed: dict[str, object] = {}
-    for parent in reversed(kind.__mro__):
-        if method := vars(parent).get("default_options"):
-            before = computed
-            computed = method.__get__(None, kind)(task)
-            # `super().default_options` knows nothing of `defaults`, so these hold for what is passed on unchanged.
-            same = {name for name in found | computed if before.get(name, _ABSENT) == computed.get(name, _ABSENT)}
-            found = {name: x for name, x in found.items() if name in same}
-            found |= {name: x for name, x in computed.items() if name not in same}
-        declared = {} if parent is Algorithm else vars(parent).get("defaults", {})
-        if not isinstance(declared, str):
-            found |= declared
-        elif declared in BUILT_IN:
-            found = declared_defaults(BUILT_IN[declared], task)
-            found.pop("distribution", None)
-        else:
-            raise UsageError(f"{parent.__name__}.defaults is {declared!r}. Use a dict, or {', '.join(BUILT_IN)}.")
-    return found
+    return _with_layers(kind).default_options(task)
+
+
+@cache
+def _with_layers(kind: type[Algorithm]) -> type[Algorithm]:
+    """Returns a subclass in which each `defaults` is a `default_options` before its class, where `super` finds it."""
+    bases: list[type] = []
+    for parent in kind.__mro__[: kind.__mro__.index(Algorithm)]:
+        bases += [_layer(parent), parent] if "defaults" in vars(parent) else [parent]
+    return type(kind.__name__, tuple(bases), {}) if any(each not in kind.__mro__ for each in bases) else kind
+
+
+def _layer(parent: type) -> type:
+    declared = vars(parent)["defaults"]
+
+    class Layer(Algorithm):
+        @classmethod
+        def default_options(cls, task: Task) -> dict[str, object]:
+            if not isinstance(declared, str):
+                return super().default_options(task) | dict(declared)
+            if declared not in BUILT_IN:
+                raise UsageError(f"{parent.__name__}.defaults is {declared!r}. Use a dict, or {', '.join(BUILT_IN)}.")
+            return {
+                name: x for name, x in declared_defaults(BUILT_IN[declared], task).items() if name != "distribution"
+            }
+
+    return Layer
 
 
 def defaults(kind: type[Algorithm], task: Task, given: Mapping[str, object] = MappingProxyType({})) -> dict[str, Any]:

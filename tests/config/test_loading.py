@@ -251,6 +251,22 @@ def test_defaults_hold_over_the_parents_and_under_a_subclasss_own():
     assert "default_options" not in vars(Parent)
 
 
+def test_a_subclass_sees_its_parents_defaults_and_may_set_them_back():
+    usual = PPO.default_options(Task())["lr"]
+
+    class Parent(PPO):
+        defaults = {"lr": 0.1, "clip": 0.3}
+
+    class Child(Parent):
+        @classmethod
+        def default_options(cls, task):
+            inherited = super().default_options(task)
+            return inherited | {"lr": usual, "clip": inherited["clip"] / 2}
+
+    found = registry.defaults(Child, Task())
+    assert (found["lr"], found["clip"]) == (usual, 0.15)
+
+
 def test_an_algorithms_own_time_takes_a_unit():
     class Patient(PPO):
         class Options(PPO.Options):
