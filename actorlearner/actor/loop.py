@@ -18,7 +18,7 @@ from actorlearner.config.schema import POLICY_REFERENCES, Config, names_where
 from actorlearner.data.spaces import describe_all, difference
 from actorlearner.envs.identity import ActorIdentity
 from actorlearner.envs.loaded import LoadedEnv
-from actorlearner.envs.registration import Registration
+from actorlearner.envs.make import Registration
 from actorlearner.errors import RunFailed
 from actorlearner.processes import resources
 from actorlearner.transport.keys import Key

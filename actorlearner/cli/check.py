@@ -16,8 +16,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     from actorlearner.envs.make import IsAGame
-    from actorlearner.tools.check import check
-    from actorlearner.tools.check_game import check_game
+    from actorlearner.tools.check import check, check_game
 
     options = complete(gather(arguments.source, options_in(arguments), as_flags=True))
     envs = options.get("envs_per_actor", 8)

@@ -13,17 +13,16 @@ from numbers import Integral
 from actorlearner.config import imports, keywords
 from actorlearner.config.schema import ActorConfig, EnvConfig
 from actorlearner.data.spaces import MaskSource, Spaces
-from actorlearner.envs import log_files, normalising, sharing
+from actorlearner.envs import normalising, sharing
 from actorlearner.envs.adapters.adapter import Adapter, Closers
 from actorlearner.envs.adapters.factory import open_envs, open_plain
 from actorlearner.envs.adapters.threaded import ThreadedAdapter
 from actorlearner.envs.adapters.vector import VectorAdapter
 from actorlearner.envs.batch import EnvBatch
-from actorlearner.envs.envpool import EnvPool
 from actorlearner.envs.make import EnvMaker
 from actorlearner.envs.pool.pool import WorkerPool
 from actorlearner.envs.stalls import CLOSE_SECONDS, InlineGuard, close_in_time, exit_as_failure
-from actorlearner.envs.suites import maker_of
+from actorlearner.envs.suites import EnvPool, maker_of
 from actorlearner.errors import EnvFault, RunFailed, UsageError
 
 log = logging.getLogger(__name__)
@@ -136,16 +135,16 @@ def left_out_notice(batch: EnvBatch) -> str | None:
 
 def overwriting_problem(config: EnvConfig, first: EnvBatch, offered: Mapping[str, object] | None = None) -> str | None:
     """Returns a message if another copy of an env that has been reset opens a file that this one is writing."""
-    if not (files := first.adapter.ask("examine", [0], log_files.written_by)[0]):
+    if not (files := first.adapter.ask("examine", [0], sharing.written_by)[0]):
         return None
     try:
         with closing(open_batch(config, 1, 0, {**(offered or {}), "env_index": first.size})) as second:
             second.reset(0)
-            others = second.adapter.ask("examine", [0], log_files.written_by)[0]
+            others = second.adapter.ask("examine", [0], sharing.written_by)[0]
     except Exception:  # the run itself reports an env's faults, with more to say about them
         log.debug("the trial of two copies of the env failed", exc_info=True)
         return None
-    shared = [name for file, (name, opening) in files.items() if file in others and others[file][1] != opening]
+    shared = [name for file, (name, holder) in files.items() if file in others and others[file][1] != holder]
     if not shared:
         return None
     return (

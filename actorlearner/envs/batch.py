@@ -8,11 +8,12 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from actorlearner.data.spaces import Spaces
-from actorlearner.data.spaces.observations import MASK
+from actorlearner.data.spaces.actions import Actions
+from actorlearner.data.spaces.masks import mask_leaf
+from actorlearner.data.spaces.observations import MASK, Leaf
 from actorlearner.envs.adapters.adapter import Adapter, Closers
-from actorlearner.envs.adapters.infos import Infos, any_has, entry, finals_of, number_columns
-from actorlearner.envs.info_sums import InfoSums
-from actorlearner.envs.masks import masks_in, stored_leaves
+from actorlearner.envs.adapters.infos import Infos, InfoSums, any_has, entry, finals_of, number_columns
+from actorlearner.envs.adapters.step_arrays import lists_rows
 from actorlearner.envs.stalls import close_in_time
 from actorlearner.errors import EnvFault
 
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 Observations = dict[str, np.ndarray]
 # An env that gives a NaN or an infinity this many times in a row is broken, not unlucky.
 MOST_BAD_STEPS = 100
-_MOST_FAULTS = 10
+MOST_FAULTS = 10
 _UNDECLARED = (
     "the vector env resets in the same step as an episode ends, but does not say so. "
     'Set its metadata["autoreset_mode"] to gymnasium.vector.AutoresetMode.SAME_STEP. '
@@ -108,7 +109,7 @@ class EnvBatch:
 
     def take(self) -> tuple[dict[str, np.ndarray], list[str]]:
         """Returns the episodes that no step has shown, which are none, and the first faults since the last call."""
-        faults = self.faults[:_MOST_FAULTS]
+        faults = self.faults[:MOST_FAULTS]
         self.faults.clear()
         return {}, faults
 
@@ -248,3 +249,24 @@ def _all_finite(*arrays: np.ndarray) -> bool:
         if array.dtype.kind == "f" and not math.isfinite(np.vdot(flat := array.ravel("K"), flat)):
             return False
     return True
+
+
+def stored_leaves(spaces: Spaces) -> list[Leaf]:
+    """Returns the parts of an observation that an adapter is to store for training."""
+    if spaces.mask != "observation":
+        return spaces.leaves
+    return [*spaces.leaves, mask_leaf(spaces)]
+
+
+def masks_in(infos: Infos, actions: Actions, required: np.ndarray) -> np.ndarray:
+    """Returns each env's mask from its info. An env that has none may do anything, unless one is `required` of it."""
+    given = entry(infos, MASK, len(required))
+    if not lists_rows(given):
+        return actions.flat_mask(given, required.shape)
+    masks = np.ones((len(required), actions.logits), bool)
+    for row, mask in enumerate(given):
+        if mask is not None:
+            masks[row] = actions.flat_mask(mask)
+        elif required[row]:
+            raise EnvFault(f"the info has no {MASK}, though it had one after reset.")
+    return masks

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 
 from actorlearner.config import imports, keywords
 from actorlearner.envs import old_api
@@ -237,3 +238,17 @@ def _wrap(wrapper: Callable[..., object], env: object, kwargs: dict[str, object]
         if isinstance(value, list) and key in named and str(named[key].annotation).startswith("tuple"):
             kwargs[key] = tuple(value)
     return wrapper(env, **keywords.for_call(wrapper, kwargs))
+
+
+class Registration:
+    """Takes an id that the user's script has registered itself along, to the process that unpickles it."""
+
+    def __init__(self, env: object) -> None:
+        # Any process finds the others by their names.
+        own = isinstance(env, str) and ":" not in env and not env.startswith(("ALE/", "MinAtar/"))
+        self._spec = gym.registry.get(str(env)) if own else None
+
+    def __setstate__(self, state: dict[str, EnvSpec | None]) -> None:
+        self._spec = state["_spec"]
+        if self._spec:
+            gym.registry.setdefault(self._spec.id, self._spec)

@@ -1,12 +1,16 @@
-"""Finds out whether copies of an env in one process disturb each other, as they do if they drive one simulator."""
+"""Finds out whether copies of an env disturb each other, as they do if they drive one simulator or write one log."""
 
+import gc
+import io
+import os
 import random
+import stat
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
-from types import FunctionType
+from types import FunctionType, ModuleType
 
 import gymnasium as gym
 import numpy as np
@@ -18,6 +22,8 @@ _STEPS = 16
 _SECONDS = 0.2  # of one episode of the trial, which is cut short for a slow env
 # Whether the second copy plays meanwhile, in each episode. An env whose episodes merely differ will not follow this.
 _DISTURBED = (False, True, False, False, True, True, False, True, False, False, False, True)
+_MOST_OBJECTS = 5000  # that are looked at, the nearest to the env first
+_MOST_PARTS = 500  # of one object; one with more holds data
 
 
 def disturbs(first: EnvBatch, second: EnvBatch) -> bool:
@@ -100,3 +106,30 @@ def _of_spaces(values: Iterable[object]) -> Iterator[np.random.Generator]:
         elif isinstance(each, gym.Space):
             yield each.np_random
             yield from _of_spaces(vars(each).values())  # such as the space of a Sequence's entries
+
+
+def written_by(env: object) -> dict[tuple[int, int], tuple[str, tuple[int, int]]]:
+    """Finds the files that an env holds open for writing from their start, where a second copy would overwrite them.
+
+    Returns each one's name, and the process and descriptor that hold it, by the file's device and inode.
+    """
+    found = {}
+    for each in _reachable(env):
+        if isinstance(each, io.IOBase):
+            with suppress(OSError, ValueError, AttributeError):  # it is closed, or is no file
+                mode, name, status = each.mode, each.name, os.fstat(each.fileno())  # type: ignore[attr-defined]
+                if "w" in str(mode) and each.fileno() > 2 and stat.S_ISREG(status.st_mode):
+                    found[status.st_dev, status.st_ino] = str(name), (os.getpid(), each.fileno())
+    return found
+
+
+def _reachable(root: object) -> Iterator[object]:
+    """Yields what an object holds, however deeply, as through a wrapper, a CSV writer or a logger."""
+    queue, seen = [root], {id(root)}
+    for each in queue:
+        yield each
+        if len(queue) < _MOST_OBJECTS and len(parts := gc.get_referents(each)) <= _MOST_PARTS:
+            for part in filter(gc.is_tracked, parts):
+                if id(part) not in seen and not issubclass(type(part), type | ModuleType | FunctionType):
+                    seen.add(id(part))
+                    queue.append(part)

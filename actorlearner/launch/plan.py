@@ -9,7 +9,7 @@ from pathlib import Path
 from actorlearner.config import loading
 from actorlearner.config.schema import Config, RunConfig, section
 from actorlearner.data.spaces import Spaces, difference
-from actorlearner.envs.registration import Registration
+from actorlearner.envs.make import Registration
 from actorlearner.envs.tensor.making import keeping_probe
 from actorlearner.errors import UsageError
 from actorlearner.launch import opponent_copies

@@ -22,8 +22,7 @@ from actorlearner.data.spaces import Spaces, is_game
 from actorlearner.envs.backends import probe, require_separate_copies
 from actorlearner.envs.suites import AtariMaker, maker_of
 from actorlearner.envs.tensor import making
-from actorlearner.envs.tensor.host import on_host
-from actorlearner.envs.tensor.interfaces import privileged_keys
+from actorlearner.envs.tensor.interfaces import on_host, privileged_keys
 from actorlearner.errors import UsageError
 from actorlearner.launch import resume, room, warm_start
 from actorlearner.launch.options import complete

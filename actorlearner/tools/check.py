@@ -1,5 +1,6 @@
-"""Plays an env at random, through the code that actors use."""
+"""Plays an env or a game at random, through the code that actors use."""
 
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -9,7 +10,11 @@ from itertools import islice
 import numpy as np
 from gymnasium.spaces import Box
 
-from actorlearner.config.schema import EnvConfig, PolicyConfig
+from actorlearner.actor.games.arena import Arena, Match, opened_games
+from actorlearner.actor.games.lineup import Lineup, policies_for, sides_of
+from actorlearner.actor.games.teams import PolicyTeam, RandomPolicies
+from actorlearner.config import imports
+from actorlearner.config.schema import EnvConfig, GameConfig, PolicyConfig
 from actorlearner.data.spaces import Spaces
 from actorlearner.data.spaces.description import walk
 from actorlearner.envs import normalising, sharing
@@ -17,8 +22,7 @@ from actorlearner.envs.adapters.plain import PlainAdapter
 from actorlearner.envs.backends import left_out_notice, maker_for, open_batch, overwriting_problem, sharing_problem
 from actorlearner.envs.batch import EnvBatch, Observations
 from actorlearner.envs.stalls import exit_as_failure
-from actorlearner.envs.tensor.host import on_host
-from actorlearner.envs.tensor.interfaces import privileged_keys
+from actorlearner.envs.tensor.interfaces import on_host, privileged_keys
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.frontend import Frontend, explain
 from actorlearner.runs.console import number
@@ -91,3 +95,35 @@ def _out_of_bounds(spaces: Spaces, obs: Observations) -> Iterator[str]:
         box = parts[leaf.path]
         if isinstance(box, Box) and ((obs[leaf.key] < box.low) | (obs[leaf.key] > box.high)).any():
             yield f"{leaf.name} has values outside the bounds of its space. Training does not clip them."
+
+
+def check_game(env: EnvConfig, config: GameConfig, size: int, say: Callable[[str], None], policy: PolicyConfig) -> int:
+    """Says what it finds. Every problem in a game ends the trial, and is raised."""
+    with exit_as_failure(imports.name_of(env.env)), opened_games(env, config.tuple_agents, size) as games:
+        games[0].reset(0)
+        policy_spaces = policies_for(games[0], config, env.max_entities)
+        say(f"a game in which agents move {'in turn' if games[0].takes_turns else 'at once'}")
+        for name, spaces in policy_spaces.items():
+            say("\n  ".join([f"policy {name} plays {spaces.role}: {spaces}", *describe_inputs(spaces, policy)]))
+        say(f"sides, against an opponent: {', '.join(sides_of(games[0].agents()))}")
+        for game in games:
+            game.with_state = config.central_critic
+        width = size * max(spaces.seats for spaces in policy_spaces.values())
+        team = PolicyTeam.of(RandomPolicies(policy_spaces), width, 0, config.policy_map)
+        played: list[Match] = []
+        arena = Arena(games, lambda env: Match(team), played.append)
+        arena.start(0)
+        moves, start = 0, time.monotonic()
+        while time.monotonic() - start < _SECONDS or not moves:
+            moves += sum(len(match.movers) for match in arena.matches.values())
+            arena.step()
+        lineup, totals = Lineup(policy_spaces, config.policy_map), dict[str, list[float]]()
+        for agent in (agent for match in played for agent in match.ended):
+            totals.setdefault(lineup.policy_of(agent.name, games[agent.env]), []).append(agent.total)
+    spent = arena.env_seconds
+    say(f"speed: {moves / spent:,.0f} moves/s with {size} envs, {1e6 * spent / moves:,.1f} microseconds each")
+    for name, returns in totals.items():
+        say(f"random play: mean return {number(statistics.fmean(returns))} for {name} over {len(played):,} episodes")
+    if not played:
+        say(f"note: no episode ended in {moves // size:,} moves of each env. Returns are reported only as agents end.")
+    return 0

@@ -176,7 +176,7 @@ def test_what_cannot_work_is_refused_before_the_start(train, tmp_path, options, 
 
 
 def test_check_describes_a_game(capsys, monkeypatch):
-    monkeypatch.setattr("actorlearner.tools.check_game._SECONDS", 0.05)
+    monkeypatch.setattr("actorlearner.tools.check._SECONDS", 0.05)
     assert cli.main(["check", "--env", f"{TOYS}:Shifts", "--policy-map", "separate"]) == 0
     said = capsys.readouterr().out
     assert "policy late plays late" in said

@@ -13,7 +13,7 @@ from actorlearner import RunFailed, UsageError
 from actorlearner.actor.inference.local import collector_for
 from actorlearner.data.rollout import AXES
 from actorlearner.envs.identity import ActorIdentity
-from actorlearner.envs.tensor.host import on_host
+from actorlearner.envs.tensor.interfaces import on_host
 from actorlearner.launch.policies import first_policy
 from tests import toys
 from tests.envs.test_spaces import ACTIONS, NESTED, OBSERVATIONS

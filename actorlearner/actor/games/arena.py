@@ -13,7 +13,7 @@ from actorlearner.actor.games.teams import Team
 from actorlearner.config.schema import EnvConfig
 from actorlearner.envs.adapters.adapter import Closers
 from actorlearner.envs.backends import maker_for
-from actorlearner.envs.games.adapters import Event, Game, Status, open_game
+from actorlearner.envs.games import Event, Game, Status, open_game
 from actorlearner.envs.stalls import close_in_time
 from actorlearner.errors import EnvFault, UsageError
 

@@ -10,7 +10,7 @@ from actorlearner.config.schema import GameConfig
 from actorlearner.data.rollout import POLICY
 from actorlearner.data.spaces import Role, Spaces, listed
 from actorlearner.data.spaces.observations import MASK
-from actorlearner.envs.games.adapters import Game
+from actorlearner.envs.games import Game
 from actorlearner.errors import UsageError
 
 log = logging.getLogger(__name__)

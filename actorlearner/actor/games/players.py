@@ -14,8 +14,8 @@ from actorlearner.data.spaces import AGENT, STATE, Spaces
 from actorlearner.data.spaces.conversion import as_array
 from actorlearner.data.spaces.observations import MASK
 from actorlearner.envs.adapters.step_arrays import Columns, split_rows
-from actorlearner.envs.games.adapters import Event
-from actorlearner.envs.masks import stored_leaves
+from actorlearner.envs.batch import stored_leaves
+from actorlearner.envs.games import Event
 from actorlearner.errors import EnvFault, UsageError
 from actorlearner.policy.runner import Arrays, Runner
 

@@ -10,7 +10,7 @@ from actorlearner.config.schema import Config, EnvConfig, GameConfig, flag, name
 from actorlearner.data.rollout import POLICY
 from actorlearner.data.spaces import Spaces
 from actorlearner.envs import backends
-from actorlearner.envs.games.adapters import Game
+from actorlearner.envs.games import Game
 from actorlearner.envs.make import IsAGame
 
 

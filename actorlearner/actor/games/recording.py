@@ -11,9 +11,8 @@ from actorlearner.data.rollout import Rollout, RolloutSpec, join
 from actorlearner.data.spaces import Spaces
 from actorlearner.data.spaces.conversion import as_array
 from actorlearner.data.spaces.observations import MASK
-from actorlearner.envs.adapters.infos import numbers_in
-from actorlearner.envs.games.adapters import Event, Status
-from actorlearner.envs.info_sums import MOST_SUMS
+from actorlearner.envs.adapters.infos import MOST_SUMS, numbers_in
+from actorlearner.envs.games import Event, Status
 from actorlearner.policy.runner import Runner
 
 

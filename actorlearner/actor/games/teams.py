@@ -12,7 +12,7 @@ from actorlearner.data.rollout import Array
 from actorlearner.data.spaces import Spaces
 from actorlearner.data.spaces.actions import Actions
 from actorlearner.data.spaces.observations import MASK
-from actorlearner.envs.games.adapters import Game
+from actorlearner.envs.games import Game
 from actorlearner.policy.runner import Arrays, Carry, Choice, Runner
 
 

@@ -12,8 +12,7 @@ from gymnasium.vector.utils import batch_space
 from actorlearner.envs.adapters.adapter import Adapter, Closers
 from actorlearner.envs.adapters.plain import PlainAdapter
 from actorlearner.envs.adapters.step_arrays import all_leaves
-from actorlearner.envs.adapters.vec_env import VecEnvAdapter
-from actorlearner.envs.adapters.vector import GatheredAdapter, VectorAdapter
+from actorlearner.envs.adapters.vector import GatheredAdapter, VecEnvAdapter, VectorAdapter
 from actorlearner.envs.make import EnvMaker
 from actorlearner.envs.normalising import with_true_rewards
 from actorlearner.envs.stalls import close_each

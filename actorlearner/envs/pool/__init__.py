@@ -1,4 +1,4 @@
 """The pool steps batches of envs in worker processes.
 
-Each `worker` serves one adapter. Arrays pass through `shared_arrays`, and all else is pickled over a pipe.
+Each `worker` serves one adapter. Arrays pass through shared memory, and all else is pickled over a pipe.
 """

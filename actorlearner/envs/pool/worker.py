@@ -2,24 +2,26 @@
 
 import mmap
 import os
+import tempfile
 import threading
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
+from typing import BinaryIO
 
 import cloudpickle
 import numpy as np
+from numpy.typing import DTypeLike
 
 from actorlearner import processes
 from actorlearner.data.spaces.observations import Leaf
 from actorlearner.envs.adapters.adapter import Adapter, Closers, EnvDescription, NoSuchAttribute, Options, Seeds
 from actorlearner.envs.adapters.infos import Info, Infos
 from actorlearner.envs.adapters.plain import PlainAdapter
-from actorlearner.envs.make import EnvMaker
-from actorlearner.envs.pool.shared_arrays import SharedArrays, unpack
-from actorlearner.envs.registration import Registration
+from actorlearner.envs.adapters.step_arrays import Columns, StepArrays
+from actorlearner.envs.make import EnvMaker, Registration
 from actorlearner.envs.stalls import close_each
 from actorlearner.errors import EnvFault, RunFailed, UsageError
 
@@ -27,6 +29,8 @@ OpenEnvs = Callable[[EnvMaker, int, Closers], Adapter]
 PackInfos = Callable[[Infos, int], Info]
 Reply = tuple[list[np.ndarray], Info]  # the arrays that are not shared, and the packed infos
 _IN_TURN_SECONDS = 1.0  # for which envs close one by one on the thread that made them, as some need
+_CACHE_LINE = 64
+_CHUNK = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,28 @@ def _close_at_once(closers: Closers) -> None:
     """Gives each env a thread, so that a slow one does not keep the others from closing before the worker is killed."""
     for _ in range(len(closers)):
         threading.Thread(target=close_each, args=(closers,), daemon=False).start()
+
+
+class SharedArrays(StepArrays):
+    """Shows `rows` of the arrays of `size` envs. Arrays of objects, or all if there is no `memory`, go by pipe."""
+
+    def __init__(self, leaves: list[Leaf], actions: list[Leaf], size: int, rows: range, memory: mmap.mmap | None):
+        self.nbytes = 0  # how much memory the arrays of all the envs need
+        piped: list[np.ndarray] = []
+
+        def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+            offset = self.nbytes
+            self.nbytes += -(-size * int(np.prod(shape)) * np.dtype(dtype).itemsize // _CACHE_LINE) * _CACHE_LINE
+            if memory is None or np.dtype(dtype).hasobject:
+                piped.append(np.zeros((len(rows), *shape), dtype))
+                return piped[-1]
+            return np.ndarray((size, *shape), dtype, memory, offset)[rows.start : rows.stop]
+
+        self.actions = Columns("action", actions, allocate)
+        count = len(piped)
+        super().__init__(leaves, allocate)
+        self.piped_actions = piped[:count]
+        self.piped_results = piped[count:]
 
 
 class EnvWorker:
@@ -113,3 +139,24 @@ class EnvWorker:
 
     def _reply(self, infos: Infos) -> Reply:
         return self.arrays.piped_results, self._pack_infos(infos, len(self._rows)) if any(infos) else {}
+
+
+def unpack(arrays: list[np.ndarray], rows: slice, piped: list[np.ndarray]) -> None:
+    """Stores the rows that have come by pipe."""
+    for array, part in zip(arrays, piped, strict=True):
+        array[rows] = part
+
+
+def reserve(size: int) -> BinaryIO:
+    """Returns a file of `size` bytes that has no name, so that the kernel frees it however its users end.
+
+    Every page is claimed here, with an OSError if there is no room. One found missing on first use is a bus error.
+    """
+    # A memfd is not counted against a container's small /dev/shm.
+    file = open(os.memfd_create("envs"), "w+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()  # noqa: SIM115
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(file.fileno(), 0, size)
+    else:
+        file.writelines(bytes(min(_CHUNK, size - start)) for start in range(0, size, _CHUNK))
+        file.flush()
+    return file

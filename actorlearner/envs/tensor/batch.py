@@ -1,27 +1,33 @@
 """Turns what a tensor env gives into checked transitions. No step waits for the device, or copies from it."""
 
-from collections.abc import Iterable, Mapping
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
+from actorlearner.data.rollout import join_episodes
 from actorlearner.data.spaces import Spaces
-from actorlearner.data.spaces.observations import MASK
+from actorlearner.data.spaces.observations import MASK, Leaf
 from actorlearner.envs.adapters.adapter import Closers
+from actorlearner.envs.adapters.infos import MOST_SUMS
 from actorlearner.envs.adapters.step_arrays import lists_rows
 from actorlearner.envs.adapters.vector import VectorAdapter
-from actorlearner.envs.batch import MOST_BAD_STEPS
+from actorlearner.envs.batch import MOST_BAD_STEPS, MOST_FAULTS
 from actorlearner.envs.stalls import close_in_time
-from actorlearner.envs.tensor.checks import Checks
-from actorlearner.envs.tensor.interfaces import FINAL_KEYS, Info
-from actorlearner.envs.tensor.scores import Scores
+from actorlearner.envs.tensor.interfaces import FINAL_KEYS, NO_TENSOR, Info, moved
 from actorlearner.errors import EnvFault, UsageError
+from actorlearner.processes import hardware
 
 Tensors = dict[str, Tensor]
+log = logging.getLogger(__name__)
+_NO_SCORES = (*FINAL_KEYS, MASK)
 
 
 @dataclass(slots=True)
@@ -154,15 +160,6 @@ class TensorBatch:
         )
 
 
-def moved(nested: object, device: torch.device) -> object:
-    """Returns nested arrays or tensors as tensors on a device."""
-    if isinstance(nested, dict):
-        return {key: moved(part, device) for key, part in nested.items()}
-    if isinstance(nested, tuple):
-        return tuple(moved(part, device) for part in nested)
-    return torch.as_tensor(nested, device=device)
-
-
 def _stacked(rows: list[Any], order: np.ndarray) -> Any:
     """Returns nested rows as one batch in this order, or None if there are none."""
     if not rows:
@@ -172,3 +169,160 @@ def _stacked(rows: list[Any], order: np.ndarray) -> Any:
     if isinstance(rows[0], tuple):
         return tuple(_stacked(list(parts), order) for parts in zip(*rows, strict=True))
     return torch.stack([torch.as_tensor(rows[index]) for index in order])
+
+
+class Checks:
+    """Checks shapes at once and values on the device, and notes for each slot what was wrong, to be read later.
+
+    A `problem` ends the run, and a `fault` costs a step.
+    """
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self._size = size
+        self._device = device
+        self._problems: dict[str, list[Tensor]] = defaultdict(list)
+        self._faults: dict[str, list[Tensor]] = defaultdict(list)
+        self._bounds: dict[str, list[Tensor]] = {}
+        self._told_of_device = False
+
+    def tensor(self, value: object, name: str, shape: Sequence[int] = ()) -> Tensor:
+        """Returns a batch of `shape` on the device. It may still be the env's own buffer."""
+        if not isinstance(value, Tensor):
+            raise EnvFault(NO_TENSOR.format(name, type(value).__name__))
+        if value.shape != (whole := (self._size, *shape)):
+            if tuple(shape) not in ((), (1,)) or value.shape not in ((self._size,), (self._size, 1)):
+                raise EnvFault(f"{name} has shape {tuple(value.shape)}, but should have {whole}.")
+            value = value.reshape(whole)
+        if value.device != self._device:
+            if not self._told_of_device:
+                log.warning(
+                    f"{name} is on {value.device} and the learner on {self._device}, so each step is copied. "
+                    "Make the env on the `device` that its factory is given."
+                )
+            self._told_of_device = True
+            value = value.to(self._device)
+        return value
+
+    def leaf(self, leaf: Leaf, observations: object, rows: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """Returns a leaf's values, fit for a network, and which slots had a faulty float. Only `rows` count."""
+        name = leaf.name if rows is None else f"the final {leaf.name}"
+        given = self.tensor(leaf.pick(observations), name, leaf.shape)
+        values = given.to(hardware.dtype(leaf.dtype, self._device))
+        if values.is_floating_point():
+            faulty = self._faulty(leaf, values)
+            return values.masked_fill(faulty, 0), self.fault(f"{name} is not finite.", self._slots(faulty, rows))
+        if values.dtype != given.dtype:
+            problem = f"{name} holds {given.dtype} values that do not fit its space's {leaf.dtype}."
+            self.problem(problem, self._slots(values != given, rows))
+        if leaf.sizes:  # one outside would end the process in a GPU's kernel
+            first = np.reshape(leaf.starts, leaf.shape)
+            inside = values.clamp(*self._limits(leaf, first, first + np.reshape(leaf.sizes, leaf.shape) - 1))
+            self.problem(f"{name} lies outside its space.", self._slots(inside != values, rows))
+            values = inside
+        return values, None
+
+    def problem(self, text: str, slots: Tensor) -> None:
+        self._problems[text].append(slots)
+
+    def fault(self, text: str, slots: Tensor) -> Tensor:
+        self._faults[text].append(slots)
+        return slots
+
+    def take(self) -> list[str]:
+        """Raises the first problem since the last call, or returns the faults. It waits for the device."""
+        for problem in _found(self._problems):
+            raise EnvFault(problem)
+        return _found(self._faults)[:MOST_FAULTS]
+
+    def _faulty(self, leaf: Leaf, values: Tensor) -> Tensor:
+        """Does what `Leaf.faulty` does, with fewer kernels for the usual bounds."""
+        if not leaf.may_be_infinite:
+            return ~values.isfinite()
+        if np.isneginf(leaf.low).all() and np.isposinf(leaf.high).all():
+            return values.isnan()
+        low, high = self._limits(leaf, leaf.low, leaf.high)
+        return ~(values.isfinite() | (values == low) | (values == high))
+
+    def _limits(self, leaf: Leaf, low: ArrayLike, high: ArrayLike) -> list[Tensor]:
+        if leaf.key not in self._bounds:
+            self._bounds[leaf.key] = [hardware.tensor(np.array(x, leaf.dtype), self._device) for x in (low, high)]
+        return self._bounds[leaf.key]
+
+    def _slots(self, entries: Tensor, rows: Tensor | None) -> Tensor:
+        slots = entries.reshape(self._size, -1).any(1)
+        return slots if rows is None else slots & rows
+
+
+def _found(noted: dict[str, list[Tensor]]) -> list[str]:
+    """Returns a line for each step at which something was noted, and forgets the notes."""
+    lines = []
+    for text, steps in noted.items():
+        slots = torch.stack(steps).cpu().numpy()
+        lines += [f"env {slot}: {text}" for slot in slots[slots.any(1)].argmax(1)]
+    noted.clear()
+    return lines
+
+
+class _Noted(NamedTuple):
+    """Holds the scores at one step, of the envs that go on too, since picking out the others would be a wait."""
+
+    ended: Tensor  # [B]
+    names: list[str]
+    columns: Tensor  # [names, B]
+    shared: dict[str, float]  # numbers that the env gave on the host, for all its episodes
+
+
+class Scores:
+    """Keeps each slot's return and length, and the numbers in the info as its episode ends, with their sums."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self._returns = torch.zeros(size, dtype=hardware.dtype(np.float64, device), device=device)
+        self._lengths = torch.zeros_like(self._returns)
+        self._sums: dict[str, Tensor] = {}  # of the numbers that the info has for each env
+        self._steps: list[_Noted] = []
+
+    def add(self, reward: Tensor, ended: Tensor, info: Info) -> None:
+        columns = {"return": self._returns.add_(reward), "length": self._lengths.add_(1)}
+        shared = {}
+        for name, value in _numbers(info, "info/"):
+            if isinstance(value, Tensor) and value.device == ended.device and value.shape in ((), (1,), ended.shape):
+                columns[name] = value.expand(ended.shape)
+                if value.shape == ended.shape and (name in self._sums or len(self._sums) < MOST_SUMS):
+                    self._sums[name] = self._sums.get(name, 0) + value.to(self._returns.dtype).nan_to_num()
+            elif isinstance(value, int | float | np.number) or (getattr(value, "is_cpu", False) and not value.ndim):
+                shared[name] = float(value)
+        columns |= {f"{name}/sum": sums for name, sums in self._sums.items()}
+        self._steps.append(_Noted(ended, list(columns), torch.stack(list(columns.values())), shared))
+        for sums in (self._returns, self._lengths, *self._sums.values()):
+            sums.masked_fill_(ended, 0)
+
+    def take(self) -> dict[str, np.ndarray]:
+        """Waits for the device, and returns the episodes that ended since the last call, as a rollout holds them."""
+        steps, self._steps = self._steps, []
+        if not (ends := by_step(torch.stack([step.ended for step in steps]))):
+            return {}
+        picked = [steps[t].columns[:, slots] for t, slots in ends.items()]
+        values = torch.cat([each.flatten() for each in picked]).cpu().split([each.numel() for each in picked])
+        all_slots = torch.cat(list(ends.values())).cpu().split([len(slots) for slots in ends.values()])
+        tables = []
+        for t, slots, flat in zip(ends, all_slots, values, strict=True):
+            table = {"step": np.full(len(slots), t), "slot": slots.numpy()}
+            table |= zip(steps[t].names, flat.view(-1, len(slots)).double().numpy(), strict=True)
+            tables.append(table | {name: np.full(len(slots), value) for name, value in steps[t].shared.items()})
+        return join_episodes(tables)
+
+
+def by_step(marked: Tensor) -> dict[int, Tensor]:
+    """Returns the marked slots of each step of [T, B] that has any. It waits for the device."""
+    slots = marked.nonzero()[:, 1].split(marked.sum(1).tolist())
+    return {t: each for t, each in enumerate(slots) if len(each)}
+
+
+def _numbers(info: Info, prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in info.items():
+        if str(key).startswith("_") or key in _NO_SCORES:
+            continue
+        if isinstance(value, Mapping):
+            yield from _numbers(value, f"{prefix}{key}/")
+        else:
+            yield f"{prefix}{key}", value

@@ -1,6 +1,7 @@
 """Gives both kinds of tensor env one interface: a Gymnasium vector env's, with same-step autoreset."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,15 @@ from torch import Tensor
 
 from actorlearner.config.schema import EnvConfig
 from actorlearner.data.spaces import Spaces
+from actorlearner.data.spaces.conversion import as_array
+from actorlearner.envs.adapters.step_arrays import all_leaves
 from actorlearner.envs.backends import maker_for
 from actorlearner.errors import EnvFault, UsageError
 
 Info = Mapping[str, Any]
 # The names of the final observation in an info: Gymnasium's, and its older one, which ManiSkill has.
 FINAL_KEYS = ("final_obs", "final_observation")
+NO_TENSOR = "{} is a {}, but a tensor env gives torch tensors. For an env in NumPy, drop --env-backend tensor."
 
 
 def require_factory(config: EnvConfig) -> None:
@@ -131,3 +135,67 @@ def _space_of(batch: object) -> Space:
         return spaces.Dict({key: _space_of(part) for key, part in batch.items()})
     shape = tuple(batch.shape[1:])
     return spaces.Box(0, 255, shape, np.uint8) if batch.dtype == torch.uint8 else spaces.Box(-np.inf, np.inf, shape)
+
+
+def on_host(config: EnvConfig) -> EnvConfig:
+    """Returns the config with an ordinary vector env in place of a tensor env, if it has one."""
+    if config.env_backend != "tensor":
+        return config
+    require_factory(config)
+    return replace(config, env_backend="native", wrappers=(*config.wrappers, HostView))  # type: ignore[arg-type]
+
+
+class HostView:
+    """Shows a tensor env as an ordinary vector env, to what reads every step anyway: `check` and evaluations.
+
+    It gives NumPy arrays, and the observation before a time limit where the env gives no final one.
+    """
+
+    autoreset_mode = "SameStep"
+
+    def __init__(self, env: Any) -> None:
+        self.env = adapted(env)
+        self.unwrapped = self.env.unwrapped
+        self.metadata = self.env.metadata
+        self.single_observation_space = self.env.single_observation_space
+        self.single_action_space = self.env.single_action_space
+        self.render_mode = getattr(self.unwrapped, "render_mode", "rgb_array")
+        self.close = self.env.close
+
+    def reset(self, *, seed: int | None = None) -> tuple[object, Info]:
+        obs, info = self.env.reset(seed=seed)
+        leaf = all_leaves(self.single_observation_space)[0]
+        if not isinstance(first := leaf.pick(obs), Tensor):
+            raise EnvFault(NO_TENSOR.format(leaf.name, type(first).__name__))
+        self._device = first.device
+        self._obs = _copied(obs)
+        return self._obs, _copied(info)
+
+    def step(self, actions: Any) -> tuple[Any, ...]:
+        obs, *outcomes, info = map(_copied, self.env.step(moved(actions, self._device)))
+        before, self._obs = self._obs, obs
+        key = next((key for key in FINAL_KEYS if info.get(key) is not None), "")
+        return obs, *(np.ravel(each) for each in outcomes), info | {"final_obs": info.get(key, before)}
+
+    def render(self) -> object:
+        """Returns a frame for each env, as a vector env does."""
+        frames = _copied(getattr(self.unwrapped, "render", lambda: None)())
+        return [frames] if isinstance(frames, np.ndarray) and frames.ndim < 4 else frames
+
+
+def moved(nested: object, device: torch.device) -> object:
+    """Returns nested arrays or tensors as tensors on a device."""
+    if isinstance(nested, dict):
+        return {key: moved(part, device) for key, part in nested.items()}
+    if isinstance(nested, tuple):
+        return tuple(moved(part, device) for part in nested)
+    return torch.as_tensor(nested, device=device)
+
+
+def _copied(value: Any) -> Any:
+    """Returns nested tensors as arrays of their own, since the env may reuse its buffers."""
+    if isinstance(value, Tensor):
+        return as_array(value).copy()
+    if hasattr(value, "items"):
+        return {key: _copied(part) for key, part in value.items()}
+    return tuple(map(_copied, value)) if isinstance(value, tuple) else value

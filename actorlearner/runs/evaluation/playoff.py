@@ -16,7 +16,7 @@ from actorlearner.config.schema import Config
 from actorlearner.data.spaces import Spaces
 from actorlearner.data.spaces.observations import MASK
 from actorlearner.envs.adapters.step_arrays import split_rows
-from actorlearner.envs.games.adapters import Event, Status
+from actorlearner.envs.games import Event, Status
 from actorlearner.learner.estimate import Estimate
 from actorlearner.policy.runner import Arrays
 from actorlearner.runs.evaluation.score import Score

@@ -22,9 +22,9 @@ from actorlearner.actor.inference.local import PolicyGroup, collector_for
 from actorlearner.config.schema import Config, EvalConfig, RunConfig
 from actorlearner.data.spaces import is_game
 from actorlearner.envs.backends import sharing_problem
-from actorlearner.envs.games.adapters import Game, Status
+from actorlearner.envs.games import Game, Status
 from actorlearner.envs.identity import ActorIdentity
-from actorlearner.envs.tensor.host import on_host
+from actorlearner.envs.tensor.interfaces import on_host
 from actorlearner.errors import RunFailed, UsageError
 from actorlearner.learner.episodes import SUCCESS
 from actorlearner.policy.policy import Policy

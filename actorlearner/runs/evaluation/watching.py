@@ -13,7 +13,7 @@ from PIL import Image
 from actorlearner.config import imports
 from actorlearner.config.schema import Config, EnvConfig
 from actorlearner.envs.backends import maker_for
-from actorlearner.envs.tensor.host import on_host
+from actorlearner.envs.tensor.interfaces import on_host
 from actorlearner.errors import UsageError
 from actorlearner.runs.evaluation.score import Score
 from actorlearner.runs.evaluation.scoring import TEST, Contest, evaluate

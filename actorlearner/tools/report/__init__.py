@@ -14,12 +14,12 @@ def write(runs: Sequence[Path], out: Path) -> str:
     if out.suffix.lower() not in (".html", ".png"):
         raise UsageError(f"cannot tell what to write to {out}. End --out in .html or .png.")
     imports.require_extra("report", "a report", "jinja2", "matplotlib")
-    from actorlearner.tools.report import page, picture
+    from actorlearner.tools.report.layout import page, picture
 
     folders = records.find(runs)
     with explain_os_error(f"write {out}", "Choose another --out."):
         out.parent.mkdir(parents=True, exist_ok=True)
         with files.replacing(out) as file:  # opened first, so that a bad --out is told before the slow part
             compared = groups.gather([records.read(folder, name) for name, folder in folders.items()])
-            file.write((page if out.suffix.lower() == ".html" else picture).render(compared))
+            file.write((page if out.suffix.lower() == ".html" else picture)(compared))
     return f"wrote {records.legible(str(out))}: {groups.counted(compared)}"

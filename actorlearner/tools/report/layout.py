@@ -1,9 +1,12 @@
-"""Renders the report as a PNG: the main charts, and a legend that holds each group's figures and settings."""
+"""Lays out a report's charts and figures as a page or as a picture."""
 
 import io
+import re
 import textwrap
 from collections.abc import Sequence
+from importlib import resources
 
+from jinja2 import Environment, StrictUndefined
 from matplotlib import font_manager
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -17,7 +20,39 @@ _CHART = 2.9  # heights in inches
 _LINE = 0.18
 
 
-def render(groups: Sequence[RunGroup]) -> bytes:
+def page(groups: Sequence[RunGroup]) -> bytes:
+    """Returns one HTML file that loads nothing and runs nothing."""
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    template = environment.from_string((resources.files(__package__) / "page.html").read_text(encoding="utf-8"))
+    rows = [tables.row(group.runs) for group in groups]
+    with charts.style():
+        text = template.render(
+            groups=groups,
+            counted=counted(groups),
+            envs=dict.fromkeys(group.setting("env") for group in groups),
+            seeds=any(len(group.runs) > 1 for group in groups),
+            headings=[heading for heading in rows[0] if any(row[heading] for row in rows)],
+            differing=differing(groups),
+            sections=charts.sections(groups),
+            bands=charts.BANDS,
+            row=tables.row,
+            pen=charts.line_style,
+            svg=_svg,
+        )
+    return text.encode(errors="backslashreplace")
+
+
+def _svg(chart: charts.Chart, wide: bool) -> str:
+    figure = Figure((6.3, 3.4) if wide else (4.1, 2.6), layout="tight")
+    chart.draw(figure.subplots())
+    figure.savefig(text := io.StringIO(), format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+    svg = text.getvalue().partition("<svg")[2]
+    # A page may hold an id only once, and these would come again in each chart.
+    return "<svg" + re.sub(r'<g id="[^"]*"', "<g", svg.replace('<g id="group-', '<g class="group group-'))
+
+
+def picture(groups: Sequence[RunGroup]) -> bytes:
+    """Returns a PNG of the main charts, with a legend that holds each group's figures and settings."""
     sections = charts.sections(groups)
     league, returns, evaluations, *others = (sections[heading][:most] for heading, most in _MOST_CHARTS.items())
     wide = league + returns + evaluations
