@@ -12,8 +12,7 @@ HEAD = """# Options
 
 One name serves as a flag (`--envs-per-actor`), a TOML key and Python keyword (`envs_per_actor`), and an environment
 variable (`ACTORLEARNER_ENVS_PER_ACTOR`). A flag beats the environment, which beats the preset or file, which beats the
-defaults. Switches have a `--no-` form, and `none` clears an option that may be empty. Name the preset or file before
-the flags.
+defaults. Switches have a `--no-` form, and `none` clears an option that may be empty.
 
 Counts take `1000000`, `1_000_000`, `1e6` or `1M`. Options in seconds take `90`, `90s`, `5m`, `2h` or `1d`. There `1k`
 is a thousand seconds, and `1M`, with a capital, is a million and gets a warning.

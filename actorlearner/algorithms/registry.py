@@ -4,7 +4,7 @@ import inspect
 import os
 import pkgutil
 from collections.abc import Iterator, Mapping
-from dataclasses import Field, make_dataclass, replace
+from dataclasses import Field, make_dataclass
 from functools import cache
 from importlib import import_module
 from types import MappingProxyType, SimpleNamespace
@@ -54,10 +54,8 @@ def own_options(kind: type[Algorithm]) -> dict[str, Option]:
                     fix = "Every run has it: set its default in `defaults`" if name in OPTIONS else "It needs a default"
                     raise UsageError(f"{kind.__name__}.Options cannot declare {name}. {fix}.")
                 value = getattr(options, name)
-                entry = value.metadata["option"] if isinstance(value, Field) else Option(value, "")
-                # The user's classes do not say that an option is a time, and "5m" must not be read as five million.
-                time = entry.time or name.endswith(("_seconds", "_timeout"))
-                own[name] = replace(entry, name=name, type=hint, time=time)
+                facts = value.metadata if isinstance(value, Field) else {"default": value, "help": ""}
+                own[name] = Option(name=name, type=hint, **facts)
     return own
 
 

@@ -22,7 +22,6 @@ class Option:
     most: float | None = None
     common: bool = False  # `--help` shows it, and not only `--help-all`
 
-    time: bool = False  # it is in seconds, and may be given with a unit
     path: bool = False  # it may name a file or a run, which is saved by its whole path
     keywords_for: tuple[str, ...] | None = None  # it holds keyword arguments, for the code that these options name
 
@@ -34,11 +33,16 @@ class Option:
     task: bool = False  # beside the env and its keywords, it makes the task what it is, and so voids earlier scores
     incidental: bool = False  # it changes neither what a run learns nor how fast, and so tells no runs apart
     in_trials: bool = True  # `tune` keeps it in its trials, which must neither end early nor leave anything behind
-    for_actors: bool = True  # actors get it even under central inference, where they import no torch code
+    for_actors: bool = False  # the code that it names or is for runs in the actors, even under central inference
 
     needs: str | None = None  # to have an effect, in the words of the warning; `combinations` says what holds
     with_tensor_envs: bool = True  # or else they refuse any value but the default
     with_games: bool = True  # likewise
+
+    @property
+    def time(self) -> bool:
+        """Says whether it is in seconds, and so may be given with a unit. Or else "5m" is five million."""
+        return self.name.endswith(("_seconds", "_timeout"))
 
     @property
     def names_code(self) -> bool:
@@ -53,7 +57,7 @@ class Option:
 
 def option(default: object, help: str, **facts: Any) -> Any:
     """Declares an option as a dataclass's field. `facts` are those of `Option`, such as least, above and most."""
-    metadata = {"option": Option(default, help, **facts)}
+    metadata = {"default": default, "help": help, **facts}
     if isinstance(default, dict):
         return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata)

@@ -1,11 +1,11 @@
 """Declares the options that every run has, by the part that reads them. Users see one flat set of names.
 
+A section's `shared` has the facts that hold for all its options, unless one says otherwise.
 An algorithm's file declares its own options, and the defaults that it changes.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
-from functools import partial
 from typing import Any, Literal, Self, TypeVar
 
 from actorlearner.config import imports, keywords, secrets
@@ -13,16 +13,13 @@ from actorlearner.config.option import SCORING, Option, Reference, option
 from actorlearner.config.option import flag as flag
 
 Section = TypeVar("Section")
-# A policy's weights fit only the options that they were made with.
-_policy_option = partial(option, fixed=True, inherited=True)
-# This is for what happens around training: when it ends, who may join, and what is scored or kept.
-_side_option = partial(option, incidental=True, in_trials=False)
-_profile_option = partial(_side_option, one_start=True)
 
 
 @dataclass(frozen=True)
 class EnvConfig:
     """Environment"""
+
+    shared = {"for_actors": True}
 
     env: Reference | None = option(
         None, "A Gymnasium id, module:EnvId, module:callable or path/file.py:callable.", common=True
@@ -52,6 +49,8 @@ class EnvConfig:
 @dataclass(frozen=True)
 class GameConfig:
     """Several agents"""
+
+    shared = {"for_actors": True}
 
     tuple_agents: bool = option(
         False, "The Gymnasium env's spaces are Tuples with an entry for each agent.", fixed=True
@@ -145,13 +144,12 @@ class ActorConfig:
         "Central inference: the longest that an observation waits for its batch to fill.",
         least=0,
         most=1,
-        time=True,
         needs="--inference central",
     )
     actor_device: str = option("cpu", "Where actor processes run the policy.", needs="--inference actor")
     actor_threads: int = option(1, "Torch and BLAS threads of each actor process.", least=1)
     actor_timeout: float = option(
-        120.0, "Seconds without an env step after which an actor counts as stuck.", above=0, time=True, incidental=True
+        120.0, "Seconds without an env step after which an actor counts as stuck.", above=0, incidental=True
     )
     max_restarts: int = option(
         4, "Quick failures in a row for which a local actor is still restarted.", least=0, incidental=True
@@ -162,53 +160,42 @@ class ActorConfig:
 class PolicyConfig:
     """Policy"""
 
-    hidden: tuple[int, ...] = _policy_option((64, 64), "Widths of the MLP.", least=1, common=True)
-    activation: Literal["tanh", "relu", "elu", "gelu", "silu", "leaky_relu"] = _policy_option(
-        "tanh", "Activation function."
+    shared = {"fixed": True, "inherited": True}  # a policy's weights fit only the options that they were made with
+
+    hidden: tuple[int, ...] = option((64, 64), "Widths of the MLP.", least=1, common=True)
+    activation: Literal["tanh", "relu", "elu", "gelu", "silu", "leaky_relu"] = option("tanh", "Activation function.")
+    encoder: Reference = option(
+        "auto", "For images: auto, nature, grid, resnet or mlp. Or your own, for all of the observation."
     )
-    encoder: Reference = _policy_option(
-        "auto",
-        "For images: auto, nature, grid, resnet or mlp. Or your own, for all of the observation.",
-        for_actors=False,
-    )
-    encoders: dict[str, Reference] = _policy_option(
-        {}, "An encoder, ours or yours, for single observation keys.", for_actors=False
-    )
-    policy: Reference | None = _policy_option(
-        None, "Your own network, in place of the encoders, core and output layer.", for_actors=False
-    )
-    policy_kwargs: dict[str, object] = _policy_option(
+    encoders: dict[str, Reference] = option({}, "An encoder, ours or yours, for single observation keys.")
+    policy: Reference | None = option(None, "Your own network, in place of the encoders, core and output layer.")
+    policy_kwargs: dict[str, object] = option(
         {},
         "Keyword arguments for your own network or encoder.",
         keywords_for=("policy", "encoder", "encoders"),
-        for_actors=False,
         needs="a network of your own",
     )
-    core: Literal["none", "lstm", "gru"] = _policy_option("none", "Recurrent core.", common=True)
-    core_size: int = _policy_option(128, "Width of the recurrent core.", least=1, needs="--core")
-    core_layers: int = _policy_option(1, "Layers of the recurrent core.", least=1, needs="--core")
-    separate_critic: bool = _policy_option(False, "Give the value function its own encoders and core.")
-    critic_only: tuple[str, ...] = _policy_option(
+    core: Literal["none", "lstm", "gru"] = option("none", "Recurrent core.", common=True)
+    core_size: int = option(128, "Width of the recurrent core.", least=1, needs="--core")
+    core_layers: int = option(1, "Layers of the recurrent core.", least=1, needs="--core")
+    separate_critic: bool = option(False, "Give the value function its own encoders and core.")
+    critic_only: tuple[str, ...] = option(
         (), "Observation keys that only the critic sees; predict and exports do without them."
     )
-    orthogonal_init: bool = _policy_option(True, "Initialise the built-in layers orthogonally.")
-    log_std_init: float = _policy_option(
-        0.0, "Initial log standard deviation of continuous actions, whose range is -1 to 1."
+    orthogonal_init: bool = option(True, "Initialise the built-in layers orthogonally.")
+    log_std_init: float = option(0.0, "Initial log standard deviation of continuous actions, whose range is -1 to 1.")
+    distribution: Reference = option(
+        "auto", "Your own action distribution. auto is the algorithm's: usually categorical choices and a Gaussian."
     )
-    distribution: Reference = _policy_option(
-        "auto",
-        "Your own action distribution. auto is the algorithm's: usually categorical choices and a Gaussian.",
-        for_actors=False,
-    )
-    normalise_observations: bool = _policy_option(True, "Centre and scale observations by running statistics.")
-    observation_kinds: dict[str, str] = _policy_option(
+    normalise_observations: bool = option(True, "Centre and scale observations by running statistics.")
+    observation_kinds: dict[str, str] = option(
         {}, "Take an observation key for an image, a table or raw values, whatever its space suggests."
     )
-    transforms: tuple[Reference, ...] = _policy_option(
-        (), "In order: grey, resize=HxW, crop=TOP,LEFT,H,W, stack=N or your own.", for_actors=False
+    transforms: tuple[Reference, ...] = option(
+        (), "In order: grey, resize=HxW, crop=TOP,LEFT,H,W, stack=N or your own."
     )
-    frozen_encoder: Reference | None = _policy_option(
-        None, "A run folder or a pretrained module that turns images into features.", path=True, for_actors=False
+    frozen_encoder: Reference | None = option(
+        None, "A run folder or a pretrained module that turns images into features.", path=True
     )
 
 
@@ -221,11 +208,8 @@ class AlgorithmConfig:
         "A built-in algorithm's name, or your own class. auto goes by the env and --steps.",
         common=True,
         fixed=True,
-        for_actors=False,
     )
-    algo_kwargs: dict[str, object] = option(
-        {}, "Keyword arguments for your own algorithm.", keywords_for=("algo",), for_actors=False
-    )
+    algo_kwargs: dict[str, object] = option({}, "Keyword arguments for your own algorithm.", keywords_for=("algo",))
     gamma: float | None = option(
         0.99, "Discount; none: from 0.99 to 0.999, by the episodes' length.", least=0, most=1, common=True
     )
@@ -250,10 +234,10 @@ class OptimiserConfig:
     """Optimiser"""
 
     optimiser: Reference = option(
-        "adam", "adam, adamw, rmsprop, another class of torch.optim, or an import path.", fixed=True, for_actors=False
+        "adam", "adam, adamw, rmsprop, another class of torch.optim, or an import path.", fixed=True
     )
     optimiser_kwargs: dict[str, object] = option(
-        {}, "Keyword arguments for the optimiser, as in momentum=0.9.", keywords_for=("optimiser",), for_actors=False
+        {}, "Keyword arguments for the optimiser, as in momentum=0.9.", keywords_for=("optimiser",)
     )
     weight_decay: float | None = option(
         None, "Weight decay; none: the optimiser's own, which is 0.01 for adamw.", least=0
@@ -280,10 +264,13 @@ class ReplayConfig:
         1 / 16, "Updates for each env step: 4 for each step of 64 envs is 0.0625.", above=0
     )
     n_step: int = option(3, "Rewards in a target before it bootstraps.", least=1)
+    burn_in: int = option(
+        8, "Steps that a recurrent core runs from a stored state before those that it learns.", least=0, needs="--core"
+    )
     prioritised: bool = option(False, "Sample by the size of the last error.")
     priority_alpha: float = option(0.6, "Exponent of the priorities.", least=0, most=1)
     priority_beta: float = option(0.4, "Exponent of the importance weights; it rises to 1 by the end.", least=0, most=1)
-    save_replay: bool = _side_option(False, "Keep the replay buffer in checkpoints.")
+    save_replay: bool = option(False, "Keep the replay buffer in checkpoints.", incidental=True, in_trials=False)
     hindsight: bool = option(
         False,
         "For goal envs: also learn as if goals that were achieved had been desired.",
@@ -298,7 +285,7 @@ class ReplayConfig:
         (), "Keys of the step's info that compute_reward reads.", fixed_by_buffer=True, needs="--hindsight"
     )
     compute_reward: Reference | None = option(
-        None, "A function to use in place of the env's compute_reward.", for_actors=False, needs="--hindsight"
+        None, "A function to use in place of the env's compute_reward.", needs="--hindsight"
     )
 
 
@@ -323,9 +310,15 @@ class ComputeConfig:
 class ClusterConfig:
     """Several learners and machines"""
 
-    bind: str | None = _side_option(None, "Where actors connect: tcp://HOST:PORT or ipc://PATH.")
-    key: str | None = _side_option(
-        None, "The learner.key file from `keygen`. Only holders of its actor.key get in.", path=True
+    bind: str | None = option(
+        None, "Where actors connect: tcp://HOST:PORT or ipc://PATH.", incidental=True, in_trials=False
+    )
+    key: str | None = option(
+        None,
+        "The learner.key file from `keygen`. Only holders of its actor.key get in.",
+        path=True,
+        incidental=True,
+        in_trials=False,
     )
     insecure: bool = option(False, "Allow binding beyond loopback without a key.", incidental=True)
     compress: Literal["auto", "on", "off"] = option("auto", "Compress image rollouts; auto does over TCP.")
@@ -336,7 +329,9 @@ class ClusterConfig:
     sbatch: dict[str, object] = option(
         {}, "SLURM: sbatch's long options, as in partition=gpu time=4:00:00.", keywords_for=(), incidental=True
     )
-    print_script: bool = _side_option(False, "SLURM: print the batch script, and submit nothing.")
+    print_script: bool = option(
+        False, "SLURM: print the batch script, and submit nothing.", incidental=True, in_trials=False
+    )
     rank_data: Literal["own", "split", "shared"] = option(
         "own",
         "Each rank has its own actors, or rank 0 splits or shares the data of its actors.",
@@ -344,7 +339,7 @@ class ClusterConfig:
     )
     cutoff_share: float = option(1.0, "DD-PPO: cut a rollout short once this share of ranks is done.", above=0, most=1)
     rank_timeout: float = option(
-        60.0, "Seconds that a rank waits for one that makes no progress.", above=0, time=True, incidental=True
+        60.0, "Seconds that a rank waits for one that makes no progress.", above=0, incidental=True
     )
 
 
@@ -352,58 +347,51 @@ class ClusterConfig:
 class RunConfig:
     """Run"""
 
+    shared = {"incidental": True, "in_trials": False}
+
     steps: int = option(
         1_000_000,
         "Stop after this many env steps. Schedules span it, or --max-seconds if that comes first.",
+        incidental=False,
         least=1,
         common=True,
     )
-    max_seconds: float | None = _side_option(
-        None, "Stop after this many seconds of training.", above=0, common=True, time=True
-    )
-    stop_at_return: float | None = _side_option(
+    max_seconds: float | None = option(None, "Stop after this many seconds of training.", above=0, common=True)
+    stop_at_return: float | None = option(
         None, "Stop once a full window of episodes has this mean return.", common=True
     )
-    episode_window: int = option(100, "Episodes in the running mean return.", least=1, incidental=True)
-    seed: int = option(
-        0, "Seeds the weights, the envs and all sampling.", least=0, most=2**63 - 1, common=True, incidental=True
-    )
-    run_dir: str | None = option(None, "The run folder. Default: a new one under runs/.", common=True)
-    resume_if_exists: bool = _side_option(False, "Go on with the run in --run-dir if there is one.")
+    episode_window: int = option(100, "Episodes in the running mean return.", least=1)
+    seed: int = option(0, "Seeds the weights, the envs and all sampling.", least=0, most=2**63 - 1, common=True)
+    run_dir: str | None = option(None, "The run folder. Default: a new one under runs/.", incidental=False, common=True)
+    resume_if_exists: bool = option(False, "Go on with the run in --run-dir if there is one.")
     warm_start: str | None = option(
         None,
         "Start from this run or checkpoint: its network, weights and statistics.",
+        incidental=False,
+        in_trials=True,
         common=True,
         path=True,
         fixed=True,
-        for_actors=False,
     )
     report_seconds: float | None = option(
-        None,
-        "Seconds between reports; none: 0.05 at first, growing to 2.",
-        above=0,
-        time=True,
-        incidental=True,
-        needs="--report-steps none",
+        None, "Seconds between reports; none: 0.05 at first, growing to 2.", above=0, needs="--report-steps none"
     )
-    report_steps: int | None = option(
-        None, "Report, and call callbacks, by env steps in place of seconds.", least=1, incidental=True
+    report_steps: int | None = option(None, "Report, and call callbacks, by env steps in place of seconds.", least=1)
+    histogram_seconds: float = option(60.0, "Seconds between histograms of the parameters.", above=0)
+    checkpoint_seconds: float = option(120.0, "Seconds between checkpoints.", above=0)
+    keep_checkpoints: int = option(3, "Newest checkpoints to keep, beside the best.", least=1)
+    checkpoint_epoch: int | None = option(None, "Also keep a checkpoint for each span of this many steps.", least=1)
+    profile: bool = option(False, "Profile the learner, the queuer and each local actor.", one_start=True)
+    profile_start: int = option(
+        0, "Profile from this update of the present start on. It implies --profile.", least=0, one_start=True
     )
-    histogram_seconds: float = option(
-        60.0, "Seconds between histograms of the parameters.", above=0, time=True, incidental=True
+    profile_updates: int | None = option(
+        None, "Profile only so many updates. It implies --profile.", least=1, one_start=True
     )
-    checkpoint_seconds: float = option(120.0, "Seconds between checkpoints.", above=0, time=True, incidental=True)
-    keep_checkpoints: int = option(3, "Newest checkpoints to keep, beside the best.", least=1, incidental=True)
-    checkpoint_epoch: int | None = _side_option(
-        None, "Also keep a checkpoint for each span of this many steps.", least=1
+    profile_torch: bool = option(
+        False, "Add a torch.profiler trace of the learner: by default of 20 updates.", one_start=True
     )
-    profile: bool = _profile_option(False, "Profile the learner, the queuer and each local actor.")
-    profile_start: int = _profile_option(
-        0, "Profile from this update of the present start on. It implies --profile.", least=0
-    )
-    profile_updates: int | None = _profile_option(None, "Profile only so many updates. It implies --profile.", least=1)
-    profile_torch: bool = _profile_option(False, "Add a torch.profiler trace of the learner: by default of 20 updates.")
-    quiet: bool = option(False, "Print warnings only.", common=True, incidental=True)
+    quiet: bool = option(False, "Print warnings only.", common=True)
 
     @property
     def profiled(self) -> bool:
@@ -414,29 +402,30 @@ class RunConfig:
 class EvalConfig:
     """Evaluation"""
 
-    eval_every: int | None = _side_option(
+    shared = {"incidental": True, "in_trials": False}
+
+    eval_every: int | None = option(
         None, "Score the policy in another process every so many env steps.", least=1, common=True
     )
-    eval_env: Reference | None = _side_option(
-        None, "The env of evaluations and of the final test; none: --env.", for_actors=False, needs=SCORING
+    eval_env: Reference | None = option(
+        None, "The env of evaluations and of the final test; none: --env.", needs=SCORING
     )
-    eval_env_kwargs: dict[str, object] = _side_option(
+    eval_env_kwargs: dict[str, object] = option(
         {},
         "Its keyword arguments. Without --eval-env they update --env-kwargs.",
         keywords_for=("eval_env",),
-        for_actors=False,
         needs=SCORING,
     )
-    eval_episodes: int = _side_option(10, "Episodes of each evaluation.", least=1, needs="--eval-every")
-    eval_envs: int = _side_option(8, "Envs that an evaluation or the test steps at once.", least=1, needs=SCORING)
-    eval_stochastic: bool = _side_option(
+    eval_episodes: int = option(10, "Episodes of each evaluation.", least=1, needs="--eval-every")
+    eval_envs: int = option(8, "Envs that an evaluation or the test steps at once.", least=1, needs=SCORING)
+    eval_stochastic: bool = option(
         False, "Sample actions in evaluations and the test, as training does.", needs="--eval-every or --test-episodes"
     )
-    eval_max_episode_steps: int = _side_option(30_000, "Cut off an episode that has not ended by then.", least=1)
-    eval_video: bool = _side_option(
+    eval_max_episode_steps: int = option(30_000, "Cut off an episode that has not ended by then.", least=1)
+    eval_video: bool = option(
         False, "Put a video of each evaluation and of the test in TensorBoard.", needs="--eval-every or --test-episodes"
     )
-    test_episodes: int | None = _side_option(
+    test_episodes: int | None = option(
         None,
         "Episodes of the final test; none: --eval-episodes with --eval-every. 0 also skips the play-off.",
         least=0,
@@ -489,7 +478,7 @@ class Config:
 
 SECTIONS: list[Any] = [part.type for part in fields(Config)[:-1]]
 OPTIONS: dict[str, Option] = {
-    entry.name: replace(entry.metadata["option"], name=entry.name, type=entry.type)
+    entry.name: Option(name=entry.name, type=entry.type, **getattr(kind, "shared", {}) | dict(entry.metadata))
     for kind in SECTIONS
     for entry in fields(kind)
 }

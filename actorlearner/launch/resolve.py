@@ -208,11 +208,12 @@ def _check_envs(config: Config, policy_spaces: Mapping[str, Spaces]) -> None:
         if scored_differs:
             probing.require_playable(scored, config.game, policy_spaces)
         return
-    require_separate_copies(config.env, config.actor.envs_per_actor)
+    require_separate_copies(config.env, config.actor.envs_per_actor, config.actor.actor_timeout)
     if scored_differs:
         if difference := probe(on_host(scored), config.run.seed % 2**30).differs_from(policy_spaces[POLICY]):
             raise UsageError(f"the env of evaluations has {difference}. It needs the spaces of the training env.")
-        require_separate_copies(scored, config.evaluation.eval_envs if config.actor.envs_per_actor > 1 else 1)
+        copies = config.evaluation.eval_envs if config.actor.envs_per_actor > 1 else 1
+        require_separate_copies(scored, copies, config.actor.actor_timeout)
 
 
 def _probe(given: dict[str, object], device: torch.device) -> tuple[dict[str, Spaces], dict[str, object]]:

@@ -159,7 +159,8 @@ class SourceFactory:
             server = InferenceServer(welcome, config, trainers.first.policy.device, profiled)
             stack.callback(server.close)
             # These options may name the user's torch code, which parsing or unpickling them would import.
-            own = {name: own[name] for name in own.keys() - names_where(lambda each: not each.for_actors)}
+            left_out = names_where(lambda each: (each.names_code or each.keywords_for) and not each.for_actors)
+            own = {name: value for name, value in own.items() if name not in left_out}
             welcome.update({"options": for_the_wire(own), "policies": None, "served": server.description})
         terms = Terms(
             welcome,
