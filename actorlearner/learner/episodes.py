@@ -31,7 +31,7 @@ class Episodes:
         self.count = saved["count"]
         self._reported = self.count
         self._recent = {key: np.array(values) for key, values in saved["recent"].items()}
-        self.trend = Trend(saved["trend"], env_steps, held_noise_steps)
+        self.trend = Trend.rebuild(saved["trend"], env_steps, held_noise_steps)
         self.starts_afresh = saved["starts_afresh"]
         self.steps = 0  # of the episodes that have ended since this start
 
@@ -71,9 +71,6 @@ class Episodes:
 
     def _column(self, key: str) -> np.ndarray:
         return self._recent[key][-self._window :] if key in self._recent else np.zeros(0)
-
-    def reach(self, goal: float) -> bool:
-        return len(self.returns) >= self._window and self.returns.mean() >= goal
 
     def take(self) -> dict[str, float]:
         """Returns the count of episodes and, if one has ended since the last call, their means over the window."""

@@ -2,19 +2,20 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from actorlearner.actor.profiles import Profile
-from actorlearner.learner.progress import Decision, Progress
+from actorlearner.learner.progress import Progress
 from actorlearner.learner.trainer import Update
 
 log = logging.getLogger(__name__)
 
 
 class Hook:
-    """Does nothing. A hook that talks to other ranks must be in the same place in every rank's list."""
+    """Does nothing. A hook that talks to other ranks must be in the same place in every rank's list.
 
-    key: str  # names the hook to the other ranks; no two hooks of a rank share one
+    The ranks know a hook by the name of its class.
+    """
 
     def is_due(self) -> bool:
         """Says by this rank's clock whether it is time. Rank 0's answer is what `run` is given on every rank."""
@@ -30,31 +31,10 @@ class Hook:
         """Is called once the run has stopped, unless by an error."""
 
 
-class Hooks:
-    def __init__(self, hooks: Sequence[Hook]) -> None:
-        self._hooks = {hook.key: hook for hook in hooks}
-        if len(self._hooks) < len(hooks):
-            raise ValueError(f"two hooks share a key: {[hook.key for hook in hooks]}.")
-
-    def due(self) -> list[str]:
-        return [name for name, hook in self._hooks.items() if hook.is_due()]
-
-    def record(self, update: Update) -> None:
-        for hook in self._hooks.values():
-            hook.record(update)
-
-    def run(self, decision: Decision) -> None:
-        for name, hook in self._hooks.items():
-            hook.run(name in decision.due)
-
-    def finish(self) -> None:
-        for hook in self._hooks.values():
-            hook.finish()
+Hooks = list[Hook]
 
 
 class Profiling(Hook):
-    key = "profile"
-
     def __init__(self, profile: Profile, progress: Progress) -> None:
         self._profile = profile
         self._progress = progress
@@ -66,8 +46,6 @@ class Profiling(Hook):
 
 class WaitingNotice(Hook):
     """Says what the learner waits for when no batch comes, at intervals that double."""
-
-    key = "waiting"
 
     def __init__(self, actors: Callable[[], int]) -> None:
         self._actors = actors

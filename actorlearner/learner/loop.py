@@ -12,13 +12,18 @@ def learn(source: Source, trainers: Trainers, group: Group, progress: Progress, 
     batch = None
     while not progress.stop_reason:
         batch = batch or source.get(progress.version)
-        decision = agree(group, progress.vote(batch), hooks.due())
+        vote = progress.vote(batch)
+        due = [type(hook).__name__ for hook in hooks if hook.is_due()]
+        decision = agree(group, vote, due)
         if batch and decision.update:
             for update in trainers.learn_from(batch, progress.fraction):
-                hooks.record(update)
+                for hook in hooks:
+                    hook.record(update)
             progress.add(decision)
             source.publish_if_due(progress.version, trainers.weights)
             batch = None
         if progress.goes_on(decision):
-            hooks.run(decision)
-    hooks.finish()
+            for hook in hooks:
+                hook.run(type(hook).__name__ in decision.due)
+    for hook in hooks:
+        hook.finish()

@@ -149,7 +149,9 @@ class Progress:
         self.clock.stop()
 
     def _goal_reached(self) -> str | None:
-        if self.config.stop_at_return is not None and self.episodes.reach(self.config.stop_at_return):
+        goal = self.config.stop_at_return
+        returns = self.episodes.returns
+        if goal is not None and len(returns) >= self.config.episode_window and returns.mean() >= goal:
             return "return"
         return "steps" if self.env_steps >= self.config.steps else None
 

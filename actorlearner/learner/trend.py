@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from typing import TypedDict
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,43 +15,42 @@ _ERRORS = 3.0
 _BEARING_OUT = 2.0  # the standard errors of a second sign of a rise
 _AROUND_FADE = 100  # episodes that are kept from either side of the fading of held noise
 _LEAST_EPISODES = 10  # at each end, to say that there was no rise
+_ARRAYS = ("first", "last", "before_fade", "after_fade")
+TrendState = dict[str, Any]  # the fields of a trend that a checkpoint holds
 
 
-class TrendState(TypedDict):
-    """Holds a trend in a checkpoint, with its arrays as text."""
-
-    began: int
-    count: int
-    lowest: float
-    highest: float
-    first: str
-    last: str
-    before_fade: str
-    after_fade: str
-
-
-_NEW = TrendState(
-    began=0, count=0, lowest=math.inf, highest=-math.inf, first="", last="", before_fade="", after_fade=""
-)
-
-
+@dataclass
 class Trend:
     """Keeps the first returns of each env, since the first to end overall are the short ones, and the last returns."""
 
-    def __init__(self, saved: TrendState | None, env_steps: int, held_noise_steps: int = 0) -> None:
-        saved = saved or {**_NEW, "began": env_steps}
-        self.began = saved["began"]  # not 0 if the run's first returns are unknown or void
-        self.count = saved["count"]
-        self.lowest = saved["lowest"]
-        self.highest = saved["highest"]
-        self.untrained: Estimate | None = None  # what a new policy makes with the noise of the run's end
-        self.held_noise_steps = held_noise_steps  # the noise fades over their second half
-        self._before_fade = _from_text(saved["before_fade"])
-        self._after_fade = _from_text(saved["after_fade"])
-        # Each row has an episode's env, its number in that env, the run's step and the return.
-        self._first = _from_text(saved["first"]).reshape(-1, 4)
-        self._last = _from_text(saved["last"])
-        self._by_env = Counter(self._first[:, 0].tolist())
+    began: int = 0  # not 0 if the run's first returns are unknown or void
+    count: int = 0
+    lowest: float = math.inf
+    highest: float = -math.inf
+    # Each row has an episode's env, its number in that env, the run's step and the return.
+    first: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    last: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    before_fade: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    after_fade: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    held_noise_steps: int = 0  # the noise fades over their second half
+    untrained: Estimate | None = None  # what a new policy makes with the noise of the run's end
+
+    def __post_init__(self) -> None:
+        self.first = self.first.reshape(-1, 4)
+        self._by_env = Counter(self.first[:, 0].tolist())
+
+    def state(self) -> TrendState:
+        """Packs the arrays as text, since a run's state is copied often and a long list is slow to copy."""
+        saved = {name: getattr(self, name) for name in ("began", "count", "lowest", "highest")}
+        return saved | {name: getattr(self, name).astype("<f8").tobytes().hex() for name in _ARRAYS}
+
+    @classmethod
+    def rebuild(cls, saved: TrendState | None, env_steps: int, held_noise_steps: int = 0) -> Self:
+        """Goes on from what `state` has `saved`, or else begins at this step of the run."""
+        if saved is None:
+            return cls(began=env_steps, held_noise_steps=held_noise_steps)
+        arrays: TrendState = {name: np.frombuffer(bytes.fromhex(saved[name]), "<f8") for name in _ARRAYS}
+        return cls(**saved | arrays, held_noise_steps=held_noise_steps)
 
     def add(self, envs: np.ndarray, returns: np.ndarray, env_steps: int) -> None:
         if not len(returns):
@@ -61,15 +61,15 @@ class Trend:
                 if (number := self._by_env[env]) * len(self._by_env) < _FIRST:
                     rows.append((env, number, env_steps, total))
                 self._by_env[env] += 1
-            self._first = np.concatenate([self._first, np.reshape(rows, (-1, 4))])
+            self.first = np.concatenate([self.first, np.reshape(rows, (-1, 4))])
         self.count += len(returns)
         self.lowest = min(self.lowest, float(returns.min()))
         self.highest = max(self.highest, float(returns.max()))
-        self._last = np.concatenate([self._last, returns])[-_LAST:]
+        self.last = np.concatenate([self.last, returns])[-_LAST:]
         if 2 * env_steps <= self.held_noise_steps:
-            self._before_fade = self._last[-_AROUND_FADE:]
-        elif 0 < self.held_noise_steps < env_steps and len(self._after_fade) < _AROUND_FADE:
-            self._after_fade = np.concatenate([self._after_fade, returns])[:_AROUND_FADE]
+            self.before_fade = self.last[-_AROUND_FADE:]
+        elif 0 < self.held_noise_steps < env_steps and len(self.after_fade) < _AROUND_FADE:
+            self.after_fade = np.concatenate([self.after_fade, returns])[:_AROUND_FADE]
 
     @property
     def envs(self) -> int:
@@ -82,7 +82,7 @@ class Trend:
 
     @property
     def end(self) -> np.ndarray:
-        return self._last[-max(1, self.count // 4) :]
+        return self.last[-max(1, self.count // 4) :]
 
     @property
     def ends_higher(self) -> bool:
@@ -124,26 +124,14 @@ class Trend:
 
     def _has_risen_under_one_noise(self) -> bool:
         """Says whether the returns also rose before the noise began to fade, or after it had."""
-        before = self._before_fade
-        after = self._after_fade
+        before = self.before_fade
+        after = self.after_fade
         pairs = [(before[len(before) // 2 :], self._starts()[1][:, 3]), (self.end, after[: len(after) // 3])]
         return any(_is_higher(later, earlier, _BEARING_OUT) for later, earlier in pairs)
 
     def _starts(self) -> list[np.ndarray]:
         each = min(_FIRST, self.count // 4) // max(1, len(self._by_env))
-        return [self._first[self._first[:, 1] < max(1, count)] for count in (each, each // 8)]
-
-    def state(self) -> TrendState:
-        return TrendState(
-            began=self.began,
-            count=self.count,
-            lowest=self.lowest,
-            highest=self.highest,
-            first=_as_text(self._first),
-            last=_as_text(self._last),
-            before_fade=_as_text(self._before_fade),
-            after_fade=_as_text(self._after_fade),
-        )
+        return [self.first[self.first[:, 1] < max(1, count)] for count in (each, each // 8)]
 
 
 def _is_higher(ours: np.ndarray, theirs: np.ndarray, errors: float = _ERRORS) -> bool:
@@ -152,12 +140,3 @@ def _is_higher(ours: np.ndarray, theirs: np.ndarray, errors: float = _ERRORS) ->
         return False
     noise = np.concatenate([ours, theirs]).std() * math.sqrt(1 / len(ours) + 1 / len(theirs))
     return bool(ours.mean() - theirs.mean() > max(errors * noise, 1e-9 * abs(ours.mean())))
-
-
-def _as_text(array: np.ndarray) -> str:
-    """Packs numbers as text, since a run's state is copied often and a long list is slow to copy."""
-    return array.astype("<f8").tobytes().hex()
-
-
-def _from_text(text: str) -> np.ndarray:
-    return np.frombuffer(bytes.fromhex(text), "<f8")

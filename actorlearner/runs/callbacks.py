@@ -77,8 +77,6 @@ class Run:
 class Callbacks(Hook):
     """Gives each new row to the user's callbacks on rank 0, and tells every rank what they have decided."""
 
-    key = "callbacks"
-
     def __init__(
         self,
         callbacks: Sequence[Callable[..., object]],

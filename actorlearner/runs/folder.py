@@ -19,7 +19,6 @@ from filelock import FileLock, Timeout
 from actorlearner.config import imports
 from actorlearner.errors import UsageError, explain_os_error
 from actorlearner.runs import files
-from actorlearner.runs.records import RunMarks
 
 log = logging.getLogger(__name__)
 FORMAT = 1
@@ -31,7 +30,7 @@ def is_run(path: Path) -> bool:
 
 
 def _marks_of(path: Path) -> dict[str, object]:
-    """Returns what the run.json in `path` holds: `RunMarks`, unless it is missing or damaged."""
+    """Returns what the run.json in `path` holds, or nothing if it is missing or damaged."""
     with suppress(FileNotFoundError, NotADirectoryError):
         return files.json_object((path / "run.json").read_bytes())
     return {}
@@ -126,17 +125,16 @@ class Folder(os.PathLike[str]):
             )
         return mode
 
-    def begin(self, mode: str, config: str, step: int, fingerprints: Mapping[str, str] | None = None) -> None:
+    def begin(self, mode: str, config: str, step: int, fingerprints: dict[str, str] | None = None) -> None:
         """Readies the folder for a run that goes on from `step`. Later checkpoints are set aside, not deleted."""
         from actorlearner.runs import checkpoints  # late, since a launch reads this module before it imports torch
 
-        marks = RunMarks(format=FORMAT, mode=mode, launch=_launch(), id=secrets.token_hex(8))
-        if fingerprints:
-            marks["fingerprints"] = dict(fingerprints)
+        new_id = secrets.token_hex(8)
+        marks = {"format": FORMAT, "mode": mode, "launch": _launch(), "id": new_id, "fingerprints": fingerprints or {}}
         self._texts = {"run.json": json.dumps(marks, indent=2) + "\n", "config.toml": config}
         with explain_os_error(f"write to {self.path}"):
             self._furnish()
-            self._id = marks["id"]
+            self._id = new_id
             (self.path / "summary.json").unlink(missing_ok=True)
             for draft in (self.path / "checkpoints").glob(files.UNFINISHED + "*"):
                 draft.unlink()

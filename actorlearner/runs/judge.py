@@ -53,9 +53,10 @@ class Judge:
     The run stands behind its last policy, unless the best is clearly better.
     """
 
-    def __init__(self, source: Source, best: Entry | None = None, kept: Kept | None = None) -> None:
+    def __init__(self, source: Source, epochs: list[int], best: Entry | None = None, kept: Kept | None = None) -> None:
         """Goes on with an earlier `best`, and with the other scores that a checkpoint has `kept`."""
         self.source = source
+        self.epochs = list(epochs)  # the steps whose checkpoints are kept for good
         self.best = best
         self.best_state: Checkpoint | None = None  # for the saver, which may not have written it yet
         self.latest = Entry.rebuild(kept["latest"]) if kept and kept["latest"] else None
@@ -123,14 +124,14 @@ class Judge:
         """Returns the best if the run stands behind that, and None if it stands behind its last policy."""
         return self.best if (self.fall if self.ruling is None else self.ruling) else None
 
-    def kept(self, epochs: list[int]) -> Kept:
+    def kept(self) -> Kept:
         """Returns what a checkpoint holds of it."""
         return Kept(
             best=self.best.describe() if self.best else None,
             latest=self.latest.describe() if self.latest else None,
             lowest=self._lowest,
             chosen=self.earlier.step if self.earlier else None,
-            epochs=epochs,
+            epochs=list(self.epochs),
         )
 
 
@@ -141,27 +142,24 @@ def progress_of(checkpoint: Checkpoint, config: Config) -> ProgressState:
     return {**checkpoint["run"], "episodes": no_episodes(checkpoint["run"]["episodes"]["count"])}
 
 
-def judge_of(checkpoint: Checkpoint | None, run: LiveRun, folder: Path) -> tuple[Judge, list[int]]:
-    """Returns the run's judge, and the steps whose checkpoints are kept for good.
-
-    An earlier best stays if its score still holds or can be had again. Otherwise only its file does.
-    """
+def judge_of(checkpoint: Checkpoint | None, run: LiveRun, folder: Path) -> Judge:
+    """Returns the run's judge. An earlier best stays if its score holds or can be had again, or else just its file."""
     training = run.conditions
     source = "evaluation" if run.config.evaluation.eval_every else training.source
     if not checkpoint or not (kept := checkpoint.get("kept")):
-        return Judge(source), []
+        return Judge(source, [])
     epochs = kept["epochs"]
     best = Entry.rebuild(kept["best"]) if kept["best"] else None
     if changed := is_another_task(checkpoint["options"], run.config):
         log.info("the task has changed, so its scores start afresh")
     if not best or not (path := checkpoints.listed(folder).get(best.step)):
-        return Judge(source), epochs
+        return Judge(source, epochs)
     # An evaluation scores it again if need be, and a curriculum goes on from its stage.
     if source == "evaluation" or replace(best.conditions, stage=None).is_like(training):
-        return Judge(source, best, None if changed else kept), epochs
+        return Judge(source, epochs, best, None if changed else kept)
     if source == "training" and not changed and (again := _in_training(path, training)):
-        return Judge(source, again), epochs
-    return Judge(source), [*epochs, best.step]
+        return Judge(source, epochs, again)
+    return Judge(source, [*epochs, best.step])
 
 
 def _in_training(path: Path, conditions: Conditions) -> Entry | None:

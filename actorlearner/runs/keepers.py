@@ -28,8 +28,6 @@ _GATHER_SECONDS = 0.5
 class Checkpointing(Hook):
     """Saves by the clock and at each --checkpoint-epoch. Only rank 0 has a `saver`."""
 
-    key = "checkpoint"
-
     def __init__(self, reporter: Reporter, saver: Saver | None) -> None:
         self._reporter = reporter
         self._saver = saver
@@ -65,8 +63,6 @@ class PeakKeeper(Hook):
     episodes has ended, and actors have played with its weights.
     """
 
-    key = "peak"
-
     def __init__(self, writer: RunWriter) -> None:
         self._writer = writer
         self._progress = writer.run.progress
@@ -100,8 +96,6 @@ class PeakKeeper(Hook):
 
 class LeagueKeeper(Hook):
     """Runs on every rank. They have the same weights and share their results, so their leagues are the same."""
-
-    key = "league"
 
     def __init__(self, league: League, run: LiveRun, writer: RunWriter | None) -> None:
         """Only rank 0 has a `writer`."""
@@ -161,8 +155,6 @@ class LeagueKeeper(Hook):
 
 class ProcessList(Hook):
     """Lists the ranks and every rank's local actors. All ranks make one together, and only rank 0 has a `writer`."""
-
-    key = "processes"
 
     def __init__(self, group: Group, ranks: list[int], writer: RunWriter | None) -> None:
         self._group = group

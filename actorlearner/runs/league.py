@@ -60,7 +60,7 @@ class League:
             if config.self_play
         }
         self.tests = {name: deque(saved["tests"].get(name, ()), TEST_WINDOW) for name in fixed}
-        self.trend = Trend(saved["trend"], 0)  # of the tests' outcomes
+        self.trend = Trend.rebuild(saved["trend"], 0)  # of the tests' outcomes
         self._config = config
         if config.self_play:
             from openskill.models import PlackettLuce

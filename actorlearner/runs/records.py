@@ -5,16 +5,6 @@ from typing import NotRequired, TypedDict
 Row = dict[str, float]  # a line of metrics.jsonl. Algorithms, envs and callbacks each add names of their own
 
 
-class RunMarks(TypedDict):
-    """Is run.json, which makes a folder a run's."""
-
-    format: int
-    mode: str  # the command that started the run
-    launch: str  # the same for all attempts of one torchrun
-    id: str
-    fingerprints: NotRequired[dict[str, str]]
-
-
 class ScoreSummary(TypedDict, total=False):
     """Is a score as `eval --json` prints it. The entries from `against` to `sides` come with an opponent."""
 

@@ -39,8 +39,6 @@ _BY_RANK = ("queuer/", "steps_per_second", "actor_steps_per_second/")
 class Reporter(Hook):
     """Gathers the ranks' figures into a row of metrics.jsonl. Only rank 0 has a `writer`."""
 
-    key = "report"
-
     def __init__(self, run: LiveRun, source: Source, writer: RunWriter | None) -> None:
         self.env_steps = run.progress.env_steps  # at the last report
         self.row: Row = {}  # the last that was written
@@ -109,12 +107,13 @@ class Reporter(Hook):
             **self.pending,
             "actor_restarts": progress.rollouts.total()["restarts"],
         }
-        if self._has_stepped():  # or else there is no row to hold them
+        if self._writer:
+            self._writer.show(figures, seconds)
+        if self._writer and self._has_stepped():  # or else there is no new row
+            self.row = self._writer.begin_row(figures)
             self.pending = {}
         self._last = progress.clock.started and progress.clock.now
         self.env_steps = progress.env_steps
-        if self._writer:
-            self.row = self._writer.report(figures, seconds) or self.row
         if not self.holds_rows:
             self.release_row()
 

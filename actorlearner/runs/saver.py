@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +22,12 @@ log = logging.getLogger(__name__)
 class Saver:
     """Writes the judge's best policy before each checkpoint, and with each what the judge has decided by then."""
 
-    def __init__(self, run: LiveRun, folder: os.PathLike[str], judge: Judge, epochs: Sequence[int]) -> None:
-        """`epochs` are the steps whose checkpoints are kept for good."""
+    def __init__(self, run: LiveRun, folder: os.PathLike[str], judge: Judge) -> None:
         self.options = plain(run.config.options()) | {"resume_if_exists": False}
         del self.options["run_dir"]
         self._run = run
         self._folder = folder
         self._judge = judge
-        self._epochs = list(epochs)
         self._saved_steps = run.progress.env_steps
         self._thread = threading.Thread()
 
@@ -72,7 +70,7 @@ class Saver:
 
     def save_best_now(self) -> None:
         self.wait()
-        self._write_best(self._judge.best_state, self._judge.kept(self._epochs))
+        self._write_best(self._judge.best_state, self._judge.kept())
 
     def amend(self, step: int, samples: bool) -> None:
         """Writes a checkpoint again, with how its policies play and with what the judge has decided since."""
@@ -80,7 +78,7 @@ class Saver:
             state = checkpoints.read(path)
             for policy in state["policies"].values():
                 policy["samples"] = samples
-            self._write(state, self._judge.kept(self._epochs))
+            self._write(state, self._judge.kept())
 
     def wait(self) -> None:
         if self._thread.is_alive():
@@ -103,14 +101,15 @@ class Saver:
         step = self._saved_steps = self._run.progress.env_steps
         state = copied(self._state(), copy)
         best = judge.best_state
-        kept = judge.kept(self._epochs + [step] * epoch)
+        if epoch:
+            judge.epochs.append(step)
+        kept = judge.kept()
 
         def save() -> None:
             if best and best["run"]["env_steps"] != step:
                 self._write_best(best, kept)
             self._write(state, kept)
-            self._epochs = kept["epochs"]
-            wanted = {*self._epochs, kept["best"] and kept["best"]["step"]}
+            wanted = {*kept["epochs"], kept["best"] and kept["best"]["step"]}
             for older, file in list(self._listed().items())[: -self._run.config.run.keep_checkpoints]:
                 if older not in wanted:
                     file.unlink(missing_ok=True)
@@ -119,7 +118,7 @@ class Saver:
 
     def _write_best(self, state: Checkpoint | None, kept: Kept) -> None:
         if state and state["run"]["env_steps"] not in self._listed():  # a file that is there may hold more
-            self._write(state, {**kept, "epochs": self._epochs})
+            self._write(state, kept)
 
     def _write(self, state: Checkpoint, kept: Kept) -> None:
         path = Path("checkpoints", f"step-{state['run']['env_steps']}.pt")

@@ -26,34 +26,33 @@ class RunWriter:
         step = run.progress.env_steps
         self.run = run
         self.folder = folder
-        self.judge, epochs = judge_of(checkpoint, run, folder.path)
-        self.saver = Saver(run, folder, self.judge, epochs)
+        self.judge = judge_of(checkpoint, run, folder.path)
+        self.saver = Saver(run, folder, self.judge)
         folder.begin(mode, toml.dumps(self.saver.options), step, fingerprints(config.options()))
         self.figures: Row = {}  # the last of each that was reported
         self.row: Row = {}  # reported, and not written yet
         self.metrics = MetricFiles(folder, step)
         self.metrics.table(self.saver.options, step)
         self._histograms_at = 0.0
-        self._last_step = step
         # The display forgets, so that it follows a change and yet does not flicker.
         self._lately = Bottleneck(config, setup, memory=0.8)
         self.bottleneck = Bottleneck(config, setup)
         self.display = Display(config.run.steps, config.run.max_seconds, config.run.quiet)
 
-    def report(self, figures: Row, seconds: float) -> Row:
-        """Returns the row that `write_row` will write. It is empty if the run has taken no step since the last."""
+    def show(self, figures: Row, seconds: float) -> None:
+        """Takes in the figures of a report, which cover so many seconds."""
         self.figures |= figures
         self.bottleneck.add(figures, seconds)
         self._lately.add(figures, seconds)
         self.display.show(figures, str(self._lately))
-        if (step := int(figures["env_steps"])) <= self._last_step:
-            return {}
-        self._last_step = step
+
+    def begin_row(self, figures: Row) -> Row:
+        """Returns the row that `write_row` will write."""
         self.write_row()
         self.row = {name: value for name, value in figures.items() if math.isfinite(value)}
         if time.monotonic() >= self._histograms_at:
             self._histograms_at = time.monotonic() + self.run.config.run.histogram_seconds
-            self.metrics.histograms(self.run.trainers.named_parameters(), step)
+            self.metrics.histograms(self.run.trainers.named_parameters(), self.run.progress.env_steps)
         return self.row
 
     def write_row(self) -> None:

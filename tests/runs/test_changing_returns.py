@@ -59,9 +59,9 @@ def test_without_a_play_off_the_end_of_held_noise_is_not_taken_for_learning(trai
     [(80, [], True), (600, [], True), (230, [], None), (230, [0], True), (230, [4], None), (230, [3, 4], False)],
 )
 def test_a_rise_while_the_noise_fades_needs_an_untrained_policy_to_bear_it_out(rises_at, untrained, learned):
-    trend = Trend(None, 0)
+    trend = Trend()
     for step in range(1, 1001):
-        trend = Trend(trend.state(), step)
+        trend = Trend.rebuild(trend.state(), step)
         trend.held_noise_steps = 300
         trend.add(np.zeros(1), np.array([step % 2 + 3.0 * (step > rises_at)]), step)
     trend.untrained = Estimate.of(untrained) if untrained else None

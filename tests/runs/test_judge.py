@@ -243,16 +243,17 @@ def test_a_resume_is_measured_from_the_runs_start_and_a_warm_start_from_its_own(
 def test_the_end_of_held_noise_is_not_taken_for_learning(train):
     result = train(env=HERE + "Latch", **SMALL | {"held_noise_steps": 3000}, steps=8000)
     assert result.learned is False
-    assert Trend(checkpoint(result.run_dir)["run"]["episodes"]["trend"], 8000).has_risen(8000)  # by the returns alone
+    trend = Trend.rebuild(checkpoint(result.run_dir)["run"]["episodes"]["trend"], 8000)
+    assert trend.has_risen(8000)  # by the returns alone
 
 
 def test_short_episodes_that_end_first_are_not_taken_for_a_poor_start():
     lengths = np.random.default_rng(0).geometric(0.02, (256, 12))
     ends, envs = lengths.cumsum(1), np.indices(lengths.shape)[0]
-    trend = Trend(None, 0)
+    trend = Trend()
     for step in range(1, 400):
         trend.add(envs[ends == step], lengths[ends == step].astype(float), step)
-    assert Trend(trend.state(), 400).has_risen(400) is False
+    assert Trend.rebuild(trend.state(), 400).has_risen(400) is False
 
 
 @pytest.mark.parametrize(

@@ -131,7 +131,7 @@ def _play_alone(contest: Contest, config: Config, seeds: int, on_progress: Calla
     env = replace(on_host(config.env), terminal_on_life_loss=False, env_workers=None)
     envs = config.evaluation.eval_envs
     # A run with one env in each process has not been asked whether copies of it can share one.
-    if config.actor.envs_per_actor == 1 and sharing_problem(env, min(envs, tally.wanted)):
+    if config.actor.envs_per_actor == 1 and sharing_problem(env, min(envs, tally.wanted), config.actor.actor_timeout):
         envs = 1
     # Not every back end can reset one env, so after an episode has been capped the rest are played on new envs.
     for attempt in count():
