@@ -1,20 +1,25 @@
 """Keeps what a policy carries from one step to the next, wherever its network runs. It imports no torch."""
 
+import math
+import time
 from collections.abc import Mapping
 from typing import Protocol
 
 import numpy as np
 
-from actorlearner.actor.held_noise import HeldNoise
+from actorlearner.config.schema import Config
 from actorlearner.data.rollout import Array, RolloutSpec
 from actorlearner.data.spaces import Spaces
 from actorlearner.policy.runner import Arrays, Carry, Choice, Runner
+
+_LONGEST_HOLD = 100
+_REMEMBERED_EPISODES = 20
+_FRACTION_OF_TIME = 0.3
 
 
 class Policies(Protocol):
     """Holds one version of some policies, each under its name: those that learn, a past self, or random play."""
 
-    version: int  # how many batches their weights have learned from, at least
     spaces: dict[str, Spaces]  # that each was built for
 
     def runner(self, policy: str, slots: np.ndarray, seed: int) -> Runner:
@@ -34,7 +39,7 @@ class Acting:
     In a game only some agents move at a time. Then `slots` says whose the rows are, and the others keep their carry.
     """
 
-    def __init__(self, runner: Runner, size: int, noise: HeldNoise | None = None) -> None:
+    def __init__(self, runner: Runner, size: int, noise: "HeldNoise | None" = None) -> None:
         self.runner = runner
         self.noise = noise
         self._carry = runner.blank(size)
@@ -82,3 +87,48 @@ class Acting:
         elif self._remembers:
             for table, rows in zip((self._carry.core, *self._carry.stacks), (carry.core, *carry.stacks), strict=True):
                 table[slots] = rows
+
+
+class HeldNoise:
+    """Holds the noise of exploration for several steps, so that a policy that knows nothing yet does not only dither.
+
+    It gives the seed of each step's noise. A step that has the last one's seed draws the same noise for each env.
+    A seed lasts n steps or more with the chance 1/n, which makes the noise pink (Eberhard et al. 2023) and the
+    durations those of Dabney et al. 2021. None lasts longer than an episode, and the limit falls to one step over
+    the second half of --held-noise-steps, or of 30% of --max-seconds if that is sooner.
+    """
+
+    def __init__(self, config: Config, seed: int) -> None:
+        actor, cluster = config.actor, config.cluster
+        ranks = cluster.learners if cluster.rank_data == "own" else 1
+        self._batches = actor.held_noise_steps / (
+            actor.rollout_length * actor.envs_per_actor * actor.batch_rollouts * ranks
+        )
+        self._start, self._seconds = time.monotonic(), _FRACTION_OF_TIME * (config.run.max_seconds or math.inf)
+        self._rng = np.random.default_rng([seed, 2])
+        self._episode_length: float | None = None
+        self._longest = 1
+        self._seed = 0
+        self._steps_left = 0
+
+    def begin(self, version: int) -> None:
+        """Starts a rollout with weights that have learned from `version` batches."""
+        spent = max(version / self._batches, (time.monotonic() - self._start) / self._seconds)
+        strength = min(max(2 - 2 * spent, 0.0), 1.0)
+        self._longest = round(min(self._episode_length or _LONGEST_HOLD, _LONGEST_HOLD) ** strength)
+
+    def observe(self, lengths: np.ndarray) -> None:
+        """Takes in the lengths of episodes that have ended."""
+        mean = float(lengths.mean())
+        before = self._episode_length or mean
+        self._episode_length = before + (mean - before) * min(1.0, len(lengths) / _REMEMBERED_EPISODES)
+
+    def next_seed(self) -> int | None:
+        """Returns the seed of the next step's noise, or None once noise is no longer held."""
+        if self._longest <= 1:
+            return None
+        if not self._steps_left:
+            self._seed = int(self._rng.integers(2**63))
+            self._steps_left = min(self._longest, int(1 / (1 - self._rng.random())))
+        self._steps_left -= 1
+        return self._seed

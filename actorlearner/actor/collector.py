@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from actorlearner.actor.acting import Acting, LearningPolicies
-from actorlearner.actor.held_noise import HeldNoise
+from actorlearner.actor.acting import Acting, HeldNoise, LearningPolicies
 from actorlearner.config.schema import Config
 from actorlearner.data.rollout import POLICY, Array, Rollout, Rollouts, RolloutSpec, join_episodes, stack
 from actorlearner.data.spaces import Spaces
@@ -67,21 +66,31 @@ class RolloutWriter:
 
     def __init__(
         self,
-        envs: "EnvBatch | TensorBatch",
-        arrays: "HostArrays | DeviceArrays",
-        acting: Acting,
+        config: Config,
+        identity: ActorIdentity,
+        policies: LearningPolicies,
         spec: RolloutSpec,
-        slots: np.ndarray,
-        seed: int,
-        stagger: Stagger | None,
+        first: int,
+        on_progress: Callable[[], None],
+        opened: ExitStack,
     ) -> None:
+        """Opens as many of the actor's envs as `spec` has columns, from number `first` on. `opened` closes them."""
+        actor = config.actor
+        self._spec = spec
+        self._seed = seed = identity.first_seed(config) + first
+        self._slots = slots = identity.actor_id * actor.envs_per_actor + first + np.arange(spec.width)
+        envs, arrays = _open(config, spec, seed, identity.offered(config, first), on_progress)
         self.envs = envs
         self._arrays = arrays
-        self._acting = acting
-        self._spec = spec
-        self._slots = slots
-        self._seed = seed
-        self._stagger = stagger
+        opened.callback(envs.close)
+        envs.first_slot = first
+        trains = not identity.evaluates
+        self._stagger = None
+        if trains and actor.stagger and isinstance(envs, EnvBatch):
+            places = slots * config.cluster.learners + identity.rank
+            self._stagger = Stagger(envs, places, spec.length, _patience(config))
+        noise = HeldNoise(config, seed) if trains and actor.held_noise_steps else None
+        self._acting = Acting(policies.runner(POLICY, slots, seed), spec.width, noise)
         self._next_step = seed % 2**30 << 32  # far from the numbers of any actor that had these slots before
         self._first_obs: Arrays = envs.reset(seed)  # observed only once the caller has compared the spaces
         self._obs: Arrays = {}
@@ -198,48 +207,19 @@ class Collector:
     ) -> None:
         spec = policies.rollout_spec(POLICY, config.actor.rollout_length, config.actor.envs_per_actor)
         self.spec = spec if identity.evaluates else with_outcomes(spec, config)
-        self._config = config
         self._identity = identity
         self._on_progress = on_progress
         self._calls_made = 0
-        size = spec.width // (1 + config.actor.double_buffer)
+        part = replace(self.spec, width=spec.width // (1 + config.actor.double_buffer))
         with ExitStack() as opened:
-            self._writers = [self._writer(policies, first, size, opened) for first in range(0, spec.width, size)]
+            self._writers = [
+                RolloutWriter(config, identity, policies, part, first, on_progress, opened)
+                for first in range(0, spec.width, part.width)
+            ]
             self._opened = opened.pop_all()
         self.spaces = self._writers[0].envs.spaces
         self.specs = {POLICY: self.spec}
         self.policy_spaces = {POLICY: self.spaces}
-
-    def _writer(self, policies: LearningPolicies, first: int, size: int, opened: ExitStack) -> RolloutWriter:
-        """Opens `size` of the actor's envs, from number `first` on."""
-        config, identity, spec = self._config, self._identity, replace(self.spec, width=size)
-        seed = identity.first_seed(config) + first
-        slots = identity.actor_id * self.spec.width + first + np.arange(size)
-        envs, arrays = self._open(spec, seed, identity.offered(config, first))
-        opened.callback(envs.close)
-        envs.first_slot = first
-        trains = not identity.evaluates
-        noise = HeldNoise(config, seed) if trains and config.actor.held_noise_steps else None
-        stagger = None
-        if trains and config.actor.stagger and isinstance(envs, EnvBatch):
-            stagger = Stagger(envs, slots * config.cluster.learners + identity.rank, spec.length, _patience(config))
-        acting = Acting(policies.runner(POLICY, slots, seed), size, noise)
-        return RolloutWriter(envs, arrays, acting, spec, slots, seed, stagger)
-
-    def _open(
-        self, spec: RolloutSpec, seed: int, offered: Mapping[str, object]
-    ) -> "tuple[EnvBatch, HostArrays] | tuple[TensorBatch, DeviceArrays]":
-        config, halves = self._config.env, self._config.actor.double_buffer
-        if config.env_backend == "tensor":
-            from actorlearner.actor.device_arrays import DeviceArrays
-            from actorlearner.envs.tensor import making
-
-            batch = making.open_batch(config, spec.width, offered)
-            return batch, DeviceArrays(spec, batch.device)
-        workers = config.env_workers and config.env_workers // (1 + halves)
-        return open_batch(config, spec.width, seed, offered, workers, self._on_progress, overlap=halves), HostArrays(
-            spec
-        )
 
     def close(self) -> None:
         self._opened.close()
@@ -274,6 +254,20 @@ class Collector:
         rollout = stack([writer.finish(steps) for writer in self._writers])
         rollout.faults = [f"actor {self._identity.actor_id}, {fault}" for fault in rollout.faults]
         return rollout
+
+
+def _open(
+    config: Config, spec: RolloutSpec, seed: int, offered: Mapping[str, object], on_progress: Callable[[], None]
+) -> "tuple[EnvBatch | TensorBatch, HostArrays | DeviceArrays]":
+    if config.env.env_backend == "tensor":
+        from actorlearner.actor.device_arrays import DeviceArrays
+        from actorlearner.envs.tensor import making
+
+        batch = making.open_batch(config.env, spec.width, offered)
+        return batch, DeviceArrays(spec, batch.device)
+    halves = config.actor.double_buffer
+    workers = config.env.env_workers and config.env.env_workers // (1 + halves)
+    return open_batch(config.env, spec.width, seed, offered, workers, on_progress, overlap=halves), HostArrays(spec)
 
 
 def _patience(config: Config) -> int:

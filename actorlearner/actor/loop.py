@@ -88,8 +88,14 @@ class Actor:
         loaded.require_current(named)
         central = welcome["options"].get("inference") == "central"
         if self.allowed is not None:
-            _check_imports([welcome["options"], welcome["policies"], welcome["opponents"]], self.allowed)
-            _check_variables([welcome["options"], welcome["policies"], welcome["opponents"]], self.allowed)
+            sent = [welcome["options"], welcome["policies"], welcome["opponents"]]
+            _check_imports(sent, self.allowed)
+            for name in secrets.variables_in(sent):  # a learner's keywords could send a variable anywhere
+                if name not in self.allowed:
+                    raise RunFailed(
+                        f"the learner names the variable {name}, which this actor would read. "
+                        f"If you trust it, add --allow {name}."
+                    )
         config = Config.of(loading.restore(welcome["options"]) | dict(self.own))
         compress = config.cluster.compress == "on" or (
             config.cluster.compress == "auto" and self.address.startswith("tcp")
@@ -130,16 +136,6 @@ class Actor:
         stack.enter_context(hardware.computing(config.actor.actor_threads))
         own = {"policy_kwargs": config.policy.policy_kwargs, **self.own}  # a blueprint lacks their secrets
         return LocalPolicies(welcome, config, own, device), str(device)
-
-
-def _check_variables(value: object, allowed: tuple[str, ...]) -> None:
-    """Refuses to read a variable that the user has not allowed, since a learner's keywords could send it anywhere."""
-    for name in secrets.variables_in(value):
-        if name not in allowed:
-            raise RunFailed(
-                f"the learner names the variable {name}, which this actor would read. "
-                f"If you trust it, add --allow {name}."
-            )
 
 
 def _check_imports(value: object, allowed: tuple[str, ...], named: bool = False) -> None:

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from actorlearner.data.spaces import Spaces
+from actorlearner.data.spaces import Spaces, mask_leaf
 from actorlearner.data.spaces.actions import Actions
-from actorlearner.data.spaces.masks import mask_leaf
 from actorlearner.data.spaces.observations import MASK, Leaf
 from actorlearner.envs.adapters.adapter import Adapter, Closers
 from actorlearner.envs.adapters.infos import Infos, InfoSums, any_has, entry, finals_of, number_columns

@@ -18,8 +18,7 @@ from actorlearner.launch.plan import Plan
 from actorlearner.launch.resolve import resolve
 from actorlearner.launch.warm_start import require_same_keys
 from actorlearner.learner.trainer import Trainer
-from actorlearner.policy.blueprint import Blueprint
-from actorlearner.policy.frozen import Origin
+from actorlearner.policy.blueprint import Blueprint, Origin
 from actorlearner.policy.inputs.image import Image
 from actorlearner.policy.policy import Policy
 from actorlearner.policy.record import Record, SavedPolicy

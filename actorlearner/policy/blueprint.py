@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from typing import Self, TypedDict
+from typing import Any, Self, TypedDict
 
 from actorlearner.config import loading
 from actorlearner.config.schema import PolicyConfig, plain, section
@@ -12,9 +12,18 @@ from actorlearner.data.spaces.actions import Actions, Scales
 from actorlearner.data.spaces.observations import Leaf
 from actorlearner.errors import UsageError, suggestion
 from actorlearner.policy import inputs
-from actorlearner.policy.frozen import Origin
 from actorlearner.policy.heads import HEADS, Head
 from actorlearner.policy.inputs.base import InputSpec
+
+
+class Origin(TypedDict):
+    """Describes the image encoder of an earlier run."""
+
+    options: dict[str, object]  # of that run's policy
+    encoder: str
+    shape: list[int]  # of its images
+    alone: bool  # whether a user's encoder took the image as one tensor, and not in a dict
+    input: dict[str, Any]  # that run's decisions about the image, which replace this run's
 
 
 class Decisions(TypedDict):

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
-from gymnasium import Space, spaces
+from gymnasium import spaces
 from torch import Tensor
 
 from actorlearner.data.spaces.actions import Actions
-from actorlearner.data.spaces.description import Path, walk
+from actorlearner.data.spaces.description import Path
 from actorlearner.processes import hardware
 
 
@@ -18,7 +18,7 @@ class TensorActions:
     def __init__(self, actions: Actions, device: torch.device) -> None:
         self._actions = actions
         self._device = device
-        self.spaces = dict(walk(actions.space, declared=True))
+        self.spaces = actions.parts
         self._constants: dict[Path, list[Tensor]] = {}
         for path, part in self.spaces.items():
             if isinstance(part, spaces.Box):
@@ -44,11 +44,8 @@ class TensorActions:
                 yield path, values.round().maximum(low).minimum(high).long()
 
     def for_env(self, actions: Mapping[str, Tensor]) -> object:
-        return self._nest(self._actions.space, (), dict(self.parts(actions)))
-
-    def _nest(self, space: Space, path: Path, parts: Mapping[Path, Tensor]) -> object:
-        if isinstance(space, spaces.Dict):
-            return {key: self._nest(part, (*path, key), parts) for key, part in space.items()}
-        if isinstance(space, spaces.Tuple):
-            return tuple(self._nest(part, (*path, index), parts) for index, part in enumerate(space))
-        return parts[path].to(hardware.dtype(np.dtype(space.dtype), self._device))
+        parts = {
+            path: values.to(hardware.dtype(self.spaces[path].dtype, self._device))
+            for path, values in self.parts(actions)
+        }
+        return self._actions.nest(parts.__getitem__, self._actions.space)

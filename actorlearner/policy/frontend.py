@@ -3,21 +3,24 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from actorlearner.config.schema import PolicyConfig
+from actorlearner.config import loading
+from actorlearner.config.schema import PolicyConfig, section
 from actorlearner.data.rollout import Array
 from actorlearner.data.spaces import MASK_PLACES, Spaces
-from actorlearner.data.spaces.arrangement import FAR, Arrangement, channels_last
-from actorlearner.data.spaces.observations import Leaf
+from actorlearner.data.spaces.observations import FAR, Arrangement, Leaf, channels_last
 from actorlearner.errors import UsageError
-from actorlearner.policy import transforms
+from actorlearner.policy import custom, transforms
+from actorlearner.policy.blueprint import Blueprint, Origin
 from actorlearner.policy.inputs.base import InputSpec
 from actorlearner.policy.inputs.image import Image, peak_of
 from actorlearner.policy.inputs.table import Table
+from actorlearner.policy.network import Branch
 from actorlearner.processes import hardware
 
 _ORDER = {"CHW": (0, 2, 3, 1), "SHWC": (0, 2, 3, 1, 4)}
@@ -167,3 +170,48 @@ def _laid_out(leaf: Leaf) -> Leaf:
     frames = leaf.shape[0] if leaf.axes == "SHWC" else leaf.frames
     leaf = replace(leaf, low=np.min(leaf.low), high=np.max(leaf.high))
     return replace(leaf, shape=shape, axes="HWC", frames=frames if shape[-1] % frames == 0 else 1)
+
+
+class PretrainedEncoder(nn.Module):
+    """Runs the user's module, which sees [N, C, H, W], with bytes scaled to 0..1."""
+
+    def __init__(self, reference: object, image: Image) -> None:
+        super().__init__()
+        self.module = custom.build(reference, "frozen_encoder")
+        self._peak = image.peak
+
+    def forward(self, images: Tensor) -> Tensor:
+        planes = images.permute(0, 3, 1, 2).float().contiguous()
+        features = self.module(planes / self._peak if images.dtype == torch.uint8 else planes)
+        if not isinstance(features, Tensor):
+            raise UsageError(f"the frozen encoder must return a tensor, not a {type(features).__name__}.")
+        return features.flatten(1).float()
+
+
+class EarlierRunEncoder(nn.Module):
+    """Runs an earlier run's normaliser and encoder."""
+
+    def __init__(self, origin: Origin, image: Image) -> None:
+        super().__init__()
+        leaf = image.leaf
+        if list(leaf.shape) != origin["shape"]:
+            raise UsageError(
+                f"the frozen encoder was trained on images of shape {tuple(origin['shape'])}, but {leaf.name} has "
+                f"{leaf.shape}. Match it with --transforms."
+            )
+        config = section(PolicyConfig, loading.restore(origin["options"]))
+        image = replace(image, **origin["input"])
+        self.input = image.normaliser()
+        self.branch = Branch(origin["encoder"], [image], config, origin["alone"])
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.branch({self.branch.keys[0]: self.input(images)})
+
+
+def frontend_of(blueprint: Blueprint) -> Frontend:
+    frozen: Callable[[Image], nn.Module] | None = None
+    if blueprint.origin:
+        frozen = partial(EarlierRunEncoder, blueprint.origin)
+    elif blueprint.config.frozen_encoder is not None:
+        frozen = partial(PretrainedEncoder, blueprint.config.frozen_encoder)
+    return Frontend(blueprint.input_specs(), blueprint.config, frozen)

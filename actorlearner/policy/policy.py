@@ -1,9 +1,8 @@
 """Defines the policy that actors, learners and users share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -11,31 +10,25 @@ import torch
 from torch import Tensor, nn
 
 from actorlearner.data.moments import AllReduce
-from actorlearner.data.rollout import Rollout, RolloutSpec, join
-from actorlearner.data.spaces import AGENT, Spaces
+from actorlearner.data.rollout import Rollout, RolloutSpec
+from actorlearner.data.spaces import Spaces
 from actorlearner.data.spaces.actions import one_of
 from actorlearner.data.spaces.conversion import as_array
 from actorlearner.data.spaces.observations import MASK
 from actorlearner.errors import UsageError
-from actorlearner.policy import modes, step
-from actorlearner.policy.arguments import Given, read_actions, read_observations
+from actorlearner.policy import custom, step
 from actorlearner.policy.blueprint import Blueprint
-from actorlearner.policy.distribution import head_for
-from actorlearner.policy.frontend import Frontend
-from actorlearner.policy.frozen import EarlierRunEncoder, PretrainedEncoder
+from actorlearner.policy.frontend import frontend_of
 from actorlearner.policy.heads import EpsilonGreedy, bounded
-from actorlearner.policy.inputs.image import Image
 from actorlearner.policy.inputs.table import Table
 from actorlearner.policy.network import CustomNetwork, Network, Tower
-from actorlearner.policy.omissions import Omissions
 from actorlearner.policy.outputs import Output, Outputs, ScoredOutputs
+from actorlearner.policy.queries import Omissions, Query, State
 from actorlearner.policy.record import PolicyRecord, Record
-from actorlearner.policy.runner import Carry
 from actorlearner.processes import hardware
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _STATISTICS_ROWS = 256  # of each batch, about, that move the statistics of batch norm
-State = tuple[np.ndarray, ...]  # the core's, and then the frame stacks
 # Where a forward pass may keep things between an actor's steps. It holds only while the weights stay the same.
 Cache = dict[nn.Module, object]
 
@@ -81,7 +74,7 @@ class Policy(nn.Module):
         self.leaves = [spec.leaf for spec in self.specs]
         self.input_of = {spec.leaf.key: spec.normaliser() for spec in self.specs}
         self.inputs = nn.ModuleList(self.input_of.values())
-        head = head_for(config.distribution, self.spaces, config.log_std_init)
+        head = custom.head_for(config.distribution, self.spaces, config.log_std_init)
         self.network = (Network if config.policy is None else CustomNetwork)(self.specs, head.outputs, config)
         self.head = head
         self.forward_pass = ForwardPass()
@@ -94,8 +87,8 @@ class Policy(nn.Module):
         self.samples = False  # whether its run found that sampling plays clearly better than the likeliest action
         self.log_prob_moves_normalisers = True  # as cloning needs; a trainer moves them itself
         self.record = Record()
-        self._omissions = Omissions()
-        self._running_statistics = modes.layers_with_statistics(self)
+        self.omissions = Omissions()
+        self._running_statistics = custom.layers_with_statistics(self)
 
     @property
     def device(self) -> torch.device:
@@ -104,8 +97,7 @@ class Policy(nn.Module):
     def train(self, mode: bool = True) -> Self:
         """Keeps the user's modules in eval mode, so that dropout and batch norm work as they do in the actors."""
         super().train(mode)
-        for module in modes.custom_modules(self):
-            modes.as_in_actors(module)
+        custom.keep_as_in_actors(self)
         return self
 
     def describe(self) -> PolicyRecord:
@@ -222,7 +214,7 @@ class Policy(nn.Module):
         if self._running_statistics:
             steps = tuple(index[:: len(index) // _STATISTICS_ROWS | 1] for index in as_array(rollout.counted).nonzero())
             obs = {key: hardware.tensor(array[steps], self.device) for key, array in rollout.obs.items()}
-            with modes.moving_statistics(self._running_statistics, all_reduce), hardware.without_autotuning():
+            with custom.moving_statistics(self._running_statistics, all_reduce), hardware.without_autotuning():
                 if len(steps[0]) > 1:
                     self(obs, self.epsilon.new_zeros(len(steps[0]), self.state_size))
 
@@ -244,16 +236,13 @@ class Policy(nn.Module):
         """
         if deterministic is None:
             deterministic = not self.samples
-        given = read_observations(self.spaces, obs, action_masks, agent, "predict")
-        carry, first = self._carry(given, state, episode_start)
-        if agent is None:
-            self._require_alike_agents(given, carry, first)
-        drawn, carry = step.step(self, given.leaves, carry, first, deterministic)
+        query = Query(self, "predict", obs, episode_start, action_masks, agent)
+        drawn, carry = step.step(self, *query.step_inputs(state), deterministic)
         actions = self.spaces.actions.for_env({name: as_array(tensor) for name, tensor in drawn.items()})
         next_state = tuple(map(as_array, (carry.core, *carry.stacks))) if self.state_size or carry.stacks else None
         if next_state:
-            self._omissions.note_state(next_state[0], state is not None or bool(given.flags(episode_start).all()))
-        return actions if given.batched else one_of(actions, 0), next_state
+            self.omissions.note_state(next_state[0], state is not None or bool(query.first.all()))
+        return actions if query.batched else one_of(actions, 0), next_state
 
     @torch.no_grad()
     def value(
@@ -274,14 +263,13 @@ class Policy(nn.Module):
             raise UsageError("a central critic values the whole game's state, which one agent's observation lacks.")
         if self.state_size and state and self.spaces.leaves != self.spaces.actor_leaves:
             raise UsageError("with --critic-only, the state from predict lacks the critic's memory. Pass no state.")
-        chooses = isinstance(self.head, EpsilonGreedy)
-        given = read_observations(self.spaces, obs, action_masks, agent, "value", for_critic=True, needs_mask=chooses)
-        output, mask = step.run(self, given.leaves, *self._carry(given, state, episode_start))[:2]
+        query = Query(self, "value", obs, episode_start, action_masks, agent, for_critic=True)
+        output, mask, _ = step.run(self, *query.step_inputs(state))
         values = output.values
         if isinstance(self.head, EpsilonGreedy):
             values = self.head.best_values(output.outputs, values if self.duelling else None, mask)
         scaled = values.cpu().numpy() * self.record.reward_unit
-        return scaled if given.batched else float(scaled[0])
+        return scaled if query.batched else float(scaled[0])
 
     @torch.no_grad()
     def action_probabilities(
@@ -298,13 +286,10 @@ class Policy(nn.Module):
         """
         if not self.spaces.actions.sizes:
             raise UsageError("action_probabilities needs discrete actions. For a density, use log_prob.")
-        given = read_observations(self.spaces, obs, action_masks, agent, "action_probabilities")
-        carry, first = self._carry(given, state, episode_start)
-        if agent is None:
-            self._require_alike_agents(given, carry, first)
-        output, mask, _ = step.run(self, given.leaves, carry, first)
+        query = Query(self, "action_probabilities", obs, episode_start, action_masks, agent)
+        output, mask, _ = step.run(self, *query.step_inputs(state))
         probabilities = self.head.probabilities(bounded(output.outputs), mask, self.epsilon).cpu().numpy()
-        return probabilities if given.batched else probabilities[0]
+        return probabilities if query.batched else probabilities[0]
 
     def log_prob(
         self,
@@ -319,53 +304,20 @@ class Policy(nn.Module):
         For a policy with memory the rows are consecutive steps, and `episode_start` [N] marks where episodes begin.
         Outside a run, a backward pass also moves the normalisers towards `obs`, so that cloning learns them too.
         """
-        given = read_observations(self.spaces, obs, action_masks, agent, "log_prob")
-        taken = step.on_device(read_actions(self.spaces, actions, given), self.device)
-        prepared, resets = self._in_order(given, episode_start)
+        query = Query(self, "log_prob", obs, episode_start, action_masks, agent)
+        taken = step.on_device(query.read_actions(actions), self.device)
+        prepared, resets = query.in_order()
         tensors = step.on_device(prepared, self.device)
         outputs = self(tensors, self.epsilon.new_zeros(1, self.state_size), resets).outputs
         log_prob = self.head.score(outputs, taken, tensors.get(MASK))[0] - self.spaces.actions.log_volume
 
         def observe(gradient: Tensor) -> None:
             for key in prepared.keys() & self.input_of.keys():
-                self.input_of[key].observe(prepared[key][None], np.ones((1, given.count), bool), lambda sums: sums)
+                self.input_of[key].observe(prepared[key][None], np.ones((1, query.count), bool), lambda sums: sums)
 
         if log_prob.requires_grad and self.log_prob_moves_normalisers:
             log_prob.register_hook(observe)
-        return log_prob if given.batched else log_prob[0]
-
-    def _carry(self, given: Given, state: State | None, episode_start: object) -> tuple[Carry, np.ndarray]:
-        """Returns the carry that a user's `state` holds, and which rows start an episode."""
-        first = given.flags(episode_start)
-        if state is None:
-            return step.blank(self, given.count), np.ones_like(first)
-        if len(state[0]) != given.count:
-            raise UsageError(f"the state is for {len(state[0])} envs, but there are {given.count} observations.")
-        if np.isnan(state[0][~first]).any():
-            raise UsageError("the state holds NaN. Pass the one that predict returned, or None at an episode's start.")
-        core, *stacks = (torch.tensor(each, device=self.device) for each in state)
-        return Carry(core.float(), tuple(stacks)), first
-
-    def _require_alike_agents(self, given: Given, carry: Carry, first: np.ndarray) -> None:
-        """Runs the step for each agent that the policy tells apart, since the caller has not said who moves."""
-        if agents := self.spaces.agent_ids:
-            rows = np.arange(given.count).repeat(len(agents))
-            each = {key: array[rows] for key, array in given.leaves.items()}
-            each[AGENT] = np.tile(np.eye(len(agents), dtype=np.float32), (given.count, 1))
-            output, mask, _ = step.run(self, each, carry.rows(rows), first[rows])
-            self._omissions.note_no_agent(agents, self.head, bounded(output.outputs), mask)
-
-    def _in_order(self, given: Given, episode_start: object) -> tuple[dict[str, np.ndarray], Tensor | None]:
-        """Prepares observations as consecutive steps of one env. Returns them, and the core's resets."""
-        first, stacks = given.flags(episode_start), self.frontend.blank_stacks(1)
-        if (stacks or self.state_size) and episode_start is None and given.count > 1:
-            raise UsageError("this policy has memory, so log_prob needs episode_start, with the steps in order.")
-        first[0] = True
-        parts = []
-        for rows in (slice(t, t + 1) for t in range(given.count)) if stacks else [slice(None)]:
-            part, stacks = self.frontend.prepare({key: x[rows] for key, x in given.leaves.items()}, stacks, first[rows])
-            parts.append(part)
-        return join(parts), hardware.tensor(np.roll(first, -1)[:, None], self.device) if self.state_size else None
+        return log_prob if query.batched else log_prob[0]
 
 
 class Encoder(nn.Module):
@@ -383,12 +335,3 @@ class Encoder(nn.Module):
         flat, shape = policy._flattened(obs)
         with policy.autocast():
             return self.tower(policy.normalised(flat), torch.zeros(1, 0), None)[0].float().reshape(*shape, -1)
-
-
-def frontend_of(blueprint: Blueprint) -> Frontend:
-    frozen: Callable[[Image], nn.Module] | None = None
-    if blueprint.origin:
-        frozen = partial(EarlierRunEncoder, blueprint.origin)
-    elif blueprint.config.frozen_encoder is not None:
-        frozen = partial(PretrainedEncoder, blueprint.config.frozen_encoder)
-    return Frontend(blueprint.input_specs(), blueprint.config, frozen)

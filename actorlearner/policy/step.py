@@ -12,9 +12,9 @@ from torch import Tensor
 
 from actorlearner.data.rollout import Array
 from actorlearner.data.spaces.observations import MASK
-from actorlearner.policy.heads import Head, bounded
+from actorlearner.policy.heads import bounded
 from actorlearner.policy.outputs import Output
-from actorlearner.policy.runner import Arrays, Carry, Choice
+from actorlearner.policy.runner import Arrays, Carry, Choice, Runner
 from actorlearner.processes import hardware
 
 if TYPE_CHECKING:
@@ -26,7 +26,10 @@ def step(
 ) -> tuple[dict[str, Tensor], Carry]:
     """Returns flat actions for raw observations, and the next carry. `first` [N] marks where episodes start."""
     output, mask, carry = run(policy, raw, carry, first)
-    return draw(policy.head, bounded(output.outputs), mask, None if deterministic else policy.epsilon), carry
+    outputs = bounded(output.outputs)
+    if deterministic:
+        return policy.head.mode(outputs, mask), carry
+    return policy.head.sample(outputs, mask, policy.epsilon), carry
 
 
 def run(
@@ -54,18 +57,11 @@ def observe(policy: "Policy", raw: Mapping[str, Array], carry: Carry, first: Arr
     return prepared, Carry(core, stacks)
 
 
-def draw(
-    head: Head, outputs: Tensor, mask: Tensor | None, epsilon: Tensor | None, generator: torch.Generator | None = None
-) -> dict[str, Tensor]:
-    """Samples actions from a network's outputs or, without an `epsilon`, takes the likeliest."""
-    return head.mode(outputs, mask) if epsilon is None else head.sample(outputs, mask, epsilon, generator)
-
-
 def on_device(arrays: Mapping[str, Array], device: torch.device) -> dict[str, Tensor]:
     return {key: hardware.tensor(array, device) for key, array in arrays.items()}
 
 
-class TorchRunner:
+class TorchRunner(Runner):
     """Runs a policy in plain torch on its device, and never waits for that.
 
     `positions` says where each slot lies among the learner's, from 0 to 1.
@@ -96,8 +92,8 @@ class TorchRunner:
         output = self.policy(tensors, core)
         outputs, mask = bounded(output.outputs), tensors.get(MASK)
         if self._deterministic:
-            return Choice(draw(head, outputs, mask, None), outputs.new_zeros(outputs.shape[1]), output.state)
-        actions = draw(head, outputs, mask, self.epsilons(slots), self._generator)
+            return Choice(head.mode(outputs, mask), outputs.new_zeros(outputs.shape[1]), output.state)
+        actions = head.sample(outputs, mask, self.epsilons(slots), self._generator)
         return Choice(actions, bounded(head.score(outputs, actions, mask)[0]), output.state)
 
     def epsilons(self, slots: np.ndarray | None) -> Tensor:

@@ -12,7 +12,7 @@ from gymnasium.spaces import Box
 
 from actorlearner.actor.games.arena import Arena, Match, opened_games
 from actorlearner.actor.games.lineup import Lineup, policies_for, sides_of
-from actorlearner.actor.games.teams import PolicyTeam, RandomPolicies
+from actorlearner.actor.games.players import RandomPolicies, Team
 from actorlearner.config import imports
 from actorlearner.config.schema import EnvConfig, GameConfig, PolicyConfig
 from actorlearner.data.spaces import Spaces
@@ -109,7 +109,7 @@ def check_game(env: EnvConfig, config: GameConfig, size: int, say: Callable[[str
         for game in games:
             game.with_state = config.central_critic
         width = size * max(spaces.seats for spaces in policy_spaces.values())
-        team = PolicyTeam.of(RandomPolicies(policy_spaces), width, 0, config.policy_map)
+        team = Team.of(RandomPolicies(policy_spaces), width, 0, config.policy_map)
         played: list[Match] = []
         arena = Arena(games, lambda env: Match(team), played.append)
         arena.start(0)

@@ -9,7 +9,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 import numpy as np
 
 from actorlearner.data.spaces import SpacesRecord
-from actorlearner.data.spaces.actions import ActionsRecord
+from actorlearner.data.spaces.actions import Scales
 from actorlearner.envs.calls import EnvCall
 
 Weights = Mapping[str, np.ndarray]  # a block of bytes for each policy, by name
@@ -34,7 +34,7 @@ class ServedPolicy(TypedDict):
     """Holds all that an actor knows of a policy that the inference server runs."""
 
     spaces: SpacesRecord
-    actions: ActionsRecord
+    actions: Scales
     leaves: list[list[object]]  # of its rollouts
     blank: Sequence[np.ndarray]  # the recurrent state and the frame stacks, with no rows
     arrangement: dict[str, Any] | None  # the whole of its front end, unless that needs torch

@@ -13,7 +13,7 @@ from gymnasium import spaces
 
 import actorlearner
 from actorlearner.actor import held_noise
-from actorlearner.actor.held_noise import HeldNoise
+from actorlearner.actor.acting import HeldNoise
 from actorlearner.algorithms.entropy import EntropySteering, largest_entropy
 from actorlearner.algorithms.feeds.novelty import Novelty
 from actorlearner.envs.identity import ActorIdentity

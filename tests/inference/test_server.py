@@ -17,9 +17,9 @@ from torch import nn
 
 from actorlearner import RunFailed
 from actorlearner.actor.acting import Acting
-from actorlearner.actor.inference import served
+from actorlearner.actor.inference import server
 from actorlearner.actor.inference.client import CentralPolicies
-from actorlearner.actor.inference.requests import Batcher
+from actorlearner.actor.inference.server import Batcher
 from actorlearner.actor.loop import Actor
 from actorlearner.data.spaces import describe_all
 from actorlearner.launch.source_factory import SourceFactory
@@ -110,8 +110,8 @@ CASES = {name: options for name, options in SHAPES.items() if name not in ALIKE}
 @pytest.mark.parametrize("name", CASES)
 def test_rollouts_are_those_of_local_inference_and_have_the_learners_log_probabilities(rig, name, monkeypatch):
     if "GPU" in name:
-        rule = served._rows_to_run
-        monkeypatch.setattr(served, "_rows_to_run", lambda count, _: rule(count, torch.device("meta")))
+        rule = server._rows_to_run
+        monkeypatch.setattr(server, "_rows_to_run", lambda count, _: rule(count, torch.device("meta")))
     # Copies of this env draw from the spaces that they are given, so each needs its own.
     make = toys.Sampled.__init__
     monkeypatch.setattr(toys.Sampled, "__init__", lambda self, *args, **named: make(self, *deepcopy(args), **named))

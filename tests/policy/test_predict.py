@@ -65,7 +65,7 @@ def test_a_policy_with_memory_refuses_to_play_on_while_its_state_is_dropped(memo
         policy.predict([0.0])
     with pytest.raises(UsageError, match="predict is not given its `state`"):
         policy.predict([0.0])
-    assert not pickle.loads(pickle.dumps(policy._omissions))._unreturned
+    assert not pickle.loads(pickle.dumps(policy.omissions))._unreturned
     assert policy.predict([0.0], states[0])[0] in (0, 1)
 
 

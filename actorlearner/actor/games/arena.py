@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from actorlearner.actor.games.lineup import side_of, sides_of
-from actorlearner.actor.games.players import Agent, Player
-from actorlearner.actor.games.teams import Team
+from actorlearner.actor.games.players import Agent, Player, Team
 from actorlearner.config.schema import EnvConfig
 from actorlearner.envs.adapters.adapter import Closers
 from actorlearner.envs.backends import maker_for

@@ -10,14 +10,14 @@ import numpy as np
 
 from actorlearner.actor.acting import Policies
 from actorlearner.actor.games.arena import Match
-from actorlearner.actor.games.teams import PolicyTeam, RandomPolicies, ScriptTeam, Team
+from actorlearner.actor.games.players import RandomPolicies, ScriptPlayer, Team
 from actorlearner.config import imports
 from actorlearner.config.schema import Config, GameConfig
-from actorlearner.data.rollout import MatchResult
+from actorlearner.data.rollout import POLICY, MatchResult
 from actorlearner.transport.messages import FrozenPolicy, Opponent, Opponents
 
 RANDOM = "random"
-_TEST_SHARE = 1 / 16  # of the matches, which only measure the policy
+_TEST_FRACTION = 1 / 16  # of the matches, which only measure the policy
 
 
 @runtime_checkable
@@ -27,7 +27,7 @@ class OpponentMaker(Policies, Protocol):
     def greedy(self) -> Policies:
         """Returns the same policies, as they take their best actions."""
 
-    def frozen(self, described: Mapping[str, FrozenPolicy], version: int) -> Policies:
+    def frozen(self, described: Mapping[str, FrozenPolicy]) -> Policies:
         """Builds the policies of a past self or of another run."""
 
 
@@ -54,8 +54,8 @@ def is_saved_policy(reference: object) -> TypeGuard[str]:
 def team_for(reference: object, frozen: Policies | None, ours: Policies, width: int, seed: int) -> Team:
     """Returns the team of an opponent: its `frozen` policies if it has any, or else random play or its function."""
     if frozen is None and reference != RANDOM:
-        return ScriptTeam(reference)
-    return PolicyTeam.of(frozen or RandomPolicies(ours.spaces), width, seed)
+        return Team({POLICY: ScriptPlayer(reference)})
+    return Team.of(frozen or RandomPolicies(ours.spaces), width, seed)
 
 
 class Matchmaker:
@@ -72,7 +72,7 @@ class Matchmaker:
         self._width = envs * sum(spaces.seats for spaces in policies.spaces.values())  # one policy may play them all
         self._rng = np.random.default_rng([seed, 2])
         self._fixed = fixed_opponents(config.game)
-        self._greedy = PolicyTeam.of(policies.greedy(), self._width, seed, config.game.policy_map)
+        self._greedy = Team.of(policies.greedy(), self._width, seed, config.game.policy_map)
         self._test_envs = -(-envs // 8)  # few, so that endless tests could not take over all envs
         self._teams: dict[str, Team] = {}
         self._seats: dict[tuple[str, bool], int] = {}
@@ -89,7 +89,7 @@ class Matchmaker:
             team.begin()
 
     def next_match(self, env: int) -> Match:
-        is_test = env < self._test_envs and self._rng.random() < _TEST_SHARE * self._envs / self._test_envs
+        is_test = env < self._test_envs and self._rng.random() < _TEST_FRACTION * self._envs / self._test_envs
         if is_test:
             name = list(self._fixed)[self._rng.integers(len(self._fixed))]
         elif (drawn := bisect(self._thresholds, self._rng.random())) < len(self._names):
@@ -105,5 +105,5 @@ class Matchmaker:
             self.results.append(MatchResult(match.opponent, match.outcome(), match.home is self._greedy))
 
     def _team(self, name: str, described: Opponent) -> Team:
-        frozen = self._policies.frozen(described["policies"], described["version"]) if described["policies"] else None
+        frozen = self._policies.frozen(described["policies"]) if described["policies"] else None
         return team_for(self._fixed.get(name), frozen, self._policies, self._width, int(self._rng.integers(2**30)))

@@ -1,6 +1,6 @@
-"""Players choose agents' moves: by a policy, for many agents at once, or by a function of the user's."""
+"""Players choose agents' moves: by a policy, for many agents at once, at random, or by a function of the user's."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from heapq import heappop, heappush
@@ -8,16 +8,19 @@ from heapq import heappop, heappush
 import numpy as np
 from numpy.typing import DTypeLike
 
-from actorlearner.actor.acting import Acting
+from actorlearner.actor.acting import Acting, Policies
+from actorlearner.actor.games.lineup import Lineup
 from actorlearner.config import imports
+from actorlearner.data.rollout import POLICY, Array
 from actorlearner.data.spaces import AGENT, STATE, Spaces
+from actorlearner.data.spaces.actions import Actions
 from actorlearner.data.spaces.conversion import as_array
 from actorlearner.data.spaces.observations import MASK
 from actorlearner.envs.adapters.step_arrays import Columns, split_rows
 from actorlearner.envs.batch import stored_leaves
-from actorlearner.envs.games import Event
+from actorlearner.envs.games import Event, Game
 from actorlearner.errors import EnvFault, UsageError
-from actorlearner.policy.runner import Arrays, Runner
+from actorlearner.policy.runner import Arrays, Choice, Runner
 
 
 @dataclass(slots=True, eq=False)
@@ -168,3 +171,48 @@ class PolicyPlayer(Player):
     def _rank(self, slot: int) -> int:
         """Says how late a free slot should be given out again."""
         return 0
+
+
+class Team:
+    """Has a player for any agent of a game: that of the policy which the lineup names or, without one, its only one."""
+
+    def __init__(self, players: Mapping[str, Player], lineup: Lineup | None = None) -> None:
+        self._players = players
+        self._lineup = lineup
+        self.begin()
+
+    @classmethod
+    def of(cls, policies: Policies, width: int, seed: int, policy_map: Sequence[str] = ()) -> "Team":
+        """Returns a team whose moves are not written down. Each policy gets `width` slots."""
+        players = {}
+        for number, (name, spaces) in enumerate(policies.spaces.items()):
+            players[name] = PolicyPlayer(spaces, policies.runner(name, np.arange(width), seed + number), width)
+        return cls(players, Lineup(policies.spaces, policy_map))
+
+    def player_for(self, agent: Hashable, game: Game) -> Player:
+        return self._players[self._lineup.policy_of(agent, game) if self._lineup else POLICY]
+
+    def begin(self) -> None:
+        """Takes up new weights, and forgets what was kept of earlier moves."""
+        for player in self._players.values():
+            if isinstance(player, PolicyPlayer):
+                player.acting.begin()
+
+
+class RandomPolicies:
+    def __init__(self, spaces: Mapping[str, Spaces]) -> None:
+        self.spaces = dict(spaces)
+
+    def runner(self, policy: str, slots: np.ndarray, seed: int) -> Runner:
+        return RandomRunner(self.spaces[policy].actions, seed)
+
+
+class RandomRunner(Runner):
+    """Draws uniformly from the legal actions."""
+
+    def __init__(self, actions: Actions, seed: int) -> None:
+        self._actions = actions
+        self._rng = np.random.default_rng(seed)
+
+    def choose(self, obs: Mapping[str, Array], core: Array, slots: np.ndarray | None) -> Choice:
+        return Choice(self._actions.random(len(core), obs.get(MASK), self._rng), np.zeros(len(core)), core)

@@ -7,8 +7,7 @@ import numpy as np
 from actorlearner.data.rollout import Array, RolloutSpec
 from actorlearner.data.spaces import Spaces
 from actorlearner.data.spaces.actions import Actions
-from actorlearner.data.spaces.arrangement import Arrangement
-from actorlearner.data.spaces.observations import Leaf
+from actorlearner.data.spaces.observations import Arrangement, Leaf
 from actorlearner.policy.runner import Arrays, Carry, Choice, Runner
 from actorlearner.transport.link import Link
 from actorlearner.transport.messages import Answer, Grant, Method, Served, ServedPolicy
@@ -39,7 +38,7 @@ class CentralPolicies:
         self.version = -1
         self.spaces = {name: Spaces.rebuild(each["spaces"]) for name, each in self._described.items()}
         for name, spaces in self.spaces.items():
-            spaces.actions = Actions.rebuild(self._described[name]["actions"])
+            spaces.actions = Actions(spaces.action_space, self._described[name]["actions"])
 
     def rollout_spec(self, policy: str, length: int, envs: int) -> RolloutSpec:
         described, spaces = self._described[policy], self.spaces[policy]
@@ -62,7 +61,7 @@ class CentralPolicies:
         return answer["rows"]
 
 
-class CentralRunner:
+class CentralRunner(Runner):
     """Has the server run a policy. The carry goes there and back with each request, so the server keeps none."""
 
     def __init__(self, server: CentralPolicies, policy: str, slots: np.ndarray, described: ServedPolicy) -> None:
@@ -75,12 +74,6 @@ class CentralRunner:
     def blank(self, count: int) -> Carry:
         core, *stacks = (np.zeros((count, *each.shape[1:]), each.dtype) for each in self._blank)
         return Carry(core, tuple(stacks))
-
-    def refresh(self) -> None:
-        """Does nothing, since each request names its weights."""
-
-    def reseed(self, seed: int) -> None:
-        raise NotImplementedError("the server draws the noise of all actors at once")
 
     def observe(self, raw: Mapping[str, Array], carry: Carry, first: Array | None) -> tuple[Arrays, Carry]:
         core = np.where(first[:, None], 0, carry.core) if first is not None and carry.core.size else carry.core

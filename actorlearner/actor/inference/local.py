@@ -23,11 +23,8 @@ from actorlearner.transport.messages import FrozenPolicy, Grant, RunDescription,
 class PolicyGroup:
     """Runs policies that this process holds, by name."""
 
-    def __init__(
-        self, by_name: Mapping[str, Policy], config: Config, deterministic: bool = False, version: int = 0
-    ) -> None:
+    def __init__(self, by_name: Mapping[str, Policy], config: Config, deterministic: bool = False) -> None:
         self.by_name = dict(by_name)
-        self.version = version
         self.spaces = {name: policy.spaces for name, policy in by_name.items()}
         self.places = max(1, config.actor.actors) * config.actor.envs_per_actor  # over which epsilons are spread
         self._config = config
@@ -41,9 +38,9 @@ class PolicyGroup:
         return runner_for(self.by_name[policy], self._config.compute, positions, seed, self._deterministic)
 
     def greedy(self) -> "PolicyGroup":
-        return PolicyGroup(self.by_name, self._config, True, self.version)
+        return PolicyGroup(self.by_name, self._config, deterministic=True)
 
-    def frozen(self, described: Mapping[str, FrozenPolicy], version: int) -> "PolicyGroup":
+    def frozen(self, described: Mapping[str, FrozenPolicy]) -> "PolicyGroup":
         built = {}
         for name, each in described.items():
             blueprint = Blueprint.rebuild(each["blueprint"]) if "blueprint" in each else self.by_name[name].blueprint
@@ -51,7 +48,7 @@ class PolicyGroup:
                 policy = Policy(replace(blueprint, config=replace(blueprint.config, orthogonal_init=False)))
             whole_weights(policy).load(each["weights"])
             built[name] = policy.to(next(iter(self.by_name.values())).device).eval().requires_grad_(False)
-        return PolicyGroup(built, self._config, version=version)
+        return PolicyGroup(built, self._config)
 
 
 class LocalPolicies(PolicyGroup):
@@ -74,7 +71,8 @@ class LocalPolicies(PolicyGroup):
             weights[name] = synced_weights(policy, PRECISIONS[sent], cast=used == sent)
             fast.accelerate_actor(policy, config.compute)
             by_name[name] = policy
-        super().__init__(by_name, config, version=-1)
+        super().__init__(by_name, config)
+        self.version = -1  # how many batches their weights have learned from
         self._weights = NamedWeights(weights)
         self.fingerprint = self._weights.fingerprint
 

@@ -1,5 +1,6 @@
 """Maps Gymnasium's nested spaces to the flat arrays that rollouts and networks use."""
 
+import math
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
@@ -9,9 +10,10 @@ import gymnasium as gym
 import numpy as np
 
 from actorlearner.data.spaces.actions import Actions
-from actorlearner.data.spaces.description import describe, rebuild
+from actorlearner.data.spaces.conversion import as_array
+from actorlearner.data.spaces.description import describe, rebuild, walk
 from actorlearner.data.spaces.observations import MASK, Leaf, leaves_of
-from actorlearner.errors import UsageError
+from actorlearner.errors import EnvFault, UsageError
 
 MaskSource = Literal["observation", "info", "method"] | None
 MASK_PLACES = {"observation": f'observation["{MASK}"]', "info": f'info["{MASK}"]', "method": "env.action_masks()"}
@@ -186,3 +188,31 @@ def listed(agents: Sequence[str]) -> str:
 def _short(space: gym.Space) -> str:
     text = " ".join(str(space).split())
     return text if len(text) <= 300 else f"{text[:200]} ... {text[-95:]}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaskLeaf(Leaf):
+    """Stores an observation's mask flat, whatever its form. Of a stack of `frames`, the newest applies."""
+
+    actions: Actions
+
+    def check(self, value: object, batch: tuple[int, ...] = ()) -> np.ndarray:
+        return self.actions.flat_mask(self._newest(value, batch) if self.frames > 1 else value, batch)
+
+    def _newest(self, value: object, batch: tuple[int, ...]) -> object:
+        if isinstance(value, Mapping):
+            return {key: self._newest(part, batch) for key, part in value.items()}
+        if isinstance(value, tuple):
+            return tuple(self._newest(part, batch) for part in value)
+        if (stack := as_array(value)).shape[: len(batch) + 1] != (*batch, self.frames):
+            raise EnvFault(f"{self.name} has shape {stack.shape}, but its space has a stack of {self.frames} masks.")
+        return stack.take(-1, len(batch))
+
+
+def mask_leaf(spaces: Spaces) -> MaskLeaf:
+    """Returns the leaf of the observation's mask, which a wrapper that stacks frames has stacked with the rest."""
+    shapes = [part.shape or () for path, part in walk(spaces.observation_space) if path[:1] == (MASK,)]
+    logits = spaces.actions.logits
+    stacked = all(len(shape) > 1 and shape[0] == spaces.frames for shape in shapes)
+    frames = spaces.frames if stacked and sum(map(math.prod, shapes)) != logits else 1
+    return MaskLeaf(MASK, (logits,), np.dtype(bool), (MASK,), frames=frames, actions=spaces.actions)

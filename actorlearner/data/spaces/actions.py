@@ -1,15 +1,15 @@
 """Keeps actions as two flat arrays: `discrete` [N, D] of indices and `continuous` [N, C], bounded by -1 and 1."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import reduce
 from operator import getitem
-from typing import Any, Self, TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 from gymnasium import Space, spaces
 
 from actorlearner.data.spaces.conversion import as_array
-from actorlearner.data.spaces.description import HUGE, Path, describe, rebuild, spell, walk
+from actorlearner.data.spaces.description import HUGE, Path, spell, walk
 from actorlearner.errors import EnvFault, UsageError
 
 _INFINITE = 1e30  # envs also write the largest float for a bound that they lack
@@ -23,16 +23,12 @@ class Scales(TypedDict):
     bounded: list[bool]
 
 
-class ActionsRecord(TypedDict):
-    space: dict[str, object]
-    scales: Scales
-
-
 class Actions:
     def __init__(self, space: Space, scales: Scales | None = None, any_finite_bound: bool = False) -> None:
         """Takes a saved policy's `scales`, or decides them. A huge bound stands for none, unless `any_finite_bound`."""
         self.space = space
-        boxes = [part for _, part in walk(space, declared=True) if isinstance(part, spaces.Box)]
+        self.parts: dict[Path, Any] = dict(walk(space, declared=True))  # the spaces that are not nested
+        boxes = [part for part in self.parts.values() if isinstance(part, spaces.Box)]
         low = np.concatenate([[], *(box.low.ravel() for box in boxes)], dtype=float)
         high = np.concatenate([[], *(box.high.ravel() for box in boxes)], dtype=float)
         self.scales = scales or _scales(low, high, any_finite_bound)
@@ -41,7 +37,7 @@ class Actions:
         self.continuous = 0
         self.columns: dict[Path, slice] = {}  # of each part, in `discrete` or in `continuous`
         self.affine: dict[Path, tuple[np.ndarray, np.ndarray]] = {}  # each Box's centre and half range
-        for path, part in walk(space, declared=True):
+        for path, part in self.parts.items():
             if isinstance(part, spaces.Box):
                 self._add_box(path, part)
                 continue
@@ -72,13 +68,6 @@ class Actions:
         self.affine[path] = centre, np.reshape(self.scales["half_range"][own], box.shape)
         self.continuous = own.stop
 
-    def describe(self) -> ActionsRecord:
-        return ActionsRecord(space=describe(self.space, declared=True), scales=self.scales)
-
-    @classmethod
-    def rebuild(cls, data: ActionsRecord) -> Self:
-        return cls(rebuild(data["space"]), data["scales"])
-
     def explain(self) -> Iterator[str]:
         """Yields a line for each part, which says how it is drawn."""
         for path, columns in self.columns.items():
@@ -100,15 +89,20 @@ class Actions:
         arrays = [("discrete", len(self.sizes), "int64"), ("continuous", self.continuous, "float32")]
         return {name: (width, np.dtype(dtype)) for name, width, dtype in arrays if width}
 
+    def nest(self, value_of: Callable[[Path], object], space: Any, path: Path = ()) -> object:
+        """Returns the value of each part of `space`, which lies at `path`, in dicts and tuples like its own."""
+        if path in self.parts:
+            return value_of(path)
+        if isinstance(space, spaces.Dict):
+            return {key: self.nest(value_of, part, (*path, key)) for key, part in space.items()}
+        return tuple(self.nest(value_of, part, (*path, index)) for index, part in enumerate(space))
+
     def for_env(self, actions: Mapping[str, np.ndarray]) -> Any:
         """Returns a batch of actions inside the space, nested as Gymnasium's vector envs take them."""
-        return self._nest(self.space, (), actions)
+        return self.nest(lambda path: self._part_for_env(path, actions), self.space)
 
-    def _nest(self, space: Any, path: Path, actions: Mapping[str, np.ndarray]) -> Any:
-        if path not in self.columns:
-            if isinstance(space, spaces.Dict):
-                return {key: self._nest(part, (*path, key), actions) for key, part in space.items()}
-            return tuple(self._nest(part, (*path, index), actions) for index, part in enumerate(space))
+    def _part_for_env(self, path: Path, actions: Mapping[str, np.ndarray]) -> np.ndarray:
+        space = self.parts[path]
         if path not in self.affine:
             chosen = actions["discrete"][:, self.columns[path]].reshape(-1, *space.shape)
             return (chosen + getattr(space, "start", 0)).astype(space.dtype, copy=False)
@@ -121,8 +115,7 @@ class Actions:
     def from_env(self, actions: Any, count: int) -> dict[str, np.ndarray]:
         """Undoes `for_env`, for `count` actions. Continuous ones are not clipped."""
         flat = {name: np.zeros((count, width), dtype) for name, (width, dtype) in self.layout().items()}
-        space: Any
-        for path, space in walk(self.space, declared=True):
+        for path, space in self.parts.items():
             name, columns, shape = spell("action", path), self.columns[path], (count, *space.shape)
             try:
                 values = as_array(reduce(getitem, path, actions)).astype(float).reshape(shape)

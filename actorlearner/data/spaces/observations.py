@@ -1,7 +1,7 @@
 """Keeps an observation as a flat dict of arrays, one for each leaf of its space."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from functools import reduce
@@ -21,6 +21,8 @@ ACHIEVED, DESIRED = "achieved_goal", "desired_goal"  # the keys of a goal env
 # The smallest side that the Nature CNN can take. Images below it are grids.
 SCREEN_SIDE = 36
 Axes = Literal["HW", "HWC", "CHW", "SHWC"]
+# An infinite reading becomes this where no normaliser would clip it.
+FAR = 1000.0
 
 
 @dataclass(frozen=True)
@@ -210,3 +212,30 @@ def _leaf(path: Path, space: Space) -> Leaf:
         low, high = (side.flat[0] if (side == side.flat[0]).all() else side for side in (space.low, space.high))
         return replace(leaf, low=low, high=high)
     return leaf
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """Puts the channels of images last, and replaces infinite readings. It needs no torch, so any actor can do it."""
+
+    axes: Mapping[str, str]  # of each image, by its key
+    capped: Sequence[str]  # the keys whose infinities are replaced
+
+    def __call__(self, obs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        arranged = dict(obs)
+        for key in self.axes.keys() & obs.keys():
+            arranged[key] = channels_last(obs[key], self.axes[key])
+        for key in self.capped:
+            if key in obs and (infinite := np.isinf(arranged[key])).any():
+                arranged[key] = np.where(infinite, np.sign(arranged[key]) * FAR, arranged[key])
+        return arranged
+
+
+def channels_last(images: np.ndarray, axes: str) -> np.ndarray:
+    if axes == "HW":
+        return images[..., None]
+    if axes == "CHW":  # plane by plane: far faster than a copy of the transposed view
+        return np.stack([images[:, channel] for channel in range(images.shape[1])], -1)
+    if axes == "SHWC":
+        return np.concatenate([images[:, frame] for frame in range(images.shape[1])], -1)
+    return images

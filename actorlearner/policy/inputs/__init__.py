@@ -4,6 +4,7 @@ import pkgutil
 from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib import import_module
+from typing import Any
 
 from actorlearner.config.schema import PolicyConfig
 from actorlearner.data.spaces.observations import Leaf
@@ -26,11 +27,11 @@ def kinds() -> dict[str, type[InputSpec]]:
     }
 
 
-def rebuild(decisions: Mapping[str, object], leaf: Leaf, frames: int = 1) -> InputSpec:
+def rebuild(decisions: Mapping[str, Any], leaf: Leaf, frames: int = 1) -> InputSpec:
     """Undoes `InputSpec.describe`, for a leaf in which the env's back end stacks so many `frames`."""
     if (kind := kinds().get(str(decisions["kind"]))) is None:
         raise UsageError(f"the policy reads {leaf.name} as {decisions['kind']}, a kind that this code lacks.")
-    return kind.rebuild(leaf, {name: value for name, value in decisions.items() if name != "kind"}).attached(frames)
+    return kind(leaf=leaf, **{name: value for name, value in decisions.items() if name != "kind"}).attached(frames)
 
 
 def decide(leaves: Sequence[Leaf], config: PolicyConfig) -> list[InputSpec]:

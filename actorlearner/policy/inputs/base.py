@@ -1,8 +1,7 @@
 """Defines what each kind of observation says about itself."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from torch import nn
 
@@ -80,7 +79,3 @@ class InputSpec:
     def describe(self) -> dict[str, object]:
         """Returns the kind and the decisions as plain data."""
         return {"kind": self.name} | {name: value for name, value in vars(self).items() if name != "leaf"}
-
-    @classmethod
-    def rebuild(cls, leaf: Leaf, decisions: Mapping[str, Any]) -> Self:
-        return cls(leaf=leaf, **decisions)

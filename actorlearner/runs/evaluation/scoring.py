@@ -17,7 +17,7 @@ from actorlearner.actor.collector import Collector
 from actorlearner.actor.games.arena import Arena, Match, opened_games
 from actorlearner.actor.games.lineup import Lineup
 from actorlearner.actor.games.opponents import team_for
-from actorlearner.actor.games.teams import PolicyTeam
+from actorlearner.actor.games.players import Team
 from actorlearner.actor.inference.local import PolicyGroup, collector_for
 from actorlearner.config.schema import Config, EvalConfig, RunConfig
 from actorlearner.data.spaces import is_game
@@ -194,7 +194,7 @@ def _play_matches(contest: Contest, config: Config, seeds: int, on_progress: Cal
         cap = settings.eval_max_episode_steps
         cap = max(1, min(cap, tally.most_steps // (tally.wanted * at_once))) if tally.most_steps else cap
         width = envs * max(len(games[0].agents()), sum(spaces.seats for spaces in ours.spaces.values()))
-        teams = [PolicyTeam.of(ours, width, seed, config.game.policy_map)]
+        teams = [Team.of(ours, width, seed, config.game.policy_map)]
         if against:
             frozen = PolicyGroup(against.policies, config) if against.policies else None
             teams.append(team_for(against.reference, frozen, ours, width, seed + 1))
