@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from actorlearner.errors import RunFailed, UsageError
 
 if TYPE_CHECKING:
-    from actorlearner.launch.api import Result, load_policy, make_policy, save_policy, train
+    from actorlearner.launch.api import load_policy, make_policy, save_policy, train
+    from actorlearner.launch.request import Result
     from actorlearner.tools.api import evaluate, export
 
 __all__ = [

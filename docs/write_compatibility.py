@@ -11,7 +11,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Sequence, Tuple
 
 from actorlearner import UsageError
 from actorlearner.algorithms.registry import BUILT_IN
-from actorlearner.launch.options import gather
+from actorlearner.launch.request import gather
 from actorlearner.launch.resolve import resolve
 
 HEAD = """# What works with what

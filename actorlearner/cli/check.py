@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from actorlearner.cli.flags import add_options, options_in
 from actorlearner.config.schema import EnvConfig, GameConfig, PolicyConfig, options_of, section
-from actorlearner.launch.options import complete, gather
+from actorlearner.launch.request import complete, gather
 
 
 def configure(parser: ArgumentParser) -> None:

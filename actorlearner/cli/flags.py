@@ -1,6 +1,7 @@
 """Makes flags from the config's classes. Their values stay text here: `config.values` reads them, as it does files."""
 
 import argparse
+import math
 import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Literal, NoReturn, get_args, get_origin
@@ -9,8 +10,6 @@ from actorlearner.config import loading, secrets, values
 from actorlearner.config.option import Option
 from actorlearner.config.schema import OPTIONS, SECTIONS, flag, names_where, options_of
 from actorlearner.errors import UsageError, suggestion
-
-_TRUTH_WORDS = ("true", "false", "yes", "no", "on", "off", "0", "1")
 
 
 class Parser(argparse.ArgumentParser):
@@ -35,11 +34,7 @@ class Parser(argparse.ArgumentParser):
 
     def _tidied(self, words: Sequence[str]) -> list[str]:
         """Takes `--envs_per_actor` for `--envs-per-actor`, and `--fast false` for `--no-fast`."""
-        switches = {
-            flag(name): entry
-            for name, entry in OPTIONS.items()
-            if isinstance(self._option_string_actions.get(flag(name)), argparse.BooleanOptionalAction)
-        }
+        switches = {flag(action.dest) for action in self._actions if action.dest in OPTIONS and action.nargs == 0}
         tidied: list[str] = []
         for word in words:
             parts = [word]
@@ -48,9 +43,9 @@ class Parser(argparse.ArgumentParser):
                 name = name.lower().replace("_", "-")
                 parts = [name, value] if equals and name in switches else [name + equals + value]
             for part in parts:
-                if not (tidied and tidied[-1] in switches and part.lower() in _TRUTH_WORDS):
+                if not (tidied and tidied[-1] in switches and part.lower() in values.BOOLEANS):
                     tidied.append(part)
-                elif not values.parse(switches[tidied[-1]], part):
+                elif not values.BOOLEANS[part.lower()]:
                     tidied[-1] = f"--no-{tidied[-1][2:]}"
         return tidied
 
@@ -142,20 +137,17 @@ def shown_default(entry: Option) -> str:
     return " ".join(map(str, entry.default)) if isinstance(entry.default, tuple) else str(entry.default)
 
 
-def positive(text: str) -> int:
-    try:
-        if (number := values.count(text)) > 0:
-            return number
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
-    raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
+def positive(text: str) -> object:
+    return _parsed(Option(None, "", "count", int, least=1), text)
 
 
-def seconds(text: str) -> float:
+def seconds(text: str) -> object:
     """Reads a flag's length of time, which is above 0. `inf` sets no limit."""
+    return math.inf if text == "inf" else _parsed(Option(None, "", "limit_seconds", float, above=0), text)
+
+
+def _parsed(entry: Option, text: str) -> object:
     try:
-        if (number := float(text) if text == "inf" else values.seconds(text)) > 0:
-            return number
+        return values.parse(entry, text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
-    raise argparse.ArgumentTypeError(f"must be above 0, not {text}")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from actorlearner.cli.flags import add_options, options_in
 from actorlearner.launch.api import start
-from actorlearner.launch.options import gather
+from actorlearner.launch.request import gather
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -20,5 +20,5 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace, mode: str = "train", resume: Path | None = None) -> int:
     options = gather(getattr(arguments, "source", None), options_in(arguments), as_flags=True)
-    number = start(options, mode, resume, pristine=True).signal
-    return 128 + number if number else 0
+    result = start(options, mode, resume, pristine=True)
+    return 128 + result.signal if "signal" in result.summary else 0

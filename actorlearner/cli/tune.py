@@ -12,7 +12,7 @@ from actorlearner.cli import flags, train
 from actorlearner.config import toml
 from actorlearner.errors import RunFailed, UsageError
 from actorlearner.launch.local import PRELOAD, PRELOAD_WITHOUT_TORCH
-from actorlearner.launch.options import complete, gather
+from actorlearner.launch.request import complete, gather
 from actorlearner.runs import files
 from actorlearner.runs.console import log, print_messages
 

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 _UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "b": 10**9}
 _NUMBER = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)\s*([kmgb]?)")
-_BOOLEANS = keywords.TRUTH_WORDS | {"1": True, "0": False}
+BOOLEANS = keywords.TRUTH_WORDS | {"1": True, "0": False}
 _LITERALS = {"None": "null", "NONE": "null", "NULL": "null"}
 
 
@@ -73,9 +73,9 @@ def _convert(kind: object, value: object) -> object:
     if origin is dict:
         return keywords.unpack(_table(value))
     if kind is bool:
-        if str(value).strip().lower() not in _BOOLEANS:
+        if str(value).strip().lower() not in BOOLEANS:
             raise ValueError(f"must be true or false, not {value!r}.")
-        return _BOOLEANS[str(value).strip().lower()]
+        return BOOLEANS[str(value).strip().lower()]
     if kind is int:
         return count(value)
     if kind is float:

@@ -4,7 +4,6 @@ import os
 import signal
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,27 +12,11 @@ from actorlearner.config import imports, loading
 from actorlearner.errors import UsageError
 from actorlearner.launch.cluster import slurm
 from actorlearner.launch.local import PRELOAD, PRELOAD_WITHOUT_TORCH
-from actorlearner.launch.options import gather
-from actorlearner.launch.request import Callback, Outcome, Request, Submission
+from actorlearner.launch.request import Callback, Request, Result, gather
 from actorlearner.runs.console import print_messages
-from actorlearner.runs.records import Summary
 
 if TYPE_CHECKING:
     from actorlearner.policy.policy import Policy
-
-
-@dataclass(frozen=True)
-class Result:
-    """Says how a run ended. `summary` is its summary.json, whose entries are attributes too."""
-
-    run_dir: Path
-    summary: Summary | Submission
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return vars(self)["summary"][name]
-        except KeyError:
-            raise AttributeError(name) from None
 
 
 def train(
@@ -55,10 +38,10 @@ def train(
         raise UsageError(f"callbacks takes a function of one report, or a list of them, not {callbacks!r}.")
     for callback in each:
         _require_arguments(callback)
-    outcome = start(_gathered(source, options), "train", callbacks=None if callbacks is None else each)
-    if number := outcome.signal:
-        signal.raise_signal(number)
-    return Result(outcome.folder, outcome.summary)
+    result = start(_gathered(source, options), "train", callbacks=None if callbacks is None else each)
+    if "signal" in result.summary:
+        signal.raise_signal(result.signal)
+    return result
 
 
 def _require_arguments(callback: Callback) -> None:
@@ -101,7 +84,7 @@ def save_policy(policy: "Policy", path: str | os.PathLike[str], /) -> None:
     warm_start.save(policy, Path(path).expanduser())
 
 
-def _gathered(source: str | os.PathLike[str] | None, options: dict[str, object]) -> dict[str, object]:
+def _gathered(source: str | os.PathLike[str] | None, options: dict[str, Any]) -> dict[str, object]:
     """Gathers options from Python, where `warm_start` may also be a result or a policy."""
     first = options.get("warm_start")
     if isinstance(first, Result):
@@ -119,7 +102,7 @@ def start(
     resume: Path | None = None,
     callbacks: tuple[Callback, ...] | None = None,
     pristine: bool = False,
-) -> Outcome:
+) -> Result:
     """Runs a job here, or hands it to a cluster. `pristine` says that this process has run no code of the user's."""
     known = _saved_options(resume) | options
     print_messages(known.get("quiet", False))
@@ -143,16 +126,15 @@ def start(
         processes.preload(PRELOAD_WITHOUT_TORCH, pristine=pristine)
     if scored or (mode == "train" and (known.get("actors") != 0 or several) and not without_torch):
         processes.preload(PRELOAD, pristine=pristine)  # before this process imports torch
-    from actorlearner.launch.cluster.ranks import launched
+    from actorlearner.launch.cluster.ranks import launch
     from actorlearner.runs.random_state import keeping_random_state
 
     if not resume and _restarted(options.get("run_dir")):
         options = options | {"resume_if_exists": True}
-    request = Request(options, mode, resume, callbacks, known.get("learners"))
-    with keeping_random_state(), launched(request) as outcome:
-        if outcome.rank == 0 and (resume or options.get("run_dir")):  # or else it would start anew
-            slurm.requeue_if_due(outcome.signal)
-    return outcome
+    if "SLURM_STEP_ID" in os.environ and "learners" in known:  # srun's tasks are ranks only if these are asked for
+        options = options | {"learners": known["learners"]}
+    with keeping_random_state():
+        return launch(Request(options, mode, resume, callbacks))
 
 
 def _restarted(run_dir: str | None) -> bool:

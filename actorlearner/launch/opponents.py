@@ -9,8 +9,7 @@ from actorlearner.config import imports
 from actorlearner.config.schema import GameConfig
 from actorlearner.data.spaces import Spaces, is_game
 from actorlearner.errors import UsageError
-from actorlearner.launch.opponent_copies import ORIGINAL
-from actorlearner.launch.plan import Plan
+from actorlearner.launch.plan import ORIGINAL, Plan
 from actorlearner.launch.policies import saved_policies
 from actorlearner.policy.policy import Policy
 from actorlearner.policy.weights import whole_weights

@@ -18,10 +18,9 @@ from actorlearner.algorithms.optimiser import Diverged
 from actorlearner.config import imports
 from actorlearner.envs.stalls import InlineGuard
 from actorlearner.errors import RunFailed
-from actorlearner.launch.local.evaluator import Evaluator
+from actorlearner.launch.local.evaluator import Evaluator, PeriodicEvaluation
 from actorlearner.launch.local.signals import Signals
 from actorlearner.launch.opponents import open_league
-from actorlearner.launch.periodic_evaluation import PeriodicEvaluation
 from actorlearner.launch.plan import Plan
 from actorlearner.launch.policies import first_policy
 from actorlearner.launch.request import Callback

@@ -1,10 +1,14 @@
-"""Describes what the user asks a launcher for, and what comes back."""
+"""Gathers what the user asks a launcher for, with all its problems at once, and describes what comes back."""
 
+import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict, final
+from typing import Any, TypedDict, final
 
+from actorlearner.config import loading
+from actorlearner.errors import UsageError
 from actorlearner.runs.records import Summary
 
 Callback = Callable[..., object]  # takes a report, and `run` if it has a parameter of that name
@@ -16,7 +20,6 @@ class Request:
     mode: str = "train"  # or "learner", which starts no actors
     resume: Path | None = None
     callbacks: tuple[Callback, ...] | None = None  # None keeps those of a run that is resumed
-    saved_learners: int | None = None  # of the run that is resumed
 
 
 @final
@@ -26,12 +29,42 @@ class Submission(TypedDict, total=False):
     job_id: str
 
 
-class Outcome(NamedTuple):
-    folder: Path
-    summary: Summary | Submission
-    rank: int = 0
+@dataclass(frozen=True)
+class Result:
+    """Says how a run ended. `summary` is its summary.json, whose entries are attributes too."""
 
-    @property
-    def signal(self) -> int | None:
-        """Returns the signal that stopped the run, if one did."""
-        return self.summary.get("signal") if "env_steps" in self.summary else None
+    run_dir: Path
+    summary: Summary | Submission
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return vars(self)["summary"][name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+
+def gather(
+    source: str | os.PathLike[str] | None, overrides: Mapping[str, object], as_flags: bool = False
+) -> dict[str, Any]:
+    """Leaves an algorithm's own options unparsed unless there is a problem, so that torch is not imported yet."""
+    problems: list[str] = []
+    options = loading.gather(source, overrides, as_flags, problems)
+    if problems:
+        with suppress(UsageError):
+            complete(options, problems)
+    loading.refuse(problems)
+    return options
+
+
+def complete(given: Mapping[str, object], problems: list[str] | None = None) -> dict[str, Any]:
+    """Parses the options that only an algorithm knows. `problems` are those that have been found already."""
+    from actorlearner.algorithms import registry
+
+    problems = [] if problems is None else problems
+    options = loading.parse_rest(given, registry.all_options(registry.find(given.get("algo", registry.AUTO))), problems)
+    if options.get("env_backend") == "tensor":
+        options = {"actors": 0} | options
+    if problems and "env" in options:  # otherwise these are checked once the env has been looked at
+        problems += registry.problems(registry.provisional(options))
+    loading.refuse(problems)
+    return options

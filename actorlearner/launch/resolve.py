@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 from actorlearner import fast
 from actorlearner.actor.games import probing
 from actorlearner.actor.games.opponents import RANDOM
-from actorlearner.algorithms import Algorithm, Task, registry
+from actorlearner.algorithms import Algorithm, ReplayFeed, Task, registry
 from actorlearner.config import combinations, imports, loading
 from actorlearner.config.option import Option, default_values
 from actorlearner.config.schema import OPTIONS, Config
@@ -24,8 +24,8 @@ from actorlearner.envs.suites import AtariMaker, maker_of
 from actorlearner.envs.tensor import making
 from actorlearner.envs.tensor.interfaces import on_host, privileged_keys
 from actorlearner.errors import UsageError
-from actorlearner.launch import resume, room, warm_start
-from actorlearner.launch.options import complete
+from actorlearner.launch import resume, warm_start
+from actorlearner.launch.request import complete
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.frontend import Frontend
 from actorlearner.processes import hardware
@@ -33,6 +33,8 @@ from actorlearner.runs.checkpoints import Checkpoint
 from actorlearner.transport.sockets import DEFAULT_BIND
 
 log = logging.getLogger(__name__)
+_WEIGHT_COPIES = 4  # the weights, their gradient and Adam's two moments
+_OUTPUT_COPIES = 5  # the logits in two layouts, their log-probabilities, and the entropy's two steps
 
 
 def resolve(
@@ -60,7 +62,7 @@ def resolve(
     if mode == "learner" and not config.actor.actors:
         raise UsageError("with --actors 0 the learner steps the envs itself: use `train`, or give --actors.")
     loading.refuse([*registry.problems(config, task), *probing.problems(config, policy_spaces)])
-    loading.refuse(list(room.problems(config, policy_spaces, device.type == "cpu")))
+    loading.refuse(list(_memory_problems(config, policy_spaces, device.type == "cpu")))
     _check_envs(config, policy_spaces)
     if config.compute.cuda_graphs and device.type != "cuda":
         log.warning("--cuda-graphs will have no effect without a CUDA device")
@@ -82,9 +84,7 @@ def _over_earlier_run(
             "the old way by `resume` or --warm-start of the run that had it."
         )
     if checkpoint:
-        algorithm = registry.find(options["algo"])
-        saved = resume.saved_options(checkpoint["options"], algorithm)
-        return resume.with_changes(saved, options, algorithm, checkpoint), saved
+        return resume.with_changes(checkpoint, options)
     return warm_start.with_inherited_options(options) if options.get("warm_start") else options, None
 
 
@@ -249,3 +249,24 @@ def _anchor(entry: Option, value: object) -> object:
         return os.path.abspath(os.path.expanduser(value))
     file, _, name = value.rpartition(":")
     return f"{os.path.abspath(os.path.expanduser(file))}:{name}" if entry.names_code and file.endswith(".py") else value
+
+
+def _memory_problems(config: Config, policy_spaces: Mapping[str, Spaces], on_cpu: bool) -> Iterator[str]:
+    """Refuses an output layer and a batch of its outputs before they are allocated. A GPU holds the batch itself."""
+    actor = config.actor
+    policy = config.policy
+    memory = hardware.memory()
+    if imports.is_plain_name(policy.distribution):  # or else it sets its own outputs
+        width = policy.core_size if policy.core != "none" else (1, *policy.hidden)[-1]
+        replays = issubclass(registry.find(config.algorithm.algo).feed, ReplayFeed)
+        for spaces in policy_spaces.values():
+            steps = actor.envs_per_actor * actor.rollout_length * actor.batch_rollouts * spaces.seats
+            rows = (config.algorithm.minibatch_size or 1) if replays else steps
+            weights, outputs = (4 * spaces.actions.outputs * n for n in (_WEIGHT_COPIES * width, _OUTPUT_COPIES * rows))
+            if (needed := weights + outputs * on_cpu) > memory:
+                smaller = "--minibatch-size" if replays else "--envs-per-actor or --rollout-length"
+                fix = "Split the action into parts with MultiDiscrete" + f", or lower {smaller}" * (weights < memory)
+                yield (
+                    f"the action space has {spaces.actions.outputs:,} values, for which the network needs "
+                    f"{needed / 1e9:,.1f} GB, and this machine has {memory / 1e9:.1f} GB of memory. {fix}."
+                )

@@ -8,23 +8,18 @@ from actorlearner.algorithms import Algorithm, Task, registry
 from actorlearner.config import imports, keywords, loading, secrets
 from actorlearner.config.option import Option, default_values
 from actorlearner.config.schema import OPTIONS, ActorConfig, RunConfig, flag, names_where, plain, section
-from actorlearner.launch import opponent_copies
 from actorlearner.runs.checkpoints import Checkpoint
 
 log = logging.getLogger(__name__)
 
 
-def saved_options(saved: Mapping[str, object], kind: type[Algorithm]) -> dict[str, object]:
-    """Parses a checkpoint's options. Those that have since been dropped, and those of one start, are left out."""
-    table = OPTIONS | registry.all_options(kind)
-    kept = {name: value for name, value in saved.items() if name in table and not table[name].one_start}
-    return loading.parse_rest(loading.restore(kept), table)
-
-
-def with_changes(
-    saved: Mapping[str, object], given: Mapping[str, object], kind: type[Algorithm], checkpoint: Checkpoint
-) -> dict[str, object]:
-    """Returns the saved options with the user's changes, each of which is logged or refused."""
+def with_changes(checkpoint: Checkpoint, given: Mapping[str, object]) -> tuple[dict[str, object], dict[str, object]]:
+    """Returns the saved options with the user's changes, each of which is logged or refused, and without them."""
+    kind = registry.find(given["algo"])
+    known = OPTIONS | registry.all_options(kind)
+    # Options that have since been dropped, and those of one start, are left out.
+    kept = {name: x for name, x in checkpoint["options"].items() if name in known and not known[name].one_start}
+    saved = loading.parse_rest(loading.restore(kept), known)
     table = OPTIONS | registry.own_options(kind)
     given = _over_saved(given, saved)
     before = plain(default_values(table) | dict(saved))
@@ -50,7 +45,7 @@ def with_changes(
             options["batch_rollouts"] = changes["batch_rollouts"] = rollouts
     for name, value in changes.items():
         log.info(f"{flag(name)} changes from {before[name]} to {value}")
-    return options
+    return options, saved
 
 
 def _may_change(entry: Option, before: Any, after: object, has_buffer: bool) -> bool:
@@ -70,15 +65,13 @@ def _following(kind: type[Algorithm], saved: Mapping[str, object], changed: Mapp
 
 
 def _over_saved(given: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, object]:
-    """Returns the given options with the saved keywords that they do not repeat, and the saved copies of opponents."""
+    """Returns the given options with the saved keywords that they do not repeat."""
     options = dict(given)
     for name in (given.keys() & saved.keys()).intersection(names_where(lambda each: each.keywords_for)):
         takers = given.keys() & (OPTIONS[name].keywords_for or ())
         pairs = [(plain(saved.get(each)), plain(given[each])) for each in takers]
         if all(old == new or _moved(old, new) for old, new in pairs):  # another env has other keywords
             options[name] = keywords.updated(saved[name], given[name])
-    if "opponents" in given:
-        options["opponents"] = opponent_copies.kept(given["opponents"], saved.get("opponents", ()))
     return options
 
 

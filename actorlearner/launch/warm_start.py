@@ -16,7 +16,7 @@ from actorlearner.data.rollout import POLICY
 from actorlearner.data.spaces import Spaces
 from actorlearner.data.spaces.description import spell, walk
 from actorlearner.errors import UsageError, explain_os_error
-from actorlearner.launch.options import complete
+from actorlearner.launch.request import complete
 from actorlearner.policy.policy import Policy
 from actorlearner.policy.record import SavedPolicy
 from actorlearner.runs import checkpoints
@@ -74,10 +74,9 @@ def _keys(spaces: Spaces) -> tuple[list[str], list[str]]:
     return [leaf.name for leaf in spaces.actor_leaves], actions
 
 
-def with_policy(given: Mapping[str, Any], policy: object) -> dict[str, object]:
+def with_policy(given: Mapping[str, Any], policy: Policy) -> dict[str, object]:
     """Returns options that start from a policy. It is saved beside the run, where every rank and job can read it."""
-    policy = _ours(policy, "warm_start takes a run, a checkpoint or")
-    state = _as_checkpoint(policy)
+    state = _as_checkpoint(policy, "warm_start takes a run, a checkpoint or")
     objects = {name: x for name, x in vars(policy.blueprint.config).items() if imports.UNIMPORTABLE in str(plain(x))}
     objects |= loading.options_with_secrets(vars(policy.blueprint.config))
     options = {"algo": policy.record.options.get("algo", registry.AUTO), **objects, **given}
@@ -89,20 +88,16 @@ def with_policy(given: Mapping[str, Any], policy: object) -> dict[str, object]:
     return options | {"warm_start": str(path)}
 
 
-def save(policy: object, path: Path) -> None:
-    _write(_as_checkpoint(_ours(policy, "save_policy takes")), path)
+def save(policy: Policy, path: Path) -> None:
+    _write(_as_checkpoint(policy, "save_policy takes"), path)
 
 
-def _ours(policy: object, taker: str) -> Policy:
+def _as_checkpoint(policy: object, taker: str) -> dict[str, Any]:
     if not isinstance(policy, Policy):
         raise UsageError(
             f"{taker} one of our policies, not a {type(policy).__name__}. "
             "For a Stable-Baselines3 model, pass actorlearner.sb3.convert(model)."
         )
-    return policy
-
-
-def _as_checkpoint(policy: Policy) -> dict[str, Any]:
     return {
         "options": {**plain(policy.record.options), **policy.blueprint.describe()["options"]},
         "policies": {POLICY: copied(policy.describe() | policy.record.describe())},

@@ -9,8 +9,9 @@ from actorlearner.config import loading
 from actorlearner.config.schema import OPTIONS
 from actorlearner.data.rollout import POLICY
 from actorlearner.errors import UsageError
-from actorlearner.launch.api import Result, load_policy, path_of
+from actorlearner.launch.api import load_policy, path_of
 from actorlearner.launch.policies import saved_policies
+from actorlearner.launch.request import Result
 from actorlearner.policy.policy import Policy
 from actorlearner.runs import checkpoints
 from actorlearner.runs.evaluation.score import Score

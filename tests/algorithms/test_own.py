@@ -13,7 +13,7 @@ from torch import nn
 from actorlearner import UsageError, load_policy
 from actorlearner.algorithms import DQN, IMPALA, PPO, option
 from actorlearner.cli import main
-from actorlearner.launch.options import complete, gather
+from actorlearner.launch.request import complete, gather
 from tests import toys
 from tests.commands import ROOT, checkpoint, metrics, weights
 from tests.docs.test_docs import steps

@@ -12,7 +12,7 @@ from actorlearner import UsageError
 from actorlearner.algorithms import DQN, PPO, Task, option, registry
 from actorlearner.cli import COMMANDS, main
 from actorlearner.config import loading, toml
-from actorlearner.launch.options import complete
+from actorlearner.launch.request import complete
 from tests import toys
 from tests.commands import ROOT, checkpoint, same_weights
 from tests.envs.test_spaces import BRIEF

@@ -17,7 +17,7 @@ from actorlearner.algorithms import registry
 from actorlearner.cli.flags import options_in
 from actorlearner.config import loading
 from actorlearner.config.schema import OPTIONS, flag
-from actorlearner.launch.options import complete
+from actorlearner.launch.request import complete
 from tests.commands import ROOT
 
 PAGES = [ROOT / name for name in ("README.md", "CONTRIBUTING.md", "CHANGELOG.md")] + sorted(ROOT.glob("docs/*.md"))

@@ -7,7 +7,7 @@ import pytest
 
 from actorlearner import UsageError
 from actorlearner.envs import ProcessVectorEnv
-from actorlearner.launch.cluster import stores
+from actorlearner.launch.cluster import ranks
 from actorlearner.transport import sockets
 
 
@@ -23,4 +23,4 @@ def test_windows_is_refused_ipc_and_local_ranks(monkeypatch):
     with pytest.raises(UsageError, match="Write tcp://"):
         sockets.check_address("ipc://learner", binding=True)
     with pytest.raises(UsageError, match="--learners 1"):
-        stores.serve("127.0.0.1", 1)
+        ranks.serve_store("127.0.0.1", 1)

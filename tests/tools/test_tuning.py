@@ -8,7 +8,7 @@ import pytest
 
 from actorlearner.algorithms import A2C
 from actorlearner.launch.local.signals import Signals
-from actorlearner.launch.options import complete, gather
+from actorlearner.launch.request import complete, gather
 from actorlearner.launch.resolve import resolve
 from actorlearner.tools import tuning
 from actorlearner.tools.tuning import Sizing, climb, neighbours

@@ -19,7 +19,7 @@ from actorlearner.launch.cluster import gpus
 from actorlearner.launch.cluster.ranks import launch
 from actorlearner.launch.cluster.ray_workers import cluster_gpus, is_ready, start_worker
 from actorlearner.launch.local.signals import Signals
-from actorlearner.launch.request import Outcome, Request
+from actorlearner.launch.request import Request, Result
 from actorlearner.runs import checkpoints
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class _WorkerLost(RunFailed):
     """A rank's worker or node has gone."""
 
 
-def run_on_ray(request: Request, config: Config, home: Path) -> Outcome:
+def run_on_ray(request: Request, config: Config, home: Path) -> Result:
     """Runs the job to its end. `config` has the defaults of what the ranks will resolve on their own nodes."""
     with ExitStack() as stack:
         if not ray.is_initialized():
@@ -60,7 +60,7 @@ def _connect() -> None:
         raise UsageError("found no Ray cluster. Start one with `ray start --head`, or set RAY_ADDRESS.") from None
 
 
-def _attempt(request: Request, config: Config, home: Path, signals: Signals) -> Outcome:
+def _attempt(request: Request, config: Config, home: Path, signals: Signals) -> Result:
     size = config.cluster.learners
     fraction = gpus.for_rank(config, cluster_gpus())
     # Rank 0 writes the run folder, so it stays on the user's node if that has what it needs.
@@ -100,7 +100,7 @@ def _await_place(placed: ray.ObjectRef, complaint: str, signals: Signals) -> Non
             log.warning(complaint)
 
 
-def _outcome(futures: list[ray.ObjectRef], workers: list[ActorHandle], signals: Signals) -> Outcome:
+def _outcome(futures: list[ray.ObjectRef], workers: list[ActorHandle], signals: Signals) -> Result:
     told = False
     while not ray.wait(futures[:1], timeout=0.2)[0]:  # rank 0 saves and tests however the others have ended
         if signals.received and not told:
@@ -121,7 +121,7 @@ def _outcome(futures: list[ray.ObjectRef], workers: list[ActorHandle], signals: 
     return results[0]
 
 
-def _rank(request: Request, home: Path, variables: dict[str, str]) -> Outcome | Exception:
+def _rank(request: Request, home: Path, variables: dict[str, str]) -> Result | Exception:
     if variables["RANK"] == "0" and not home.is_dir():
         return UsageError(f"rank 0 is on {socket.gethostname()}, which cannot see {home}. Use a shared --run-dir.")
     os.environ.update(variables)

@@ -15,14 +15,14 @@ from pathlib import Path
 from actorlearner.config import imports, loading, secrets
 from actorlearner.config.schema import Config, flag, packed, plain
 from actorlearner.errors import RunFailed, UsageError, explain_os_error
-from actorlearner.launch.request import Outcome, Request
+from actorlearner.launch.request import Request, Result
 
 log = logging.getLogger(__name__)
 IN_JOB = "SUBMITTED_BY_ACTORLEARNER"
 _WARNINGS = [getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
 
 
-def submit(request: Request, config: Config, home: Path) -> Outcome:
+def submit(request: Request, config: Config, home: Path) -> Result:
     text = script(request, config, home)
     # The script is saved, so the job gets its secrets from the variables that sbatch passes on.
     with_secrets = packed(loading.options_with_secrets(request.options))
@@ -31,7 +31,7 @@ def submit(request: Request, config: Config, home: Path) -> Outcome:
         if variables:
             log.warning(f"the script leaves out secrets. Give them to the job in {', '.join(variables)}")
         print(text, end="")
-        return Outcome(home, {})
+        return Result(home, {})
     with explain_os_error(f"write to {home}", "Choose another --run-dir."):
         home.mkdir(parents=True, exist_ok=True)
         (home / "job.sh").write_text(text, "utf-8")
@@ -46,7 +46,7 @@ def submit(request: Request, config: Config, home: Path) -> Outcome:
     if done.returncode:
         raise RunFailed(f"job {job} ended with status {done.returncode}. See {home / 'slurm.log'}")
     log.info(f"submitted job {job}; its output goes to {home / 'slurm.log'}")
-    return Outcome(home, {"job_id": job})
+    return Result(home, {"job_id": job})
 
 
 def script(request: Request, config: Config, home: Path) -> str:

@@ -13,14 +13,13 @@ from actorlearner.config.schema import Config
 from actorlearner.envs.backends import maker_for
 from actorlearner.errors import UsageError
 from actorlearner.launch.cluster import slurm
-from actorlearner.launch.options import complete
-from actorlearner.launch.request import Outcome, Request
+from actorlearner.launch.request import Request, Result, complete
 from actorlearner.launch.resolve import anchored
 from actorlearner.runs import folder
 from actorlearner.transport import keys, sockets
 
 
-def send(request: Request, known: Mapping[str, object]) -> Outcome:
+def send(request: Request, known: Mapping[str, object]) -> Result:
     """Hands a job to SLURM or Ray. `known` is the request's options, over those of the run that it resumes."""
     known = complete(known)
     config = registry.provisional(known)

@@ -4,6 +4,7 @@ import io
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -11,11 +12,12 @@ from torch import Tensor
 
 from actorlearner.config.schema import Config
 from actorlearner.envs.identity import ActorIdentity
+from actorlearner.launch.local.children import start_child
 from actorlearner.launch.opponents import to_evaluate
 from actorlearner.launch.plan import Plan
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.policy import Policy
-from actorlearner.processes import hardware
+from actorlearner.processes import Process, hardware
 from actorlearner.runs import checkpoints
 from actorlearner.runs.evaluation import scoring
 from actorlearner.runs.evaluation.playoff import Contender, Evidence, Finding, Layout, PlayOff, is_played_openly
@@ -105,7 +107,11 @@ def weights_of(state: checkpoints.Checkpoint) -> Weights:
     return {name: policy["weights"] for name, policy in state["policies"].items()}
 
 
-def send_answers(job: Job, threads: int, pipe: Connection) -> None:
+def start_job(job: Job, name: str, threads: int) -> Process:
+    return start_child(partial(_send_answers, job, threads), name)
+
+
+def _send_answers(job: Job, threads: int, pipe: Connection) -> None:
     """Sends each of a job's answers, and None as a sign of progress."""
     beaten = 0.0
 
