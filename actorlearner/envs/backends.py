@@ -15,7 +15,7 @@ from actorlearner.config.schema import ActorConfig, EnvConfig
 from actorlearner.data.spaces import MaskSource, Spaces
 from actorlearner.envs import normalising, sharing
 from actorlearner.envs.adapters.adapter import Adapter, Closers
-from actorlearner.envs.adapters.factory import open_envs, open_plain
+from actorlearner.envs.adapters.factory import open_envs
 from actorlearner.envs.adapters.threaded import ThreadedAdapter
 from actorlearner.envs.adapters.vector import VectorAdapter
 from actorlearner.envs.batch import EnvBatch
@@ -51,9 +51,27 @@ def open_batch(
 ) -> EnvBatch:
     """Makes `size` envs, which are not yet reset. With `overlap` they work between `send` and `recv`."""
     maker = maker_for(config, offered)
-    opener = partial(_open_adapter, maker, config.env_backend, size, seed, workers)
-    has_own_threads = config.env_backend != "sync" and maker.steps_in_own_threads
-    threaded = overlap and not has_own_threads and config.env_backend not in ("process", "envpool")
+    backend = config.env_backend
+    if backend == "native" and not maker.is_vectorised():
+        raise UsageError(
+            f"env {maker.name} has no vector form of its own (with these wrappers and keywords): "
+            "use --env-backend sync or process."
+        )
+
+    def opener(closers: Closers, on_progress: Callable[[], None]) -> Adapter:
+        if backend == "envpool":
+            env = EnvPool(maker, size, seed)
+            closers.append(env.close)
+            return VectorAdapter(env, size, for_training=True, has_halves=True)
+        if backend == "process":
+            count = workers or (1 if maker.is_vectorised() else size)
+            pool = WorkerPool(maker, count, size // count, open_envs)
+            closers.append(partial(pool.close, CLOSE_SECONDS))
+            return pool
+        return open_envs(maker, size, closers, on_progress=on_progress, plain=backend == "sync")
+
+    has_own_threads = backend != "sync" and maker.steps_in_own_threads
+    threaded = overlap and not has_own_threads and backend not in ("process", "envpool")
     closers: Closers = [partial(_return_to, os.getcwd())]
     try:
         adapter = ThreadedAdapter(opener, closers, on_progress) if threaded else opener(closers, on_progress)
@@ -61,32 +79,6 @@ def open_batch(
     except BaseException:
         close_in_time(closers)
         raise
-
-
-def _open_adapter(
-    maker: EnvMaker,
-    backend: str,
-    size: int,
-    seed: int,
-    workers: int | None,
-    closers: Closers,
-    on_progress: Callable[[], None],
-) -> Adapter:
-    if backend == "envpool":
-        env = EnvPool(maker, size, seed)
-        closers.append(env.close)
-        return VectorAdapter(env, size, for_training=True, has_halves=True)
-    if backend == "process":
-        workers = workers or (1 if maker.is_vectorised() else size)
-        pool = WorkerPool(maker, workers, size // workers, open_envs)
-        closers.append(partial(pool.close, CLOSE_SECONDS))
-        return pool
-    if backend == "native" and not maker.is_vectorised():
-        raise UsageError(
-            f"env {maker.name} has no vector form of its own (with these wrappers and keywords): "
-            "use --env-backend sync or process."
-        )
-    return (open_plain if backend == "sync" else open_envs)(maker, size, closers, on_progress=on_progress)
 
 
 def _return_to(folder: str) -> None:

@@ -3,6 +3,7 @@
 import logging
 import math
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -17,6 +18,7 @@ from actorlearner.envs.stalls import close_in_time
 from actorlearner.errors import EnvFault
 
 log = logging.getLogger(__name__)
+Array = TypeVar("Array")  # NumPy's or torch's
 Observations = dict[str, np.ndarray]
 # An env that gives a NaN or an infinity this many times in a row is broken, not unlucky.
 MOST_BAD_STEPS = 100
@@ -34,15 +36,18 @@ _EITHER_MODE = (
 
 
 @dataclass(slots=True)
-class Step:
-    obs: Observations  # [B, ...], to act on next; good until the next `send`
-    reward: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    valid: np.ndarray
-    # [K, ...], for the slots that were truncated and not terminated, in order.
-    final_obs: Observations | None = None
-    final_slots: np.ndarray | None = None  # [K], those slots
+class Step(Generic[Array]):
+    """Holds one step. Its arrays may be the env's own buffers, which are good until the next `send`."""
+
+    obs: dict[str, Array]  # [B, ...], to act on next
+    reward: Array
+    terminated: Array
+    truncated: Array
+    valid: Array
+    # The final observations [K, ...] of the slots [K] that were truncated and not terminated. A tensor env names no
+    # slots, and gives a row for each.
+    final_obs: dict[str, Array] | None = None
+    final_slots: np.ndarray | None = None
     infos: Infos = field(default_factory=dict)  # as the adapter gave them
 
 
@@ -66,8 +71,9 @@ class EnvBatch:
         self._lengths = np.zeros(self.size)
         self._sums = InfoSums(self.size)
         self._lives: np.ndarray | None = None
-        self._bad_streak: np.ndarray | None = None
-        self._had_bad_observation: np.ndarray | None = None
+        self._bad_streak = np.zeros(self.size, int)
+        self._had_bad_observation = np.zeros(self.size, bool)
+        self._is_troubled = False  # whether the last step had a faulty number
 
     def reset(self, seed: int) -> Observations:
         """Resets every env, and gives env i the seed `seed + i`."""
@@ -77,6 +83,7 @@ class EnvBatch:
             self.spaces = self.spaces.with_mask("info")
         obs = self._observations(infos)
         self._had_bad_observation = self._clean(obs, np.arange(self.size))
+        self._is_troubled = True  # until a step has shown otherwise
         self._check_choices(obs)
         return obs
 
@@ -84,7 +91,7 @@ class EnvBatch:
         """Starts a step, with actions as `Actions.for_env` gives them."""
         self.adapter.send(actions)
 
-    def recv(self) -> Step:
+    def recv(self) -> Step[np.ndarray]:
         """Finishes the step."""
         infos, arrays = self.adapter.recv(), self.adapter.arrays
         step = Step({}, arrays.rewards.copy(), arrays.terminated.copy(), arrays.truncated.copy(), ~self._filler)
@@ -98,7 +105,7 @@ class EnvBatch:
             step.final_obs = self._final_observations(infos, step.obs, cut)
             step.final_slots = cut
         self._score(step, ended, slots, infos)
-        self._leave_out_bad_numbers(step, ended)
+        self._leave_out_bad_numbers(step, ended, cut)
         self._check_choices(step.obs)
         if step.final_obs:
             self._check_inside(step.final_obs, cut, "the final ")
@@ -173,31 +180,26 @@ class EnvBatch:
     def fault(self, slot: int, problem: object) -> EnvFault:
         return EnvFault(f"env {self.first_slot + slot}: {problem}")
 
-    def _leave_out_bad_numbers(self, step: Step, ended: np.ndarray) -> None:
+    def _leave_out_bad_numbers(self, step: Step, ended: np.ndarray, cut: np.ndarray) -> None:
         """Marks as invalid each step from or to an observation with a faulty number, or with such a reward."""
-        if self._had_bad_observation is None and not step.final_obs and _all_finite(step.reward, *step.obs.values()):
-            self._bad_streak = None
+        finals = step.final_obs or {}
+        if not self._is_troubled and _all_finite(step.reward, *step.obs.values(), *finals.values()):
             return
-        blind, everyone = self._had_bad_observation, np.arange(self.size)
+        bad, everyone = self._had_bad_observation, np.arange(self.size)
         self._had_bad_observation = self._clean(step.obs, everyone)
-        found = [
-            blind,
-            None if self._had_bad_observation is None else self._had_bad_observation & ~ended,
-            self._clean({"": step.reward}, everyone),
-            step.final_obs and self._clean(step.final_obs, np.flatnonzero(step.truncated & ~step.terminated)),
-        ]
-        if all(bad is None for bad in found):
-            self._bad_streak = None
+        bad |= (self._had_bad_observation > ended) | self._clean({"": step.reward}, everyone) | self._clean(finals, cut)
+        self._is_troubled = bool(np.count_nonzero(bad | self._had_bad_observation))
+        if not self._is_troubled:
+            self._bad_streak.fill(0)
             return
-        bad = np.any([bad for bad in found if isinstance(bad, np.ndarray)], axis=0)
-        step.valid = step.valid & ~bad
-        streak = self._bad_streak = (1 + (0 if self._bad_streak is None else self._bad_streak)) * (bad | ~step.valid)
-        if streak.max() >= MOST_BAD_STEPS:
+        step.valid &= ~bad
+        self._bad_streak = (self._bad_streak + 1) * ~step.valid
+        if self._bad_streak.max() >= MOST_BAD_STEPS:
             raise EnvFault(f"{self._last_fault} It has done so for {MOST_BAD_STEPS} steps in a row.")
 
-    def _clean(self, arrays: Observations, slots: np.ndarray) -> np.ndarray | None:
-        """Zeroes and reports NaN, and infinities that the space forbids. Returns which slots had any, or None."""
-        bad = None
+    def _clean(self, arrays: Observations, slots: np.ndarray) -> np.ndarray:
+        """Zeroes and reports NaN, and infinities that the space forbids. Returns which slots had any."""
+        bad = np.zeros(self.size, bool)
         for key, array in arrays.items():
             if array.dtype.kind != "f" or np.isfinite(array).all():
                 continue
@@ -216,7 +218,6 @@ class EnvBatch:
                 self._last_fault = str(self.fault(slots[rows[0]], problem))
                 self.faults.append(self._last_fault)
                 array[faulty] = 0
-                bad = np.zeros(self.size, bool) if bad is None else bad
                 bad[slots[rows]] = True
         return bad
 

@@ -11,8 +11,8 @@ from actorlearner.config import imports
 from actorlearner.config.schema import Config
 from actorlearner.data.rollout import RolloutSpec
 from actorlearner.data.spaces.conversion import as_array
-from actorlearner.data.spaces.observations import ACHIEVED, DESIRED, Leaf
-from actorlearner.envs.adapters.infos import Info, step_numbers
+from actorlearner.data.spaces.observations import ACHIEVED, DESIRED, Leaf, nested
+from actorlearner.envs.adapters.infos import step_numbers
 from actorlearner.envs.adapters.step_arrays import object_array
 from actorlearner.envs.backends import methods_of
 from actorlearner.envs.batch import EnvBatch, Step
@@ -164,17 +164,11 @@ class GoalFunction:
         return [self._function(*step) for step in zip(outcomes[ACHIEVED], goals, _infos(outcomes), strict=True)]
 
 
-def _infos(outcomes: Outcomes) -> list[Info]:
+def _infos(outcomes: Outcomes) -> list[object]:
     return [_info(dict(zip(outcomes, step, strict=True))) for step in zip(*outcomes.values(), strict=True)]
 
 
-def _info(outcomes: Mapping[str, object]) -> Info:
+def _info(outcomes: Mapping[str, object]) -> object:
     """Returns the info among the outcomes, nested as the env gave it."""
-    info: Info = {}
-    for name in outcomes.keys() - {ACHIEVED}:
-        *outer, key = name.split("/")[1:]
-        inner = info
-        for part in outer:
-            inner = inner.setdefault(part, {})
-        inner[key] = outcomes[name]
-    return info
+    entries = [(tuple(name.split("/")[1:]), values) for name, values in outcomes.items() if name != ACHIEVED]
+    return nested(entries) if entries else {}

@@ -1,18 +1,10 @@
 """Works with Stable-Baselines3: gives it our worker pool, and takes its models over."""
 
-from importlib import import_module
+from actorlearner.config import imports
 
-try:
-    import_module("stable_baselines3.common.vec_env")
-except ModuleNotFoundError as error:
-    if (error.name or "").partition(".")[0] != "stable_baselines3":
-        raise
-    raise ModuleNotFoundError(
-        "actorlearner.sb3 needs Stable-Baselines3, from the `sb3` extra: in the checkout, pip install '.[sb3]'.",
-        name=error.name,
-    ) from None
+imports.require_extra("sb3", "actorlearner.sb3", "stable_baselines3")
 
-from actorlearner.sb3.conversion import convert
-from actorlearner.sb3.vec_env import DistributedVecEnv
+from actorlearner.sb3.conversion import convert  # noqa: E402
+from actorlearner.sb3.vec_env import DistributedVecEnv  # noqa: E402
 
 __all__ = ["DistributedVecEnv", "convert"]

@@ -12,7 +12,7 @@ from gymnasium.wrappers import vector
 
 from actorlearner import UsageError, evaluate
 from actorlearner.config.schema import EnvConfig, PolicyConfig
-from actorlearner.envs.adapters.factory import open_plain
+from actorlearner.envs.adapters.factory import open_envs
 from actorlearner.envs.backends import maker_for, open_batch, probe
 from actorlearner.tools import check
 from tests.commands import metrics
@@ -81,7 +81,7 @@ def test_training_and_evaluation_report_the_envs_own_returns(train, messages):
 
 
 def test_other_trainers_get_their_wrappers():
-    adapter = open_plain(maker_for(EnvConfig(scaled)), 1, [], gym.vector.AutoresetMode.SAME_STEP, for_training=False)
+    adapter = open_envs(maker_for(EnvConfig(scaled)), 1, [], gym.vector.AutoresetMode.SAME_STEP, for_training=False)
     assert type(adapter.envs[0]) is wrappers.NormalizeReward
 
 

@@ -127,6 +127,6 @@ def test_workers_host_a_users_own_vec_env(pool):
 
 def test_a_missing_sb3_names_the_extra(monkeypatch):
     monkeypatch.delitem(sys.modules, "actorlearner.sb3", raising=False)
-    monkeypatch.setitem(sys.modules, "stable_baselines3.common.vec_env", None)
+    monkeypatch.setitem(sys.modules, "stable_baselines3", None)
     with pytest.raises(ImportError, match="`sb3` extra"):
         importlib.import_module("actorlearner.sb3")

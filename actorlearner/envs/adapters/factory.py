@@ -28,22 +28,11 @@ def open_envs(
     mode: AutoresetMode = AutoresetMode.SAME_STEP,
     for_training: bool = True,
     on_progress: Callable[[], None] = lambda: None,
+    plain: bool = False,
 ) -> Adapter:
-    """Makes the env's own vectorised form if it has one, and else single envs that reset in `mode`."""
-    if maker.is_vectorised():
+    """Makes the env's own vectorised form, or else, as always with `plain`, single envs that reset in `mode`."""
+    if not plain and maker.is_vectorised():
         return open_vector(maker, size, closers, for_training)
-    return open_plain(maker, size, closers, mode, for_training, on_progress)
-
-
-def open_plain(
-    maker: EnvMaker,
-    size: int,
-    closers: Closers,
-    mode: AutoresetMode = AutoresetMode.SAME_STEP,
-    for_training: bool = True,
-    on_progress: Callable[[], None] = lambda: None,
-) -> PlainAdapter:
-    """Makes `size` single envs."""
     envs, left_out = [], list[str]()
     for row in range(size):
         try:
@@ -108,7 +97,7 @@ def open_same_step(maker: EnvMaker, size: int, closers: Closers) -> Adapter:
         fresh.reset_as_they_end()
         return fresh
     if maker.has_single_form():
-        return open_plain(maker, size, closers, for_training=False)
+        return open_envs(maker, size, closers, for_training=False, plain=True)
     raise UsageError(
         f"env {maker.name} ({type(adapter.env).__name__}) is in {mode.name} autoreset mode and does not honour "
         "`reset_mask`, so Stable-Baselines3 would train on steps that are no transitions. Make it with "

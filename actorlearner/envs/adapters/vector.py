@@ -6,6 +6,7 @@ from typing import Any, TypeGuard
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from actorlearner.data.spaces.actions import Actions
@@ -26,13 +27,16 @@ class VectorAdapter(LocalAdapter):
 
     def __init__(self, env: Any, size: int, for_training: bool, has_halves: bool = False) -> None:
         """An env that `has_halves` steps in threads of its own, between its `send` and its `recv`."""
+        metadata = getattr(env, "metadata", {})
+        # The attribute comes first, since ALE keeps the mode in a metadata dict that all vector envs share.
+        mode = getattr(env, "autoreset_mode", None) or metadata.get("autoreset_mode")
         description = EnvDescription(
             env.single_observation_space if hasattr(env, "single_observation_space") else env.observation_space,
             env.single_action_space if hasattr(env, "single_action_space") else env.action_space,
-            _autoreset_mode(env),
-            getattr(env, "metadata", {}),
+            mode_named(mode or AutoresetMode.NEXT_STEP),
+            metadata,
             getattr(env, "render_mode", None),
-            declares_mode=_declared_mode(env) is not None,
+            declares_mode=mode is not None,
         )
         super().__init__(size, description, for_training)
         self.env = env
@@ -234,13 +238,8 @@ def _same(a: np.ndarray, b: np.ndarray) -> bool:
     return np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
 
 
-def _declared_mode(env: object) -> object:
-    # The attribute comes first, since ALE keeps the mode in a metadata dict that all vector envs share.
-    return getattr(env, "autoreset_mode", None) or getattr(env, "metadata", {}).get("autoreset_mode")
-
-
-def _autoreset_mode(env: object) -> AutoresetMode:
-    mode = _declared_mode(env) or AutoresetMode.NEXT_STEP
+def mode_named(mode: object) -> AutoresetMode:
+    """Returns the mode that an env declares, however that is spelled."""
     for known in AutoresetMode:
         if str(getattr(mode, "value", mode)).replace("_", "").lower() == known.value.lower():
             return known
@@ -248,15 +247,7 @@ def _autoreset_mode(env: object) -> AutoresetMode:
 
 
 def _all_equal(values: Sequence[object]) -> bool:
-    return all(value is values[0] or _equal(value, values[0]) for value in values)
-
-
-def _equal(a: Any, b: Any) -> bool:
-    if isinstance(a, dict) and isinstance(b, dict):
-        return a.keys() == b.keys() and all(_equal(a[key], b[key]) for key in a)
-    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
-        return len(a) == len(b) and all(map(_equal, a, b))
-    return np.array_equal(a, b)
+    return all(value is values[0] or data_equivalence(value, values[0], exact=True) for value in values)
 
 
 class VecEnvAdapter(LocalAdapter):

@@ -24,7 +24,7 @@ from actorlearner.envs.adapters.adapter import Adapter, Options, Seeds
 from actorlearner.envs.adapters.infos import Info, batched, joined
 from actorlearner.envs.adapters.step_arrays import all_leaves, split_rows
 from actorlearner.envs.make import EnvMaker, Registration
-from actorlearner.envs.pool.worker import OpenEnvs, PackInfos, Recipe, SharedArrays, reserve, serve, unpack
+from actorlearner.envs.pool.worker import OpenEnvs, PackInfos, SharedArrays, reserve, serve, unpack
 from actorlearner.envs.suites import maker_of
 from actorlearner.errors import EnvFault, RunFailed, UsageError
 from actorlearner.processes.liveness import LOOK_SECONDS, Silence
@@ -61,7 +61,7 @@ class WorkerPool(Adapter):
             )
         maker = env if isinstance(env, EnvMaker) else maker_of(env)
         maker.is_vectorised()  # a wrong name fails here, before any process starts
-        recipe = Recipe(maker, Registration(maker.env), open_envs, pack_infos)
+        recipe = maker, Registration(maker.env), open_envs, pack_infos
         size = int(num_workers * envs_per_worker)
         self._join_infos = join_infos
         self._envs_per_worker = int(envs_per_worker)
@@ -70,7 +70,7 @@ class WorkerPool(Adapter):
         self._needs_reset = True
         self.workers = Workers(num_workers)
         try:
-            self._tell_each("make", [(recipe, range(size)[rows]) for rows in self._slices])
+            self._tell_each("make", [(range(size)[rows], *recipe) for rows in self._slices])
             descriptions = self.workers.receive()
             for rows, other in zip(self._slices, descriptions, strict=True):
                 descriptions[0].require_same_spaces(other, rows.start)

@@ -6,7 +6,6 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from typing import BinaryIO
@@ -31,14 +30,6 @@ Reply = tuple[list[np.ndarray], Info]  # the arrays that are not shared, and the
 _IN_TURN_SECONDS = 1.0  # for which envs close one by one on the thread that made them, as some need
 _CACHE_LINE = 64
 _CHUNK = 1 << 20
-
-
-@dataclass(frozen=True)
-class Recipe:
-    maker: EnvMaker
-    registration: Registration
-    open_envs: OpenEnvs
-    pack_infos: PackInfos
 
 
 def serve(pipe: Connection) -> None:
@@ -106,10 +97,10 @@ class EnvWorker:
             told = kind(str(error)) if kind else RunFailed(f"an env raised an error:\n\n{traceback.format_exc()}")
             return cloudpickle.dumps((None, told))
 
-    def make(self, recipe: Recipe, rows: range) -> EnvDescription:
+    def make(self, rows: range, maker: EnvMaker, _: Registration, opener: OpenEnvs, pack: PackInfos) -> EnvDescription:
         self._rows = rows
-        self._pack_infos = recipe.pack_infos
-        self.adapter = recipe.open_envs(recipe.maker.starting_at(rows.start), len(rows), self.closers)
+        self._pack_infos = pack
+        self.adapter = opener(maker.starting_at(rows.start), len(rows), self.closers)
         if isinstance(self.adapter, PlainAdapter):
             for number, env in zip(rows[1:], self.adapter.envs[1:], strict=True):
                 self.adapter.description.require_same_spaces(env, number)

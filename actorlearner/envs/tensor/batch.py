@@ -1,9 +1,8 @@
 """Turns what a tensor env gives into checked transitions. No step waits for the device, or copies from it."""
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -19,29 +18,15 @@ from actorlearner.envs.adapters.adapter import Closers
 from actorlearner.envs.adapters.infos import MOST_SUMS
 from actorlearner.envs.adapters.step_arrays import lists_rows
 from actorlearner.envs.adapters.vector import VectorAdapter
-from actorlearner.envs.batch import MOST_BAD_STEPS, MOST_FAULTS
+from actorlearner.envs.batch import MOST_BAD_STEPS, MOST_FAULTS, Step
 from actorlearner.envs.stalls import close_in_time
-from actorlearner.envs.tensor.interfaces import FINAL_KEYS, NO_TENSOR, Info, moved
+from actorlearner.envs.tensor.interfaces import FINAL_KEYS, NO_TENSOR, Info, final_key, moved
 from actorlearner.errors import EnvFault, UsageError
 from actorlearner.processes import hardware
 
 Tensors = dict[str, Tensor]
 log = logging.getLogger(__name__)
 _NO_SCORES = (*FINAL_KEYS, MASK)
-
-
-@dataclass(slots=True)
-class TensorStep:
-    """Holds one step. Its tensors may be the env's own buffers, which are good until the next `send`."""
-
-    obs: Tensors  # [B, ...], to act on next
-    reward: Tensor
-    terminated: Tensor
-    truncated: Tensor
-    valid: Tensor
-    # [B, ...], whose rows mean something where the step was truncated; None if the env gave none.
-    final_obs: Tensors | None
-    final_slots: None = None  # which stands for all
 
 
 class TensorBatch:
@@ -78,7 +63,7 @@ class TensorBatch:
         self._actions = actions if self._env_device == self.device else moved(actions, self._env_device)
 
     @torch.no_grad()
-    def recv(self) -> TensorStep:
+    def recv(self) -> Step[Tensor]:
         """Finishes the step. One from or to a faulty observation, or with such a reward, is not valid."""
         checks = self._checks
         given, reward, terminated, truncated, info = self.adapter.env.step(self._actions)
@@ -93,11 +78,11 @@ class TensorBatch:
         bad = checks.fault("reward is not finite.", ~reward.isfinite()) | self._faulty_before | (faulty_now > ended)
         self._faulty_before = faulty_now
         final_obs = None
-        if (key := next((key for key in FINAL_KEYS if info.get(key) is not None), None)) is not None:
+        if key := final_key(info):
             final_obs, faulty = self._final_observations(info, key, final_info or {}, truncated > terminated)
             bad |= faulty
         self._bad_streak.add_(1).mul_(bad)
-        return TensorStep(obs, reward.nan_to_num(0, 0, 0), terminated, truncated, ~bad, final_obs or None)
+        return Step(obs, reward.nan_to_num(0, 0, 0), terminated, truncated, ~bad, final_obs or None)
 
     def take(self) -> tuple[dict[str, np.ndarray], list[str]]:
         """Waits for the device, and returns the episodes and faults since the last call or raises what was wrong."""
@@ -154,10 +139,8 @@ class TensorBatch:
         return self._checks.tensor(holder[MASK], "the action mask", [self.spaces.actions.logits]).bool()
 
     def _any(self, marks: Iterable[Tensor]) -> Tensor:
-        found = list(marks)
-        return (
-            reduce(torch.logical_or, found) if found else torch.zeros(self.size, dtype=torch.bool, device=self.device)
-        )
+        found = list(marks) or [torch.zeros(self.size, dtype=torch.bool, device=self.device)]
+        return reduce(torch.logical_or, found)
 
 
 def _stacked(rows: list[Any], order: np.ndarray) -> Any:
@@ -299,23 +282,18 @@ class Scores:
     def take(self) -> dict[str, np.ndarray]:
         """Waits for the device, and returns the episodes that ended since the last call, as a rollout holds them."""
         steps, self._steps = self._steps, []
-        if not (ends := by_step(torch.stack([step.ended for step in steps]))):
+        ends = torch.stack([step.ended for step in steps]).nonzero()  # [K, 2], the step and the slot of each
+        times, all_slots = ends.cpu().numpy().T.copy()
+        if not (counts := Counter(times.tolist())):
             return {}
-        picked = [steps[t].columns[:, slots] for t, slots in ends.items()]
+        by_step = ends[:, 1].split(list(counts.values()))
+        picked = [steps[t].columns[:, slots] for t, slots in zip(counts, by_step, strict=True)]
         values = torch.cat([each.flatten() for each in picked]).cpu().split([each.numel() for each in picked])
-        all_slots = torch.cat(list(ends.values())).cpu().split([len(slots) for slots in ends.values()])
         tables = []
-        for t, slots, flat in zip(ends, all_slots, values, strict=True):
-            table = {"step": np.full(len(slots), t), "slot": slots.numpy()}
-            table |= zip(steps[t].names, flat.view(-1, len(slots)).double().numpy(), strict=True)
-            tables.append(table | {name: np.full(len(slots), value) for name, value in steps[t].shared.items()})
-        return join_episodes(tables)
-
-
-def by_step(marked: Tensor) -> dict[int, Tensor]:
-    """Returns the marked slots of each step of [T, B] that has any. It waits for the device."""
-    slots = marked.nonzero()[:, 1].split(marked.sum(1).tolist())
-    return {t: each for t, each in enumerate(slots) if len(each)}
+        for (t, count), flat in zip(counts.items(), values, strict=True):
+            table = dict(zip(steps[t].names, flat.view(-1, count).double().numpy(), strict=True))
+            tables.append(table | {name: np.full(count, value) for name, value in steps[t].shared.items()})
+        return {"step": times, "slot": all_slots, **join_episodes(tables)}
 
 
 def _numbers(info: Info, prefix: str) -> Iterator[tuple[str, Any]]:

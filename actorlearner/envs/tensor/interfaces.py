@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Space, spaces
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv
 from torch import Tensor
 
 from actorlearner.config.schema import EnvConfig
 from actorlearner.data.spaces import Spaces
 from actorlearner.data.spaces.conversion import as_array
 from actorlearner.envs.adapters.step_arrays import all_leaves
+from actorlearner.envs.adapters.vector import mode_named
 from actorlearner.envs.backends import maker_for
 from actorlearner.errors import EnvFault, UsageError
 
@@ -38,6 +39,11 @@ def privileged_keys(known: Spaces) -> tuple[str, ...]:
     return ("critic",) if tops > {("critic",)} else ()
 
 
+def final_key(info: Info) -> str:
+    """Returns the key under which an info has final observations, or "" if it has none."""
+    return next((key for key in FINAL_KEYS if info.get(key) is not None), "")
+
+
 def adapted(env: Any) -> "TensorEnv":
     """Returns the adapter for what a factory has made."""
     return RslRlEnv(env) if hasattr(env, "get_observations") and hasattr(env, "num_actions") else TensorEnv(env)
@@ -46,7 +52,7 @@ def adapted(env: Any) -> "TensorEnv":
 class TensorEnv:
     """Holds an env that has the interface already, and refuses one that only seems to."""
 
-    autoreset_mode = "SameStep"
+    autoreset_mode = AutoresetMode.SAME_STEP
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -85,7 +91,7 @@ class TensorEnv:
         metadata = getattr(env, "metadata", {})
         own = {} if metadata is VectorEnv.metadata else metadata  # ALE writes its mode into the one that all inherit
         mode = getattr(env, "autoreset_mode", None) or own.get("autoreset_mode", self.autoreset_mode)
-        if str(getattr(mode, "value", mode)).replace("_", "").lower() != self.autoreset_mode.lower():
+        if mode_named(mode) is not self.autoreset_mode:
             raise UsageError(
                 f"a tensor env must reset in the same step as an episode ends, and this one declares {mode}. "
                 "Make it SAME_STEP, or drop --env-backend tensor."
@@ -151,7 +157,7 @@ class HostView:
     It gives NumPy arrays, and the observation before a time limit where the env gives no final one.
     """
 
-    autoreset_mode = "SameStep"
+    autoreset_mode = AutoresetMode.SAME_STEP
 
     def __init__(self, env: Any) -> None:
         self.env = adapted(env)
@@ -174,8 +180,7 @@ class HostView:
     def step(self, actions: Any) -> tuple[Any, ...]:
         obs, *outcomes, info = map(_copied, self.env.step(moved(actions, self._device)))
         before, self._obs = self._obs, obs
-        key = next((key for key in FINAL_KEYS if info.get(key) is not None), "")
-        return obs, *(np.ravel(each) for each in outcomes), info | {"final_obs": info.get(key, before)}
+        return obs, *(np.ravel(each) for each in outcomes), info | {"final_obs": info.get(final_key(info), before)}
 
     def render(self) -> object:
         """Returns a frame for each env, as a vector env does."""

@@ -121,19 +121,16 @@ def no_action(space: Space) -> np.ndarray:
     if dtype.kind != "b":
         limits = np.iinfo(dtype.name)
         end = np.array(limits.min or min(limits.max, 2**63 - 1), dtype)
-        if not np.any((_lowest(space) <= end) & (end <= _highest(space))):
+        if not any(np.any(each == end) for each in _ends(space)):
             return end
     return np.array(np.iinfo(np.int64).min)
 
 
-def _lowest(space: Space) -> np.ndarray | int:
-    return getattr(space, "low", getattr(space, "start", 0))
-
-
-def _highest(space: Space) -> np.ndarray | np.integer | int:
+def _ends(space: Space) -> tuple[np.ndarray | np.integer | int, ...]:
+    """Returns the lowest and the highest values of a space of whole numbers."""
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        return space.start + ((space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1)
-    return getattr(space, "high", 1)
+        return space.start, space.start + ((space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1)
+    return (space.low, space.high) if isinstance(space, spaces.Box) else (0, 1)
 
 
 def _split(stack: Tensor) -> Tensor:

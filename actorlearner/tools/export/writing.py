@@ -106,11 +106,7 @@ def _untraceable(error: BaseException, path: Path) -> str:
 
 def first_inputs(module: Standalone, count: int, rng: np.random.Generator) -> list[np.ndarray]:
     """Returns random observations, masks and agents, and the initial state."""
-    return _inputs(module, _observations(module, count, rng), count, rng)
-
-
-def _observations(module: Standalone, count: int, rng: np.random.Generator) -> object:
-    return sample_observations(module.policy.spaces.actor_leaves, count, rng)
+    return _inputs(module, sample_observations(module.policy.spaces.actor_leaves, count, rng), count, rng)
 
 
 def _inputs(module: Standalone, obs: object, count: int, rng: np.random.Generator) -> list[np.ndarray]:
@@ -138,7 +134,7 @@ def compare(module: Standalone, run: formats.Runner) -> tuple[float, int]:
         state = None
         results = list[np.ndarray]()
         for step in range(STEPS):
-            obs = _observations(module, count, rng)
+            obs = sample_observations(policy.spaces.actor_leaves, count, rng)
             inputs = _inputs(module, obs, count, rng)
             fresh = rng.random(count) < 0.2
             if step and module.state_size:
@@ -159,11 +155,11 @@ def compare(module: Standalone, run: formats.Runner) -> tuple[float, int]:
 def compare_draws(module: Standalone, run: formats.Runner) -> None:
     """Requires that a file which samples draws its actions as often as `predict` does, as far as chance tells."""
     rng = np.random.default_rng(0)
-    obs = _observations(module, 1, rng)
+    leaves = module.policy.spaces.actor_leaves
+    obs = sample_observations(leaves, 1, rng)
     inputs = _inputs(module, obs, 1, rng)
     count = int(np.clip(2**24 // sum(each.size for each in inputs), 100, _DRAWS))
     inputs = [each.repeat(count, 0) for each in inputs]
-    leaves = module.policy.spaces.actor_leaves
     batch = nested((leaf.path, [leaf.pick(obs)[0]] * count) for leaf in leaves)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
