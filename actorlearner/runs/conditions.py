@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from actorlearner.config import secrets
@@ -50,7 +50,8 @@ class Conditions:
         return Conditions(other.source, self.env, self.env_kwargs, self.setup).is_like(other)
 
     def is_like(self, other: "Conditions") -> bool:
-        return json.dumps(asdict(self), sort_keys=True) == json.dumps(asdict(other), sort_keys=True)  # NaN is NaN here
+        # As text, a NaN equals a NaN. It is made only where values differ, since this is asked for every batch.
+        return self == other or json.dumps(vars(self), sort_keys=True) == json.dumps(vars(other), sort_keys=True)
 
 
 def is_another_task(saved: Mapping[str, object], config: Config) -> bool:
