@@ -159,7 +159,8 @@ def _after(step: Callable[[Tensor], Tensor], spec: InputSpec) -> InputSpec:
         leaf = replace(leaf, low=limits.min, high=limits.max)
     leaf = replace(leaf, shape=shape, dtype=dtype, axes="HWC" if image else None, frames=frames, sizes=(), starts=())
     if image and isinstance(spec, Image):
-        return replace(spec, leaf=leaf, flags=flags, peak=spec.peak if is_built_in else peak_of(leaf))
+        peak = spec.divisor if spec.flags else spec.peak  # flags that are resized still lie from 0 to 1
+        return replace(spec, leaf=leaf, flags=flags, peak=peak if is_built_in else peak_of(leaf))
     return Table(leaf, spec.normalise, flags)
 
 

@@ -242,6 +242,21 @@ def test_old_checkpoints_get_the_decisions_of_their_rules(space, options, first,
     assert [policy.specs[0].explain() for policy in policies] == [first, second]
 
 
+def bright(images):
+    return images > 127
+
+
+@pytest.mark.parametrize("later", [(), ("resize=8",)])
+def test_a_transforms_image_of_bools_is_given_as_it_is_unless_the_policy_was_trained_otherwise(later):
+    space = image(16, 16, 3)
+    options = {"transforms": (f"{__name__}:bright", *later), "normalise_observations": False}
+    new = Blueprint(PolicyConfig(**options), Spaces(space, TWO))
+    for blueprint, expected in ((new, 1), (migrated(space, 2, **options), 1 / 255)):
+        policy = Policy(Blueprint.rebuild(blueprint.describe()))
+        obs, _ = policy.frontend.prepare({"observation": torch.full((1, 16, 16, 3), 200, dtype=torch.uint8)}, (), None)
+        assert policy.normalised(obs)["observation"].numpy() == pytest.approx(expected)
+
+
 def test_the_first_rules_live_on_in_old_actions_and_frozen_encoders():
     action = spaces.Box(np.float32([-1e6, 0]), np.float32([1e6, np.inf]))
     assert migrated(TABLE, 1, action).decisions["actions"]["half_range"] == [1e6, 1]

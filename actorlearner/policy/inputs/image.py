@@ -26,8 +26,8 @@ _USUAL_AXES: dict[int, Axes] = {2: "HW", 3: "HWC", 4: "SHWC"}
 class Image(InputSpec):
     axes: Axes  # as the env gives them
     peak: float  # what its values are divided by to lie within -1 and 1
-    # When that is done. Only once the transforms have run is it known whether they leave a screen of bytes.
-    scaled: Literal["always", "as a byte screen", "never"] = "always"
+    # When that is done. Only once the transforms have run is it known whether they leave flags or a screen of bytes.
+    scaled: Literal["unless flags", "always", "as a byte screen", "never"] = "unless flags"
     by_channel: bool = True  # whether floats, whose channels may be colour and depth, have a deviation for each
     pools: bool = True  # whether its CNN pools a large feature map
 
@@ -61,8 +61,8 @@ class Image(InputSpec):
 
     @property
     def divisor(self) -> float:
-        is_scaled = self.scaled == "always" or (self.scaled == "as a byte screen" and self.leaf.is_byte_screen)
-        return self.peak if is_scaled else 1.0
+        is_scaled = {"unless flags": not self.flags, "always": True, "as a byte screen": self.leaf.is_byte_screen}
+        return self.peak if is_scaled.get(self.scaled) else 1.0
 
     def normaliser(self) -> Input:
         if not self.is_standardised:
