@@ -84,7 +84,10 @@ class TorchRunner(Runner):
         self._generator.manual_seed(seed)
 
     def observe(self, raw: Mapping[str, Array], carry: Carry, first: Array | None) -> tuple[Arrays, Carry]:
-        return observe(self.policy, raw, carry, first)
+        if first is not None:
+            return observe(self.policy, raw, carry, first)
+        with hardware.without_autotuning():  # final observations vary in number, and may meet a frozen encoder
+            return observe(self.policy, raw, carry, first)
 
     @torch.no_grad()
     def choose(self, obs: Mapping[str, Array], core: Array, slots: np.ndarray | None) -> Choice:

@@ -278,6 +278,17 @@ def test_cudnn_does_not_tune_passes_whose_size_varies(monkeypatch):
     assert not plan_for(env=toys.Toy, cutoff_share=0.5).config.compute.cudnn_autotune
 
 
+def test_cudnn_does_not_tune_a_frozen_encoder_on_final_observations(monkeypatch):
+    policy = first_policy(plan_for(env=partial(toys.Sampled, toys.image(8, 8, 3)), frozen_encoder=torch.nn.Flatten))
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    seen = []
+    policy.frontend.frozen.register_forward_hook(lambda *_: seen.append(torch.backends.cudnn.benchmark))
+    acting = Acting(TorchRunner(policy, np.zeros(2), 0), 2)
+    acting.observe({"observation": np.zeros((2, 8, 8, 3), np.uint8)}, np.ones(2, bool))
+    acting.final({"observation": np.zeros((1, 8, 8, 3), np.uint8)}, np.array([1]))
+    assert seen == [True, False]
+
+
 def test_each_start_and_each_actor_decides_an_automatic_precision(train, monkeypatch, messages, tmp_path):
     batch = {"algo": "impala", "envs_per_actor": 16, "rollout_length": 16}
     options = {"env": partial(toys.Sampled, toys.image(8, 8, 3)), **batch}
