@@ -153,7 +153,10 @@ class Policy(nn.Module):
     def evaluate(self, obs: Mapping[str, Tensor], network: nn.Module | None = None) -> Outputs:
         """Runs observations with any leading axes, each by itself. It is for a policy without a recurrent core."""
         if self.state_size:
-            raise UsageError("policy.evaluate takes no recurrent core. Use policy.unroll(batch), or drop --core.")
+            raise UsageError(
+                "policy.evaluate takes no recurrent core. Use policy.unroll(batch), or sample.evaluate(policy) "
+                "for a sample from replay, or drop --core."
+            )
         flat, shape = self._flattened(obs)
         return Outputs(self(flat, self.epsilon.new_zeros(1, 0), network=network), shape)
 
