@@ -152,15 +152,15 @@ def keep_as_in_actors(policy: nn.Module) -> None:
     Those move after each update, as the normalisers' do. Otherwise the learner's log-probabilities would differ from
     the actor's even with the same weights.
     """
-    for layer in _layers(policy):
-        layer.eval()
+    for layer in _own_modules(policy).eval().modules():
         if isinstance(layer, nn.RNNBase):  # cuDNN has no backward pass for one in eval mode
             layer.train().dropout = 0.0
 
 
 def layers_with_statistics(policy: nn.Module) -> list[nn.Module]:
     """Finds the user's layers that hold buffers of their own, which may move in training mode."""
-    layers = [each for each in _layers(policy) if any(map(torch.is_floating_point, each.buffers(recurse=False)))]
+    parts = _own_modules(policy).modules()
+    layers = [part for part in parts if any(each.is_floating_point() for each in part.buffers(recurse=False))]
     for layer in layers:
         if hasattr(layer, "num_batches_tracked"):  # statistics that never settle keep undoing what has been learned
             layer.momentum = None  # type: ignore[assignment]
@@ -182,6 +182,6 @@ def moving_statistics(layers: list[nn.Module], all_reduce: Callable) -> Iterator
                     buffer.copy_(all_reduce(buffer) / ranks)
 
 
-def _layers(policy: nn.Module) -> list[nn.Module]:
+def _own_modules(policy: nn.Module) -> nn.ModuleList:
     parts = *policy.get_submodule("network").modules(), policy.head
-    return [layer for part in parts if isinstance(part, CustomModule | CustomHead) for layer in part.module.modules()]
+    return nn.ModuleList(part.module for part in parts if isinstance(part, CustomModule | CustomHead))
