@@ -22,6 +22,7 @@ from actorlearner.actor.inference.client import CentralPolicies
 from actorlearner.actor.inference.server import Batcher
 from actorlearner.actor.loop import Actor
 from actorlearner.data.spaces import describe_all
+from actorlearner.fast.acting import NativeRunner
 from actorlearner.launch.source_factory import SourceFactory
 from actorlearner.learner.progress import Progress
 from actorlearner.learner.trainer import Trainers
@@ -102,6 +103,7 @@ CASES = {name: options for name, options in SHAPES.items() if name not in ALIKE}
     "critic only": {"env": partial(toys.Sampled, PRIVILEGED), "critic_only": ["map"], "core": "gru"},
     "frozen encoder": {"env": SCREEN, "frozen_encoder": Pooled},
     "epsilon-greedy": {"env": partial(toys.Masked, (7,), "observation"), "algo": "dqn"},
+    "epsilon-greedy, in torch": {"env": partial(toys.Masked, (7,), "observation"), "algo": "dqn", "fast": False},
     "squashed": {"env": partial(toys.Sampled, toys.box(3), spaces.Box(-1e6, 1e6, (2,))), "algo": "sac"},
     "padded as on a GPU": {"env": FLAT, "core": "lstm", "envs_per_actor": 6},
 }
@@ -121,8 +123,10 @@ def test_rollouts_are_those_of_local_inference_and_have_the_learners_log_probabi
         assert not any(actor.done() and actor.result() for actor in actors)
         if batch := rig.source.get(0):
             got[batch["main"].slots[0] // batch["main"].valid.shape[1]].append(batch["main"])
+    # The kernels do not score an epsilon-greedy action, in the server as in an actor.
+    is_scored = name != "epsilon-greedy" or not isinstance(rig.server.served["main"].runner, NativeRunner)
     for batch in map(tensors, got[0][:2] + got[1][:2]):
-        torch.testing.assert_close(rig.policy.unroll(batch).log_prob, batch.log_prob, atol=1e-5, rtol=1e-5)
+        torch.testing.assert_close(rig.policy.unroll(batch).log_prob * is_scored, batch.log_prob, atol=1e-5, rtol=1e-5)
     for ours, local in zip(got[0], rollouts_of(rig.plan, rig.policy, 2), strict=False):
         assert local.resets.any()
         for field in ("obs", "final_obs", "state", "final_state", "final_index"):
