@@ -27,10 +27,7 @@ class Unparsed:
     key: str
     value: object
     spell: Spelling
-    where: str
-
-    def place(self, key: str) -> str:
-        return self.where
+    place: Callable[[str], str]
 
 
 def gather(
@@ -133,7 +130,7 @@ def parse_all(
                 )
                 problems.append(f"{place(key)}{spell(name)} {error}" + " Name a preset or file first." * took_source)
         elif table is None:
-            options[name] = Unparsed(key, value, spell, place(key))
+            options[name] = Unparsed(key, value, spell, place)
         else:
             hint = sb3_names.hint(name, spell) or suggestion(name, known, spell)
             if isinstance(value, Mapping) and not hint:

@@ -79,9 +79,9 @@ def make_policy(source: str | os.PathLike[str] | None = None, /, **options: obje
 
 def save_policy(policy: "Policy", path: str | os.PathLike[str], /) -> None:
     """Writes a policy as a file that `load_policy`, `warm_start`, `eval` and `export` take."""
-    from actorlearner.launch import warm_start
+    from actorlearner.launch.policies import write_policy
 
-    warm_start.save(policy, Path(path).expanduser())
+    write_policy(policy, Path(path).expanduser())
 
 
 def _gathered(source: str | os.PathLike[str] | None, options: dict[str, Any]) -> dict[str, object]:
@@ -91,9 +91,9 @@ def _gathered(source: str | os.PathLike[str] | None, options: dict[str, Any]) ->
         return gather(source, options | {"warm_start": first.run_dir})
     if first is None or isinstance(first, str | os.PathLike):
         return gather(source, options)
-    from actorlearner.launch import warm_start
+    from actorlearner.launch.policies import starting_from
 
-    return warm_start.with_policy(gather(source, options | {"warm_start": None}), first)
+    return starting_from(gather(source, options | {"warm_start": None}), first)
 
 
 def start(

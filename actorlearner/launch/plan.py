@@ -13,7 +13,6 @@ from actorlearner.actor.games.opponents import is_saved_policy, name_of
 from actorlearner.config import loading
 from actorlearner.config.schema import Config, Reference, RunConfig, plain, section
 from actorlearner.data.spaces import Spaces, difference
-from actorlearner.envs.make import Registration
 from actorlearner.envs.tensor.making import keeping_probe
 from actorlearner.errors import UsageError, explain_os_error
 from actorlearner.launch.request import Request
@@ -36,12 +35,6 @@ class Plan:
     mode: str
     checkpoint_path: Path | None = None
     checkpoint: Checkpoint | None = field(default=None, repr=False)
-    registration: Registration = field(init=False)
-    eval_registration: Registration = field(init=False)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "registration", Registration(self.config.env.env))
-        object.__setattr__(self, "eval_registration", Registration(self.config.evaluation.eval_env))
 
     @property
     def spaces(self) -> Spaces:

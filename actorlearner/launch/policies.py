@@ -1,22 +1,27 @@
-"""Builds the policy that a run starts with, or that a run has saved."""
+"""Builds the policy that a run starts with or has saved, and saves one that the user holds."""
 
-import logging
+import hashlib
+import io
 import os
+import textwrap
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from actorlearner.algorithms import registry
 from actorlearner.algorithms.group import Group
-from actorlearner.config import imports
+from actorlearner.config import imports, loading
 from actorlearner.config.schema import POLICY_REFERENCES, PolicyConfig, plain
 from actorlearner.data.rollout import POLICY
 from actorlearner.data.spaces import Spaces
-from actorlearner.errors import UsageError, suggestion
+from actorlearner.data.spaces.description import spell, walk
+from actorlearner.errors import UsageError, explain_os_error, suggestion
 from actorlearner.launch.plan import Plan
+from actorlearner.launch.request import complete
 from actorlearner.launch.resolve import resolve
-from actorlearner.launch.warm_start import require_same_keys
 from actorlearner.learner.trainer import Trainer
 from actorlearner.policy.blueprint import Blueprint, Origin
 from actorlearner.policy.inputs.image import Image
@@ -25,8 +30,7 @@ from actorlearner.policy.record import Record, SavedPolicy
 from actorlearner.runs import checkpoints
 from actorlearner.runs.checkpoints import Checkpoint
 from actorlearner.runs.random_state import keeping_random_state
-
-log = logging.getLogger(__name__)
+from actorlearner.runs.saver import copied
 
 
 def saved_policy(
@@ -63,7 +67,6 @@ def first_policy(plan: Plan, name: str = POLICY) -> Policy:
         return _warm_policy(config.policy, spaces, Path(config.run.warm_start), name)
     earlier = _earlier_encoder(config.policy)
     policy = Policy(Blueprint(config.policy, spaces, earlier[0] if earlier else None))
-    _tell_of_dropout(policy)
     if earlier:
         assert policy.frontend.frozen
         policy.frontend.frozen.load_state_dict(earlier[1])
@@ -87,11 +90,10 @@ def untrained_policy(given: Mapping[str, object]) -> Policy:
 def _warm_policy(config: PolicyConfig, spaces: Spaces, run: Path, name: str) -> Policy:
     path, checkpoint = checkpoints.chosen(run)
     saved = _entry(checkpoint, name if len(checkpoint["policies"]) > 1 else None)
-    require_same_keys(saved, spaces, path)
+    _require_same_keys(saved, spaces, path)
     earlier = Blueprint.rebuild(saved["blueprint"], {"policy_kwargs": config.policy_kwargs})  # with their secrets
     policy = Policy(earlier.carried_over(config, spaces.telling_apart(earlier.spaces.agent_ids)))
     _load(policy, saved["weights"], f"--warm-start {path}")
-    _tell_of_dropout(policy)
     policy.record = Record.of(checkpoint["options"], saved)
     return policy
 
@@ -103,11 +105,6 @@ def _entry(checkpoint: Checkpoint, name: str | None) -> SavedPolicy:
     if name is not None and name not in policies:
         raise UsageError(f"the run has no policy {name!r}, only {', '.join(policies)}.{suggestion(name, policies)}")
     return policies[next(iter(policies)) if name is None else name]
-
-
-def _tell_of_dropout(policy: Policy) -> None:
-    if any("Dropout" in type(part).__name__ and getattr(part, "p", 1) for part in policy.network.modules()):
-        log.info("the network's dropout stays off, so that the learner's probabilities are the actors'")
 
 
 def _earlier_encoder(config: PolicyConfig) -> tuple[Origin, dict[str, object]] | None:
@@ -140,14 +137,59 @@ def _earlier_encoder(config: PolicyConfig) -> tuple[Origin, dict[str, object]] |
 def _load(policy: Policy, weights: Mapping[str, object], origin: str) -> None:
     try:
         policy.load_state_dict(weights)
-    except RuntimeError:
-        ours = policy.state_dict()
-        sizes = ((name, _size(weights.get(name)), _size(ours.get(name))) for name in {**ours, **weights})
-        misfits = (f" {name} is {saved} there, and {own} here." for name, saved, own in sizes if saved != own)
+    except RuntimeError as error:
+        misfit = textwrap.shorten(str(error), 300)
+        raise UsageError(f"{origin} does not fit this network; give the same options and code. {misfit}") from None
+
+
+def _require_same_keys(saved: SavedPolicy, spaces: Spaces, path: Path) -> None:
+    """Refuses spaces whose parts have other names or places than in a saved policy, whose weights go by place."""
+    before = Spaces.rebuild(saved["blueprint"]["spaces"])
+    for old, new in zip(_keys(before), _keys(spaces), strict=True):
+        if old != new and max(len(old), len(new)) > 1:
+            raise UsageError(
+                f"--warm-start {path} was trained with {', '.join(old)}, but this env has {', '.join(new)}. "
+                "Give the parts their old names and order, with a wrapper if need be."
+            )
+
+
+def _keys(spaces: Spaces) -> tuple[list[str], list[str]]:
+    actions = [spell("action", path) for path, _ in walk(spaces.action_space, declared=True)]
+    return [leaf.name for leaf in spaces.actor_leaves], actions
+
+
+def starting_from(given: Mapping[str, Any], policy: Policy) -> dict[str, object]:
+    """Returns options that start from a policy. It is saved beside the run, where every rank and job can read it."""
+    state = _as_checkpoint(policy, "warm_start takes a run, a checkpoint or")
+    objects = {name: x for name, x in vars(policy.blueprint.config).items() if imports.UNIMPORTABLE in str(plain(x))}
+    objects |= loading.options_with_secrets(vars(policy.blueprint.config))
+    options = {"algo": policy.record.options.get("algo", registry.AUTO), **objects, **given}
+    complete(options)  # so that a misspelt option leaves no file behind
+    torch.save(state["policies"][POLICY]["weights"], weights := io.BytesIO())
+    digest = hashlib.sha256(weights.getvalue() + repr(state["options"]).encode()).hexdigest()[:12]
+    beside = Path(given["run_dir"]).expanduser().absolute().parent if given.get("run_dir") else Path("runs")
+    _write(state, path := beside / "warm-starts" / f"policy-{digest}.pt")
+    return options | {"warm_start": str(path)}
+
+
+def write_policy(policy: Policy, path: Path) -> None:
+    _write(_as_checkpoint(policy, "save_policy takes"), path)
+
+
+def _as_checkpoint(policy: object, taker: str) -> dict[str, Any]:
+    if not isinstance(policy, Policy):
         raise UsageError(
-            f"{origin} does not fit this network; give the same policy options and code.{next(misfits, '')}"
-        ) from None
+            f"{taker} one of our policies, not a {type(policy).__name__}. "
+            "For a Stable-Baselines3 model, pass actorlearner.sb3.convert(model)."
+        )
+    return {
+        "options": {**plain(policy.record.options), **policy.blueprint.describe()["options"]},
+        "policies": {POLICY: copied(policy.describe() | policy.record.describe())},
+        "run": {"env_steps": 0, "episodes": {"count": 0}},
+    }
 
 
-def _size(weight: object) -> str:
-    return "absent" if weight is None else str(list(weight.shape)) if isinstance(weight, torch.Tensor) else "present"
+def _write(state: Mapping[str, object], path: Path) -> None:
+    with explain_os_error(f"write {path}"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        checkpoints.write(path, state)

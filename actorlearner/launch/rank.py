@@ -138,7 +138,7 @@ class Rank:
             Profiling(self._profile, self._progress),
             WaitingNotice(lambda: source.actors),
         ]
-        return Hooks([hook for hook in hooks if hook])
+        return [hook for hook in hooks if hook]
 
     def conclude(self, failure: BaseException | None) -> Summary:
         """Saves and reaches the verdict. Returns the summary, or raises the first failure."""

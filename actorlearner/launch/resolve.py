@@ -24,8 +24,7 @@ from actorlearner.envs.suites import AtariMaker, maker_of
 from actorlearner.envs.tensor import making
 from actorlearner.envs.tensor.interfaces import on_host, privileged_keys
 from actorlearner.errors import UsageError
-from actorlearner.launch import resume, warm_start
-from actorlearner.launch.request import complete
+from actorlearner.launch.earlier_runs import over_earlier_run
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.frontend import Frontend
 from actorlearner.processes import hardware
@@ -44,7 +43,7 @@ def resolve(
 
     `local_ranks` is how many ranks share this machine, if not all. `checkpoint` is that of a run that is resumed.
     """
-    given, saved = _over_earlier_run(anchored(given), checkpoint)
+    given, saved = over_earlier_run(anchored(given), checkpoint)
     if mode == "learner":
         given["bind"] = given.get("bind") or DEFAULT_BIND
     device = hardware.device(Config.of(given).compute.device)
@@ -69,23 +68,6 @@ def resolve(
     for notice in (*registry.notices(config, defaults), *combinations.notices(config, defaults, task.atari)):
         log.warning(notice)
     return _in_effect(config, algorithm), policy_spaces
-
-
-def _over_earlier_run(
-    given: Mapping[str, object], checkpoint: Checkpoint | None
-) -> tuple[dict[str, object], dict[str, object] | None]:
-    """Returns the user's options over those of the run that is resumed or started from, and a resumed run's own."""
-    if checkpoint and registry.is_auto(given):
-        given = {**given, "algo": checkpoint["options"]["algo"]}
-    options = complete(given)
-    if options.pop("input_rules", 2) == 1 and not (checkpoint or options.get("warm_start")):
-        raise UsageError(
-            "input_rules = 1 is gone, and a new policy may read its observations in another way. Remove it, or keep "
-            "the old way by `resume` or --warm-start of the run that had it."
-        )
-    if checkpoint:
-        return resume.with_changes(checkpoint, options)
-    return warm_start.with_inherited_options(options) if options.get("warm_start") else options, None
 
 
 def _task(given: Mapping[str, object], policy_spaces: Mapping[str, Spaces]) -> Task:

@@ -24,6 +24,7 @@ from actorlearner.config.schema import names_where, packed, plain
 from actorlearner.data.spaces import Spaces
 from actorlearner.envs.goals import with_outcomes
 from actorlearner.envs.identity import ActorIdentity
+from actorlearner.envs.make import Registration
 from actorlearner.envs.stalls import InlineGuard
 from actorlearner.errors import UsageError
 from actorlearner.launch.local.children import start_actor
@@ -182,7 +183,7 @@ class SourceFactory:
         if not self._local:
             return Actors(queuer, config)
         address = listener.local or listener.address or ""
-        actor = Actor(address, profile=profile, own=own, registration=self._plan.registration)
+        actor = Actor(address, profile=profile, own=own, registration=Registration(config.env.env))
         start = self._start_actor
         supervisor = Supervisor(
             lambda number: start(replace(actor, id=number)), config, queuer.members, on_change, self._signal

@@ -65,8 +65,7 @@ class Verdict:
         job = partial(evaluator.jobs.play_off, config, last, evaluator.best_weights(), known, layout)
         # Where no process server has torch yet, a child would take longer to start than to play. A simulator on a
         # GPU gets one even so, since few of them can be made twice in a process.
-        has_server = evaluator.jobs.plan.mode == "train" and actor.actors and actor.inference == "actor"
-        if has_server or settings.wanted or is_tensor:
+        if evaluator.has_server or settings.wanted or is_tensor:
             evaluator.start("play-off", job)
             evaluator.wait(math.inf)
             answer = evaluator.answer

@@ -24,6 +24,7 @@ from actorlearner.algorithms.group import Group, RankLost
 from actorlearner.config import imports, loading, secrets
 from actorlearner.config.schema import ClusterConfig, Config, plain
 from actorlearner.data.spaces import Spaces, describe_all
+from actorlearner.envs.make import Registration
 from actorlearner.errors import RunFailed, UsageError
 from actorlearner.launch.cluster import slurm
 from actorlearner.launch.local import PRELOAD
@@ -146,7 +147,8 @@ def _local_ranks(plan: Plan) -> Iterator[Group]:
     """Starts the other ranks as children of this process, which is rank 0. They talk over loopback."""
     cluster = plan.config.cluster
     store = serve_store("127.0.0.1", cluster.rank_timeout)
-    start = partial(processes.Process, _local_rank, replace(plan, checkpoint=None), store.port, module=PRELOAD)
+    env = Registration(plan.config.env.env)  # which a child registers by unpickling it
+    start = partial(processes.Process, _local_rank, env, replace(plan, checkpoint=None), store.port, module=PRELOAD)
     children = [start(rank, name=f"rank-{rank}", foreground=True) for rank in range(1, cluster.learners)]
     try:
         with _joined_group(store, "127.0.0.1", 0, cluster.learners, cluster.rank_timeout) as group:
@@ -159,7 +161,7 @@ def _local_ranks(plan: Plan) -> Iterator[Group]:
         processes.end(children, 10)
 
 
-def _local_rank(connection: Connection, plan: Plan, port: int, rank: int) -> None:
+def _local_rank(connection: Connection, env: Registration, plan: Plan, port: int, rank: int) -> None:
     """Runs a rank other than 0. Its errors reach the user through rank 0, unless that is what has died."""
     print_messages(plan.config.run.quiet or plan.mode == "train", rank)
     cluster = plan.config.cluster

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from actorlearner.config.schema import Config
 from actorlearner.envs.identity import ActorIdentity
+from actorlearner.envs.make import Registration
 from actorlearner.launch.local.children import start_child
 from actorlearner.launch.opponents import to_evaluate
-from actorlearner.launch.plan import Plan
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.policy import Policy
 from actorlearner.processes import Process, hardware
@@ -42,7 +42,8 @@ Job = Callable[[Beat], Iterator[Answer]]
 
 @dataclass(frozen=True)
 class Jobs:
-    plan: Plan  # whose env is that of evaluations
+    env: Registration  # of evaluations, which the child registers by unpickling it
+    device: str
     blueprints: Mapping[str, Blueprint]
 
     def score(
@@ -90,7 +91,7 @@ class Jobs:
         """Builds the run's policies. Without weights they are as a new run's, which explore all the time."""
         if isinstance(weights, Path):
             return self._policies(weights_of(checkpoints.read(weights)))
-        device = hardware.device(self.plan.config.actor.actor_device, "--actor-device")
+        device = hardware.device(self.device, "--actor-device")
         policies = {}
         for name, blueprint in self.blueprints.items():
             if weights:  # orthogonal weights are slow to make, and would only be replaced

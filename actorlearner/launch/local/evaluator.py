@@ -6,10 +6,10 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import replace
 from functools import partial
 
 from actorlearner import processes
+from actorlearner.envs.make import Registration
 from actorlearner.envs.stalls import InlineGuard
 from actorlearner.errors import RunFailed
 from actorlearner.launch.local import PRELOAD
@@ -35,8 +35,10 @@ class Evaluator:
 
     def __init__(self, plan: Plan, writer: RunWriter) -> None:
         self.config = scoring.on_common_episodes(plan.config.for_evaluation())
+        actor = self.config.actor
         blueprints = {name: policy.blueprint for name, policy in writer.run.trainers.policies.items()}
-        self.jobs = Jobs(replace(plan, config=self.config, checkpoint=None), blueprints)
+        self.jobs = Jobs(Registration(self.config.env.env), actor.actor_device, blueprints)
+        self.has_server = plan.mode == "train" and actor.actors and actor.inference == "actor"  # one with torch
         self.writer = writer
         self.answer: Answer | None = None  # of the last job, once that has ended
         self._signal = writer.run.progress.received_signal
@@ -139,8 +141,6 @@ class Evaluator:
 
 class PeriodicEvaluation(Hook):
     """Starts evaluations during training, reports their results and puts them before the judge. Only rank 0 has it."""
-
-    key = "evaluation"
 
     def __init__(self, evaluator: Evaluator, reporter: Reporter) -> None:
         self._evaluator = evaluator

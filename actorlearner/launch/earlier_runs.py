@@ -1,19 +1,73 @@
-"""Lays the user's changes over the options of a run that is resumed."""
+"""Lays the user's options over those of a run that is resumed, or from which a new one starts."""
 
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from actorlearner.algorithms import Algorithm, Task, registry
 from actorlearner.config import imports, keywords, loading, secrets
 from actorlearner.config.option import Option, default_values
 from actorlearner.config.schema import OPTIONS, ActorConfig, RunConfig, flag, names_where, plain, section
+from actorlearner.errors import UsageError
+from actorlearner.launch.request import complete
+from actorlearner.runs import checkpoints
 from actorlearner.runs.checkpoints import Checkpoint
 
 log = logging.getLogger(__name__)
+_EPSILON = 0.05
+_JOINT = "joint_epsilon_greedy"
 
 
-def with_changes(checkpoint: Checkpoint, given: Mapping[str, object]) -> tuple[dict[str, object], dict[str, object]]:
+def over_earlier_run(
+    given: Mapping[str, object], checkpoint: Checkpoint | None
+) -> tuple[dict[str, object], dict[str, object] | None]:
+    """Returns the user's options over those of the run that is resumed or started from, and a resumed run's own."""
+    if checkpoint and registry.is_auto(given):
+        given = {**given, "algo": checkpoint["options"]["algo"]}
+    options = complete(given)
+    if options.pop("input_rules", 2) == 1 and not (checkpoint or options.get("warm_start")):
+        raise UsageError(
+            "input_rules = 1 is gone, and a new policy may read its observations in another way. Remove it, or keep "
+            "the old way by `resume` or --warm-start of the run that had it."
+        )
+    if checkpoint:
+        return _with_changes(checkpoint, options)
+    return _with_inherited_options(options) if options.get("warm_start") else options, None
+
+
+def _with_inherited_options(given: Mapping[str, Any]) -> dict[str, object]:
+    """Adds the options of the earlier run without which its weights would not fit, or would mean something else.
+
+    That includes its algorithm, unless the user has named one or any actor-critic can take the weights over.
+    """
+    checkpoint = checkpoints.newest(Path(given["warm_start"]))[1]
+    saved = checkpoint["options"]
+    if registry.is_auto(given) and (earlier := saved.get("algo", registry.AUTO)) != registry.AUTO:
+        kind = registry.BUILT_IN.get(earlier)
+        if kind is None or kind.head is not None:
+            given = {**given, **loading.restore({"algo": earlier})}
+            log.info(f"auto chose {earlier}, since the warm start comes from it")
+    algorithm = registry.find(given.get("algo", registry.AUTO))
+    own = registry.own_options(algorithm)
+    names = {*names_where(lambda each: each.inherited), *names_where(lambda each: each.fixed or each.inherited, own)}
+    if len(checkpoint["policies"]) == 1:  # one policy may start any agent
+        names.remove("policy_map")
+    if algorithm.head is not None or saved.get("distribution") == "epsilon_greedy":
+        names.remove("distribution")
+    inherited = loading.parse_rest(loading.restore({name: saved[name] for name in names & saved.keys()}), own)
+    if saved.get("distribution") == _JOINT:
+        if algorithm.head != "epsilon_greedy":
+            raise UsageError("the warm start has a value for each combination of an action's parts: use --algo dqn.")
+        inherited["distribution"] = _JOINT
+    elif algorithm.head is not None:
+        inherited["distribution"] = algorithm.head
+    if "epsilon_start" in own:  # the policy fills the buffer, and not random play
+        inherited["epsilon_start"] = max(_EPSILON, given.get("epsilon_end", 0))
+    return inherited | dict(given)
+
+
+def _with_changes(checkpoint: Checkpoint, given: Mapping[str, object]) -> tuple[dict[str, object], dict[str, object]]:
     """Returns the saved options with the user's changes, each of which is logged or refused, and without them."""
     kind = registry.find(given["algo"])
     known = OPTIONS | registry.all_options(kind)
