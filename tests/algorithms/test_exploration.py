@@ -12,7 +12,7 @@ import torch
 from gymnasium import spaces
 
 import actorlearner
-from actorlearner.actor import held_noise
+from actorlearner.actor import acting
 from actorlearner.actor.acting import HeldNoise
 from actorlearner.algorithms.entropy import EntropySteering, largest_entropy
 from actorlearner.algorithms.feeds.novelty import Novelty
@@ -76,7 +76,7 @@ def test_held_noise_ends_with_its_share_of_a_time_limit(monkeypatch):
     noise = HeldNoise(plan_for(env=toys.Steered, steps=10**9, max_seconds=1000).config, 0)
     noise.begin(0)
     assert noise.next_seed() is not None
-    monkeypatch.setattr(held_noise, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 300))
+    monkeypatch.setattr(acting, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 300))
     noise.begin(0)
     assert noise.next_seed() is None
 
