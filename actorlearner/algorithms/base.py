@@ -89,11 +89,7 @@ class Algorithm(ABC):
         optimiser: Optimiser | None = None,
     ) -> Metrics:
         """Takes one step on the weighted sum of scalar terms, averaged over the ranks, and returns figures to log."""
-        weighted = []
-        for name, term in terms.items():
-            if not isinstance(term, Tensor) or term.ndim:
-                raise UsageError(f"the loss {name!r} must be a tensor with one number in it. Take its mean().")
-            weighted.append(term * (weights.get(name, 1) if weights else 1))
+        weighted = [scalar_loss(name, term) * (weights.get(name, 1) if weights else 1) for name, term in terms.items()]
         loss = sum(weighted[1:], weighted[0])
         optimiser = optimiser or self.optimiser
         ranks = optimiser.group.size
@@ -138,6 +134,13 @@ class Algorithm(ABC):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:  # noqa: B027
         """Takes back what `state_dict` gave."""
+
+
+def scalar_loss(name: str, term: object) -> Tensor:
+    """Returns a term of a loss, or refuses one that is no scalar."""
+    if not isinstance(term, Tensor) or term.ndim:
+        raise UsageError(f"the loss {name!r} must be a tensor with one number in it. Take its mean().")
+    return term
 
 
 def own_methods(kind: type[Algorithm], parent: type) -> set[str]:

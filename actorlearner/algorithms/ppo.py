@@ -102,18 +102,18 @@ class PPO(ActorCritic):
         count = self.minibatch_count(batch)
         self.steps_per_batch = self.config.epochs * count
         # Only extra losses see a minibatch as a rollout, which takes time to gather.
-        columns = self._as_columns(batch) if "extra_losses" in own_methods(type(self), Algorithm) else None
+        columns = self.as_columns(batch) if "extra_losses" in own_methods(type(self), Algorithm) else None
         taken: list[Metrics] = []
         for minibatch in self.minibatches(batch, count):
             old = Estimates(*estimates[:, minibatch.rows])
-            now = self._score(batch, minibatch)
+            now = self.score_minibatch(batch, minibatch)
             weights = self.step_weights(old.counted)
             kl, clipped = self._drift(now, old, weights, progress)
             # The first step is always taken: with a lag, the policies differ before it.
             if taken and self.config.target_kl and kl > KL_MARGIN * self.config.target_kl:
                 break
             losses = self._losses(now, old, weights, progress)
-            metrics = self.step_on(losses, weights, progress, *_as_rollout(columns, minibatch, now))
+            metrics = self.step_on(losses, weights, progress, *as_rollout(columns, minibatch, now))
             taken.append(metrics | {"ppo/approximate_kl": kl, "ppo/clip_fraction": clipped})
         figures = {"ppo/epochs_completed": len(taken) / count, "schedule/clip": self.clip_range(progress)}
         return _means(taken) | figures | self.diagnose(before, batch, Estimates(*estimates).targets)
@@ -134,7 +134,7 @@ class PPO(ActorCritic):
             Estimates(batch.log_prob, before.values, targets, advantages, batch.counted)
         ).flatten(1)
 
-    def _score(self, batch: Rollout, minibatch: Minibatch) -> ScoredOutputs:
+    def score_minibatch(self, batch: Rollout, minibatch: Minibatch) -> ScoredOutputs:
         """Runs the policy on a minibatch, and scores its actions. The results are flat, [N]."""
         output, mask = self.run_minibatch(batch, minibatch)
         actions = {name: array.flatten(0, 1).index_select(0, minibatch.rows) for name, array in batch.actions.items()}
@@ -152,7 +152,7 @@ class PPO(ActorCritic):
         policy_loss = self.policy_loss(now.log_prob, old.behaviour_log_prob, advantages, progress)
         return policy_loss, value_loss(now.flat.values, old.values, old.targets, self.config.value_clip), now.entropy
 
-    def _as_columns(self, batch: Rollout) -> Rollout:
+    def as_columns(self, batch: Rollout) -> Rollout:
         """Returns a batch whose columns are what minibatches draw: sequences with a core, or else single steps."""
         if self.policy.state_size:
             return batch
@@ -205,7 +205,7 @@ class PPO(ActorCritic):
         return hardware.tensor(drawn, self.policy.device)
 
 
-def _as_rollout(columns: Rollout | None, drawn: Minibatch, now: ScoredOutputs) -> tuple[Rollout | None, ScoredOutputs]:
+def as_rollout(columns: Rollout | None, drawn: Minibatch, now: ScoredOutputs) -> tuple[Rollout | None, ScoredOutputs]:
     """Returns a minibatch and its outputs as `extra_losses` sees them, [T, B], if there are `columns` to draw from."""
     if columns is None:
         return None, now

@@ -1,7 +1,7 @@
 """Holds every fast path, and decides which of them a run takes. --no-fast leaves them all out."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from inspect import isfunction
 from typing import Any
 
@@ -10,7 +10,6 @@ from torch import Tensor
 from actorlearner.algorithms.base import Algorithm, Metrics, own_methods
 from actorlearner.algorithms.group import Group
 from actorlearner.algorithms.optimiser import Optimiser
-from actorlearner.config import imports
 from actorlearner.config.schema import ComputeConfig, Config
 from actorlearner.errors import UsageError
 from actorlearner.fast import modules, trial
@@ -21,12 +20,13 @@ from actorlearner.fast.native_optimiser import ONLY_KNOWN_RULES, NativeOptimiser
 from actorlearner.fast.optimiser import FunctionalOptimiser, FunctionalRule
 from actorlearner.fast.q_learning import NativeQLearning
 from actorlearner.fast.soft_actor_critic import NativeSoftActorCritic
-from actorlearner.fast.updates import NativeUpdate, WholeUpdate
+from actorlearner.fast.updates import NO_REPLAYED_CORE, NativeReplayUpdate, NativeUpdate, WholeUpdate
 from actorlearner.policy.heads import HEADS
 from actorlearner.policy.policy import Policy
 
 # An algorithm gets the first of these that mirrors it, meets no obstacle, and agrees with its Python in a trial.
 NATIVE_UPDATES = (NativeIMPALA, NativePPO, NativeMinibatchLoss, NativeQLearning, NativeSoftActorCritic)
+_NATIVE_ENCODERS = ("auto", "mlp", "grid")
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,17 @@ def accelerate(algorithm: Algorithm, config: Config, precision: str) -> UpdatePa
         return UpdatePath(algorithm.update, "updates run in plain torch, because of --no-fast")
     path = _update_path(algorithm, config.options() | {"precision": precision}, config.compute.threads)
     _accelerate_networks(algorithm, config.compute)
-    return path
+    policy = algorithm.policy
+    if path.is_all_native or precision != "fp32" or not isinstance(policy.forward_pass, modules.FastPass):
+        return path
+    if not policy.forward_pass.native_towers(policy, policy.network):
+        return path
+    return replace(path, description=f"{path.description}; the network's passes run in the native kernels")
+
+
+def has_native_network(options: Mapping[str, Any]) -> bool:
+    """Says whether a run on a CPU, and without screens, should expect the kernels to run its network."""
+    return options["fast"] and not _planned_network_obstacle(options) and not _missing_kernels()
 
 
 def is_for_the_kernels(algorithm: type[Algorithm], options: Mapping[str, Any]) -> bool:
@@ -78,7 +88,7 @@ def _update_path(algorithm: Algorithm, options: Mapping[str, object], threads: i
             description = f"updates run in the native kernels ({loaded_kernels().instruction_set})"
             return UpdatePath(native(algorithm, threads), description, is_all_native=True)
         else:
-            description = f"the loss runs in the native kernels, and the network in torch, since {reasons[0]}"
+            description = f"the loss runs in the native kernels, and the rest of an update in torch, since {reasons[0]}"
             return UpdatePath(native(algorithm, threads), description)
     reason = " and ".join(dict.fromkeys(reasons)) or f"the kernels lack the loss of {type(algorithm).__name__}"
     return UpdatePath(algorithm.update, f"updates run in torch, since {reason}")
@@ -90,14 +100,21 @@ def _planned_obstacle(native: type[NativeUpdate], kind: type[Algorithm], options
         return f"{kind.__name__} has its own {', '.join(sorted(own))}"
     if not issubclass(native, WholeUpdate):
         return None
-    encoders = [options["encoder"], *options["encoders"].values()]
+    obstacles = {
+        NO_REPLAYED_CORE: options["core"] != "none" and issubclass(native, NativeReplayUpdate),
+        "the kernels lack this --distribution": options["distribution"] not in list(HEADS),
+        ONLY_KNOWN_RULES: not FunctionalRule.suits(options["optimiser"], options["optimiser_kwargs"]),
+    }
+    return _planned_network_obstacle(options) or next((reason for reason, holds in obstacles.items() if holds), None)
+
+
+def _planned_network_obstacle(options: Mapping[str, Any]) -> str | None:
+    lacking = [each for each in (options["encoder"], *options["encoders"].values()) if each not in _NATIVE_ENCODERS]
     obstacles = {
         "--compile is set": options["compile"],
-        "the network is not a built-in MLP": options["policy"] or not all(map(imports.is_plain_name, encoders)),
-        "the network has a recurrent core": options["core"] != "none",
-        "the kernels lack this --distribution": options["distribution"] not in list(HEADS),
+        "the network is your own": options["policy"],
+        "the kernels lack an encoder of the network": lacking,
         "the precision is not fp32": options["precision"] not in ("fp32", "auto"),
-        ONLY_KNOWN_RULES: not FunctionalRule.suits(options["optimiser"], options["optimiser_kwargs"]),
     }
     return next((reason for reason, holds in obstacles.items() if holds), None)
 

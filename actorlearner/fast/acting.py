@@ -10,7 +10,9 @@ from actorlearner.data.rollout import Array
 from actorlearner.data.spaces.observations import MASK
 from actorlearner.fast import squashed, structs
 from actorlearner.fast.native import binding
-from actorlearner.fast.native.binding import STRUCTS, Kernels, Struct
+from actorlearner.fast.native.binding import CONSTANTS, STRUCTS, Kernels, Struct
+from actorlearner.fast.native_inputs import NativeInputs
+from actorlearner.fast.network_trial import tried_towers
 from actorlearner.policy.heads import EpsilonGreedy, JointEpsilonGreedy, SquashedGaussian
 from actorlearner.policy.policy import Cache, Policy
 from actorlearner.policy.runner import Choice, Runner
@@ -41,7 +43,7 @@ class NativeRunner(TorchRunner):
         self._joint = head if isinstance(head, JointEpsilonGreedy) else None
         self._random = np.random.SeedSequence([seed, 1]).generate_state(1, np.uint64)
         self._watch = structs.Watch(policy)
-        self._inputs: structs.NativeInputs | None = None
+        self._inputs: NativeInputs | None = None
         self._allocate(len(positions))
 
     def _allocate(self, rows: int) -> None:
@@ -56,7 +58,8 @@ class NativeRunner(TorchRunner):
         }
         self._names = list(actions.layout())
         self._obs = np.zeros((rows, self._inputs.columns if self._inputs else 0), np.float32)
-        self._calls: dict[int, Struct] = {}  # by the number of rows
+        self._state = np.zeros((rows, self.policy.state_size), np.float32)
+        self._calls: dict[tuple[int, bool], Struct] = {}  # by the number of rows, and whether the critic runs
 
     def refresh(self) -> None:
         super().refresh()
@@ -64,13 +67,10 @@ class NativeRunner(TorchRunner):
         self._caches: dict[int, Cache] = {}  # by the number of rows
         if self._watch.changed():
             self.network = self._inputs = None
-            if not (squashed.obstacle if self._is_squashed else structs.network_obstacle)(policy):
-                inputs = self._inputs = structs.NativeInputs(policy)
-                self.network = (
-                    squashed.policy_struct(policy, inputs)
-                    if self._is_squashed
-                    else structs.network_struct(policy.network, inputs)
-                )
+            obstacle = (squashed.obstacle if self._is_squashed else structs.network_obstacle)(policy)
+            if not obstacle and (towers := tried_towers(self._kernels, policy, policy.network)):
+                self._inputs = towers.inputs
+                self.network = squashed.policy_struct(policy, towers.inputs) if self._is_squashed else towers.struct
             self._allocate(len(self._log_prob))
         if self._inputs:
             self._inputs.refresh()
@@ -91,16 +91,23 @@ class NativeRunner(TorchRunner):
             self._mask[:rows] = self._joint.own_mask(torch.as_tensor(obs[MASK])) if self._joint else obs[MASK]
         if self._explores:
             self._epsilon[:rows] = self._slot_epsilons if slots is None else self._slot_epsilons[slots]
-        if rows not in self._calls:
-            self._calls[rows] = self._describe(rows)
+        recurrent = self.policy.state_size > 0
+        # A separate critic runs only to move its state on, and only if it is given what it sees.
+        key = rows, recurrent and obs.keys() >= self.policy.input_of.keys()
+        if key not in self._calls:
+            self._calls[key] = self._describe(*key)
         if self._inputs:
             self._obs[:rows] = self._inputs.rows(obs, (rows,))
-            self._kernels.run(self._calls[rows])
+            if recurrent:
+                self._state[:rows] = core.numpy()
+            self._kernels.run(self._calls[key])
+            if recurrent:
+                core = torch.from_numpy(self._state[:rows].copy())
         else:
             with torch.no_grad():
                 output = self.policy(on_device(obs, self.policy.device), core, cache=self._cache(rows, slots))
             core = output.state
-            self._kernels.run(STRUCTS["Draw"](sampler=self._calls[rows], outputs=output.outputs.contiguous().numpy()))
+            self._kernels.run(STRUCTS["Draw"](sampler=self._calls[key], outputs=output.outputs.contiguous().numpy()))
         actions = {name: self._drawn[name][:rows].copy() for name in self._names}
         if self._joint:
             actions["discrete"] = self._joint.env_indices(torch.from_numpy(actions["discrete"])).numpy()
@@ -112,7 +119,7 @@ class NativeRunner(TorchRunner):
             self._caches.setdefault(rows, {})
         return self._caches.get(rows)
 
-    def _describe(self, rows: int) -> Struct:
+    def _describe(self, rows: int, runs_critic: bool) -> Struct:
         """Describes a whole step of so many rows or, for a network that runs in torch, its sampler."""
         shared = {"slots": rows, "random": self._random, "log_prob": self._log_prob[:rows]}
         if self._is_squashed:
@@ -131,4 +138,12 @@ class NativeRunner(TorchRunner):
             **{name: array[:rows] for name, array in self._drawn.items()},
             **shared,
         )
-        return STRUCTS["Act"](network=self.network, sampler=sampler, obs=self._obs[:rows]) if self.network else sampler
+        if self.network is None:
+            return sampler
+        return STRUCTS["Act"](
+            network=self.network,
+            sampler=sampler,
+            role=CONSTANTS["BOTH" if runs_critic else "POLICY"],
+            obs=self._obs[:rows],
+            state=self._state[:rows],
+        )

@@ -1,6 +1,8 @@
-"""Computes the actor-critics' updates natively: whole for an MLP, and PPO's loss alone for other networks."""
+"""Computes the actor-critics' updates natively: whole for a built-in network, or else PPO's loss alone."""
 
 import math
+from collections import defaultdict
+from statistics import fmean
 from typing import ClassVar
 
 import numpy as np
@@ -9,9 +11,9 @@ from gymnasium.spaces import Box
 from torch import Tensor
 
 from actorlearner.algorithms.actor_critic import ActorCritic
-from actorlearner.algorithms.base import Metrics
+from actorlearner.algorithms.base import Algorithm, Metrics, own_methods, scalar_loss
 from actorlearner.algorithms.impala import IMPALA
-from actorlearner.algorithms.ppo import KL_MARGIN, PPO, Estimates
+from actorlearner.algorithms.ppo import KL_MARGIN, PPO, Estimates, as_rollout
 from actorlearner.config.schema import PolicyConfig
 from actorlearner.data.rollout import Rollout
 from actorlearner.data.spaces import Spaces
@@ -20,7 +22,7 @@ from actorlearner.fast import structs
 from actorlearner.fast.native.binding import CONSTANTS, STRUCTS, Struct
 from actorlearner.fast.updates import NativeUpdate, WholeUpdate
 from actorlearner.policy.blueprint import Blueprint
-from actorlearner.policy.outputs import Output
+from actorlearner.policy.outputs import Output, Outputs, ScoredOutputs
 from actorlearner.policy.policy import Policy
 
 _FIGURES = CONSTANTS["FIGURES"]
@@ -38,7 +40,7 @@ class NativeIMPALA(WholeUpdate):
         return self.take_steps(batch, _Loss(self.algorithm, progress), None)
 
     def take_steps(self, batch: Rollout, loss: "_Loss", order: np.ndarray | None) -> Metrics:
-        """Passes over the steps in each row of `order`, or once over all of them."""
+        """Passes over the steps or columns in each row of `order`, or once over all of them."""
         config = self.algorithm.config
         length, slots = batch.valid.shape
         figures = np.zeros((loss.epochs * loss.minibatches, _FIGURES))
@@ -55,7 +57,7 @@ class NativeIMPALA(WholeUpdate):
             final_obs=self.inputs.rows(batch.final_obs, batch.final_index.shape[:1]),
             **{
                 name: _array(getattr(batch, name))
-                for name in ("final_index", "reward", "terminated", "truncated", "valid")
+                for name in ("state", "final_state", "final_index", "reward", "terminated", "truncated", "valid")
             },
             estimator=CONSTANTS["VTRACE" if config.advantages == "vtrace" else "GAE"],
             gamma=config.gamma,
@@ -93,18 +95,20 @@ class NativePPO(NativeIMPALA):
         return self.take_steps(batch, loss, order)
 
     def _shuffled(self, batch: Rollout, epochs: int) -> np.ndarray:
-        """Returns this rank's steps in each epoch's order, [epochs, steps]."""
-        own = np.flatnonzero(batch.extras["share"].numpy()) if "share" in batch.extras else None
-        order = torch.empty(epochs, batch.valid.numel() if own is None else len(own), dtype=torch.int64)
+        """Returns this rank's steps, or its columns for a recurrent policy, in each epoch's order: [epochs, N]."""
+        units = slice(1 if self.algorithm.policy.state_size else None)
+        own = np.flatnonzero(batch.extras["share"][units].numpy()) if "share" in batch.extras else None
+        order = torch.empty(epochs, batch.valid[units].numel() if own is None else len(own), dtype=torch.int64)
         for row in order:
             torch.randperm(len(row), generator=self.algorithm.generator, out=row)
         return order.numpy() if own is None else own[order.numpy()]
 
 
 class NativeMinibatchLoss(NativeUpdate):
-    """Makes PPO's update on any network. Torch runs the network, and one call each minibatch's loss."""
+    """Makes PPO's update on any network, and with extra losses. One call gives each minibatch's built-in loss."""
 
     mirrors = PPO
+    python_methods = NativeUpdate.python_methods | {"extra_losses"}
     trial_options = {"random_shift": 0}
     algorithm: PPO
 
@@ -113,9 +117,13 @@ class NativeMinibatchLoss(NativeUpdate):
         device = algorithm.policy.device.type
         return structs.head_obstacle(algorithm.policy) if device == "cpu" else f"the network is on {device}"
 
+    @classmethod
+    def trial_class(cls, algorithm: Algorithm) -> type[Algorithm]:
+        return _WithExtraLoss if "extra_losses" in own_methods(type(algorithm), PPO) else PPO
+
     @staticmethod
     def trial_policy(policy: Policy) -> Policy:
-        """Returns a tiny policy with the same actions. The run's own network may be large, and is torch's anyway."""
+        """Returns a tiny policy with the same actions. The run's own may be large, and both sides run it alike."""
         config = PolicyConfig(hidden=(8,), core="gru" if policy.state_size else "none", core_size=4)
         return Policy(Blueprint(config, Spaces(Box(-9, 9, (3,)), policy.action_space, policy.spaces.mask and "info")))
 
@@ -126,16 +134,33 @@ class NativeMinibatchLoss(NativeUpdate):
         loss = _ClippedLoss(algorithm, progress, batch)
         head = structs.head_struct(algorithm.policy.head)
         objective = loss.objective(head, batch, np.stack([old.values, old.targets, old.advantages]))
+        columns = algorithm.as_columns(batch) if "extra_losses" in own_methods(type(algorithm), PPO) else None
         taken: list[np.ndarray] = []
+        extra: dict[str, list[float]] = defaultdict(list)
         for minibatch in algorithm.minibatches(batch, loss.minibatches):
-            output, _ = algorithm.run_minibatch(batch, minibatch)
+            now = None if columns is None else algorithm.score_minibatch(batch, minibatch)
+            output = now.flat if now else algorithm.run_minibatch(batch, minibatch)[0]
             kl_limit = loss.kl_limit if taken else math.inf  # the first step is always taken
             total, figures = self._loss(objective, minibatch.rows, output, kl_limit)
             if figures[_KL] > kl_limit:
                 break
+            for name, term in self._extra_losses(*as_rollout(columns, minibatch, now)).items() if now else ():
+                total = total + term
+                extra[name].append(term.item())
             figures[_NORM] = algorithm.optimiser.step(total).item()
             taken.append(figures)
-        return loss.metrics(np.stack(taken)) | algorithm.diagnose(before, batch, old.targets)
+        metrics = loss.metrics(np.stack(taken))
+        metrics["loss/total"] += sum(map(sum, extra.values())) / len(taken)
+        metrics |= {f"loss/{name}": fmean(terms) for name, terms in extra.items()}
+        return metrics | algorithm.diagnose(before, batch, old.targets)
+
+    def _extra_losses(self, minibatch: Rollout | None, now: ScoredOutputs) -> dict[str, Tensor]:
+        """Returns this rank's part of each of the algorithm's own terms."""
+        built_in = dict.fromkeys(("policy", "value", "entropy"), now.entropy)  # only so that their names are taken
+        terms = self.algorithm.with_extra_losses(built_in, minibatch, now)
+        ranks = self.algorithm.optimiser.group.size
+        own = {name: scalar_loss(name, term) for name, term in terms.items() if name not in built_in}
+        return own if ranks == 1 else {name: term / ranks for name, term in own.items()}
 
     def _loss(self, objective: Struct, index: Tensor, output: Output, kl_limit: float) -> tuple[Tensor, np.ndarray]:
         """Returns a tensor that has the loss's gradient, and the minibatch's figures."""
@@ -161,6 +186,14 @@ class NativeMinibatchLoss(NativeUpdate):
         # The gradient of a dot product is its other factor.
         tensors = [outputs.flatten(), output.values] + ([] if head.log_std is None else [head.log_std])
         return torch.cat(tensors) @ torch.from_numpy(np.append(gradient, log_std_gradient)), figures
+
+
+class _WithExtraLoss(PPO):
+    """Stands in for the user's class in a trial, with a term that depends on all that it is given."""
+
+    def extra_losses(self, batch: Rollout, outputs: Outputs) -> dict[str, Tensor]:
+        assert isinstance(outputs, ScoredOutputs)
+        return {"trial": (batch.reward * (outputs.features.mean(-1) + outputs.log_prob + outputs.entropy)).mean()}
 
 
 class _Loss:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from actorlearner.fast.structs import ACTIVATIONS
+from actorlearner.fast.native_network import ACTIVATIONS
 from actorlearner.policy.encoders import CNN
 from actorlearner.policy.normalisers import Input
 from actorlearner.policy.policy import Cache

@@ -8,13 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from actorlearner.data.spaces.observations import Leaf
+from actorlearner.fast.autograd import NativeTowers
 from actorlearner.fast.changed_patches import ChangedPatchConv, Screens
 from actorlearner.fast.graphs import Graphed
 from actorlearner.fast.native import binding
 from actorlearner.fast.native_cnn import NativeCNN
-from actorlearner.fast.structs import has_hooks
+from actorlearner.fast.native_network import is_wide
+from actorlearner.fast.network_trial import tried_towers
+from actorlearner.fast.structs import condition_of, has_hooks
 from actorlearner.policy.encoders import CNN
-from actorlearner.policy.network import Branch, Encodable
+from actorlearner.policy.network import Branch, Encodable, Network
 from actorlearner.policy.outputs import Output
 from actorlearner.policy.policy import Cache, ForwardPass, Policy
 
@@ -25,10 +28,11 @@ def accelerate_policy(policy: Policy, graphs: Graphed | None = None) -> None:
 
 
 class FastPass(ForwardPass):
-    """Skips what stands still on a screen, and runs a small network's bootstrap observations with its batch."""
+    """Runs a built-in network's towers natively. Of any other, it skips what stands still on a screen."""
 
     def __init__(self) -> None:
         self._screens = WeakKeyDictionary[nn.Module, dict[str, _ScreenEncoders]]()  # of each network that has run
+        self._towers = WeakKeyDictionary[nn.Module, tuple[object, NativeTowers | None]]()  # and their conditions
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(self), ()  # a copy of the policy has other networks
@@ -47,6 +51,9 @@ class FastPass(ForwardPass):
         resets: Tensor | None,
         cache: Cache | None,
     ) -> Output:
+        towers = self.native_towers(policy, network)
+        if towers and isinstance(network, Network) and towers.takes(obs, state, resets):
+            return towers(policy, network, obs, state, resets)
         if network not in self._screens:
             found = {leaf.key: _ScreenEncoders(network, leaf) for leaf in policy.leaves if leaf.is_byte_screen}
             self._screens[network] = {key: encoders for key, encoders in found.items() if encoders.can_skip}
@@ -61,6 +68,17 @@ class FastPass(ForwardPass):
             else:
                 inputs[key] = normalise(obs[key])
         return Output(*network(inputs, state, resets))
+
+    def native_towers(self, policy: Policy, network: nn.Module) -> NativeTowers | None:
+        """Returns what runs a network as it now stands, unless that is for torch to do."""
+        if torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return None
+        condition = condition_of(network, policy.inputs)
+        if network not in self._towers or self._towers[network][0] != condition:
+            kernels = binding.load()
+            towers = None if isinstance(kernels, str) else tried_towers(kernels, policy, network)
+            self._towers[network] = condition, None if towers is None or is_wide(towers.struct) else towers
+        return self._towers[network][1]
 
 
 class _ScreenEncoders:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from actorlearner.fast import changed_patches
 from actorlearner.fast.changed_patches import Screens
 from actorlearner.fast.native.binding import CONSTANTS, STRUCTS, Kernels, Struct
-from actorlearner.fast.structs import ACTIVATIONS
+from actorlearner.fast.native_network import ACTIVATIONS
 from actorlearner.policy.encoders import CNN
 from actorlearner.policy.policy import Cache
 

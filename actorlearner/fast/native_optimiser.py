@@ -17,8 +17,8 @@ from actorlearner.algorithms.optimiser import Optimiser, gradients_of
 from actorlearner.config.schema import OptimiserConfig
 from actorlearner.fast.native import binding
 from actorlearner.fast.native.binding import CONSTANTS, STRUCTS, AllReduce, Kernels, Struct, array_at
+from actorlearner.fast.native_network import as_stored, view
 from actorlearner.fast.optimiser import FunctionalOptimiser, FunctionalRule
-from actorlearner.fast.structs import view
 
 log = logging.getLogger(__name__)
 ONLY_KNOWN_RULES = "the kernels have only adam, adamw and rmsprop, without --optimiser-kwargs"
@@ -39,7 +39,7 @@ def optimiser_obstacle(optimiser: Optimiser) -> str | None:
         return ONLY_KNOWN_RULES
     if optimiser.scales_loss:
         return "the precision is fp16"
-    if not all(p.is_cpu and p.dtype == torch.float32 and p.is_contiguous() for p in optimiser.parameters):
+    if not all(p.is_cpu and p.dtype == torch.float32 and as_stored(p, p).is_contiguous() for p in optimiser.parameters):
         return "a parameter is not contiguous fp32 on the CPU"
     return None
 
@@ -100,20 +100,22 @@ class OptimiserStructs:
 
 
 def _parameter_struct(parameter: Tensor, state: dict[str, Tensor]) -> Struct:
-    flat = {name: view(tensor.view(-1)) for name, tensor in state.items()}
+    flat = {name: view(as_stored(tensor, parameter).view(-1)) for name, tensor in state.items() if name != "step"}
     return STRUCTS["Parameter"](
         size=parameter.numel(),
-        values=view(parameter.view(-1)),
+        values=view(as_stored(parameter, parameter).view(-1)),
         first=flat.get("exp_avg"),
         second=flat["exp_avg_sq" if "exp_avg" in flat else "square_avg"],
-        step=flat["step"],
+        step=view(state["step"].view(1)),
     )
 
 
 class NativeOptimiser(FunctionalOptimiser):
     """Clips and applies the gradients that autograd has left in one call of the kernels, where they can."""
 
-    _described: object = None  # what `_call` was made for
+    # What `_call` was made for.
+    _places: object = None
+    _settings: object = None
 
     def apply(self, reached: list[Tensor]) -> Tensor:
         is_native = len(reached) == len(self.parameters) and self._steps_natively
@@ -128,14 +130,18 @@ class NativeOptimiser(FunctionalOptimiser):
         return agrees
 
     def apply_natively(self) -> Tensor:
-        if (settings := (self.lr, self.config, [p.data_ptr() for p in self.parameters])) != self._described:
-            self._described = settings
-            structs = OptimiserStructs(self)
-            self._gradient = torch.empty(structs.size)
+        if (places := (self.rule, [parameter.data_ptr() for parameter in self.parameters])) != self._places:
+            self._places = places
+            self._settings = None
+            self._structs = OptimiserStructs(self)
+            self._gradient = torch.empty(self._structs.size)
             self._norm = np.zeros(1)
-            described = structs.struct(AllReduce())
+        if (self.lr, self.config) != self._settings:
+            self._settings = self.lr, self.config
+            described = self._structs.struct(AllReduce())
             self._call = STRUCTS["OptimiserStep"](optimiser=described, gradient=view(self._gradient), norm=self._norm)
-        torch.cat([gradient.reshape(-1) for gradient in gradients_of(self.parameters)], out=self._gradient)
+        gradients = map(as_stored, gradients_of(self.parameters), self.parameters)
+        torch.cat([gradient.reshape(-1) for gradient in gradients], out=self._gradient)
         loaded_kernels().run(self._call)
         self.count_steps(self._norm)
         return torch.from_numpy(self._norm.astype(np.float32).reshape(()))

@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from actorlearner.algorithms.base import Metrics
 from actorlearner.algorithms.dqn import DQN
@@ -11,7 +11,8 @@ from actorlearner.algorithms.feeds.samples import Transitions
 from actorlearner.data.spaces.observations import MASK
 from actorlearner.fast import structs
 from actorlearner.fast.native.binding import CONSTANTS, STRUCTS
-from actorlearner.fast.updates import NativeReplayUpdate
+from actorlearner.fast.native_network import as_stored, network_struct, view
+from actorlearner.fast.updates import NO_REPLAYED_CORE, NativeReplayUpdate
 
 
 class NativeQLearning(NativeReplayUpdate):
@@ -22,14 +23,18 @@ class NativeQLearning(NativeReplayUpdate):
     def obstacle(cls, algorithm: DQN) -> str | None:
         if getattr(algorithm.policy.network, "towers", [])[1:] and not algorithm.config.duelling:
             return "the separate critic is unused"  # and torch leaves unused weights alone, even with weight decay
-        return super().obstacle(algorithm)
+        if algorithm.policy.state_size:
+            return NO_REPLAYED_CORE
+        return super().obstacle(algorithm) or structs.towers_obstacle(algorithm.policy, algorithm.target)
 
     def modules(self) -> list[nn.Module]:
         return [self.algorithm.policy, self.algorithm.target]
 
     def describe(self) -> None:
         super().describe()
-        self.target = structs.network_struct(self.algorithm.target, self.inputs)
+        self.target = network_struct(self.algorithm.target, self.inputs)
+        pairs = zip(self.algorithm.policy.network.parameters(), self.algorithm.target.parameters(), strict=True)
+        self.copies = [STRUCTS["Copy"](size=new.numel(), source=_flat(new), target=_flat(old)) for new, old in pairs]
 
     def learn(self, joined: Transitions, size: int) -> Metrics:
         config = self.algorithm.config
@@ -40,6 +45,8 @@ class NativeQLearning(NativeReplayUpdate):
         call = STRUCTS["QUpdate"](
             network=self.network,
             target=self.target,
+            copy_count=len(self.copies),
+            copies=self.copies,
             head=self.head,
             optimiser=self.optimiser.struct(self.sums.function),
             next_mask=head.own_mask(joined.next_obs[MASK]).numpy() if MASK in joined.next_obs else None,
@@ -56,3 +63,7 @@ class NativeQLearning(NativeReplayUpdate):
         self.count(figures[:, CONSTANTS["Q_GRADIENT_NORM"]])
         total, mean_q, norm = figures[-1].tolist()
         return {"loss/q": total, "loss/total": total, "learner/mean_q": mean_q, "learner/gradient_norm": norm}
+
+
+def _flat(parameter: Tensor) -> np.ndarray:
+    return view(as_stored(parameter, parameter).view(-1))

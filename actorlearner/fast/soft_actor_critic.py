@@ -10,6 +10,16 @@ from actorlearner.algorithms.optimiser import Optimiser
 from actorlearner.algorithms.sac import SAC, VALUE_COEF
 from actorlearner.fast import squashed, structs
 from actorlearner.fast.native.binding import CONSTANTS, STRUCTS, Struct
+from actorlearner.fast.native_network import (
+    MOST_WEIGHTS,
+    TOO_WIDE,
+    Offsets,
+    activation_of,
+    hidden_layers,
+    layer_struct,
+    mlp_struct,
+    view,
+)
 from actorlearner.fast.native_optimiser import OptimiserStructs
 from actorlearner.fast.updates import NativeReplayUpdate, weights_obstacle
 
@@ -27,6 +37,8 @@ class NativeSoftActorCritic(NativeReplayUpdate):
             algorithm.optimiser: [*algorithm.policy.network.parameters(), algorithm.log_temperature],
             algorithm.critic_optimiser: list(algorithm.critics.twins.parameters()),
         }
+        if any(parameter.numel() >= MOST_WEIGHTS for parameters in trained.values() for parameter in parameters):
+            return TOO_WIDE
         return squashed.obstacle(algorithm.policy) or weights_obstacle(trained)
 
     def modules(self) -> list[nn.Module]:
@@ -52,7 +64,7 @@ class NativeSoftActorCritic(NativeReplayUpdate):
             critics=self.critics,
             targets=self.targets,
             layer_norm=self.layer_norm,
-            log_temperature=structs.view(algorithm.log_temperature).reshape(1),
+            log_temperature=view(algorithm.log_temperature).reshape(1),
             log_temperature_at=self.optimiser.offsets[algorithm.log_temperature],
             optimiser=self.optimiser.struct(self.sums.function),
             critic_optimiser=self.critic_optimiser.struct(self.sums.function),
@@ -96,7 +108,6 @@ def _critic_metrics(figures: np.ndarray) -> Metrics:
     return {name: float(figures[CONSTANTS[figure]]) for name, figure in names.items()}
 
 
-def _critic_struct(critic: nn.Module, offsets: structs.Offsets | None) -> Struct:
+def _critic_struct(critic: nn.Module, offsets: Offsets | None) -> Struct:
     *hidden, last = (layer for layer in critic.children() if not isinstance(layer, nn.LayerNorm))
-    assert isinstance(last, nn.Linear)
-    return structs.mlp_struct(hidden, structs.layer_struct(last, offsets), offsets)
+    return mlp_struct([*hidden_layers(hidden, offsets), layer_struct(last, offsets)], activation_of(hidden))

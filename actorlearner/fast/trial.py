@@ -22,6 +22,7 @@ from actorlearner.algorithms.trained_modules import TrainedModules
 from actorlearner.config.schema import OptimiserConfig
 from actorlearner.data.rollout import Rollout
 from actorlearner.data.spaces.observations import MASK
+from actorlearner.fast import made_up
 from actorlearner.fast.optimiser import FunctionalOptimiser
 from actorlearner.fast.updates import NativeUpdate
 from actorlearner.policy.policy import Policy
@@ -101,11 +102,12 @@ def _trial_algorithm(native: type[NativeUpdate], algorithm: Algorithm, seed: int
     policy = deepcopy(original, {id(each): each for each in shared})
     group = Group()
     optimiser = FunctionalOptimiser(policy.parameters(), _changed(algorithm.optimiser.config, _SHORT_STEPS), group)
-    trial = native.mirrors(policy, optimiser, replace(_changed(algorithm.config, _SHORT), **native.trial_options))
+    config = replace(_changed(algorithm.config, _SHORT), **native.trial_options)
+    trial = native.trial_class(algorithm)(policy, optimiser, config)
     modules = TrainedModules(trial)
     modules.adopt()
     for parameter in [*optimiser.parameters, *(p for module in modules.modules.values() for p in module.parameters())]:
-        parameter.data.normal_(0, parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.2)
+        parameter.data.normal_(0, parameter[0].numel() ** -0.5 if parameter.ndim > 1 else 0.2)
     policy.observe(_made_up_rollout(policy, np.random.default_rng([seed, 1])), group.all_reduce_sum)
     return trial
 
@@ -121,14 +123,7 @@ def _made_up_rollout(policy: Policy, rng: np.random.Generator) -> Rollout:
     rollout = replace(policy.rollout_spec(_LENGTH, 1), width=_WIDTH).allocate()
     steps = (_LENGTH, _WIDTH)
     for leaf in policy.leaves:
-        obs = rollout.obs[leaf.key]
-        if leaf.sizes:
-            obs[:] = (rng.integers(leaf.sizes, size=(*obs.shape[:2], len(leaf.sizes))) + leaf.starts).reshape(obs.shape)
-        elif leaf.dtype.kind == "f":
-            obs[:] = rng.normal(1, 2, obs.shape)
-            obs[-1, 0] *= 20  # beyond the normaliser's clip
-        else:
-            obs[:] = rng.integers(2, size=obs.shape)
+        rollout.obs[leaf.key] = made_up.observations(leaf, (_LENGTH + 1, _WIDTH), rng)
     sizes = policy.spaces.actions.sizes
     for kind, actions in rollout.actions.items():
         actions[:] = (
@@ -147,10 +142,10 @@ def _made_up_rollout(policy: Policy, rng: np.random.Generator) -> Rollout:
         terminated=ending == 0,
         truncated=ending == 1,
         valid=ending != 2,
-        state=np.zeros_like(rollout.state),
+        state=rng.standard_normal(rollout.state.shape, np.float32),
         final_index=finals,
         final_obs={key: obs[0, : len(finals)] for key, obs in rollout.obs.items()},
-        final_state=np.zeros((len(finals), policy.state_size), np.float32),
+        final_state=rng.standard_normal((len(finals), policy.state_size), np.float32),
     ).map(torch.from_numpy)
     return replace(batch, log_prob=policy.unroll(batch).log_prob + torch.from_numpy(rng.normal(0, 0.3, steps)).float())
 

@@ -15,19 +15,19 @@ from actorlearner.algorithms.feeds.samples import Samples, Transitions
 from actorlearner.algorithms.optimiser import Optimiser
 from actorlearner.algorithms.sac import SAC
 from actorlearner.fast import structs
+from actorlearner.fast.native_inputs import NativeInputs
+from actorlearner.fast.native_network import TOO_WIDE, is_wide, network_struct
 from actorlearner.fast.native_optimiser import OptimiserStructs, RankSums, loaded_kernels, optimiser_obstacle
 from actorlearner.policy.policy import Policy
 
 log = logging.getLogger(__name__)
-_TOO_WIDE = 10**6
+NO_REPLAYED_CORE = "the kernels replay no sequences for a recurrent core"
 _MOST_VALUES = 2**20  # of observations that are sampled at once
 
 
 def weights_obstacle(trained: Mapping[Optimiser, list[Tensor]]) -> str | None:
     """Returns why the kernels cannot train just these parameters with each optimiser, if they cannot."""
     for optimiser, parameters in trained.items():
-        if max(parameter.numel() for parameter in parameters) >= _TOO_WIDE:
-            return "a layer has a million weights, and torch's BLAS is as fast there"
         if set(parameters) != set(optimiser.parameters) or not all(p.requires_grad for p in parameters):
             return "a parameter is frozen, or is none of the built-in networks'"
         if any(
@@ -56,6 +56,11 @@ class NativeUpdate(ABC):
     def obstacle(cls, algorithm: Any) -> str | None:
         """Returns why the kernels cannot take the algorithm's updates, if they cannot."""
 
+    @classmethod
+    def trial_class(cls, algorithm: Algorithm) -> type[Algorithm]:
+        """Returns the class whose Python update this one is tried beside."""
+        return cls.mirrors
+
     @staticmethod
     def trial_policy(policy: Policy) -> Policy:
         """Returns the policy on whose copies this update is tried beside the Python one."""
@@ -70,7 +75,6 @@ class WholeUpdate(NativeUpdate):
 
     def __init__(self, algorithm: Algorithm, threads: int) -> None:
         super().__init__(algorithm, threads)
-        self.inputs = structs.NativeInputs(algorithm.policy)
         self._watch = structs.Watch(*self.modules())
         self._obstacle: str | None = None
 
@@ -78,7 +82,9 @@ class WholeUpdate(NativeUpdate):
     def obstacle(cls, algorithm: Any) -> str | None:
         policy = algorithm.policy
         trained = {algorithm.optimiser: [*policy.network.parameters(), *policy.head.parameters()]}
-        return structs.network_obstacle(policy) or weights_obstacle(trained)
+        if obstacle := structs.network_obstacle(policy):
+            return obstacle
+        return TOO_WIDE if is_wide(network_struct(policy.network, NativeInputs(policy))) else weights_obstacle(trained)
 
     def modules(self) -> list[nn.Module]:
         """Returns the modules whose tensors the kernels use."""
@@ -88,7 +94,7 @@ class WholeUpdate(NativeUpdate):
         """Makes the structs that hold until a tensor moves."""
         policy = self.algorithm.policy
         self.optimiser = OptimiserStructs(self.algorithm.optimiser)
-        self.network = structs.network_struct(policy.network, self.inputs, self.optimiser.offsets)
+        self.network = network_struct(policy.network, self.inputs, self.optimiser.offsets)
         self.head = structs.head_struct(policy.head, offsets=self.optimiser.offsets)
 
     @abstractmethod
@@ -101,6 +107,7 @@ class WholeUpdate(NativeUpdate):
             if self._obstacle:
                 log.info(f"updates go on in torch, since {self._obstacle}")
             else:
+                self.inputs = NativeInputs(self.algorithm.policy)
                 self.describe()
         if self._obstacle:
             return self.algorithm.update(batch, progress)

@@ -117,8 +117,10 @@ def _sized(
     defaults = defaults_for(replace(task, rollouts=rollouts * ranks))
     options = defaults | given | {"actors": actors, "batch_rollouts": rollouts}
     config = Config.of(options)
-    native = not costly and device.type == "cpu" and fast.is_for_the_kernels(algorithm, options)
-    options |= {name: x for name, x in _for_speed(config, task, cpus, costly or native).items() if name not in decided}
+    sees_screens = task.images and task.screens
+    native = device.type == "cpu" and not sees_screens and fast.has_native_network(options)
+    threaded = costly or (native and (task.memory or fast.is_for_the_kernels(algorithm, options)))
+    options |= {name: x for name, x in _for_speed(config, task, cpus, threaded).items() if name not in decided}
     if config.compute.precision == "auto" and not _may_use_fewer_digits(config, task, native):
         options["precision"] = "fp32"  # or else each machine decides by its hardware
     return defaults, Config.of(options)
@@ -150,7 +152,7 @@ def _actors(config: Config, decided: set[str], task: Task, cpus: int, costly: bo
 
 
 def _for_speed(config: Config, task: Task, cpus: int, threaded: bool) -> dict[str, object]:
-    """Chooses what changes only the speed. `threaded` is for a CNN or an MLP in C, which gain from several threads."""
+    """Chooses what changes only the speed. `threaded` is for what gains from threads: a CNN, or the kernels."""
     actor = config.actor
     waiting = actor.lag == 0 or config.replay.updates_per_step >= 1  # actors, for most of the time of an update
     idle = cpus if waiting else cpus - actor.actors * actor.actor_threads

@@ -38,6 +38,7 @@ class Spaced(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         obs = self.observation_space.sample()
+        obs |= {key: () for key in obs if isinstance(self.observation_space[key], spaces.Sequence)}
         return obs | ({MASK: np.ones_like(obs[MASK])} if MASK in obs else {}), {}
 
     def step(self, action):
@@ -85,6 +86,10 @@ def trainer_for(options, fast=True, group=None):
     return trainer
 
 
+def policy_for(options):
+    return trainer_for(options, fast=False).policy
+
+
 def random_observations(policy, shape, rng):
     obs = {}
     for leaf in policy.leaves:
@@ -93,6 +98,9 @@ def random_observations(policy, shape, rng):
             values = rng.integers(leaf.sizes, size=(*shape, len(leaf.sizes))) + leaf.starts
         else:
             values = 1 + 2 * rng.standard_normal(size) if leaf.dtype.kind == "f" else rng.integers(2, size=size)
+        if leaf.is_padded:
+            values[..., -1] = 1
+            values *= np.arange(leaf.shape[0])[:, None] < rng.integers(leaf.shape[0] + 1, size=(*shape, 1, 1))
         obs[leaf.key] = values.reshape(size).astype(leaf.dtype)
     if policy.spaces.mask:
         obs[MASK] = rng.random((*shape, policy.spaces.actions.logits)) < 0.6
@@ -106,7 +114,7 @@ def random_rollout(policy, length, slots, rng):
     """Has every kind of ending and invalid steps, and comes from a policy that differs a little."""
     rollout, shape = policy.rollout_spec(length, slots).allocate(), (length, slots)
     rollout.obs = random_observations(policy, (length + 1, slots), rng)
-    rollout.slots[:], rollout.state[:] = np.arange(slots), 0
+    rollout.slots[:], rollout.state[:] = np.arange(slots), rng.standard_normal(rollout.state.shape)
     rollout.reward[:] = rng.standard_normal(shape)
     rollout.terminated[:], rollout.truncated[:], rollout.valid[:] = rng.random((3, *shape)) < [
         [[0.15]],
@@ -116,10 +124,10 @@ def random_rollout(policy, length, slots, rng):
     rollout.valid[0, 0] = True
     rollout.final_index = np.argwhere(rollout.truncated & ~rollout.terminated)
     rollout.final_obs = random_observations(policy, (len(rollout.final_index),), rng)
-    rollout.final_state = np.zeros((len(rollout.final_index), policy.state_size), np.float32)
+    rollout.final_state = rng.standard_normal((len(rollout.final_index), policy.state_size), np.float32)
     batch = rollout.map(torch.from_numpy)
     obs = {key: array[:-1].flatten(0, 1) for key, array in batch.obs.items()}
-    outputs = policy(obs, batch.state, batch.resets if policy.state_size else None).outputs
+    outputs = policy.network(policy.normalised(obs), batch.state, batch.resets if policy.state_size else None)[0]
     generator = torch.Generator().manual_seed(int(rng.integers(2**31)))
     actions = policy.head.sample(outputs, obs.get(MASK), torch.ones(()), generator)
     for name, tensor in actions.items():

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from actorlearner.fast import network_trial
 from actorlearner.fast.native import binding, build
 
 # test_builds.py sets this, to run the same tests on a library of its own.
@@ -13,9 +14,26 @@ SPECIAL = os.environ.get("KERNELS_UNDER_TEST")
 
 @pytest.fixture(params=["special"] if SPECIAL else binding.instruction_sets())
 def kernels(request, monkeypatch):
-    """The kernels that `fast` then uses. `calls` lists the kinds of struct that they have been given."""
+    """The kernels that `fast` then uses. `calls` lists the kinds of struct that they have been given.
+
+    It leaves out those of a network's trial, and the one that only measures a tape.
+    """
     loaded = binding.Kernels(Path(SPECIAL or build.build(request.param)), request.param)
     run, loaded.calls = loaded.run, []
-    loaded.run = lambda call: loaded.calls.append(type(call).__name__) or run(call)
+
+    def run_listed(call):
+        loaded.calls += {type(call).__name__} - {"MeasureTape"}
+        run(call)
+
+    loaded.run = run_listed
     monkeypatch.setattr(binding, "load", lambda: loaded)
+    agree = network_trial._agree
+
+    def agree_unlisted(*arguments):
+        count = len(loaded.calls)
+        result = agree(*arguments)
+        del loaded.calls[count:]
+        return result
+
+    monkeypatch.setattr(network_trial, "_agree", agree_unlisted)
     return loaded

@@ -4,16 +4,20 @@ import numpy as np
 import pytest
 import torch
 
+from actorlearner.config.schema import ComputeConfig
 from actorlearner.data.spaces.observations import MASK
+from actorlearner.fast.acting import runner_for
 from tests.fast.cases import (
     CONTINUOUS,
     DISCRETE,
     env_with,
+    policy_for,
     random_observations,
     random_options,
     random_rollout,
     trainer_for,
 )
+from tests.fast.networks import network_options
 from tests.parts import choose
 
 
@@ -37,7 +41,7 @@ def repeated(obs, count):
 
 @pytest.mark.parametrize("seed", range(18))
 def test_best_actions_and_log_probabilities_are_those_of_plain_torch(kernels, seed):
-    options = random_options(seed) | ({"core": "gru", "core_size": 4} if seed >= 14 else {})
+    options = random_options(seed) | ({"core": "gru", "core_size": 4, "core_layers": 9} if seed >= 14 else {})
     rng, policy = np.random.default_rng(seed), trainer_for(options, fast=False).policy
     policy.observe(random_rollout(policy, 4, 8, rng), lambda local: local)
     obs = random_observations(policy, ([1, 9, 64, 75][seed % 4],), rng)
@@ -51,6 +55,26 @@ def test_best_actions_and_log_probabilities_are_those_of_plain_torch(kernels, se
     np.testing.assert_allclose(log_prob, expected, rtol=1e-4, atol=5e-4)
     assert log_prob.min() > -1e6, "an illegal action was drawn"
     assert kernels.calls == ["Draw" if seed >= 14 else "Act"] * 2
+
+
+@pytest.mark.parametrize("seed", range(11, 33))
+def test_any_built_in_network_takes_the_steps_of_plain_torch(kernels, seed):
+    rng, policy = np.random.default_rng(seed), policy_for(network_options(seed))
+    policy.observe(random_rollout(policy, 4, 8, rng), lambda local: local)
+    slots = [1, 9, 75][seed // 3 % 3]
+    runner = runner_for(policy, ComputeConfig(), np.zeros(slots), 0, False)
+    runner.refresh()
+    state = runner.blank(slots).core
+    for keys in (policy.input_of, [leaf.key for leaf in policy.leaves if not leaf.critic_only]):
+        obs = {key: array for key, array in random_observations(policy, (slots,), rng).items() if key in keys}
+        actions, log_prob, after = runner.choose(obs, state, None)
+        with torch.no_grad():
+            expected = policy(tensors(obs), state)
+            scores = policy.head.score(expected.outputs, tensors(actions), None)[0]
+        np.testing.assert_allclose(log_prob, scores, rtol=1e-4, atol=5e-4)
+        np.testing.assert_allclose(after, expected.state, atol=2e-5)
+        state = after
+    assert kernels.calls == ["Act"] * 2
 
 
 def test_draws_follow_the_distribution_and_are_independent(kernels):

@@ -49,7 +49,9 @@ def test_a_struct_needs_every_field():
 
 def run_tests_on(library, flags, **environment):
     build.compile_to(library, flags)
-    files = [str(HERE / f"test_{name}.py") for name in ("updates", "acting", "screens", "soft_actor_critic")]
+    files = [
+        str(HERE / f"test_{name}.py") for name in ("updates", "autograd", "acting", "screens", "soft_actor_critic")
+    ]
     command = [sys.executable, "-m", "pytest", "-x", "-q", "--capture=sys", "-p", "no:cacheprovider", *files]
     done = subprocess.run(command, env=os.environ | environment | {"KERNELS_UNDER_TEST": str(library)}, check=False)
     assert done.returncode == 0

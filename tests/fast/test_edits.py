@@ -10,9 +10,12 @@ import pytest
 import torch
 from gymnasium import spaces
 
+from actorlearner.config.schema import ComputeConfig
 from actorlearner.fast import trial
+from actorlearner.fast.acting import runner_for
 from tests import parts
 from tests.fast.cases import env_with, trainer_for, weights
+from tests.fast.networks import OBSERVATIONS
 from tests.fast.test_updates import SMALL, assert_same_learning, batch_for, pair
 
 REPLAY = {"replay_start": 1, "replay_size": 1000, "updates_per_step": 0.2, "minibatch_size": 8}
@@ -73,6 +76,30 @@ def test_an_edit_is_noticed_and_runs(edit, name):
     assert "the Python update has been changed" in edited.path
     if name != "Adam":  # --no-fast has torch's own
         assert_same_learning(options, plain, edited)
+
+
+SET = {"env": env_with(OBSERVATIONS["set"]), "max_entities": 4}
+NETWORK_EDITS = {
+    "the resets": ({"core": "gru"}, "policy.cores:Core.forward", "if resets is not None:", "if False:"),
+    "the core's gradient": ({"core": "gru"}, "policy.cores:Core.forward", "x.float()", "(x / 2 + x.data / 2)"),
+    "the pooling": (SET, "policy.inputs.entities:EntityEncoder.forward", "/ count.clamp(min=1)", ""),
+    "the normaliser": ({}, "policy.normalisers:Normalised.forward", "-CLIP, CLIP", "-1, 1"),
+    "the output layer": ({}, "policy.network:Network.outputs", "return outputs,", "return 2 * outputs,"),
+}
+
+
+@pytest.mark.parametrize("name", NETWORK_EDITS)
+def test_an_edit_to_the_network_runs_in_the_learner_and_in_the_actors(edit, name):
+    options, *change = NETWORK_EDITS[name]
+    options = SMALL | PPO | options
+    edit(*change)
+    plain, edited = pair(options)
+    assert not edited.update_path.is_all_native
+    assert "network's passes" not in edited.path
+    assert_same_learning(options, plain, edited, batches=1)
+    runner = runner_for(edited.policy, ComputeConfig(), np.zeros(1), 0, False)
+    runner.refresh()
+    assert runner.network is None
 
 
 def test_an_edit_to_the_optimiser_alone_is_told_of(edit, messages, caplog):

@@ -99,7 +99,7 @@ def act(policy, obs, deterministic=False):
 @pytest.mark.parametrize("seed", range(3))
 @torch.no_grad()
 def test_native_actions_are_torchs_and_so_are_their_log_probabilities(kernels, seed):
-    policy = trainer_for(sac_options(seed) | {"log_std_init": -1.0}).policy
+    policy = trainer_for(sac_options(seed) | {"log_std_init": -1.0}, fast=False).policy
     policy.epsilon.zero_()
     obs = random_observations(policy, (70,), np.random.default_rng(seed))
     outputs = policy.evaluate({key: torch.from_numpy(array) for key, array in obs.items()}).flat.outputs

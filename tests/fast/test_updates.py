@@ -2,6 +2,7 @@
 
 import io
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -27,6 +28,7 @@ from tests.fast.cases import (
     trainer_for,
     weights,
 )
+from tests.fast.networks import PASSES, network_options
 from tests.parts import plan_for
 
 REPLAY = {"algo": "dqn", "replay_start": 1, "replay_size": 1000}
@@ -38,7 +40,10 @@ LARGE = SMALL | {
     "envs_per_actor": 101,
     "rollout_length": 10,
 }
+RECURRENT = LARGE | {"core_size": 48, "envs_per_actor": 53}
 LARGE_CASES = [
+    RECURRENT | {"core": "lstm"},
+    RECURRENT | {"core": "gru", "algo": "ppo", "epochs": 2, "minibatch_size": 300},
     LARGE,
     LARGE | {"algo": "ppo", "epochs": 2, "minibatch_size": 600},  # more blocks of rows than threads
     LARGE | REPLAY | {"env": env_with(), "replay_size": 5000, "minibatch_size": 330, "updates_per_step": 0.007},
@@ -113,6 +118,39 @@ def test_an_actor_critic_learns_as_in_plain_torch(kernels, seed):
     assert kernels.calls == ["ActorCriticUpdate"] * 3
 
 
+@pytest.mark.parametrize("seed", range(22))
+def test_an_actor_critic_learns_as_in_plain_torch_with_any_built_in_network(kernels, seed):
+    trained_alike(actor_critic_options(seed // 2 + 3 * seed) | network_options(seed), kernels, batches=2)
+    assert kernels.calls == ["ActorCriticUpdate"] * 2
+
+
+@pytest.mark.parametrize("seed", [1, 4, 6, 9, 10])
+def test_dqn_learns_as_in_plain_torch_with_any_built_in_encoder(kernels, seed):
+    options = network_options(seed, DISCRETE, cores=["none"]) | REPLAY | {"envs_per_actor": 5, "rollout_length": 6}
+    options |= {"updates_per_step": 0.1, "target_period": 2, "minibatch_size": 70, "duelling": True}
+    plain, native = trained_alike(options, kernels, batches=2)
+    assert kernels.calls == ["QUpdate"] * 2
+    assert_near(flat(native.algorithm.target.parameters()), flat(plain.algorithm.target.parameters()), 1e-4)
+
+
+class Predicts(PPO):
+    def __init__(self, policy, optimiser, config):
+        super().__init__(policy, optimiser, config)
+        self.predictor = nn.Linear(policy.num_features, 1)
+
+    def extra_losses(self, batch, outputs):
+        error = (self.predictor(outputs.features)[..., 0] - batch.reward).square()
+        return {"reward": error.mean(), "cloning": -0.1 * outputs.log_prob.mean()}
+
+
+@pytest.mark.parametrize("seed", [0, 1, 6])
+def test_ppo_with_extra_losses_keeps_its_loss_and_its_network_native(kernels, seed):
+    options = actor_critic_options(0) | network_options(seed) | {"algo": Predicts, "minibatch_size": 20}
+    _, native = trained_alike(options, kernels, batches=2)
+    assert set(kernels.calls) == {"MinibatchLoss", "OptimiserStep", *PASSES}
+    assert "has its own extra_losses; the network's passes run in the native kernels" in native.path
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_dqn_learns_as_in_plain_torch(kernels, seed):
     rng, options = np.random.default_rng([seed, 2]), random_options(seed, DISCRETE) | REPLAY
@@ -138,10 +176,10 @@ class _Only(nn.Module):
 
 @pytest.mark.parametrize("seed", range(0, 14, 2))
 def test_ppo_on_another_network_has_its_loss_and_its_step_computed_natively(kernels, seed):
-    network = {"core": "gru", "core_size": 5} if seed % 4 else {"encoder": own_encoder}
+    network = {"encoder": own_encoder} | ({"core": "gru", "core_size": 5} if seed % 4 else {})
     _, native = trained_alike(actor_critic_options(seed) | network, kernels)
     assert set(kernels.calls) == {"MinibatchLoss", "OptimiserStep"}
-    assert "the network in torch" in native.path
+    assert "the loss runs in the native kernels" in native.path
 
 
 @pytest.mark.parametrize("options", LARGE_CASES)
@@ -181,7 +219,9 @@ class ThreadRanks(Group):
 
 
 @pytest.mark.parametrize(
-    "more", [{}, {"algo": "ppo", "minibatch_size": 6, "epochs": 2}, {"algo": "ppo", "core": "gru"}]
+    "more",
+    [{}, {"algo": "ppo", "minibatch_size": 6, "epochs": 2}, {"algo": Predicts, "minibatch_size": 6}]
+    + [{"algo": "ppo", "core": "gru", "minibatch_size": size} for size in (None, 4)],  # rank 1 has too few columns
 )
 def test_ranks_learn_as_in_plain_torch(kernels, more):
     options, results = SMALL | more | {"core_size": 4}, []
@@ -202,6 +242,22 @@ def test_ranks_learn_as_in_plain_torch(kernels, more):
         results.append(weights(trainers[0]) - start)
     assert_near(results[1], results[0], 5e-4)
     assert {"ActorCriticUpdate", "MinibatchLoss"} & set(kernels.calls)
+
+
+def test_the_threads_sleep_while_they_wait_for_another_rank(kernels):
+    class Slow(Group):
+        size = 2
+        spent = 0.0
+
+        def all_reduce_in_place(self, tensors):
+            start = time.process_time()
+            time.sleep(0.1)
+            self.spent += time.process_time() - start
+
+    trainer = trainer_for(LARGE | {"threads": 4}, group=(group := Slow()))
+    trainer.update(batch_for(trainer, LARGE, np.random.default_rng(0)), 0.0)
+    assert kernels.calls == ["ActorCriticUpdate"]
+    assert 0 < group.spent < 0.1  # of 0.2 seconds, in which three threads wait
 
 
 def test_an_error_in_a_sum_over_ranks_reaches_the_caller(kernels):
@@ -328,7 +384,7 @@ class OtherTargets(DQN):
 )
 def test_a_subclass_keeps_the_whole_native_update_only_if_it_leaves_the_maths_alone(kernels, more, call):
     assert_same_learning(SMALL, *pair(SMALL | more))
-    assert set(kernels.calls) == {call}
+    assert set(kernels.calls) - PASSES == {call}
 
 
 @pytest.mark.parametrize(
@@ -364,14 +420,16 @@ def test_planning_expects_the_path_that_is_then_taken(options):
     config = plan_for(**SMALL | {"algo": PPO} | options).config
     expected = is_for_the_kernels(config.algorithm.algo, config.options())
     assert expected == trainer_for(SMALL | {"algo": PPO} | options).update_path.is_all_native
-    assert expected == (options in ({}, {"algo": OtherRewards}))
+    assert expected == (options in ({}, {"algo": OtherRewards}, {"core": "gru"}))
 
 
 @pytest.mark.parametrize(
     ("options", "words"),
     [
         ({}, "updates run in the native kernels"),
-        ({"core": "gru"}, "in torch, since the network has a recurrent core"),
+        ({"core": "gru"}, "updates run in the native kernels"),
+        ({"core": "gru", "core_layers": 9, "core_size": 2}, "in torch, since the core has more than 8 layers"),
+        ({"encoder": own_encoder}, "in torch, since the kernels lack an encoder"),
         ({"hidden": [1000, 1000], "orthogonal_init": False}, "in torch, since a layer has a million"),
         ({"optimiser": "sgd"}, "in torch, since the kernels have only adam"),
         ({"precision": "bf16"}, "in torch, since the precision"),

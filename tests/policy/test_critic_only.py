@@ -28,13 +28,14 @@ NETWORKS = [
 @pytest.mark.parametrize("options", NETWORKS)
 def test_the_keys_move_the_values_and_not_the_actions(options):
     policy, rng = trainer_for(SMALL | options).policy, np.random.default_rng(0)
+    assert policy.forward_pass.native_towers(policy, policy.network)
     rollout = random_rollout(policy, 6, 3, rng)
     before = policy.unroll(tensors(rollout))
     rollout.obs |= {key: array for key, array in random_observations(policy, (7, 3), rng).items() if key != "x"}
     after = policy.unroll(tensors(rollout))
     assert torch.equal(before.outputs, after.outputs)
     assert not torch.allclose(before.values, after.values)
-    alone = policy({"x": tensors(rollout).obs["x"][0]}, torch.zeros(3, policy.state_size))
+    alone = policy({"x": tensors(rollout).obs["x"][0]}, tensors(rollout).state)
     assert torch.allclose(alone.outputs.T, before.outputs[0], atol=1e-5)
     assert alone.values.isnan().all()
 
@@ -67,7 +68,7 @@ def test_the_kernels_learn_and_act_as_torch_does(options, monkeypatch):
     runs, run = [], binding.load().run
     monkeypatch.setattr(binding.load(), "run", lambda call: runs.append(type(call).__name__) or run(call))
     actions = choose(native.policy, obs, deterministic=True).actions["discrete"]
-    assert runs == ["Act"]
+    assert runs[-1] == "Act"  # after the network's trial
     assert (actions[:, 0] == native.policy.predict({"x": obs["x"]})[0]).all()
 
 

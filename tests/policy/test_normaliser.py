@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from actorlearner.config.schema import PolicyConfig
 from actorlearner.data.spaces import Spaces
-from actorlearner.fast.structs import NativeInputs
+from actorlearner.fast.native_inputs import NativeInputs
 from actorlearner.launch.policies import first_policy
 from actorlearner.policy import inputs
 from actorlearner.policy.weights import synced_weights

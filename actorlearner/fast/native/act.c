@@ -74,19 +74,22 @@ static void draw_block(const Sampler *sampler, Line *y, Score *score, const Rows
 }
 
 int act(const Act *call) {
+    const Network *network = &call->network;
     const Sampler *sampler = &call->sampler;
-    if (!head_fits(&sampler->head) || !network_fits(&call->network, &sampler->head, 0)) return BAD_SHAPE;
+    if (!head_fits(&sampler->head) || !policy_fits(network, &sampler->head, 0)) return BAD_SHAPE;
     Arena arena = {0};
-    Pass pass;
+    Scratch scratch;
     Score score;
     Rows rows;
-    pass_allocate(&pass, &arena, &call->network, &sampler->head);
+    Needs needs = network_needs(network);
+    Line *tape = allocate_lines(&arena, needs.tape), *outputs = allocate_lines(&arena, network->outputs);
+    scratch_allocate(&scratch, &arena, needs, false);
     score_allocate(&score, &arena, &sampler->head);
     uint64_t mode = flush_denormals();
     for (Size block = 0; !arena.failed && block * BLOCK < sampler->slots; block++) {
         select_rows(&rows, NULL, 0, sampler->slots, block);
-        network_forward(&call->network, POLICY, call->obs, &pass, &rows);
-        draw_block(sampler, pass.outputs, &score, &rows);
+        network_step(network, call->role, call->obs, call->state, tape, outputs, &scratch, &rows);
+        draw_block(sampler, outputs, &score, &rows);
     }
     set_float_mode(mode);
     release(&arena);

@@ -1,61 +1,86 @@
 // A whole update of an actor-critic: evaluate the batch, estimate returns, and take every gradient step.
 
-// One thread's memory and its part of the work. With a separate critic, two workers share each shard, one a tower.
+// One thread's memory. With a separate critic, two workers share each shard, one a tower.
 typedef struct {
     _Alignas(CACHE_LINE) double figures[FIGURES];
-    int role;
     Size shard;
-    Pass pass;
+    Runner runner;
+    Line *pass;
     Score score;
-    Backward backward;
-    Line *dy;  // [logits + means + 1]
 } ActorCriticWorker;
 
 typedef struct {
     Trainer trainer;
     ActorCriticWorker workers[MOST_THREADS];
     const ActorCriticUpdate *call;
-    Pass *kept;           // of each block, if there is one gradient step: it needs no second forward pass
-    float *log_probs;     // [length, slots] as the update began
-    float *next_values;   // [length, slots]
-    float *final_values;  // [finals]
-    float *errors;        // [slots]
-    const int64_t *order;  // [count] or NULL, the rows of the present gradient step
+    Batch batch;           // without a core, each step is a slot of it
+    Size group_size;       // at most
+    Line *kept;            // each group's pass, if there is one gradient step: it needs no second forward pass
+    float *log_probs;      // [length, slots] as the update began
+    float *next_values;    // [length, slots]
+    float *final_values;   // [finals]
+    float *errors;         // [slots]
+    const int64_t *order;  // [count] or NULL, the batch's slots that the present gradient step takes
     Size count;
+    int64_t *steps;  // [batch.length, count] of those slots
     Scaling scaling;
 } ActorCritic;
 
-static void evaluate_values(ActorCritic *self, ActorCriticWorker *worker, const float *obs, Size count, float *values) {
+static Line *pass_for(const ActorCritic *self, const ActorCriticWorker *worker, Size group) {
+    return self->kept ? self->kept + group * worker->runner.layout.size : worker->pass;
+}
+
+// Finds the values of a group of single steps.
+static void evaluate_values(ActorCriticWorker *worker, const Group *group, float *values) {
+    Runner *runner = &worker->runner;
     Rows rows;
-    EACH_BLOCK(block, count, worker->shard, self->trainer.shards) {
-        select_rows(&rows, NULL, 0, count, block);
-        network_forward(&self->call->network, VALUE, obs, &worker->pass, &rows);
-        scatter(values, 1, worker->pass.outputs[head_outputs(&self->call->objective.head)], &rows);
+    network_forward(runner, VALUE, worker->pass, group);
+    select_steps(&rows, group, 0);
+    scatter(values, 1, outputs_of(runner, worker->pass, 0)[runner->network->outputs - 1], &rows);
+}
+
+// Finds the log-probability and value of a group's steps.
+static void evaluate_steps(ActorCritic *self, ActorCriticWorker *worker, Line *pass, const Group *group) {
+    const Objective *o = &self->call->objective;
+    Runner *runner = &worker->runner;
+    Actions actions = actions_of(o);
+    Rows rows;
+    network_forward(runner, runner->role, pass, group);
+    EACH_STEP_BLOCK(block, &rows, group) {
+        const Line *outputs = outputs_of(runner, pass, block);
+        if (runner->role & VALUE) scatter(o->old_values, 1, outputs[head_outputs(&o->head)], &rows);
+        if (runner->role & POLICY) {
+            head_score(&o->head, outputs, &actions, &worker->score, &rows);
+            scatter(self->log_probs, 1, worker->score.log_prob, &rows);
+        }
     }
 }
 
-// Finds the log-probability and value of every step, and the values of the last and the final observations.
+// Evaluates every step, and the last and the final observations. With a core, the last observations are grouped as
+// their sequences are, so each meets a state that the same worker has just found.
 static void evaluate(void *context, Size part) {
     ActorCritic *self = context;
     ActorCriticWorker *worker = &self->workers[part];
     const ActorCriticUpdate *call = self->call;
-    const Objective *o = &call->objective;
-    Actions actions = actions_of(o);
-    Rows rows;
-    EACH_BLOCK(block, o->steps, worker->shard, self->trainer.shards) {
-        const Pass *pass = self->kept ? &self->kept[block] : &worker->pass;
-        select_rows(&rows, NULL, 0, o->steps, block);
-        network_forward(&call->network, worker->role, call->obs, pass, &rows);
-        if (worker->role & VALUE) scatter(o->old_values, 1, pass->outputs[head_outputs(&o->head)], &rows);
-        if (worker->role & POLICY) {
-            head_score(&o->head, pass->outputs, &actions, &worker->score, &rows);
-            scatter(self->log_probs, 1, worker->score.log_prob, &rows);
-        }
+    const Batch *batch = &self->batch;
+    Size size = self->group_size, shards = self->trainer.shards, steps = call->objective.steps;
+    Group group;
+    runner_pack(&worker->runner, false);
+    EACH_GROUP(number, batch->slots, size, worker->shard, shards) {
+        select_group(&group, batch, NULL, batch->slots, number * size, size);
+        evaluate_steps(self, worker, pass_for(self, worker, number), &group);
     }
-    if (worker->role & VALUE) {
-        const float *last = call->obs + o->steps * call->network.inputs.columns;
-        evaluate_values(self, worker, last, call->slots, self->next_values + o->steps - call->slots);
-        evaluate_values(self, worker, call->final_obs, call->finals, self->final_values);
+    if (!(worker->runner.role & VALUE)) return;
+    const float *last_obs = call->obs + steps * call->network.columns;
+    const Batch last = {1, call->slots, batch->state_size, .obs = last_obs, .state = batch->next_state};
+    const Batch finals = {1, call->finals, batch->state_size, .obs = call->final_obs, .state = call->final_state};
+    EACH_GROUP(number, last.slots, size, worker->shard, shards) {
+        select_group(&group, &last, NULL, last.slots, number * size, size);
+        evaluate_values(worker, &group, self->next_values + steps - call->slots);
+    }
+    EACH_GROUP(number, finals.slots, size, worker->shard, shards) {
+        select_group(&group, &finals, NULL, finals.slots, number * size, size);
+        evaluate_values(worker, &group, self->final_values);
     }
 }
 
@@ -90,36 +115,58 @@ static void diagnose(const ActorCritic *self) {
     self->call->summary[BEHAVIOUR_KL] = kl / count;
 }
 
-static void add_gradient(void *context, Size part) {
-    ActorCritic *self = context;
-    ActorCriticWorker *worker = &self->workers[part];
-    const Network *network = &self->call->network;
+// Writes the gradient of a group's outputs, and adds to that of the head's parameter and to the worker's figures.
+static void group_loss(ActorCritic *self, ActorCriticWorker *worker, const Line *pass, const Group *group) {
     const Objective *o = &self->call->objective;
-    float *gradient = self->trainer.gradients[worker->shard];
-    float *d_log_std = gradient + o->head.log_std_at;
-    double *figures = worker->figures;
+    const Runner *runner = &worker->runner;
+    float *d_log_std = self->trainer.gradients[worker->shard] + o->head.log_std_at;
     Size value = head_outputs(&o->head);
     Rows rows;
-    memset(worker->figures, 0, sizeof worker->figures);
-    EACH_BLOCK(block, self->count, worker->shard, self->trainer.shards) {
-        const Pass *pass = self->kept ? &self->kept[block] : &worker->pass;
-        select_rows(&rows, self->order, 0, self->count, block);
-        if (!self->kept) network_forward(network, worker->role, self->call->obs, pass, &rows);
-        if (worker->role & POLICY)
-            policy_loss(o, &self->scaling, pass->outputs, &worker->score, worker->dy, d_log_std, figures, &rows);
-        if (worker->role & VALUE)
-            value_loss(o, &self->scaling, pass->outputs[value], worker->dy[value], figures, &rows);
-        network_backward(network, worker->role, pass, worker->dy, gradient, &worker->backward, &rows);
+    EACH_STEP_BLOCK(block, &rows, group) {
+        const Line *y = outputs_of(runner, pass, block);
+        Line *dy = d_outputs_of(runner, block);
+        if (runner->role & POLICY)
+            policy_loss(o, &self->scaling, y, &worker->score, dy, d_log_std, worker->figures, &rows);
+        if (runner->role & VALUE) value_loss(o, &self->scaling, y[value], dy[value], worker->figures, &rows);
     }
 }
 
-// Chooses the rows of a gradient step. Minibatches differ by at most one row, and the longer ones come first.
+static void add_gradient(void *context, Size part) {
+    ActorCritic *self = context;
+    ActorCriticWorker *worker = &self->workers[part];
+    Runner *runner = &worker->runner;
+    Size shards = self->trainer.shards;
+    Size size = least(self->group_size, group_size(is_recurrent(runner->network), self->count, shards));
+    Group group;
+    memset(worker->figures, 0, sizeof worker->figures);
+    if (!self->kept) runner_pack(runner, false);
+    runner_pack(runner, true);
+    EACH_GROUP(number, self->count, size, worker->shard, shards) {
+        Line *pass = pass_for(self, worker, number);
+        select_group(&group, &self->batch, self->order, self->count, number * size, size);
+        if (!self->kept) network_forward(runner, runner->role, pass, &group);
+        group_loss(self, worker, pass, &group);
+        network_backward(runner, pass, self->trainer.gradients[worker->shard], &group);
+    }
+}
+
+// Chooses the slots of a gradient step. Minibatches differ by at most one, and the longer ones come first.
 static void select_minibatch(ActorCritic *self, Size step) {
     const ActorCriticUpdate *call = self->call;
+    const int64_t *epoch = call->order + step / call->minibatches * call->shuffled;
     Size number = step % call->minibatches;
     Size size = call->shuffled / call->minibatches, longer = call->shuffled % call->minibatches;
-    self->order = call->order + step / call->minibatches * call->shuffled + number * size + least(number, longer);
+    self->order = epoch + number * size + least(number, longer);
     self->count = size + (number < longer);
+    if (self->count == 0 && call->shuffled > 0) {  // a rank with too few slots takes its first one again
+        self->order = epoch;
+        self->count = 1;
+        for (Size n = 1; n < call->shuffled; n++)
+            if (epoch[n] < *self->order) self->order = epoch + n;
+    }
+    for (Size t = 0; t < self->batch.length; t++)
+        for (Size n = 0; n < self->count; n++)
+            self->steps[t * self->count + n] = t * self->batch.slots + self->order[n];
 }
 
 static int take_steps(ActorCritic *self) {
@@ -129,8 +176,8 @@ static int take_steps(ActorCritic *self) {
     for (Size step = 0; step < call->epochs * call->minibatches; step++) {
         double *figures = call->figures + step * FIGURES;
         if (call->order) select_minibatch(self, step);
-        if (!measure_scaling(&self->scaling, &call->objective, self->order, self->count, all_reduce))
-            return INTERRUPTED;
+        Size rows = self->batch.length * self->count;
+        if (!measure_scaling(&self->scaling, &call->objective, self->steps, rows, all_reduce)) return INTERRUPTED;
         team_run(team, add_gradient, self);
         memset(figures, 0, FIGURES * sizeof(double));
         for (Size part = 0; part < team->size; part++)
@@ -148,44 +195,54 @@ static int take_steps(ActorCritic *self) {
 static int check_actor_critic(const ActorCriticUpdate *call) {
     const Objective *o = &call->objective;
     bool fits = objective_fits(o) && optimiser_fits(&call->optimiser) && o->steps == call->length * call->slots;
-    fits = fits && network_fits(&call->network, &o->head, call->optimiser.size);
+    fits = fits && policy_fits(&call->network, &o->head, call->optimiser.size);
     fits = fits && o->head.log_std_at >= 0 && o->head.log_std_at + o->head.means <= call->optimiser.size;
     fits = fits && call->epochs > 0 && call->minibatches > 0 && (call->order || call->epochs * call->minibatches == 1);
     if (!fits) return BAD_SHAPE;
-    if (call->order && !all_below(call->order, call->epochs * call->shuffled, 1, o->steps)) return BAD_INDEX;
+    Size drawn = is_recurrent(&call->network) ? call->slots : o->steps;
+    if (call->order && !all_below(call->order, call->epochs * call->shuffled, 1, drawn)) return BAD_INDEX;
     if (call->finals && !all_below(call->final_index, call->finals, 2, call->length)) return BAD_INDEX;
     if (call->finals && !all_below(call->final_index + 1, call->finals, 2, call->slots)) return BAD_INDEX;
     return actions_in_range(&o->head, o->discrete, o->steps) ? OK : BAD_ACTION;
 }
 
+static Batch batch_of(const ActorCriticUpdate *call, Arena *arena) {
+    Size steps = call->objective.steps, state_size = call->network.state_size;
+    if (!state_size) return (Batch){.length = 1, .slots = steps, .obs = call->obs};
+    bool *resets = allocate(arena, steps, sizeof(bool));
+    for (Size n = 0; resets && n < steps; n++) resets[n] = call->terminated[n] || call->truncated[n] || !call->valid[n];
+    return (Batch){
+        .length = call->length, .slots = call->slots, .state_size = state_size, .obs = call->obs, .resets = resets,
+        .state = call->state, .next_state = allocate_floats(arena, call->slots * state_size),
+    };
+}
+
 static void actor_critic_start(ActorCritic *self, const ActorCriticUpdate *call) {
     const Network *network = &call->network;
-    const Head *head = &call->objective.head;
-    Size steps = call->objective.steps, rows = call->order ? call->shuffled / call->minibatches : steps;
-    Size weights = network_weights(network), gradient_steps = call->epochs * call->minibatches;
-    Size threads = threads_for(call->threads, weights, rows, gradient_steps, network->tower_count);
-    Size roles = least(threads, network->tower_count), shards = threads / roles;
+    Size steps = call->objective.steps, length = is_recurrent(network) ? call->length : 1, slots = steps / length;
+    Size minibatch = call->order ? call->shuffled / call->minibatches : slots;
+    Split split = split_for(network, call->threads, length, minibatch, call->epochs * call->minibatches);
     Arena *arena = &self->trainer.arena;
-    trainer_start(&self->trainer, &call->optimiser, roles * shards, shards);
-    for (Size part = 0; part < roles * shards; part++) {
-        ActorCriticWorker *worker = &self->workers[part];
-        worker->role = roles == 1 ? BOTH : part < shards ? POLICY : VALUE;
-        worker->shard = part % shards;
-        worker->dy = allocate_lines(arena, head_outputs(head) + 1);
-        pass_allocate(&worker->pass, arena, network, head);
-        score_allocate(&worker->score, arena, head);
-        backward_allocate(&worker->backward, arena, network_widest(network));
-    }
+    trainer_start(&self->trainer, &call->optimiser, split_threads(split), split.shards);
     self->call = call;
+    self->batch = batch_of(call, arena);
+    self->group_size = group_size(is_recurrent(network), slots, split.shards);
+    for (Size part = 0; part < split_threads(split); part++) {
+        ActorCriticWorker *worker = &self->workers[part];
+        worker->shard = shard_of(split, part);
+        runner_allocate(&worker->runner, arena, network, role_of(split, part), length, self->group_size, true);
+        worker->pass = allocate_lines(arena, worker->runner.layout.size);
+        score_allocate(&worker->score, arena, &call->objective.head);
+    }
+    Size kept = divide_up(slots, self->group_size) * self->workers[0].runner.layout.size;
+    self->kept = call->order ? NULL : allocate_lines(arena, kept);
     self->order = NULL;
-    self->count = steps;
+    self->count = slots;
+    self->steps = call->order ? allocate(arena, length * (minibatch + 1), sizeof(int64_t)) : NULL;
     self->log_probs = allocate_floats(arena, steps);
     self->next_values = allocate_floats(arena, steps);
     self->final_values = allocate_floats(arena, call->finals);
     self->errors = allocate_floats(arena, call->slots);
-    self->kept = call->order ? NULL : allocate(arena, divide_up(steps, BLOCK), sizeof(Pass));
-    for (Size block = 0; self->kept && block * BLOCK < steps; block++)
-        pass_allocate(&self->kept[block], arena, network, head);
 }
 
 int actor_critic_update(const ActorCriticUpdate *call) {

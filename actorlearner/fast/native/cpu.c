@@ -20,6 +20,16 @@
 // These may be read from any address of a float.
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef float Quad __attribute__((vector_size(16), aligned(4), may_alias));
+typedef float Octet __attribute__((vector_size(32), aligned(4), may_alias));
+
+// Picks entries of two vectors of a `type`. Those of the second are numbered on from those of the first.
+#ifdef __clang__
+#define SHUFFLE(type, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+typedef int32_t QuadIndices __attribute__((vector_size(16)));
+typedef int32_t OctetIndices __attribute__((vector_size(32)));
+#define SHUFFLE(type, a, b, ...) __builtin_shuffle(a, b, (type##Indices){__VA_ARGS__})
+#endif
 
 #define INLINE static inline __attribute__((always_inline))
 #define PRAGMA(words) _Pragma(#words)

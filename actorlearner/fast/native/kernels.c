@@ -2,6 +2,7 @@
 //
 // Work is done on blocks of BLOCK rows, stored as [features, BLOCK]. A block stays in the cache from the first layer
 // to the last gradient, vectors run along its rows whatever the widths are, and weights are read where torch has them.
+// A recurrent core is the exception: a step of it has few rows, so its vectors run along the features.
 
 #include "kernels.h"
 
@@ -11,6 +12,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 // clang-format off
 #include "cpu.c"
@@ -19,13 +21,26 @@
 #include "team.c"
 #include "block.c"
 #include "matmul.c"
+#include "packed.c"
 #include "activations.c"
+#include "layer.c"
 #include "mlp.c"
+#include "inputs.c"
+#include "embedding.c"
+#include "sparse_grid.c"
+#include "grid.c"
+#include "set.c"
+#include "encoder.c"
+#include "batch.c"
+#include "cells.c"
+#include "core.c"
 #include "network.c"
+#include "split.c"
 #include "head.c"
 #include "act.c"
 #include "optimiser.c"
 #include "trainer.c"
+#include "autograd.c"
 #include "returns.c"
 #include "objective.c"
 #include "actor_critic.c"

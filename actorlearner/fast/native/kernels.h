@@ -11,6 +11,10 @@ typedef int64_t Size;
 enum Status { OK, NO_MEMORY, BAD_SHAPE, BAD_ACTION, BAD_INDEX, INTERRUPTED };
 enum Activation { TANH, RELU, ELU, GELU, SILU, LEAKY_RELU };
 enum Encoding { SCALED, ONE_HOT };
+enum BranchKind { VECTOR, EMBEDDING, GRID, SET };
+enum Cell { GRU, LSTM };
+// Which outputs a pass is for. A shared tower always gives both.
+enum Role { NEITHER, POLICY, VALUE, BOTH };
 enum Rule { ADAM, ADAMW, RMSPROP };
 enum Surrogate { POLICY_GRADIENT, CLIPPED };
 enum Estimator { GAE, VTRACE };
@@ -38,19 +42,87 @@ typedef struct {
     Size bias_at;
 } Layer;
 
-// Every layer but the last is followed by the activation.
+// Every layer is followed by the activation, but for the last of an MLP that gives a network's outputs.
 typedef struct {
     Size depth;
     const Layer *layers;  // [depth]
     int activation;
 } Mlp;
 
-// The towers' outputs, one after the other, are the logits, the means and the value.
-// The first of two towers may take only the first features: the rest are for the critic alone.
+// Neighbouring inputs of a layer. Each is a feature, or else they are one-hot, and one feature says which is set.
 typedef struct {
-    Inputs inputs;
+    Size size;
+    bool one_hot;
+} Span;
+
+// A first layer that looks up the weights of its one-hot inputs.
+typedef struct {
+    Layer layer;
+    Size span_count;
+    const Span *spans;  // [span_count]
+} Embedding;
+
+// A convolution with a square kernel: one layer, applied to each patch of a channels-last grid.
+typedef struct {
+    Size height;
+    Size width;
+    Size channels;
+    Size kernel;
+    Size stride;
+    Size padding;
+    Layer layer;
+} GridLayer;
+
+typedef struct {
+    Size depth;
+    const GridLayer *layers;  // [depth]
+    bool sparse;              // whether the features are their columns as given, in order, and mostly zero
+} Grid;
+
+// Entities that lie side by side in an observation, each ending in a column that says whether it is there.
+// They are encoded alike, and pooled into their mean, their maximum and the logarithm of 1 + their count.
+typedef struct {
+    Size capacity;
+    Size first_column;
+    Size entity_columns;
+    Mlp each;
+} Set;
+
+// An encoder: the part that its kind names, if any, and then an MLP. All of it has that MLP's activation.
+typedef struct {
+    int kind;
+    Inputs inputs;               // of a set, those of its first entity
+    const Embedding *embedding;  // [1] or NULL
+    const Grid *grid;            // [1] or NULL
+    const Set *set;              // [1] or NULL
+    Mlp mlp;
+} Branch;
+
+// Recurrent layers as torch has them, or none. The state is each layer's output, and then each LSTM layer's cell.
+typedef struct {
+    int cell;
+    Size depth;
+    const Layer *from_inputs;  // [depth]
+    const Layer *from_state;   // [depth]
+} Core;
+
+// The mixer takes the outputs of all branches. It has no layers if there is nothing to mix.
+typedef struct {
+    Size branch_count;
+    const Branch *branches;  // [branch_count]
+    Mlp mixer;
+    Core core;
+    Layer output;
+} Tower;
+
+// The towers' outputs, one after the other, are what the head takes and then the value. Their states are joined too.
+typedef struct {
+    Size columns;
+    Size state_size;
+    Size features;  // that a tower's output layer takes
+    Size outputs;
     Size tower_count;
-    const Mlp *towers;  // [tower_count]
+    const Tower *towers;  // [tower_count]
 } Network;
 
 // Independent categorical choices, and a diagonal Gaussian.
@@ -103,8 +175,50 @@ typedef struct {
 typedef struct {
     Network network;
     Sampler sampler;
-    const float *obs;  // [sampler.slots, network.inputs.columns]
+    int role;          // BOTH moves a separate critic's state too
+    const float *obs;  // [sampler.slots, network.columns]
+    float *state;      // [sampler.slots, network.state_size] which it moves on
 } Act;
+
+// How a network's towers are run on a batch for autograd, without the output layer. With no core, the length is 1.
+typedef struct {
+    Network network;
+    Size threads;
+    Size length;
+    Size slots;
+} Unroll;
+
+typedef struct {
+    Unroll unroll;
+    int64_t *size;  // [1] of the tape, in floats
+} MeasureTape;
+
+// A tower whose features are NULL is not run.
+typedef struct {
+    Unroll unroll;
+    const float *obs;    // [unroll.length * unroll.slots, unroll.network.columns]
+    const float *state;  // [unroll.slots, unroll.network.state_size]
+    const bool *resets;  // [unroll.length, unroll.slots] or NULL, the steps after which the state is cleared
+    Size tape_size;
+    float *tape;             // [tape_size] or NULL, if no backward pass will follow
+    float *features;         // [unroll.length * unroll.slots, unroll.network.features]
+    float *critic_features;  // [unroll.length * unroll.slots, unroll.network.features] or NULL
+    float *next_state;       // [unroll.slots, unroll.network.state_size]
+} TowersForward;
+
+// Goes back through those towers of a forward pass whose features have a gradient.
+typedef struct {
+    Unroll unroll;
+    const float *obs;    // [unroll.length * unroll.slots, unroll.network.columns]
+    const bool *resets;  // [unroll.length, unroll.slots] or NULL
+    Size tape_size;
+    const float *tape;               // [tape_size]
+    const float *d_features;         // [unroll.length * unroll.slots, unroll.network.features] or NULL
+    const float *d_critic_features;  // [unroll.length * unroll.slots, unroll.network.features] or NULL
+    float *d_state;  // [unroll.slots, unroll.network.state_size] of the next state, which becomes that of the first
+    Size size;
+    float *gradient;  // [size] of the parameters
+} TowersBackward;
 
 // Acts on the outputs of a network that runs in torch.
 typedef struct {
@@ -147,8 +261,10 @@ typedef struct {
     Size length;
     Size slots;
     Size finals;
-    const float *obs;            // [length + 1, slots, network.inputs.columns]
-    const float *final_obs;      // [finals, network.inputs.columns]
+    const float *obs;            // [length + 1, slots, network.columns]
+    const float *state;          // [slots, network.state_size]
+    const float *final_obs;      // [finals, network.columns]
+    const float *final_state;    // [finals, network.state_size]
     const int64_t *final_index;  // [finals, 2]
     const float *reward;         // [length, slots]
     const bool *terminated;      // [length, slots]
@@ -162,7 +278,7 @@ typedef struct {
     Size epochs;
     Size minibatches;
     Size shuffled;
-    const int64_t *order;  // [epochs, shuffled] or NULL, for one gradient step on all steps
+    const int64_t *order;  // [epochs, shuffled] or NULL, for one gradient step on all; steps, or slots with a core
     float kl_limit;        // infinite for none
     double *figures;       // [epochs * minibatches, FIGURES]
     double *summary;       // [SUMMARIES]
@@ -184,18 +300,26 @@ typedef struct {
 
 enum QFigure { Q_LOSS, MEAN_Q, Q_GRADIENT_NORM, Q_FIGURES };
 
+typedef struct {
+    Size size;
+    const float *source;  // [size]
+    float *target;        // [size]
+} Copy;
+
 // One gradient step on each of several sampled batches.
 typedef struct {
     Network network;
     Network target;
+    Size copy_count;
+    const Copy *copies;  // [copy_count] that bring the target network up to date
     Head head;
     Optimiser optimiser;
     Size threads;
     Size batches;
     Size size;
     Size steps;              // of the longest window
-    const float *obs;        // [batches * size, network.inputs.columns]
-    const float *next_obs;   // [batches * size, network.inputs.columns]
+    const float *obs;        // [batches * size, network.columns]
+    const float *next_obs;   // [batches * size, network.columns]
     const bool *next_mask;   // [batches * size, head.logits] or NULL
     const int64_t *actions;  // [batches * size, head.choices]
     const float *rewards;    // [steps, batches * size]
@@ -338,6 +462,9 @@ typedef struct {
 // Each returns a Status.
 int act(const Act *call);
 int draw(const Draw *call);
+int measure_tape(const MeasureTape *call);
+int towers_forward(const TowersForward *call);
+int towers_backward(const TowersBackward *call);
 int actor_critic_update(const ActorCriticUpdate *call);
 int minibatch_loss(const MinibatchLoss *call);
 int q_update(const QUpdate *call);

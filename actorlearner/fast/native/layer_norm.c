@@ -51,7 +51,7 @@ static void normed_forward(const Mlp *mlp, Line *tape, Line *outputs, const Rows
         const Layer *layer = &mlp->layers[n];
         bool last = n == mlp->depth - 1;
         Line *sums = last ? outputs : tape + layer->inputs;
-        mlp_forward(&(Mlp){.depth = 1, .layers = layer}, tape, sums, rows);
+        layer_forward(layer, tape, sums, rows);
         if (last) break;
         layer_norm(sums, sums[layer->outputs], layer->outputs, rows);
         tape = sums + layer->outputs + 1;
@@ -61,14 +61,14 @@ static void normed_forward(const Mlp *mlp, Line *tape, Line *outputs, const Rows
 
 // Does what `mlp_backward` does.
 static void normed_backward(
-    const Mlp *mlp, const Line *tape, const Line *dy, float *gradient, Line *dx, Backward *scratch, const Rows *rows
+    const Mlp *mlp, const Line *tape, const Line *dy, float *gradient, Line *dx, Scratch *scratch, const Rows *rows
 ) {
     const Line *end = tape + normed_tape_lines(mlp);
     for (Size n = mlp->depth - 1; n >= 0; n--) {
         const Layer *layer = &mlp->layers[n];
         const Line *x = end - layer->inputs;
-        Line *below = n ? scratch->gradients[n % 2] : dx;
-        mlp_backward(&(Mlp){.depth = 1, .layers = layer}, x, dy, gradient, below, scratch, rows);
+        Line *below = n ? scratch->d_tape + (x - tape) : dx;
+        layer_backward(layer, x, dy, gradient, below, scratch, rows);
         if (n == 0) break;
         end = x - 1 - layer->inputs;
         activate_backward(mlp->activation, keeps_input(mlp->activation) ? end : x, below, layer->inputs, rows);

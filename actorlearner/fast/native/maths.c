@@ -3,6 +3,7 @@
 INLINE Size least(Size a, Size b) { return a < b ? a : b; }
 INLINE Size most(Size a, Size b) { return a > b ? a : b; }
 INLINE Size divide_up(Size a, Size b) { return (a + b - 1) / b; }
+INLINE Size round_up(Size a, Size b) { return divide_up(a, b) * b; }
 
 INLINE float at_most(float x, float limit) { return limit < x ? limit : x; }
 INLINE float at_least(float x, float limit) { return limit > x ? limit : x; }

@@ -63,24 +63,50 @@ static void multiply(const Matmul *m) {
 }
 
 INLINE void transpose_quads(Quad q[4]) {
-    Quad low01 = {q[0][0], q[1][0], q[0][1], q[1][1]}, high01 = {q[0][2], q[1][2], q[0][3], q[1][3]};
-    Quad low23 = {q[2][0], q[3][0], q[2][1], q[3][1]}, high23 = {q[2][2], q[3][2], q[2][3], q[3][3]};
-    q[0] = (Quad){low01[0], low01[1], low23[0], low23[1]};
-    q[1] = (Quad){low01[2], low01[3], low23[2], low23[3]};
-    q[2] = (Quad){high01[0], high01[1], high23[0], high23[1]};
-    q[3] = (Quad){high01[2], high01[3], high23[2], high23[3]};
+    Quad low01 = SHUFFLE(Quad, q[0], q[1], 0, 4, 1, 5), high01 = SHUFFLE(Quad, q[0], q[1], 2, 6, 3, 7);
+    Quad low23 = SHUFFLE(Quad, q[2], q[3], 0, 4, 1, 5), high23 = SHUFFLE(Quad, q[2], q[3], 2, 6, 3, 7);
+    q[0] = SHUFFLE(Quad, low01, low23, 0, 1, 4, 5);
+    q[1] = SHUFFLE(Quad, low01, low23, 2, 3, 6, 7);
+    q[2] = SHUFFLE(Quad, high01, high23, 0, 1, 4, 5);
+    q[3] = SHUFFLE(Quad, high01, high23, 2, 3, 6, 7);
 }
+
+// Transposes a square of SQUARE floats a side.
+#if LANES >= 8
+#define SQUARE 8
+INLINE void transpose_square(float *to, Size to_stride, const float *from, Size from_stride) {
+    Octet rows[8], pairs[8], quads[8];
+    UNROLL for (int n = 0; n < 8; n++) rows[n] = *(const Octet *)(from + n * from_stride);
+    UNROLL for (int n = 0; n < 8; n += 2) {
+        pairs[n] = SHUFFLE(Octet, rows[n], rows[n + 1], 0, 8, 1, 9, 4, 12, 5, 13);
+        pairs[n + 1] = SHUFFLE(Octet, rows[n], rows[n + 1], 2, 10, 3, 11, 6, 14, 7, 15);
+    }
+    UNROLL for (int n = 0; n < 8; n += 2) {
+        int first = n / 4 * 4 + n / 2 % 2;
+        quads[n] = SHUFFLE(Octet, pairs[first], pairs[first + 2], 0, 1, 8, 9, 4, 5, 12, 13);
+        quads[n + 1] = SHUFFLE(Octet, pairs[first], pairs[first + 2], 2, 3, 10, 11, 6, 7, 14, 15);
+    }
+    UNROLL for (int n = 0; n < 4; n++) {
+        *(Octet *)(to + n * to_stride) = SHUFFLE(Octet, quads[n], quads[n + 4], 0, 1, 2, 3, 8, 9, 10, 11);
+        *(Octet *)(to + (n + 4) * to_stride) = SHUFFLE(Octet, quads[n], quads[n + 4], 4, 5, 6, 7, 12, 13, 14, 15);
+    }
+}
+#else
+#define SQUARE 4
+INLINE void transpose_square(float *to, Size to_stride, const float *from, Size from_stride) {
+    Quad q[4];
+    UNROLL for (int n = 0; n < 4; n++) q[n] = *(const Quad *)(from + n * from_stride);
+    transpose_quads(q);
+    UNROLL for (int n = 0; n < 4; n++) *(Quad *)(to + n * to_stride) = q[n];
+}
+#endif
 
 // Writes `from` [rows, columns] to `to` [columns, rows].
 static void transpose(float *to, Size to_stride, const float *from, Size from_stride, Size rows, Size columns) {
-    Size whole_rows = rows / 4 * 4, whole_columns = columns / 4 * 4;
-    for (Size i = 0; i < whole_rows; i += 4)
-        for (Size j = 0; j < whole_columns; j += 4) {
-            Quad q[4];
-            UNROLL for (int n = 0; n < 4; n++) q[n] = *(const Quad *)(from + (i + n) * from_stride + j);
-            transpose_quads(q);
-            UNROLL for (int n = 0; n < 4; n++) *(Quad *)(to + (j + n) * to_stride + i) = q[n];
-        }
+    Size whole_rows = rows / SQUARE * SQUARE, whole_columns = columns / SQUARE * SQUARE;
+    for (Size i = 0; i < whole_rows; i += SQUARE)
+        for (Size j = 0; j < whole_columns; j += SQUARE)
+            transpose_square(to + j * to_stride + i, to_stride, from + i * from_stride + j, from_stride);
     for (Size i = whole_columns < columns ? 0 : whole_rows; i < rows; i++)
         for (Size j = i < whole_rows ? whole_columns : 0; j < columns; j++)
             to[j * to_stride + i] = from[i * from_stride + j];
@@ -106,6 +132,8 @@ static void add_dots(float *out, Size stride, const Line one, const Line *many, 
             if (first + n < count) out[(first + n) * stride] += dots[n];
     }
 }
+
+INLINE void copy_floats(float *to, const float *from, Size count) { memcpy(to, from, count * sizeof(float)); }
 
 INLINE void add_scaled(float *to, float factor, const float *from, Size count) {
     SIMD for (Size n = 0; n < count; n++) to[n] += factor * from[n];

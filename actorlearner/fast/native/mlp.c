@@ -1,45 +1,68 @@
 // An MLP's forward and backward passes on one block.
 //
 // The forward pass leaves a tape for the backward pass: the MLP's inputs, and then for each hidden layer its
-// activation's inputs, if those are kept, and its outputs.
+// activation's inputs, if those are kept, and its outputs. The `hidden_` functions are for an MLP all of whose layers
+// are hidden ones, and the `mlp_` functions for one that ends in an output layer.
 
-// The backward pass's scratch memory.
-typedef struct {
-    Line *gradients[2];  // [widest] each, of a layer's outputs and of its inputs in turn
-    float *transposed;   // [BLOCK, widest + LANES], a layer's inputs
-    Line ones;
-} Backward;
+// Returns how many lines of a tape `units` activations take.
+static Size activation_lines(int activation, Size units) { return units * (1 + keeps_input(activation)); }
 
-static Size mlp_outputs(const Mlp *mlp) { return mlp->layers[mlp->depth - 1].outputs; }
-
-static Size mlp_widest(const Mlp *mlp) {
-    Size widest = 0;
-    for (Size n = 0; n < mlp->depth; n++) widest = most(widest, mlp->layers[n].inputs);
-    return widest;
-}
-
-static Size mlp_weights(const Mlp *mlp) {
-    Size weights = 0;
-    for (Size n = 0; n < mlp->depth; n++) weights += mlp->layers[n].inputs * mlp->layers[n].outputs;
-    return weights;
-}
-
-static Size tape_lines(const Mlp *mlp) {
-    Size lines = mlp->layers[0].inputs;
-    for (Size n = 1; n < mlp->depth; n++) lines += mlp->layers[n].inputs * (1 + keeps_input(mlp->activation));
-    return lines;
-}
-
-// Returns whether the layers fit each other, and their gradients fit in `gradient_size` floats unless that is 0.
-static bool mlp_fits(const Mlp *mlp, Size inputs, Size gradient_size) {
-    for (Size n = 0; n < mlp->depth; n++) {
-        const Layer *layer = &mlp->layers[n];
-        Size end = most(layer->weight_at + layer->inputs * layer->outputs, layer->bias_at + layer->outputs);
-        if (layer->inputs != inputs || inputs < 1) return false;
-        if (gradient_size && (least(layer->weight_at, layer->bias_at) < 0 || end > gradient_size)) return false;
-        inputs = layer->outputs;
+// The tape that it counts begins after the `inputs`.
+static Needs hidden_needs(const Mlp *mlp, Size inputs) {
+    Needs needs = {.outputs = inputs};
+    for (const Layer *layer = mlp->layers; layer < mlp->layers + mlp->depth; layer++) {
+        Size tape = activation_lines(mlp->activation, layer->outputs);
+        needs = followed_by(needs, (Needs){layer->outputs, tape, 0, layer->inputs * layer->outputs});
     }
-    return mlp->depth > 0 && inputs > 0;
+    return needs;
+}
+
+static bool hidden_fits(const Mlp *mlp, Size inputs, Size gradient_size) {
+    for (Size n = 0; n < mlp->depth; inputs = mlp->layers[n++].outputs)
+        if (!layer_fits(&mlp->layers[n], inputs, gradient_size)) return false;
+    return inputs > 0;
+}
+
+// The caller has written the inputs at the start of `tape`. Returns the outputs, or the inputs if it has no layers.
+static Line *hidden_forward(const Mlp *mlp, Line *tape, const Rows *rows) {
+    for (const Layer *layer = mlp->layers; layer < mlp->layers + mlp->depth; layer++) {
+        Line *sums = tape + layer->inputs;
+        layer_forward(layer, tape, sums, rows);
+        tape = sums + layer->outputs * keeps_input(mlp->activation);
+        activate(mlp->activation, sums, tape, layer->outputs, rows);
+    }
+    return tape;
+}
+
+// Goes back from the gradient of the outputs, which the caller has written at their place in `d_tape`, and adds to
+// `gradient` unless that is NULL. With `to_inputs`, it leaves the gradient of the inputs at the start of `d_tape`.
+static void hidden_backward(
+    const Mlp *mlp, const Line *tape, Line *d_tape, bool to_inputs, float *gradient, Scratch *scratch, const Rows *rows
+) {
+    Size end = mlp->depth ? mlp->layers[0].inputs + hidden_needs(mlp, 0).tape : 0;
+    for (Size n = mlp->depth - 1; n >= 0; n--) {
+        const Layer *layer = &mlp->layers[n];
+        Line *dy = d_tape + end - layer->outputs;
+        end -= activation_lines(mlp->activation, layer->outputs);
+        activate_backward(mlp->activation, tape + end, dy, layer->outputs, rows);
+        Size x = end - layer->inputs;
+        layer_backward(layer, tape + x, dy, gradient, n || to_inputs ? d_tape + x : NULL, scratch, rows);
+    }
+}
+
+static const Layer *last_layer(const Mlp *mlp) { return &mlp->layers[mlp->depth - 1]; }
+static Size mlp_outputs(const Mlp *mlp) { return last_layer(mlp)->outputs; }
+static Mlp hidden_layers(const Mlp *mlp) { return (Mlp){mlp->depth - 1, mlp->layers, mlp->activation}; }
+
+// The tape that it counts has the inputs, and not the outputs.
+static Needs mlp_needs(const Mlp *mlp) {
+    Needs needs = hidden_needs(mlp, 0);
+    needs.tape += mlp->layers[0].inputs - activation_lines(mlp->activation, needs.outputs);
+    return needs;
+}
+
+static bool mlp_fits(const Mlp *mlp, Size inputs, Size gradient_size) {
+    return mlp->depth > 0 && hidden_fits(mlp, inputs, gradient_size);
 }
 
 static bool same_layers(const Mlp *a, const Mlp *b) {
@@ -49,73 +72,19 @@ static bool same_layers(const Mlp *a, const Mlp *b) {
     return true;
 }
 
-static void backward_allocate(Backward *scratch, Arena *arena, Size widest) {
-    scratch->gradients[0] = allocate_lines(arena, widest);
-    scratch->gradients[1] = allocate_lines(arena, widest);
-    scratch->transposed = allocate_floats(arena, BLOCK * (widest + LANES));
-    for (Size r = 0; r < BLOCK; r++) scratch->ones[r] = 1;
-}
-
 // The caller has written the inputs at the start of `tape`.
 static void mlp_forward(const Mlp *mlp, Line *tape, Line *outputs, const Rows *rows) {
-    for (Size n = 0; n < mlp->depth; n++) {
-        const Layer *layer = &mlp->layers[n];
-        bool last = n == mlp->depth - 1;
-        Line *sums = last ? outputs : tape + layer->inputs;
-        multiply(&(Matmul){
-            .rows = layer->outputs, .inner = layer->inputs, .columns = rows->width,
-            .left = layer->weight, .left_row = layer->inputs, .left_inner = 1, .bias = layer->bias,
-            .right = *tape, .right_stride = BLOCK, .out = *sums, .out_stride = BLOCK,
-        });
-        if (last) break;
-        tape = sums + layer->outputs * keeps_input(mlp->activation);
-        activate(mlp->activation, sums, tape, layer->outputs, rows);
-    }
+    Mlp hidden = hidden_layers(mlp);
+    layer_forward(last_layer(mlp), hidden_forward(&hidden, tape, rows), outputs, rows);
 }
 
-// Adds a layer's share to the optimiser's `gradient`, given its inputs `x` and the gradient `dy` of its outputs.
-static void add_layer_gradient(
-    const Layer *layer, const Line *x, const Line *dy, float *gradient, Backward *scratch, const Rows *rows
-) {
-    float *weight = gradient + layer->weight_at;
-    add_dots(gradient + layer->bias_at, 1, scratch->ones, dy, layer->outputs, rows->width);
-    if (layer->outputs < 4) {
-        for (Size o = 0; o < layer->outputs; o++)
-            add_dots(weight + o * layer->inputs, 1, dy[o], x, layer->inputs, rows->width);
-        return;
-    }
-    Size whole = layer->inputs / LANES * LANES;
-    Size stride = whole + LANES;  // a power of two would put a whole column in a few of the cache's sets
-    transpose(scratch->transposed, stride, *x, BLOCK, whole, rows->width);
-    multiply(&(Matmul){
-        .rows = layer->outputs, .inner = rows->count, .columns = whole,
-        .left = *dy, .left_row = BLOCK, .left_inner = 1, .right = scratch->transposed, .right_stride = stride,
-        .out = weight, .out_stride = layer->inputs, .accumulate = true,
-    });
-    for (Size i = whole; i < layer->inputs; i++)
-        add_dots(weight + i, layer->inputs, x[i], dy, layer->outputs, rows->width);
-}
-
-// Goes back from `dy`, the gradient of the outputs, which must be zero in the padding. It adds the parameters'
-// gradients to `gradient` and writes that of the MLP's inputs to `dx`; either may be NULL, which saves its work.
+// Does for the whole MLP what `layer_backward` does for a layer.
 static void mlp_backward(
-    const Mlp *mlp, const Line *tape, const Line *dy, float *gradient, Line *dx, Backward *scratch, const Rows *rows
+    const Mlp *mlp, const Line *tape, const Line *dy, float *gradient, Line *dx, Scratch *scratch, const Rows *rows
 ) {
-    const Line *end = tape + tape_lines(mlp);
-    for (Size n = mlp->depth - 1; n >= 0; n--) {
-        const Layer *layer = &mlp->layers[n];
-        const Line *x = end - layer->inputs;
-        Line *below = n ? scratch->gradients[n % 2] : dx;
-        if (gradient) add_layer_gradient(layer, x, dy, gradient, scratch, rows);
-        if (below)
-            multiply(&(Matmul){
-                .rows = layer->inputs, .inner = layer->outputs, .columns = rows->width,
-                .left = layer->weight, .left_row = 1, .left_inner = layer->inputs,
-                .right = *dy, .right_stride = BLOCK, .out = *below, .out_stride = BLOCK,
-            });
-        if (n == 0) break;
-        end = x - layer->inputs * keeps_input(mlp->activation);
-        activate_backward(mlp->activation, end, below, layer->inputs, rows);
-        dy = below;
-    }
+    Mlp hidden = hidden_layers(mlp);
+    Size x = mlp_needs(mlp).tape - last_layer(mlp)->inputs;
+    layer_backward(last_layer(mlp), tape + x, dy, gradient, scratch->d_tape + x, scratch, rows);
+    hidden_backward(&hidden, tape, scratch->d_tape, dx != NULL, gradient, scratch, rows);
+    if (dx) copy_lines(dx, scratch->d_tape, mlp->layers[0].inputs, rows);
 }

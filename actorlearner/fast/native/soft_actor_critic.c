@@ -2,7 +2,7 @@
 
 typedef struct {
     _Alignas(CACHE_LINE) double figures[SOFT_FIGURES];
-    Backward backward;
+    Scratch scratch;
     Line *policy_tape;
     Line *outputs;  // [2 actions + 1]
     Line *dy;       // [2 actions + 1]
@@ -29,7 +29,7 @@ static void critic_backward(
     const SoftUpdate *call, SoftWorker *worker, Size twin, const Line *dy, float *gradient, Line *dx, const Rows *rows
 ) {
     const Mlp *critic = &call->critics[twin];
-    (call->layer_norm ? normed_backward : mlp_backward)(critic, worker->tapes[twin], dy, gradient, dx, &worker->backward, rows);
+    (call->layer_norm ? normed_backward : mlp_backward)(critic, worker->tapes[twin], dy, gradient, dx, &worker->scratch, rows);
 }
 
 // Runs both of `critics` on the inputs that the first tape has.
@@ -46,7 +46,7 @@ static void value_policy(
     const SoftUpdate *call = self->call;
     const SquashedPolicy *policy = &call->policy;
     Size features = policy->inputs.features, first = self->batch * call->size;
-    encode(&policy->inputs, obs, worker->policy_tape, rows);
+    normalise(&policy->inputs, obs, worker->policy_tape, rows);
     mlp_forward(&policy->mlp, worker->policy_tape, worker->outputs, rows);
     for (Size a = 0; a < policy->actions; a++) {
         const float *noise = call->noise + ((2 * self->batch + draw) * policy->actions + a) * call->size;
@@ -80,7 +80,7 @@ static void add_critic_gradient(void *context, Size part) {
         select_rows(&rows, NULL, self->batch * call->size, call->size, block);
         value_policy(self, worker, call->next_obs, 0, call->targets, &rows);
         for (Size r = 0; r < rows.count; r++) targets[r] = n_step_target(&windows, rows.index[r], soft_value(self, worker, r));
-        encode(&policy->inputs, call->obs, worker->tapes[0], &rows);
+        normalise(&policy->inputs, call->obs, worker->tapes[0], &rows);
         for (Size a = 0; a < policy->actions; a++)
             gather(worker->tapes[0][policy->inputs.features + a], call->actions + a, policy->actions, &rows);
         run_twins(call, call->critics, worker, &rows);
@@ -129,12 +129,12 @@ static void add_policy_gradient(void *context, Size part) {
         Line *d_actions = worker->d_inputs[0] + features;
         for (Size a = 0; a < policy->actions; a++) EACH_ROW(r, &rows) d_actions[a][r] += worker->d_inputs[1][features + a][r];
         squash_backward(policy, worker->outputs, worker->noise, worker->tapes[0] + features, d_actions, d_log_prob, worker->dy, &rows);
-        mlp_backward(&policy->mlp, worker->policy_tape, worker->dy, gradient, NULL, &worker->backward, &rows);
+        mlp_backward(&policy->mlp, worker->policy_tape, worker->dy, gradient, NULL, &worker->scratch, &rows);
     }
 }
 
 static void move_towards(float *slow, const float *new, float tau, Size count, Size part, Size parts) {
-    Size start = share_start(count, part, parts), stop = share_start(count, part + 1, parts);
+    Size start = part_start(count, part, parts), stop = part_start(count, part + 1, parts);
     SIMD for (Size n = start; n < stop; n++) slow[n] += tau * (new[n] - slow[n]);
 }
 
@@ -189,19 +189,22 @@ int soft_update(const SoftUpdate *call) {
     if (!soft_update_fits(call)) return BAD_SHAPE;
     const Mlp *policy = &call->policy.mlp, *critic = &call->critics[0];
     const Optimiser *larger = call->optimiser.size > call->critic_optimiser.size ? &call->optimiser : &call->critic_optimiser;
-    Size threads = threads_for(call->threads, mlp_weights(policy) + 2 * mlp_weights(critic), call->size, call->batches, 1);
+    Needs of_critic = mlp_needs(critic);
+    of_critic.tape = normed_tape_lines(critic);  // a plain tape is shorter
+    Needs needs = either(mlp_needs(policy), either(of_critic, of_critic));
+    Size threads = threads_for(call->threads, needs.work * call->size, divide_up(call->size, BLOCK), call->batches);
     SoftLearning self;
     Arena *arena = &self.trainer.arena;
     self.call = call;
     trainer_start(&self.trainer, larger, threads, threads);
     for (SoftWorker *worker = self.workers; worker < self.workers + threads; worker++) {
-        backward_allocate(&worker->backward, arena, most(mlp_widest(policy), mlp_widest(critic)));
-        worker->policy_tape = allocate_lines(arena, tape_lines(policy));
+        scratch_allocate(&worker->scratch, arena, needs, true);
+        worker->policy_tape = allocate_lines(arena, mlp_needs(policy).tape);
         worker->outputs = allocate_lines(arena, mlp_outputs(policy));
         worker->dy = allocate_lines(arena, mlp_outputs(policy));
         worker->noise = allocate_lines(arena, call->policy.actions);
         for (Size twin = 0; twin < 2; twin++) {
-            worker->tapes[twin] = allocate_lines(arena, normed_tape_lines(critic));  // a plain tape is shorter
+            worker->tapes[twin] = allocate_lines(arena, of_critic.tape);
             worker->d_inputs[twin] = allocate_lines(arena, critic->layers[0].inputs);
         }
     }

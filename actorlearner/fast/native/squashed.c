@@ -5,7 +5,7 @@
 
 static bool squashed_fits(const SquashedPolicy *policy, Size gradient_size) {
     const Inputs *inputs = &policy->inputs;
-    if (!all_below(inputs->source, inputs->features, 1, inputs->columns)) return false;
+    if (!inputs_fit(inputs)) return false;
     if (!mlp_fits(&policy->mlp, inputs->features, gradient_size)) return false;
     return mlp_outputs(&policy->mlp) == 2 * policy->actions + 1;
 }
@@ -80,12 +80,12 @@ int squashed_act(const SquashedAct *call) {
     if (!squashed_fits(policy, 0)) return BAD_SHAPE;
     Arena arena = {0};
     Rows rows;
-    Line *tape = allocate_lines(&arena, tape_lines(&policy->mlp));
+    Line *tape = allocate_lines(&arena, mlp_needs(&policy->mlp).tape);
     Line *outputs = allocate_lines(&arena, mlp_outputs(&policy->mlp));
     uint64_t mode = flush_denormals();
     for (Size block = 0; !arena.failed && block * BLOCK < call->slots; block++) {
         select_rows(&rows, NULL, 0, call->slots, block);
-        encode(&policy->inputs, call->obs, tape, &rows);
+        normalise(&policy->inputs, call->obs, tape, &rows);
         mlp_forward(&policy->mlp, tape, outputs, &rows);
         draw_squashed(call, outputs, &rows);
     }

@@ -4,6 +4,8 @@
 // so a thread that gets no core holds nothing up, and the result does not depend on who ran what.
 
 #define MOST_THREADS 16
+#define SPINS 128
+#define PATIENCE 100000  // nanoseconds; a longer wait is for a thread that has no core, or for another rank
 
 typedef void (*Job)(void *context, Size part);
 typedef struct Team Team;
@@ -22,13 +24,43 @@ struct Team {
     Job job;
     void *context;
     Size size;
+    _Alignas(CACHE_LINE) _Atomic Size sleepers;
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
 };
 
-// A job takes microseconds, so waiting by sleeping would cost more than the second core gains.
-static void wait_a_little(Size *waits) {
-    if (++*waits < 256) spin();
-    else sched_yield();
+static int64_t nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
 }
+
+// Returns once `watched` is no longer `old`. Most waits take microseconds, and sleeping through those would cost more
+// than the second core gains. So it spins for a moment, then offers its core to anyone who wants it, and then sleeps.
+static void await_change(Team *team, _Atomic Size *watched, Size old) {
+    for (Size spins = 0; spins < SPINS; spins++) {
+        if (*watched != old) return;
+        spin();
+    }
+    for (int64_t start = nanoseconds(); nanoseconds() - start < PATIENCE; sched_yield())
+        if (*watched != old) return;
+    pthread_mutex_lock(&team->lock);
+    team->sleepers++;
+    while (*watched == old) pthread_cond_wait(&team->changed, &team->lock);
+    team->sleepers--;
+    pthread_mutex_unlock(&team->lock);
+}
+
+static void announce(Team *team, _Atomic Size *watched, Size value) {
+    *watched = value;
+    if (!team->sleepers) return;
+    pthread_mutex_lock(&team->lock);
+    pthread_cond_broadcast(&team->changed);
+    pthread_mutex_unlock(&team->lock);
+}
+
+// Returns the first of `count` things that belongs to `part` of `parts`.
+static Size part_start(Size count, Size part, Size parts) { return count * part / parts; }
 
 static void take_parts(Team *team, Size own, Size round) {
     for (Size offset = 0; offset < team->size; offset++) {
@@ -37,7 +69,7 @@ static void take_parts(Team *team, Size own, Size round) {
         Size before = round - 1;
         if (member->begun == before && atomic_compare_exchange_strong(&member->begun, &before, round)) {
             team->job(team->context, part);
-            atomic_store_explicit(&member->finished, round, memory_order_release);
+            announce(team, &member->finished, round);
         }
     }
 }
@@ -47,7 +79,7 @@ static void *serve(void *argument) {
     Team *team = member->team;
     flush_denormals();
     for (Size seen = 0;;) {
-        for (Size waits = 0; team->round == seen;) wait_a_little(&waits);
+        await_change(team, &team->round, seen);
         seen = team->round;
         if (seen < 0) return NULL;
         take_parts(team, member - team->members, seen);
@@ -58,6 +90,8 @@ static void *serve(void *argument) {
 static void team_start(Team *team, Size size) {
     memset(team, 0, sizeof *team);
     team->size = size;
+    pthread_mutex_init(&team->lock, NULL);
+    pthread_cond_init(&team->changed, NULL);
     for (Size number = 1; number < size; number++) {
         Member *member = &team->members[number];
         member->team = team;
@@ -69,14 +103,16 @@ static void team_start(Team *team, Size size) {
 static void team_run(Team *team, Job job, void *context) {
     team->job = job;
     team->context = context;
-    Size round = ++team->round;
+    Size round = team->round + 1;
+    announce(team, &team->round, round);
     take_parts(team, 0, round);
-    for (Size part = 0; part < team->size; part++)
-        for (Size waits = 0; team->members[part].finished != round;) wait_a_little(&waits);
+    for (Size part = 0; part < team->size; part++) await_change(team, &team->members[part].finished, round - 1);
 }
 
 static void team_stop(Team *team) {
-    team->round = -1;
+    announce(team, &team->round, -1);
     for (Size number = 1; number < team->size; number++)
         if (team->members[number].started) pthread_join(team->members[number].thread, NULL);
+    pthread_cond_destroy(&team->changed);
+    pthread_mutex_destroy(&team->lock);
 }

@@ -3,10 +3,6 @@
 // A batch's blocks are cut into shards, each with a gradient of its own. Those are summed in a fixed order, so that a
 // run gives the same bits every time.
 
-// Threads pay only above these many multiply-adds of a forward pass: for each part of a step, and in the whole call.
-#define LEAST_PART_WORK 200000
-#define LEAST_CALL_WORK 8000000
-
 typedef struct {
     Team team;
     Arena arena;
@@ -17,13 +13,6 @@ typedef struct {
     float factor;                    // of the step that is being applied; 0 drops it
     uint64_t float_mode;
 } Trainer;
-
-// Returns how many threads pay for `steps` gradient steps on `rows` rows, whose blocks are each `splits` jobs.
-static Size threads_for(Size offered, Size weights, Size rows, Size steps, Size splits) {
-    if (weights * rows * steps < LEAST_CALL_WORK) return 1;
-    Size useful = least(divide_up(rows, BLOCK) * splits, weights * rows / LEAST_PART_WORK);
-    return most(1, least(least(offered, MOST_THREADS), useful));
-}
 
 static void trainer_start(Trainer *trainer, const Optimiser *optimiser, Size threads, Size shards) {
     trainer->arena = (Arena){0};
@@ -41,16 +30,11 @@ static void trainer_stop(Trainer *trainer) {
     release(&trainer->arena);
 }
 
-// Returns the first of `count` things that belongs to `part` of `parts`.
-static Size share_start(Size count, Size part, Size parts) { return count * part / parts; }
-
 // Loops over the blocks of `count` rows that belong to one shard.
-#define EACH_BLOCK(block, count, shard, shards)                            \
-    for (Size block = share_start(divide_up(count, BLOCK), shard, shards); \
-         block < share_start(divide_up(count, BLOCK), (shard) + 1, shards); block++)
+#define EACH_BLOCK(block, count, shard, shards) EACH_GROUP(block, count, BLOCK, shard, shards)
 
 static Size gradient_start(const Trainer *trainer, Size part) {
-    return share_start(trainer->optimiser->size, part, trainer->team.size);
+    return part_start(trainer->optimiser->size, part, trainer->team.size);
 }
 
 static void sum_shards(void *context, Size part) {
