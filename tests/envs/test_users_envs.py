@@ -156,6 +156,19 @@ def test_any_array_serves_as_observation_reward_and_flag(name, vector):
     assert steps_of(env, 3, size=2) == [(1, False, False, None)] * 2 + [(1, False, True, [0, 3])]
 
 
+# Bad numbers
+
+
+def test_only_an_unbroken_row_of_bad_numbers_ends_a_run():
+    def unlucky(sound_every):
+        steps = itertools.count(1)
+        return type("Unlucky", (toys.Toy,), {"reward": lambda *_: np.nan if next(steps) % sound_every else 1.0})
+
+    assert sum(reward for reward, *_ in steps_of(unlucky(100), 300)) == 3
+    with pytest.raises(RunFailed, match=r"env 0: reward holds nan.*100 steps in a row"):
+        steps_of(unlucky(101), 100)
+
+
 # A number for each copy
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+import actorlearner
 from actorlearner.config import imports
 from actorlearner.data.spaces.observations import MASK, nested, sample_observations
 from actorlearner.errors import RunFailed, UsageError
@@ -92,7 +93,7 @@ def _untraceable(error: BaseException, path: Path) -> str:
     while cause := chain[-1].__cause__:
         chain.append(cause)
     reason = re.sub(r"\x1b\[\d+m", "", str(chain[-1])).strip().partition("\n")[0][:300]
-    libraries = (*site.getsitepackages(), sysconfig.get_path("stdlib"), str(Path(hardware.__file__).parent))
+    libraries = (*site.getsitepackages(), sysconfig.get_path("stdlib"), *actorlearner.__path__)
     frames = [frame for each in chain for frame in traceback.extract_tb(each.__traceback__)]
     frames = [frame for frame in frames if frame.line and not frame.filename.startswith(libraries)]
     where = f"\n  {frames[-1].filename}, line {frames[-1].lineno}: {frames[-1].line}" if frames else ""
