@@ -4,7 +4,7 @@ An action of several parts has a value for each combination or, if those are too
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from types import SimpleNamespace
 from typing import Literal
@@ -89,7 +89,7 @@ class DQN(Algorithm):
     def update(self, batch: Iterable[Transitions], progress: float) -> Metrics:
         metrics: Metrics = {}
         for transitions in batch:
-            metrics = self._learn(transitions)
+            metrics = self._learn(transitions.unrolled(self.policy))
             if self.optimiser.updates % self.config.target_period == 0:
                 self.target.load_state_dict(self.policy.network.state_dict())
         return metrics | self.set_exploration(progress)
@@ -105,9 +105,9 @@ class DQN(Algorithm):
 
     def _learn(self, batch: Transitions) -> Metrics:
         targets = self.targets(batch)
-        outputs = self.policy.evaluate(batch.obs)
+        outputs = batch.evaluate(self.policy)
         taken = self.policy.head.own_indices(batch.actions)
-        values = self._worth(outputs).gather(2, taken.T[..., None]).sum((0, 2))
+        values = self.action_values(outputs).gather(2, taken.T[..., None]).sum((0, 2))
         loss = (q_loss(values, targets, self.config.huber_delta) * batch.weights).mean()
         batch.errors.append((values.detach() - targets).abs())
         metrics = self.gradient_step(self.with_extra_losses({"q": loss}, batch, outputs))
@@ -115,19 +115,16 @@ class DQN(Algorithm):
 
     @torch.no_grad()
     def targets(self, batch: Transitions) -> Tensor:
-        judged = self.action_values(batch.next_obs, self.target)
-        chooser = self.action_values(batch.next_obs) if self.config.double_q else judged
+        judged = self.action_values(batch.evaluate_next(self.policy, self.target))
+        chooser = self.action_values(batch.evaluate_next(self.policy)) if self.config.double_q else judged
         legal = self.policy.head.choices(
             judged.new_ones(self.policy.head.outputs, judged.shape[1]), batch.next_obs.get(MASK), 0
         )
         best = returns.greedy_values(chooser.masked_fill(legal.mT == 0, -torch.inf), judged).sum(0)
         return batch.targets(best, self.config.gamma)
 
-    def action_values(self, obs: Mapping[str, Tensor], network: torch.nn.Module | None = None) -> Tensor:
+    def action_values(self, outputs: Outputs) -> Tensor:
         """Returns what each value of each choice adds to the action's worth, [choices, N, largest size]."""
-        return self._worth(self.policy.evaluate(obs, network))
-
-    def _worth(self, outputs: Outputs) -> Tensor:
         head = self.policy.head
         worth = head.choices(outputs.flat.outputs, fill=0)
         if self.config.duelling:

@@ -30,19 +30,23 @@ _PESSIMISM = 0.5  # where an episode can terminate, so that a value that is too 
 
 
 class Critics(nn.Module):
-    """Holds two MLPs that each value an action, and the encoder of observations that they share."""
+    """Holds two MLPs that each value an action, and the encoder of observations that they share.
+
+    They have no core. Those of a recurrent policy read its features, which are their memory.
+    """
 
     def __init__(self, policy: Policy, layer_norm: bool) -> None:
         super().__init__()
         config = policy.blueprint.config
         self.encoder = policy.new_encoder(bare=True)
         hidden = config.hidden or _HIDDEN  # a policy may be linear, but such a critic always prefers a bound
-        widths = [self.encoder.num_features + policy.spaces.actions.continuous, *hidden]
+        memory = policy.num_features if policy.state_size else 0
+        widths = [self.encoder.num_features + memory + policy.spaces.actions.continuous, *hidden]
         self.twins = nn.ModuleList(_critic(widths, config.activation, layer_norm) for _ in range(2))
 
-    def forward(self, obs: Mapping[str, Tensor], actions: Tensor) -> Tensor:
+    def forward(self, obs: Mapping[str, Tensor], actions: Tensor, memory: Tensor | None = None) -> Tensor:
         """Returns both critics' values of `actions` [N, n], as [2, N]."""
-        inputs = torch.cat([self.encoder(obs), actions], 1)
+        inputs = torch.cat([self.encoder(obs), actions, *([] if memory is None else [memory])], 1)
         return torch.stack([critic(inputs)[:, 0] for critic in self.twins])
 
 
@@ -144,9 +148,13 @@ class SAC(Algorithm):
         metrics: Metrics = {}
         for transitions in batch:
             next_noise, noise = hardware.tensor(self.draw_noise(len(transitions.actions)), self.policy.device)
-            metrics |= self._train_critics(transitions, next_noise)
-            if self.critic_optimiser.updates % self.config.policy_delay == 0:
-                metrics |= self._train_policy(transitions, noise)
+            trains_policy = (self.critic_optimiser.updates + 1) % self.config.policy_delay == 0
+            with torch.set_grad_enabled(trains_policy):
+                sample = transitions.unrolled(self.policy)
+            targets = self.targets(sample, next_noise)
+            metrics |= self._train_critics(sample, targets)
+            if trains_policy:
+                metrics |= self._train_policy(sample, targets, noise)
             for slow, new in zip(self.target.parameters(), self.critics.parameters(), strict=True):
                 slow.lerp_(new.detach(), self.config.tau)
         return metrics | self.set_exploration(progress)
@@ -164,28 +172,35 @@ class SAC(Algorithm):
     @torch.no_grad()
     def targets(self, batch: Transitions, noise: Tensor) -> Tensor:
         """Returns the n-step targets, [N], which bootstrap from the soft value of `next_obs`."""
-        actions, log_prob = self._draw_actions(self.policy.evaluate(batch.next_obs).flat.outputs, noise)
-        values = cautious_value(self.target(batch.next_obs, actions), self.pessimism)
+        outputs = batch.evaluate_next(self.policy)
+        actions, log_prob = self._draw_actions(outputs.flat.outputs, noise)
+        memory = outputs.features if batch.sequences else None
+        values = cautious_value(self.target(batch.next_obs, actions, memory), self.pessimism)
         return batch.targets(values - self.log_temperature.exp() * log_prob, self.config.gamma)
 
-    def _train_critics(self, batch: Transitions, noise: Tensor) -> Metrics:
-        targets = self.targets(batch, noise)
-        values = self.critics(batch.obs, batch.actions)
+    def _train_critics(self, batch: Transitions, targets: Tensor) -> Metrics:
+        memory = batch.evaluate(self.policy).features.detach() if batch.sequences else None
+        values = self.critics(batch.obs, batch.actions, memory)
         errors = values - targets
         batch.errors.append(errors.detach().abs().mean(0))
         loss = (errors.square() * batch.weights).mean()
         metrics = self.gradient_step({"critic": loss}, optimiser=self.critic_optimiser)
         return metrics | {"learner/mean_q": values.detach().mean()}
 
-    def _train_policy(self, batch: Transitions, noise: Tensor) -> Metrics:
-        outputs = self.policy.evaluate(batch.obs)
+    def _train_policy(self, batch: Transitions, targets: Tensor, noise: Tensor) -> Metrics:
+        outputs = batch.evaluate(self.policy)
         actions, log_prob = self._draw_actions(outputs.flat.outputs, noise)
-        values = cautious_value(self.critics(batch.obs, actions), self.pessimism)
+        memory = outputs.features.detach() if batch.sequences else None
+        values = cautious_value(self.critics(batch.obs, actions, memory), self.pessimism)
         entropy = -log_prob.detach().mean()
         terms = {
             "policy": (self.log_temperature.detach().exp() * log_prob - values).mean(),
             "temperature": self.log_temperature * (entropy - self.wanted_entropy),
             "value": (outputs.values - values.detach()).square().mean() / 2,
         }
-        metrics = self.gradient_step(self.with_extra_losses(terms, batch, outputs), {"value": VALUE_COEF})
+        if batch.sequences:  # the policy alone would never learn to remember what only the critics can put to use
+            errors = self.critics(batch.obs, batch.actions, outputs.features) - targets
+            terms["memory"] = (errors.square() * batch.weights).mean()
+        weights = {"value": 1.0 if batch.sequences else VALUE_COEF}  # a core's features are shaped by values anyway
+        metrics = self.gradient_step(self.with_extra_losses(terms, batch, outputs), weights)
         return metrics | {"learner/entropy": entropy}

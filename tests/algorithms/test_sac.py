@@ -108,7 +108,6 @@ def test_the_best_action_is_learned_in_any_finite_bounds_and_the_entropy_reaches
         ({"env": partial(toys.Sampled, None, ACTIONS["mixed"])}, "needs continuous actions.*Use --algo ppo"),
         ({"env": partial(toys.Sampled, None, ACTIONS["box"])}, "finite low and high"),
         ({"env": partial(toys.Sampled, None, box(2, low=0, high=np.finfo("f4").max))}, "finite low and high"),
-        ({"env": toys.Steered, "core": "lstm"}, "takes no --core"),
         ({"env": toys.Steered, "target_entropy": 1}, "uniformly random"),
     ],
 )

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from actorlearner import UsageError
 from actorlearner.algorithms.feeds.sum_tree import SumTree
+from actorlearner.policy.step import TorchRunner
 from tests import toys
 from tests.commands import metrics
 from tests.envs.test_episodes import vector
@@ -57,8 +58,9 @@ def test_n_step_targets_stop_at_the_episodes_end_after_the_ring_has_wrapped(mode
     assert torch.equal((then - now)[~batch.terminated], torch.stack([0.0 * steps, steps], 1)[~batch.terminated])
     assert set(steps.tolist()) == {1, 2, 3}
     dqn = learner.algorithm
-    best = dqn.action_values(batch.next_obs)[0].argmax(1, keepdim=True)
-    bootstrap = dqn.action_values(batch.next_obs, dqn.target)[0].gather(1, best)[:, 0] * ~batch.terminated
+    best = dqn.action_values(dqn.policy.evaluate(batch.next_obs))[0].argmax(1, keepdim=True)
+    judged = dqn.action_values(dqn.policy.evaluate(batch.next_obs, dqn.target))
+    bootstrap = judged[0].gather(1, best)[:, 0] * ~batch.terminated
     torch.testing.assert_close(dqn.targets(batch), 2 * (1 - 0.5**steps) + 0.5**steps * bootstrap)
 
 
@@ -123,7 +125,7 @@ def test_epsilon_falls_on_its_schedule_or_is_spread_over_the_envs(train, fast):
     assert [row["schedule/epsilon"] for row in rows] == pytest.approx([1, 0.6, 0.2, 0.2])
     plan = plan_for(env=toys.Toy, algo="dqn", exploration="spread", rollout_length=2000, fast=fast)
     policy = trainer_for(plan).policy
-    assert policy.epsilons(np.linspace(0, 1, 8)) == pytest.approx(0.4 ** np.arange(1, 9))
+    assert TorchRunner(policy, np.linspace(0, 1, 8), 0).epsilons(None) == pytest.approx(0.4 ** np.arange(1, 9))
     (rollout,) = rollouts_of(plan, policy)
     chosen = rollout.actions["discrete"][..., 0]
     assert (chosen != np.median(chosen)).mean(0) == pytest.approx(0.4 ** np.linspace(1, 8, 4) / 2, abs=0.03)

@@ -14,6 +14,7 @@ import numpy as np
 
 from actorlearner.algorithms.feeds.columns import Column, StackedColumn
 from actorlearner.algorithms.feeds.episode_index import EpisodeIndex
+from actorlearner.algorithms.feeds.streams import Streams
 from actorlearner.algorithms.feeds.sum_tree import SumTree
 from actorlearner.data.rollout import Rollout, RolloutSpec
 
@@ -25,6 +26,8 @@ def buffer_bytes(spec: RolloutSpec, capacity: int, prioritised: bool, by_episode
     """Returns about how much memory a full buffer takes."""
     row = 4 + 8.3 * prioritised + 12 * by_episode
     row += sum(math.prod(each.shape) * each.dtype.itemsize for each in spec.arrays if each.replayed)
+    if spec.state_size:
+        row += 9 + (4 * spec.state_size + 200) / spec.length
     for leaf in spec.leaves:
         size = math.prod(leaf.shape) * leaf.dtype.itemsize
         row += 1.05 * size / leaf.frames + 8 * leaf.frames if leaf.frames > 1 else size
@@ -59,6 +62,7 @@ class Buffer:
         self.successor = np.full(capacity, NO_STEP, np.int32)
         self.tree = SumTree(capacity) if prioritised else None
         self.episodes = EpisodeIndex(capacity) if by_episode else None
+        self.streams = Streams(capacity, spec.state_size) if spec.state_size else None
         self.written = 0
         self.transitions = 0
         # For each slot, the serial of the row that waits for a step (or -1), and the number that this step must have.
@@ -103,6 +107,8 @@ class Buffer:
         if self.episodes:
             follows = np.concatenate([joined[None], goes_on[:-1]])
             self.episodes.add(rollout, serials[:-1], follows, fresh, self.written)
+        if self.streams:
+            self.streams.add(rollout, places[:-1], joined)
 
     def _number(self, rollout: Rollout, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
         """Returns the kept rows' serials, which columns begin in a row that was waiting, and the count of new rows."""
@@ -126,6 +132,10 @@ class Buffer:
         return places
 
     def _forget(self, places: np.ndarray) -> None:
+        if self.streams:  # steps that have lost their recurrent state go too
+            places = self.streams.remove(places)
+            if self.tree:
+                self.tree.set(places, 0.0)
         self.transitions -= int(np.count_nonzero(self.successor[places] != NO_STEP))
         self.successor[places] = NO_STEP
 
@@ -144,13 +154,21 @@ class Buffer:
                 places = self.tree.find(fractions.ravel())
             else:
                 places = self._uniform(shape[0] * shape[1], rng)
-            if not any(column.lost(places).any() for column in self._stacked):
+            if self.has_frames(places):
                 return places.reshape(shape)
-            for column in self._stacked:
-                held = np.flatnonzero(self.successor != NO_STEP)
-                self._forget(lost := held[column.lost(held)])
-                if self.tree:
-                    self.tree.set(lost, 0.0)
+            self.forget_lost_frames()
+
+    def has_frames(self, places: np.ndarray) -> bool:
+        """Says whether the frame stacks of these rows are whole. Those of the steps after them then are too."""
+        return not any(column.lost(places).any() for column in self._stacked)
+
+    def forget_lost_frames(self) -> None:
+        """Forgets every step whose frame stack is no longer whole."""
+        for column in self._stacked:
+            held = np.flatnonzero(self.successor != NO_STEP)
+            self._forget(lost := held[column.lost(held)])
+            if self.tree:
+                self.tree.set(lost, 0.0)
 
     def _uniform(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Draws rows and keeps those that are transitions."""
@@ -222,7 +240,9 @@ class Buffer:
             arrays[name] = array[: int(filled)] if array.ndim else array
         arrays |= {"capacity": np.array(self.capacity), "written": np.array(self.written), "waiting": self._waiting}
         arrays |= {f"{column.leaf.key}.frames": np.array(len(column.arrays["pool"])) for column in self._stacked}
-        return arrays | (self.episodes.state() if self.episodes else {})
+        return (
+            arrays | (self.episodes.state() if self.episodes else {}) | (self.streams.state() if self.streams else {})
+        )
 
     def restore(self, saved: Mapping[str, np.ndarray]) -> None:
         """Takes back the `state` of a buffer of the same capacity. It may have had no priorities, or fewer entities."""
@@ -240,3 +260,5 @@ class Buffer:
             self.tree.set(held, saved["priorities"][held] if "priorities" in saved else 1.0)
         if self.episodes:
             self.episodes.restore(saved)
+        if self.streams:
+            self.streams.restore(saved)

@@ -28,12 +28,20 @@ class Priorities:
     def anneal(self, progress: float) -> None:
         self.beta = self._config.priority_beta + (1 - self._config.priority_beta) * progress
 
-    def hand_out(self, buffer: Buffer, drawn: np.ndarray, errors: list[Tensor]) -> np.ndarray:
-        """Returns the importance weights of the places `drawn` [minibatches, N], flat, and awaits their `errors`."""
+    def hand_out(
+        self, buffer: Buffer, drawn: np.ndarray, errors: list[Tensor], sequences: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Returns the importance weights of the places `drawn` [minibatches, N], flat, and awaits their `errors`.
+
+        If they are one minibatch of whole `sequences`, that has the number of each step's sequence, [N].
+        """
         if not buffer.tree:
             return np.ones(drawn.size, np.float32)
         self._awaited.append((buffer.serials(drawn.ravel()), errors))
         priorities = buffer.tree.weights.take(drawn)
+        if sequences is not None:  # a step is drawn whenever any of its sequence is
+            totals = np.bincount(sequences, priorities.ravel())
+            priorities = (totals[sequences] / np.bincount(sequences)[sequences])[None]
         return ((priorities.min(1, keepdims=True) / priorities).ravel() ** self.beta).astype(np.float32)
 
     def settle(self, buffer: Buffer) -> None:

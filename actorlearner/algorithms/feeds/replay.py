@@ -20,6 +20,7 @@ from actorlearner.algorithms.feeds.priorities import Priorities
 from actorlearner.algorithms.feeds.rewards import RewardScaler
 from actorlearner.algorithms.feeds.sampler import TransitionSampler
 from actorlearner.algorithms.feeds.samples import Samples
+from actorlearner.algorithms.feeds.sequence_sampler import SequenceSampler
 from actorlearner.algorithms.group import Group
 from actorlearner.config import loading
 from actorlearner.config.schema import Config, ReplayConfig
@@ -56,7 +57,11 @@ class ReplayFeed(Feed[Samples]):
         self._hindsight = Hindsight(config, spec, _goal_rules(config, group), self._rng) if replay.hindsight else None
         read = self._hindsight.read if self._hindsight else Buffer.read
         size = config.algorithm.minibatch_size or 1
-        self._sampler = TransitionSampler(size, replay.n_step, read, self._priorities, rewards, mover, self._rng)
+        shared = size, replay.n_step, read, self._priorities, rewards, mover, self._rng
+        if spec.state_size:
+            self._sampler: TransitionSampler = SequenceSampler(*shared, min(spec.length, size), replay.burn_in)
+        else:
+            self._sampler = TransitionSampler(*shared)
         self._entered = 0
         self._owed = 0.0
         self._start = replay.replay_start  # the transitions after which updates are owed
@@ -76,8 +81,11 @@ class ReplayFeed(Feed[Samples]):
     def problems(config: Config) -> Iterator[str]:
         actor = config.actor
         replay = config.replay
-        if config.policy.core != "none":
-            yield "replay holds single transitions, so it takes no --core: use --transforms stack=4, or another --algo."
+        if replay.hindsight and config.policy.core != "none":
+            yield (
+                "--hindsight changes a step's goal, while the stored states of a --core remember the real one: "
+                "drop one of the two. For a short memory, use --transforms stack=4."
+            )
         if config.algorithm.minibatch_size is None:
             yield "replay needs a --minibatch-size."
         if replay.hindsight and config.algorithm.normalise_rewards:

@@ -12,7 +12,7 @@ from actorlearner.algorithms.feeds.priorities import Priorities
 from actorlearner.algorithms.feeds.rewards import RewardScaler
 from actorlearner.algorithms.feeds.samples import Transitions
 
-_DRAWN_AT_ONCE = 64  # minibatches
+DRAWN_AT_ONCE = 64  # minibatches
 
 
 @dataclass(frozen=True)
@@ -29,16 +29,16 @@ class TransitionSampler:
 
     def draw(self, buffer: Buffer, count: int, together: int) -> Iterator[Transitions]:
         """Yields `count` minibatches, up to `together` of them end to end."""
-        for first in range(0, count, _DRAWN_AT_ONCE):
-            drawn = buffer.sample((min(_DRAWN_AT_ONCE, count - first), self.size), self.rng)
+        for first in range(0, count, DRAWN_AT_ONCE):
+            drawn = buffer.sample((min(DRAWN_AT_ONCE, count - first), self.size), self.rng)
             for start in range(0, len(drawn), together):
                 yield self._gather(buffer, drawn[start : start + together])
 
-    def _gather(self, buffer: Buffer, drawn: np.ndarray) -> Transitions:
+    def _gather(self, buffer: Buffer, drawn: np.ndarray, sequences: np.ndarray | None = None) -> Transitions:
         """Returns the minibatches at the places `drawn` [minibatches, N], end to end."""
         windows = self.read(buffer, drawn.ravel(), self.n_step)
         errors: list[Tensor] = []
-        weights = self.priorities.hand_out(buffer, drawn, errors)
+        weights = self.priorities.hand_out(buffer, drawn, errors, sequences)
         with self.mover.moving() as move:
             actions = {kind: move(array) for kind, array in windows.actions.items()}
             return Transitions(

@@ -3,9 +3,29 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from actorlearner import returns
+from actorlearner.policy.outputs import Output, Outputs
+from actorlearner.policy.policy import Policy
+
+
+class Sequences(NamedTuple):
+    """Holds the B sequences of T observations that a recurrent core must run, to reach N sampled transitions."""
+
+    obs: dict[str, Tensor]  # [T * B, ...]
+    state: Tensor  # [B, S], that the actor had before the first
+    resets: Tensor  # [T, B], true where the state is cleared afterwards
+    rows: Tensor  # [N], where each transition's `obs` lies among the T * B
+    next_rows: Tensor  # [N], and its `next_obs`
+    kept: Output | None = None  # what the policy made of them, once `Transitions.unrolled` has asked
+
+    def outputs(self, rows: Tensor, policy: Policy, network: nn.Module | None) -> Outputs:
+        """Returns the outputs in some `rows`."""
+        whole = self.kept if self.kept and network is None else policy(self.obs, self.state, self.resets, network)
+        features = None if whole.features is None else whole.features.index_select(0, rows)
+        picked = Output(whole.outputs.index_select(1, rows), whole.values.index_select(0, rows), whole.state, features)
+        return Outputs(picked, rows.shape)
 
 
 class Transitions(NamedTuple):
@@ -19,11 +39,31 @@ class Transitions(NamedTuple):
     next_obs: dict[str, Tensor]  # [N, ...], after that step
     weights: Tensor  # [N], that undo the bias of priorities
     errors: list[Tensor]  # the algorithm appends the size of each transition's error
+    sequences: Sequences | None = None  # for a recurrent policy
 
     @property
     def reward(self) -> Tensor:
         """Returns the reward of each window's first step, [N]."""
         return self.rewards[0]
+
+    def evaluate(self, policy: Policy, network: nn.Module | None = None) -> Outputs:
+        """Returns the policy's outputs for `obs`. A recurrent one remembers the steps that came before."""
+        if self.sequences is None:
+            return policy.evaluate(self.obs, network)
+        return self.sequences.outputs(self.sequences.rows, policy, network)
+
+    def evaluate_next(self, policy: Policy, network: nn.Module | None = None) -> Outputs:
+        """Returns the policy's outputs for `next_obs`. At a time limit it still remembers the episode."""
+        if self.sequences is None:
+            return policy.evaluate(self.next_obs, network)
+        return self.sequences.outputs(self.sequences.next_rows, policy, network)
+
+    def unrolled(self, policy: Policy) -> "Transitions":
+        """Runs a recurrent policy once, and returns a copy whose `evaluate` and `evaluate_next` share that pass."""
+        if self.sequences is None:
+            return self
+        kept = policy(self.sequences.obs, self.sequences.state, self.sequences.resets)
+        return self._replace(sequences=self.sequences._replace(kept=kept))
 
     def targets(self, next_values: Tensor, gamma: float) -> Tensor:
         """Returns the n-step targets, [N], given the values of `next_obs`."""
