@@ -106,14 +106,14 @@ class PPO(ActorCritic):
         taken: list[Metrics] = []
         for minibatch in self.minibatches(batch, count):
             old = Estimates(*estimates[:, minibatch.rows])
-            now = self.score_minibatch(batch, minibatch)
+            now = self._score(batch, minibatch)
             weights = self.step_weights(old.counted)
             kl, clipped = self._drift(now, old, weights, progress)
             # The first step is always taken: with a lag, the policies differ before it.
             if taken and self.config.target_kl and kl > KL_MARGIN * self.config.target_kl:
                 break
             losses = self._losses(now, old, weights, progress)
-            metrics = self.step_on(losses, weights, progress, *as_rollout(columns, minibatch, now))
+            metrics = self.step_on(losses, weights, progress, *_as_rollout(columns, minibatch, now))
             taken.append(metrics | {"ppo/approximate_kl": kl, "ppo/clip_fraction": clipped})
         figures = {"ppo/epochs_completed": len(taken) / count, "schedule/clip": self.clip_range(progress)}
         return _means(taken) | figures | self.diagnose(before, batch, Estimates(*estimates).targets)
@@ -134,7 +134,7 @@ class PPO(ActorCritic):
             Estimates(batch.log_prob, before.values, targets, advantages, batch.counted)
         ).flatten(1)
 
-    def score_minibatch(self, batch: Rollout, minibatch: Minibatch) -> ScoredOutputs:
+    def _score(self, batch: Rollout, minibatch: Minibatch) -> ScoredOutputs:
         """Runs the policy on a minibatch, and scores its actions. The results are flat, [N]."""
         output, mask = self.run_minibatch(batch, minibatch)
         actions = {name: array.flatten(0, 1).index_select(0, minibatch.rows) for name, array in batch.actions.items()}
@@ -205,7 +205,7 @@ class PPO(ActorCritic):
         return hardware.tensor(drawn, self.policy.device)
 
 
-def as_rollout(columns: Rollout | None, drawn: Minibatch, now: ScoredOutputs) -> tuple[Rollout | None, ScoredOutputs]:
+def _as_rollout(columns: Rollout | None, drawn: Minibatch, now: ScoredOutputs) -> tuple[Rollout | None, ScoredOutputs]:
     """Returns a minibatch and its outputs as `extra_losses` sees them, [T, B], if there are `columns` to draw from."""
     if columns is None:
         return None, now

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from functools import partial
 from statistics import fmean
 from typing import ClassVar
 
@@ -13,7 +14,7 @@ from torch import Tensor
 from actorlearner.algorithms.actor_critic import ActorCritic
 from actorlearner.algorithms.base import Algorithm, Metrics, own_methods, scalar_loss
 from actorlearner.algorithms.impala import IMPALA
-from actorlearner.algorithms.ppo import KL_MARGIN, PPO, Estimates, as_rollout
+from actorlearner.algorithms.ppo import KL_MARGIN, PPO, Estimates, Minibatch
 from actorlearner.config.schema import PolicyConfig
 from actorlearner.data.rollout import Rollout
 from actorlearner.data.spaces import Spaces
@@ -138,13 +139,12 @@ class NativeMinibatchLoss(NativeUpdate):
         taken: list[np.ndarray] = []
         extra: dict[str, list[float]] = defaultdict(list)
         for minibatch in algorithm.minibatches(batch, loss.minibatches):
-            now = None if columns is None else algorithm.score_minibatch(batch, minibatch)
-            output = now.flat if now else algorithm.run_minibatch(batch, minibatch)[0]
+            output, _ = algorithm.run_minibatch(batch, minibatch)
             kl_limit = loss.kl_limit if taken else math.inf  # the first step is always taken
             total, figures = self._loss(objective, minibatch.rows, output, kl_limit)
             if figures[_KL] > kl_limit:
                 break
-            for name, term in self._extra_losses(*as_rollout(columns, minibatch, now)).items() if now else ():
+            for name, term in self._extra_losses(columns, minibatch, output).items() if columns else ():
                 total = total + term
                 extra[name].append(term.item())
             figures[_NORM] = algorithm.optimiser.step(total).item()
@@ -154,9 +154,11 @@ class NativeMinibatchLoss(NativeUpdate):
         metrics |= {f"loss/{name}": fmean(terms) for name, terms in extra.items()}
         return metrics | algorithm.diagnose(before, batch, old.targets)
 
-    def _extra_losses(self, minibatch: Rollout | None, now: ScoredOutputs) -> dict[str, Tensor]:
+    def _extra_losses(self, columns: Rollout, drawn: Minibatch, output: Output) -> dict[str, Tensor]:
         """Returns this rank's part of each of the algorithm's own terms."""
-        built_in = dict.fromkeys(("policy", "value", "entropy"), now.entropy)  # only so that their names are taken
+        minibatch = columns.columns(drawn.rows if drawn.columns is None else drawn.columns)
+        now = _ScoredOnDemand(output, minibatch, self.algorithm.policy)
+        built_in = dict.fromkeys(("policy", "value", "entropy"), output.values)  # only so that their names are taken
         terms = self.algorithm.with_extra_losses(built_in, minibatch, now)
         ranks = self.algorithm.optimiser.group.size
         own = {name: scalar_loss(name, term) for name, term in terms.items() if name not in built_in}
@@ -186,6 +188,21 @@ class NativeMinibatchLoss(NativeUpdate):
         # The gradient of a dot product is its other factor.
         tensors = [outputs.flatten(), output.values] + ([] if head.log_std is None else [head.log_std])
         return torch.cat(tensors) @ torch.from_numpy(np.append(gradient, log_std_gradient)), figures
+
+
+class _ScoredOnDemand(ScoredOutputs):
+    """Scores the actions only if it is asked for that, since the kernels do so for the built-in loss."""
+
+    def __init__(self, output: Output, batch: Rollout, policy: Policy) -> None:
+        Outputs.__init__(self, output, batch.valid.shape)
+        self._score = partial(policy.scored, output, batch)
+
+    def __getattr__(self, name: str) -> Tensor:
+        if name not in ("log_prob", "entropy"):
+            raise AttributeError(name)
+        with torch.enable_grad():
+            vars(self).update(vars(self._score()))
+        return getattr(self, name)
 
 
 class _WithExtraLoss(PPO):

@@ -6,7 +6,7 @@ The output layer stays in torch, so that the features are a step of the graph, a
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from typing import Any
 
 import numpy as np
@@ -36,8 +36,10 @@ class NativeTowers:
         self.parameters: list[Tensor] = list(network.towers.parameters())
         starts = list(accumulate((parameter.numel() for parameter in network.parameters()), initial=0))
         self.size = starts.pop()
-        self.offsets: dict[Tensor, int] = dict(zip(network.parameters(), starts, strict=True))
-        self.struct = network_struct(network, self.inputs, self.offsets)
+        offsets: dict[Tensor, int] = dict(zip(network.parameters(), starts, strict=True))
+        # For each tower, the shape, strides and start of its parameters' gradients within the flat one.
+        self.places = [[(p.shape, p.stride(), offsets[p]) for p in own] for own in self.of_tower]
+        self.struct = network_struct(network, self.inputs, offsets)
         self.unroll = lru_cache(_REMEMBERED_SHAPES)(self._describe_unroll)
         self._leaves = policy.leaves
 
@@ -78,7 +80,20 @@ class NativeTowers:
             next_state, *features = _Towers.apply(run, state, *self.parameters)
         else:
             next_state, *features = Run(self, policy, network, obs, resets).forward(state, keeps_tape=False)
-        return Output(*network.outputs(features), next_state if self.struct.state_size else state, features[0])
+        return Output(*output_layer(network, features), next_state if self.struct.state_size else state, features[0])
+
+
+def output_layer(network: Network, features: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """Returns the outputs and the values as the network does, but in fewer of torch's steps."""
+    weight = network.output.weight
+    bias = network.output.bias[:, None]
+    if len(network.towers) == 1:
+        joined = torch.addmm(bias, weight, features[0].T)
+        return joined[:-1], joined[-1]
+    weights = weight.split_with_sizes([len(weight) - 1, 1])
+    biases = bias.split_with_sizes([len(bias) - 1, 1])
+    outputs, *values = map(torch.addmm, biases, weights, [each.T for each in features])
+    return outputs, values[0].view(-1) if values else torch.full_like(outputs[0], torch.nan)
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -151,10 +166,10 @@ class Run:
             gradient=gradient.numpy(),
         )
         towers.kernels.run(call)
-        reached = {p for own, each in zip(towers.of_tower, given, strict=False) if each is not None for p in own}
         of_parameters = [
-            gradient.as_strided(p.shape, p.stride(), towers.offsets[p]) if p in reached else None
-            for p in towers.parameters
+            None if each is None else gradient.as_strided(*place)
+            for places, each in zip_longest(towers.places, given)
+            for place in places
         ]
         return [torch.from_numpy(d_state) if d_state.size else None, *of_parameters]
 

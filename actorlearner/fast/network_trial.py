@@ -7,10 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.nn import functional
 
 from actorlearner.fast import made_up, structs
-from actorlearner.fast.autograd import NativeTowers, Run
+from actorlearner.fast.autograd import NativeTowers, Run, output_layer
 from actorlearner.fast.native.binding import Kernels
 from actorlearner.policy.network import Network
 from actorlearner.policy.policy import Policy
@@ -49,16 +48,12 @@ def _agree(towers: NativeTowers, policy: Policy, network: Network, rng: np.rando
         loss = (expected[1] * d_values).sum() + (expected[3] * d_features).sum()
     run = Run(towers, policy, network, obs, resets)
     next_state, *features = run.forward(state, keeps_tape=trained)
-    weight = network.output.weight
-    bias = network.output.bias
-    outputs = functional.linear(features[0], weight[:-1], bias[:-1]).T
-    values = features[-1] @ weight[-1] + bias[-1]
-    if not all(map(_is_near, (outputs, values, next_state, features[0]), expected)):
+    if not all(map(_is_near, (*output_layer(network, features), next_state, features[0]), expected)):
         return False
     if run.tape is None:
         return True
     of_towers = [copies[f"towers.{name}"] for name, _ in network.towers.named_parameters()]
-    of_value = d_values[:, None] * weight[-1]
+    of_value = d_values[:, None] * network.output.weight[-1]
     found = run.backward(run.tape, None, [d_features, of_value] if features[1:] else [d_features + of_value])
     return all(map(_is_near, found[1:], torch.autograd.grad(loss, of_towers, allow_unused=True)))
 

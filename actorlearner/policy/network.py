@@ -127,10 +127,6 @@ class Network(nn.Module):
         for index in range(len(self.towers) if all(key in inputs for key in self._critic_keys) else 1):
             own, states[index] = self.towers[index](inputs, states[index], resets)
             features.append(own)
-        return *self.outputs(features), _joined(states), features[0]
-
-    def outputs(self, features: list[Tensor]) -> tuple[Tensor, Tensor]:
-        """Returns the outputs and the values, given the features of the towers that have run."""
         weight = self.output.weight
         bias = self.output.bias
         with _full_precision(weight):
@@ -142,7 +138,7 @@ class Network(nn.Module):
                     values = functional.linear(features[1].float(), weight[-1:], bias[-1:]).T
                 else:
                     values = torch.full_like(outputs[:1], torch.nan)
-        return outputs, values.squeeze(0)
+        return outputs, values.squeeze(0), _joined(states), features[0]
 
 
 class CustomNetwork(nn.Module):

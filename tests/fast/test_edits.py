@@ -84,7 +84,7 @@ NETWORK_EDITS = {
     "the core's gradient": ({"core": "gru"}, "policy.cores:Core.forward", "x.float()", "(x / 2 + x.data / 2)"),
     "the pooling": (SET, "policy.inputs.entities:EntityEncoder.forward", "/ count.clamp(min=1)", ""),
     "the normaliser": ({}, "policy.normalisers:Normalised.forward", "-CLIP, CLIP", "-1, 1"),
-    "the output layer": ({}, "policy.network:Network.outputs", "return outputs,", "return 2 * outputs,"),
+    "the output layer": ({}, "policy.network:Network.forward", "return outputs,", "return 2 * outputs,"),
 }
 
 

@@ -35,7 +35,6 @@ class Pointer(NamedTuple):
     """What kernels.h declares of a field that points to an array."""
 
     element: Any  # a NumPy dtype, or a Struct class
-    shape: CodeType
     optional: bool
     written: bool
 
@@ -44,6 +43,7 @@ class Struct(ctypes.Structure):
     """A struct of kernels.h. It keeps its arrays alive, and is not changed once it is made."""
 
     pointers: ClassVar[dict[str, Pointer]]
+    shapes: ClassVar[CodeType]  # gives the shape of each pointer's array
     names: ClassVar[frozenset[str]]
 
     def __init__(self, **fields: Any) -> None:
@@ -52,13 +52,14 @@ class Struct(ctypes.Structure):
             raise TypeError(f"{type(self).__name__} and its arguments differ in {sorted(fields.keys() ^ self.names)}.")
         self.given = fields
         self._arrays: list[Any] = []
-        super().__init__(**fields | {name: self._address(name, pointer) for name, pointer in self.pointers.items()})
+        shapes = eval(self.shapes, CONSTANTS, fields)
+        addresses = map(self._address, self.pointers, self.pointers.values(), shapes)
+        super().__init__(**fields | dict(zip(self.pointers, addresses, strict=True)))
 
-    def _address(self, name: str, pointer: Pointer) -> int | None:
+    def _address(self, name: str, pointer: Pointer, shape: tuple[int, ...]) -> int | None:
         value = self.given[name]
         if value is None and pointer.optional:
             return None
-        shape = eval(pointer.shape, CONSTANTS, self.given)
         if isinstance(value, list) and (len(value),) == shape:
             array = (pointer.element * len(value))(*value)
             self._arrays.append(array)
@@ -81,7 +82,7 @@ def _read_structs(header: str) -> dict[str, Any]:
     types |= {f"{name}_t": getattr(ctypes, f"c_{name}") for name in ("uint8", "int32", "int64", "uint64")}
     types |= {"Size": ctypes.c_int64, "AllReduce": AllReduce}
     for body, struct in re.findall(r"typedef struct {\n(.+?)\n} (\w+);", header, re.DOTALL):
-        fields, pointers = {}, {}
+        fields, pointers, shapes = {}, {}, []
         for line in body.splitlines():
             if not (match := _FIELD.fullmatch(line)):
                 raise ValueError(f"kernels.h: {line.strip()!r} is not one field.")
@@ -89,8 +90,10 @@ def _read_structs(header: str) -> dict[str, Any]:
             fields[name] = ctypes.c_void_p if star else types[kind]
             if star:
                 element = types[kind] if issubclass(types[kind], Struct) else np.dtype(types[kind])
-                pointers[name] = Pointer(element, compile(f"({shape},)", name, "eval"), bool(optional), not const)
+                pointers[name] = Pointer(element, bool(optional), not const)
+                shapes.append(f"({shape},)")
         members = {"_fields_": list(fields.items()), "pointers": pointers, "names": frozenset(fields)}
+        members["shapes"] = compile(f"[{', '.join(shapes)}]", struct, "eval")
         types[struct] = type(struct, (Struct,), members)
     return types
 
