@@ -4,7 +4,7 @@ Each array is declared once, in `Rollout`. Allocating, sending, checking, stacki
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from enum import Enum
 from functools import cached_property
@@ -221,9 +221,15 @@ class RolloutSpec:
                 found.append(ArraySpec(entry.name, key, axes, shape, np.dtype(dtype), replayed))
         return found
 
-    def shapes(self, finals: int = 0) -> Iterator[tuple[ArraySpec, tuple[int, ...]]]:
-        """Yields each array with its whole shape."""
-        return ((each, each.axes.sizes(self.length, self.width, finals) + each.shape) for each in self.arrays)
+    def shapes(self, finals: int = 0) -> Sequence[tuple[ArraySpec, tuple[int, ...]]]:
+        """Returns each array with its whole shape."""
+        if not finals:
+            return self._shapes
+        return [(each, (finals, *each.shape) if each.axes is Axes.FINAL else shape) for each, shape in self._shapes]
+
+    @cached_property
+    def _shapes(self) -> Sequence[tuple[ArraySpec, tuple[int, ...]]]:
+        return [(each, each.axes.sizes(self.length, self.width, 0) + each.shape) for each in self.arrays]
 
     @cached_property
     def nbytes(self) -> int:

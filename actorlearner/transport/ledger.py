@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 
 
 class Ledger:
@@ -17,7 +17,7 @@ class Ledger:
         self.learner_waited = 0.0  # in seconds
         self.queue_full = 0.0  # in seconds
         self._steps: Counter[int] = Counter()  # by actor
-        self._spent: Counter[str] = Counter()
+        self._spent: defaultdict[str, float] = defaultdict(float)
         self._last = (time.monotonic(), 0, 0.0, 0.0)
 
     def receive(self, actor_id: int, steps: int) -> None:
@@ -38,13 +38,14 @@ class Ledger:
 
     def spend(self, **seconds: float) -> None:
         with self.lock:
-            self._spent.update(seconds)
+            for activity, each in seconds.items():
+                self._spent[activity] += each
 
     def spent(self) -> dict[str, float]:
         """Returns the seconds spent on each activity since the last call."""
         with self.lock:
             spent = self._spent
-            self._spent = Counter()
+            self._spent = defaultdict(float)
             return {"held": 0.0, **spent}
 
     def metrics(self) -> dict[str, float]:

@@ -47,6 +47,8 @@ class Link:
         self._key = key
         self._patient = patient
         self._socket = sockets.connect(address, key)
+        self._poller = zmq.Poller()
+        self._poller.register(self._socket, zmq.POLLIN)
         self._grants: deque[Grant] = deque()
         self._answers: dict[int, Answer] = {}
         self._requests = 0
@@ -157,10 +159,10 @@ class Link:
                 raise Lost("the learner has stopped or started anew")
 
     def _receive(self, seconds: float) -> FromLearner | None:
-        if not self._socket.poll(int(1000 * seconds)):
+        if not self._poller.poll(int(1000 * seconds)) or not (frames := sockets.receive(self._socket)):
             return None
         try:
-            message = wire.decode([frame.buffer for frame in self._socket.recv_multipart(copy=False)])
+            message = wire.decode(frames)
             kind = message["kind"]
             protocol = message["protocol"]
         except (wire.BadMessage, KeyError, TypeError, IndexError):
@@ -179,7 +181,7 @@ class Link:
         if self._has_opponents:
             header["has_opponents"] = self._has_opponents
         try:
-            self._socket.send_multipart(wire.encode({**header, **message}, compress), zmq.NOBLOCK, copy=False)
+            sockets.send(self._socket, wire.encode({**header, **message}, compress))
         except zmq.Again:
             if message["kind"] in ("rollout", "request"):  # nobody is reading
                 self._drain()  # it may have just finished

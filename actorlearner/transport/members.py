@@ -6,14 +6,16 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import count
 from typing import Protocol
 
+import numpy as np
 import zmq
 
 from actorlearner.config.schema import ActorConfig
 from actorlearner.data.rollout import RolloutSpec
-from actorlearner.transport import rollouts, wire
+from actorlearner.transport import rollouts, sockets, wire
 from actorlearner.transport.ledger import Ledger
 from actorlearner.transport.messages import Answer, FromLearner, Grant, LearnerHeader, Opponent, RunDescription
 from actorlearner.transport.pacing import FixedLag, FreeLag, Member, Snapshot
@@ -64,6 +66,7 @@ class Members:
         self._notices = 0
         # Each step may add a final observation, and each episode its info.
         self._most_bytes = min(wire.MAX_BYTES, 3 * sum(spec.nbytes for spec in terms.specs.values()) + 2**28)
+        self._encoded_grant = lru_cache(maxsize=8)(self._encode_grant)  # most actors get the very same grant
         first = self._for_actors(first)
         self.pacing = (
             FreeLag(config, first, self._grant, self._drop_stale)
@@ -73,6 +76,7 @@ class Members:
 
     def publish(self, snapshot: Snapshot) -> None:
         self.version = snapshot.version
+        self._encoded_grant.cache_clear()  # which would keep old weights in memory
         self.pacing.publish(self._for_actors(snapshot))
 
     def send_answers(self, server: InferenceService) -> None:
@@ -100,9 +104,10 @@ class Members:
 
     def tick(self) -> None:
         """Forgets those who have gone, and remote ones who have fallen silent. The supervisor watches the rest."""
+        ping = self._encode({"kind": "ping"})
         for member in list(self.by_id.values()):
             patience = self._config.actor_timeout if member.ready else max(self._config.actor_timeout, START_SECONDS)
-            if not self._send(member.route, {"kind": "ping"}):
+            if not self._send_frames(member.route, ping):
                 self._forget(member, "has gone")
             elif self._is_remote(member) and member.silence.seconds(member.heard) > patience:
                 self._forget(member, f"has made no progress for {patience:g} s")
@@ -153,6 +158,7 @@ class Members:
         member.heard = time.monotonic()
         if type(has := message.get("has")) is int:
             member.has = min(has, member.sent)
+            self.pacing.confirm(member)
         if type(has_calls := message.get("has_calls")) is int:
             member.has_calls = max(0, has_calls)
         if type(has_opponents := message.get("has_opponents")) is list:
@@ -202,14 +208,19 @@ class Members:
         member.sequence = sequence
         member.credits -= 1
         member.rejected = 0
-        seconds = {"env": rollout.env_seconds, "inference": rollout.inference_seconds, "away": _elapsed(member)}
+        steps = 0
+        seconds = {"env": 0.0, "inference": 0.0, "away": _elapsed(member)}
+        for each in rollout.values():
+            steps += int(np.count_nonzero(each.valid))
+            seconds["env"] += each.env_seconds
+            seconds["inference"] += each.inference_seconds
         if not self._is_remote(member) and self.delivered.get(member.id, member.joined) < member.joined:
             # This is a replacement's first rollout. Its place has given nothing since the last actor's last one.
-            seconds["away"] = rollout.env_seconds + rollout.inference_seconds
+            seconds["away"] = seconds["env"] + seconds["inference"]
             seconds["restarts"] = max(0, member.heard - self.delivered[member.id] - seconds["away"])
         self.delivered[member.id] = member.heard
         with self._ledger.lock:
-            self._ledger.receive(member.id, rollout.steps)
+            self._ledger.receive(member.id, steps)
             self._ledger.spend(**seconds)
             self.pacing.add(member, rollout)
 
@@ -221,25 +232,30 @@ class Members:
             )
 
     def _grant(self, member: Member, credits: int, snapshot: Snapshot | None) -> None:
-        grant = Grant(kind="grant", credits=credits)
         if snapshot is not None:
-            start = time.monotonic()
             member.sent = snapshot.version
-            grant |= {"version": snapshot.version, "weights": snapshot.weights()}
-            if calls := snapshot.env_calls[member.has_calls :]:
-                grant |= {"calls": calls, "first_call": member.has_calls}
-            if snapshot.opponents:
-                grant["opponents"] = {
-                    name: Opponent(chance=told["chance"], version=told["version"])
-                    if name in member.has_opponents
-                    else told
-                    for name, told in snapshot.opponents.items()
-                }
-            self._ledger.spend(device=time.monotonic() - start)  # a GPU was still at the update
+        frames = self._encoded_grant(credits, snapshot, member.has_calls, member.has_opponents)
         if not member.credits:
             self._ledger.spend(held=_elapsed(member))
         member.credits += credits
-        self._send(member.route, grant)
+        self._send_frames(member.route, frames)
+
+    def _encode_grant(
+        self, credits: int, snapshot: Snapshot | None, has_calls: int, has_opponents: tuple[str, ...]
+    ) -> list[wire.Frame]:
+        grant = Grant(kind="grant", credits=credits)
+        if snapshot is not None:
+            start = time.monotonic()
+            grant |= {"version": snapshot.version, "weights": snapshot.weights()}
+            if calls := snapshot.env_calls[has_calls:]:
+                grant |= {"calls": calls, "first_call": has_calls}
+            if snapshot.opponents:
+                grant["opponents"] = {
+                    name: Opponent(chance=told["chance"], version=told["version"]) if name in has_opponents else told
+                    for name, told in snapshot.opponents.items()
+                }
+            self._ledger.spend(device=time.monotonic() - start)  # a GPU was still at the update
+        return self._encode(grant)
 
     def _refuse(self, route: bytes, reason: str) -> None:
         self._notice(f"refused an actor: {reason}")
@@ -259,11 +275,16 @@ class Members:
             last = " (no more of these will be printed)" if self._notices == _MOST_NOTICES else ""
             log.warning("".join(c if c.isprintable() else " " for c in text) + last)
 
-    def _send(self, route: bytes, message: FromLearner) -> bool:
+    def _encode(self, message: FromLearner) -> list[wire.Frame]:
+        return wire.encode({**self._header, **message})
+
+    def _send(self, route: bytes, message: FromLearner) -> None:
+        self._send_frames(route, self._encode(message))
+
+    def _send_frames(self, route: bytes, frames: Sequence[wire.Frame]) -> bool:
         """Sends a message without blocking, and returns whether the peer is still there."""
-        frames = wire.encode({**self._header, **message})
         try:
-            self._socket.send_multipart([route, *frames], zmq.NOBLOCK, copy=False)
+            sockets.send(self._socket, [route, *frames])
         except zmq.ZMQError as error:
             if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
                 raise

@@ -31,7 +31,7 @@ class Member:
     since: float = 0.0  # when it last sent a rollout, or got a credit after having none
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Snapshot:
     version: int
     weights: Callable[[], Weights | None]
@@ -56,6 +56,8 @@ class FreeLag:
         self._grant = grant
         self._drop = drop
         self._members: set[Member] = set()
+        # Only those whose credits or weights have changed since the last snapshot can be due for the next.
+        self._changed: set[Member] = set()
         self._waiting: deque[tuple[Member, Rollouts]] = deque()
         self._filling: list[Rollouts] = []
 
@@ -69,15 +71,24 @@ class FreeLag:
 
     def leave(self, member: Member) -> None:
         self._members.discard(member)
+        self._changed.discard(member)
+
+    def confirm(self, member: Member) -> None:
+        """Notes that a member has said which weights it has."""
+        if member in self._members:
+            self._changed.add(member)
 
     def add(self, member: Member, rollout: Rollouts) -> None:
         self._waiting.append((member, rollout))
 
     def publish(self, snapshot: Snapshot) -> None:
         self._newest = snapshot
+        changed = self._changed
+        self._changed = set()
         # The others cannot start a rollout before their next grant, which will bring weights at least as new.
-        for member in [member for member in self._members if member.credits > 1]:
-            self._offer(member, 0)
+        for member in changed:
+            if member.credits > 1:
+                self._offer(member, 0)
 
     def batch(self, version: int) -> list[Rollouts] | None:
         """Returns the rollouts that the policy of `version` will learn from, once there are enough."""
@@ -101,6 +112,8 @@ class FreeLag:
 
     def _offer(self, member: Member, credits: int) -> None:
         due = member.has == member.sent < self._newest.version  # one snapshot in flight at most
+        if credits:
+            self._changed.add(member)
         if due or credits:
             self._grant(member, credits, self._newest if due else None)
 
@@ -118,10 +131,7 @@ class FixedLag:
         self._members: dict[int, Member] = {}
         self._waiting: list[deque[Rollouts]] = [deque() for _ in range(config.actors)]
         self._delivered = [0] * config.actors
-
-    @property
-    def held(self) -> int:
-        return sum(map(len, self._waiting))
+        self.held = 0
 
     def join(self, member: Member) -> None:
         self._members[member.id] = member
@@ -130,9 +140,13 @@ class FixedLag:
     def leave(self, member: Member) -> None:
         self._members.pop(member.id, None)
 
+    def confirm(self, member: Member) -> None:
+        """Does nothing, since every grant brings its weights."""
+
     def add(self, member: Member, rollout: Rollouts) -> None:
         self._waiting[member.id].append(rollout)
         self._delivered[member.id] += 1
+        self.held += 1
 
     def publish(self, snapshot: Snapshot) -> None:
         self._snapshots[snapshot.version] = snapshot
@@ -141,8 +155,10 @@ class FixedLag:
             self._offer(member)
 
     def batch(self, version: int) -> list[Rollouts] | None:
-        if any(len(waiting) < self._each for waiting in self._waiting):
+        size = self._each * self.capacity
+        if self.held < size or any(len(waiting) < self._each for waiting in self._waiting):
             return None
+        self.held -= size
         return [waiting.popleft() for waiting in self._waiting for _ in range(self._each)]
 
     def _offer(self, member: Member) -> None:

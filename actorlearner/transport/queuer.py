@@ -14,11 +14,11 @@ import zmq
 from actorlearner.config.schema import ActorConfig
 from actorlearner.data.rollout import Rollouts
 from actorlearner.envs.calls import EnvCall
+from actorlearner.transport import sockets
 from actorlearner.transport.ledger import Ledger
 from actorlearner.transport.members import Members, Terms
 from actorlearner.transport.messages import Opponents, Weights
 from actorlearner.transport.pacing import Snapshot
-from actorlearner.transport.sockets import Listener
 
 _TICK_SECONDS = 1.0
 _BURST = 16  # messages read before batches and weights get their turn
@@ -31,7 +31,12 @@ class Profiler(Protocol):
 
 class Queuer:
     def __init__(
-        self, listener: Listener, config: ActorConfig, terms: Terms, first: Snapshot, profile: Profiler | None = None
+        self,
+        listener: sockets.Listener,
+        config: ActorConfig,
+        terms: Terms,
+        first: Snapshot,
+        profile: Profiler | None = None,
     ) -> None:
         self.ledger = Ledger()
         self.members = Members(listener.socket, config, terms, first, self.ledger)
@@ -135,12 +140,11 @@ class Queuer:
 
     def _receive(self) -> None:
         for _ in range(_BURST):
-            try:
-                route, *frames = self._socket.recv_multipart(zmq.NOBLOCK, copy=False)
-            except zmq.Again:
+            if not (frames := sockets.receive(self._socket)):
                 return
+            route = frames.pop(0).tobytes()
             self.ledger.bytes += sum(map(len, frames))
-            self.members.handle(route.bytes, [frame.buffer for frame in frames])
+            self.members.handle(route, frames)
 
     def _stack(self) -> None:
         while self._batches.qsize() < self._config.queue_size:

@@ -5,6 +5,7 @@ import re
 import socket
 import stat
 import sys
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,9 +15,13 @@ from zmq.auth.thread import ThreadAuthenticator
 
 from actorlearner.errors import UsageError
 from actorlearner.transport.keys import Key
-from actorlearner.transport.wire import MAX_BYTES
+from actorlearner.transport.wire import MAX_BYTES, Frame
 
 DEFAULT_BIND = "tcp://127.0.0.1:5555"
+# These are plain integers, since combining pyzmq's enums takes as long as sending a frame.
+_LAST_FRAME = int(zmq.NOBLOCK)
+_MORE_FRAMES = int(zmq.NOBLOCK | zmq.SNDMORE)
+_LEND_FROM = 2**19  # lending a frame costs a message to pyzmq's own thread, which is more than a smaller one's copy
 
 
 def check_address(address: str, binding: bool) -> None:
@@ -91,6 +96,26 @@ def connect(address: str, key: Key | None) -> zmq.Socket:
     return dealer
 
 
+def send(sender: zmq.Socket, frames: Sequence[Frame]) -> None:
+    """Sends a message without blocking, in a fraction of the time that `send_multipart` takes."""
+    for frame in frames[:-1]:
+        sender.send(frame, _MORE_FRAMES, len(frame) < _LEND_FROM)
+    sender.send(frames[-1], _LAST_FRAME, len(frames[-1]) < _LEND_FROM)
+
+
+def receive(receiver: zmq.Socket) -> list[memoryview] | None:
+    """Returns the frames of a message without copying them, or None if no message waits."""
+    try:
+        frame = receiver.recv(_LAST_FRAME, False)
+    except zmq.Again:
+        return None
+    frames = [frame.buffer]
+    while frame.more:
+        frame = receiver.recv(_LAST_FRAME, False)
+        frames.append(frame.buffer)
+    return frames
+
+
 def reachable(address: str) -> str:
     """Returns a bound address as actors elsewhere would write it."""
     return re.sub(r"//(0\.0\.0\.0|\[::\]):", f"//{socket.gethostname()}:", address)
@@ -100,7 +125,6 @@ def _open(context: zmq.Context, kind: int, address: str, key: Key | None) -> zmq
     opened = context.socket(kind)
     opened.linger = 500
     opened.maxmsgsize = MAX_BYTES
-    opened.copy_threshold = 2**19  # lending a frame costs a message to pyzmq's own thread, which is more than this copy
     opened.ipv6 = "[" in address
     if key:
         opened.curve_publickey = key.public_key.encode()

@@ -1,14 +1,20 @@
-"""Encodes a message as one msgpack frame and a raw frame for each large array. Decoding runs no foreign code."""
+"""Encodes a message as msgpack, with the bytes of its arrays beside it. Decoding runs no foreign code.
+
+The first frame holds a prefix, a block of the small arrays in their order, and the msgpack. Each large array has a
+frame of its own. A message without a block is plain msgpack, so that every protocol can read a hello and a refusal.
+"""
 
 import math
+import struct
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import lz4.block
 import msgpack
 import numpy as np
 
-PROTOCOL = 2
+PROTOCOL = 3
 MAX_BYTES = 2**31 - 2**25  # of a frame, and of a message's arrays once decompressed; LZ4's own limit
 MAX_FRAMES = 4096
 MAX_ITEMS = 2**20  # of a list or a map
@@ -17,13 +23,18 @@ MAX_AXES = 16
 Frame = bytes | bytearray | memoryview
 
 _ARRAY = 1
-# Smaller arrays travel inside the header, since each frame costs the queuer a turn at the GIL.
+_HAS_BLOCK = b"\xc1"  # the one byte that starts no msgpack
+_PREFIX = struct.Struct("<cI")  # that byte, and the size of the block
+_ALIGNMENT = 16  # of each array in the block
+# Smaller arrays travel in the block, since each frame costs the queuer a turn at the GIL.
 _OWN_FRAME = 2**16
 _COMPRESS_FROM = 2**12
 _DTYPES = {
     name: np.dtype(name)
     for name in ["|b1", "|u1", "|i1", "<f2", "<f4", "<f8"] + [f"<{k}{n}" for k in "ui" for n in (2, 4, 8)]
 }
+_BOOL = _DTYPES["|b1"]
+_DESCRIPTIONS = 4096  # of arrays, that are remembered
 
 
 class BadMessage(ValueError):
@@ -33,51 +44,90 @@ class BadMessage(ValueError):
 def encode(message: object, compress: bool = False) -> list[Frame]:
     """Returns a message's frames. Its arrays must not change afterwards, since ZeroMQ does not copy large frames."""
     frames: list[Frame] = [b""]
+    block = bytearray()
 
     def pack(value: object) -> object:
-        if isinstance(value, np.generic):
-            return value.item()
         if not isinstance(value, np.ndarray):
+            if isinstance(value, np.generic):
+                return value.item()
             raise TypeError(f"cannot send a {type(value).__name__}")
-        data: Frame = np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
-        squeezed = compress and value.dtype.itemsize == 1 and value.nbytes >= _COMPRESS_FROM
-        if squeezed:
+        data = value.tobytes() if value.nbytes < _OWN_FRAME else np.ascontiguousarray(value).ravel().view(np.uint8).data
+        compressed = 0
+        if compress and value.itemsize == 1 and value.nbytes >= _COMPRESS_FROM:
             data = lz4.block.compress(data, store_size=False)
+            compressed = len(data)
         if len(data) >= _OWN_FRAME and len(frames) < MAX_FRAMES:
             frames.append(data)
-            return msgpack.ExtType(_ARRAY, msgpack.packb([value.dtype.str, value.shape, squeezed, len(frames) - 1]))
-        return msgpack.ExtType(_ARRAY, msgpack.packb([value.dtype.str, value.shape, squeezed, data]))
+            return _describe(value.dtype, value.shape, compressed, len(frames) - 1)
+        block.extend(data)
+        block.extend(bytes(-len(data) % _ALIGNMENT))
+        return _describe(value.dtype, value.shape, compressed, 0)
 
-    frames[0] = msgpack.packb(message, default=pack)
+    packed = msgpack.packb(message, default=pack)
+    frames[0] = b"".join((_PREFIX.pack(_HAS_BLOCK, len(block)), block, packed)) if block else packed
     return frames
 
 
 def decode(frames: Sequence[Frame], max_bytes: int = MAX_BYTES) -> Any:
     """Returns the message in a list of buffers. Its arrays are writable and aligned."""
     room = max_bytes
+    offset = 0  # of the next array in the block
 
-    def unpack(code: int, body: bytes) -> np.ndarray:
-        nonlocal room
-        name, shape, squeezed, data = msgpack.unpackb(body, max_array_len=MAX_AXES, max_map_len=0)
-        if code != _ARRAY or not all(type(side) is int and side >= 0 for side in shape):
-            raise ValueError("not an array")
-        size = math.prod(shape) * _DTYPES[name].itemsize
+    def unpack(code: int, description: bytes) -> np.ndarray:
+        nonlocal room, offset
+        dtype, shape, size, compressed, frame = _read_description(code, description)
         if (room := room - size) < 0:
             raise ValueError(f"its arrays hold more than {max_bytes:,} bytes")
-        if type(data) is int and data > 0:
-            data = frames[data]
-        if squeezed:
-            if size > 256 * len(data):
-                raise ValueError("LZ4 cannot shrink data that far")
-            data = lz4.block.decompress(data, uncompressed_size=size, return_bytearray=True)
-        array = np.frombuffer(data, _DTYPES[name]).reshape(shape)
-        if name == "|b1":  # torch takes any other byte than 0 and 1 badly
-            return np.asarray(array.view(np.uint8) != 0)
-        return array if array.flags.writeable and array.flags.aligned else array.copy()
+        start = offset
+        if not frame:
+            offset += -(-(compressed or size) // _ALIGNMENT) * _ALIGNMENT
+        if frame or compressed:
+            data = frames[frame] if frame else block[start : start + compressed]
+            array = _whole_array(data, dtype, shape, size if compressed else None)
+        else:
+            array = np.ndarray(shape, dtype, block, start)
+        # Torch takes any other byte than 0 and 1 badly.
+        return array.view(np.uint8).astype(bool) if dtype is _BOOL else array
 
     try:
-        if not 0 < len(frames) <= MAX_FRAMES or sum(len(frame) for frame in frames) > 2 * max_bytes:
+        if not 0 < len(frames) <= MAX_FRAMES or sum(map(len, frames)) > 2 * max_bytes:
             raise ValueError("it is too large")
-        return msgpack.unpackb(frames[0], ext_hook=unpack, max_array_len=MAX_ITEMS, max_map_len=MAX_ITEMS)
-    except (ValueError, TypeError, KeyError, IndexError, OverflowError, lz4.block.LZ4BlockError) as error:
+        block, packed = _split(memoryview(frames[0]))
+        return msgpack.unpackb(packed, ext_hook=unpack, max_array_len=MAX_ITEMS, max_map_len=MAX_ITEMS)
+    except (ValueError, TypeError, LookupError, OverflowError, struct.error, lz4.block.LZ4BlockError) as error:
         raise BadMessage(f"cannot be decoded: {str(error)[:200] or type(error).__name__}") from None
+
+
+# A run's messages repeat the same few descriptions, so each is written, read and checked once.
+@lru_cache(maxsize=_DESCRIPTIONS)
+def _describe(dtype: np.dtype, shape: tuple[int, ...], compressed: int, frame: int) -> msgpack.ExtType:
+    """Describes an array. `compressed` is its size after LZ4, or 0, and `frame` is 0 for one in the block."""
+    return msgpack.ExtType(_ARRAY, msgpack.packb([dtype.str, shape, compressed, frame]))
+
+
+@lru_cache(maxsize=_DESCRIPTIONS)
+def _read_description(code: int, description: bytes) -> tuple[np.dtype, tuple[int, ...], int, int, int]:
+    """Undoes `_describe`, and puts the array's size in bytes after its shape."""
+    name, shape, compressed, frame = msgpack.unpackb(description, use_list=False, max_array_len=MAX_AXES, max_map_len=0)
+    numbers = (*shape, compressed, frame)
+    if code != _ARRAY or type(shape) is not tuple or not all(type(each) is int and each >= 0 for each in numbers):
+        raise ValueError("not an array")
+    return _DTYPES[name], shape, math.prod(shape) * _DTYPES[name].itemsize, compressed, frame
+
+
+def _split(frame: memoryview) -> tuple[bytearray, memoryview]:
+    """Returns a first frame's block, as a copy that is writable and aligned, and its msgpack."""
+    if frame[:1] != _HAS_BLOCK:
+        return bytearray(), frame
+    end = _PREFIX.size + _PREFIX.unpack_from(frame)[1]
+    return bytearray(frame[_PREFIX.size : end]), frame[end:]
+
+
+def _whole_array(data: Frame, dtype: np.dtype, shape: tuple[int, ...], uncompressed: int | None) -> np.ndarray:
+    """Returns the array that fills `data`, which is compressed if its `uncompressed` size is given."""
+    if uncompressed is not None:
+        if uncompressed > 256 * len(data):
+            raise ValueError("LZ4 cannot shrink data that far")
+        data = lz4.block.decompress(data, uncompressed_size=uncompressed, return_bytearray=True)
+    array = np.frombuffer(data, dtype).reshape(shape)
+    return array if array.flags.writeable and array.flags.aligned else array.copy()

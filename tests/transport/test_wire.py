@@ -130,16 +130,20 @@ def test_a_field_of_any_other_shape_is_refused_or_harmless(small, data, value):
 @pytest.mark.parametrize(
     ("body", "problem"),
     [
-        (["|u1", [2**40], True, b"x"], "more than"),
-        (["|u1", [2**30], True, b"x"], "cannot shrink"),
-        (["|O", [1], False, bytes(8)], "cannot be decoded"),
-        (["<f4", [3], False, bytes(8)], "cannot be decoded"),
-        (["|u1", [-1], False, b"x"], "not an array"),
+        (["|u1", [2**40], 8, 1], "more than"),
+        (["|u1", [2**30], 8, 1], "cannot shrink"),
+        (["|u1", [2**30], 2**29, 0], "cannot shrink"),
+        (["|O", [1], 0, 1], "cannot be decoded"),
+        (["<f4", [3], 0, 1], "cannot be decoded"),
+        (["<f4", [1], 0, 0], "cannot be decoded"),
+        (["<f4", [2], 0, 2], "cannot be decoded"),
+        (["|u1", [-1], 0, 1], "not an array"),
+        (["|u1", [8], 0, -1], "not an array"),
     ],
 )
 def test_forged_arrays_are_refused_before_memory_is_taken(body, problem):
     with pytest.raises(BadMessage, match=problem):
-        decode([msgpack.packb(msgpack.ExtType(1, msgpack.packb(body)))])
+        decode([msgpack.packb(msgpack.ExtType(1, msgpack.packb(body))), bytes(8)])
 
 
 def test_deep_nesting_is_refused():
