@@ -1,10 +1,11 @@
-"""One real learner and 256 simulated actors over TCP, at rising rates. Exits 1 if the first rate is not taken in.
+"""One real learner and 256 simulated actors over TCP, at rising rates. Exits 1 if a target is missed.
 
 A simulated actor speaks the real protocol, sleeps for as long as its envs would take, and sends a recorded rollout.
-The last line replaces the update with nothing, to find the rate at which the queuer itself saturates.
+The last line replaces the update with nothing and the sleep too, to find the rate at which the queuer itself saturates.
 """
 
 import argparse
+import itertools
 import random
 import resource
 import subprocess
@@ -13,7 +14,8 @@ import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +30,14 @@ from actorlearner.launch.resolve import resolve
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.policy import Policy
 from actorlearner.policy.weights import synced_weights
+from actorlearner.transport import sockets, wire
 from actorlearner.transport.link import Finished, Link
 from actorlearner.transport.rollouts import to_message
 
 OPTIONS = {"env": f"{HERE / 'sleepy.py'}:Sleepy", "envs_per_actor": 16, "rollout_length": 16, "batch_rollouts": 16}
+OPTIONS |= {"algo": "impala", "steps": "1G"}  # the default network depends on both
 STEPS, WARM_UP = 16 * 16, 6
+TARGET = 8000  # rollouts a second
 
 
 class Idle(IMPALA):
@@ -61,17 +66,50 @@ def simulate(address: str, seconds: float, message: dict[str, Any], credentials:
             link.send([message | {"version": version}], False)
 
 
-def trial(actors: int, offered: float, seconds: float, more: list[str]) -> bool:
-    """`offered` is rollouts a second, from all actors."""
+def flood(address: str, actors: int, message: dict[str, Any], credentials: tuple[Any, str]) -> None:
+    """Plays all actors in turn. It encodes each rollout once for all, to leave the learner most of the machine."""
+    with ExitStack() as stack:
+        dealers = [stack.enter_context(sockets.connect(address, None)) for _ in range(actors)]
+        for dealer in dealers:
+            dealer.rcvtimeo = 30_000
+            sockets.send(dealer, wire.encode({"kind": "hello", "protocol": wire.PROTOCOL}))
+            header = {"run": wire.decode(dealer.recv_multipart())["run"]}
+            ready = {"kind": "ready", "spaces": credentials[0], "fingerprint": credentials[1]}
+            sockets.send(dealer, wire.encode(header | ready))
+
+        @lru_cache(maxsize=64)
+        def encoded(sequence: int, version: int) -> list[wire.Frame]:
+            rollouts = [message | {"version": version}]
+            return wire.encode(header | {"kind": "rollout", "sequence": sequence, "has": version, "rollouts": rollouts})
+
+        versions, credits = [0] * actors, [0] * actors
+        for sequence in itertools.count(1):
+            for number, dealer in enumerate(dealers):
+                while not credits[number]:
+                    told = wire.decode([dealer.recv()])  # weights of this size need no frame of their own
+                    if told["kind"] in ("stop", "rejoin"):
+                        return
+                    credits[number] += told.get("credits", 0)
+                    versions[number] = told.get("version", versions[number])
+                credits[number] -= 1
+                sockets.send(dealer, encoded(sequence, versions[number]))
+
+
+def trial(actors: int, offered: float | None, seconds: float) -> bool:
+    """`offered` is rollouts a second, from all actors. None floods a learner that does not update."""
     with tempfile.TemporaryDirectory() as run, ThreadPoolExecutor(actors) as threads:
-        words = [f"--{name}={value}" for name, value in (OPTIONS | {"algo": "impala"}).items()] + more
-        words += f"--bind tcp://127.0.0.1:* --steps 1G --max-seconds {WARM_UP + seconds} --report-seconds 1".split()
+        words = [f"--{name}={value}" for name, value in OPTIONS.items()]
+        words += [] if offered else ["--algo", f"{__file__}:Idle"]
+        words += f"--bind tcp://127.0.0.1:* --max-seconds {WARM_UP + seconds} --report-seconds 1".split()
         with subprocess.Popen(
             [*ACTORLEARNER, "learner", *words, "--run-dir", run], stdout=subprocess.PIPE, text=True
         ) as learner:
             assert learner.stdout
             address, sample = next(line for line in learner.stdout if "--connect" in line).split()[-1], recorded()
-            simulated = [threads.submit(simulate, address, actors / offered, *sample) for _ in range(actors)]
+            if offered:
+                simulated = [threads.submit(simulate, address, actors / offered, *sample) for _ in range(actors)]
+            else:
+                simulated = [threads.submit(flood, address, actors, *sample)]
             memory = [megabytes(learner.pid) for line in learner.stdout if " ETA " in line][WARM_UP:-1]
         for each in simulated:
             each.result()
@@ -80,7 +118,7 @@ def trial(actors: int, offered: float, seconds: float, more: list[str]) -> bool:
     for row in rows[WARM_UP:-1]:
         shares.update({name: value for name, value in row.items() if name.startswith("actor_steps_per_second/")})
     least = min(shares.values()) / (shares.total() / actors) if len(shares) == actors else 0
-    cells = f"{offered:,.0f}{' (no update)' * bool(more)}", f"{taken:,.0f}", f"{taken / offered:.0%}", f"{least:.0%}"
+    cells = f"{offered:,.0f}" if offered else "All, with no update", f"{taken:,.0f}", f"{least:.0%}"
     print(
         "",
         *cells,
@@ -90,24 +128,19 @@ def trial(actors: int, offered: float, seconds: float, more: list[str]) -> bool:
         sep=" | ",
         flush=True,
     )
-    return taken >= 0.9 * offered and least >= 0.8 and memory[-1] < 1.05 * memory[0]
+    return taken >= (0.9 * offered if offered else TARGET) and least >= 0.8 and memory[-1] < 1.05 * memory[0]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--actors", type=int, default=256)
     parser.add_argument("--seconds", type=float, default=20)
-    parser.add_argument("--rates", type=float, nargs="+", default=[256, 1024, 2048], help="Rollouts a second.")
+    parser.add_argument("--rates", type=float, nargs="*", default=[256, 1024, 2048], help="Rollouts a second.")
     arguments = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    print(
-        "| Rollouts/s offered | Taken in | Share | Least served actor, of the mean | Lag | Learner MB |\n"
-        + "|---" * 6
-        + "|"
-    )
-    met = [trial(arguments.actors, offered, arguments.seconds, []) for offered in arguments.rates]
-    trial(arguments.actors, 8 * max(arguments.rates), arguments.seconds, ["--algo", f"{__file__}:Idle"])
-    return int(not met[0])
+    print("| Rollouts/s offered | Taken in | Least served actor, of the mean | Lag | Learner MB |\n" + "|---" * 5 + "|")
+    met = [trial(arguments.actors, offered, arguments.seconds) for offered in [*arguments.rates, None]]
+    return int(not (met[0] and met[-1]))
 
 
 if __name__ == "__main__":

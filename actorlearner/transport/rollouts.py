@@ -16,6 +16,8 @@ from actorlearner.transport.wire import BadMessage
 MAX_INFO_KEYS = 4096
 _NEEDED_COLUMNS = {"step", "slot", "return", "length"}  # of a table of episodes
 _NAMED_COLUMNS = {*_NEEDED_COLUMNS, "team_return"}
+_FIELDS = list(Rollout.__dataclass_fields__)
+_all_fields = itemgetter(*_FIELDS)
 _array_fields = itemgetter(*AXES)
 
 
@@ -49,7 +51,8 @@ def to_message(rollout: Rollout, spec: RolloutSpec, frames_once: bool = False) -
 def from_message(message: Mapping[str, Any], spec: RolloutSpec, actor_id: int) -> Rollout:
     try:
         first_slot = actor_id * spec.width
-        rollout = Rollout(**message)
+        rollout = Rollout(*_all_fields(message))  # keywords that were decoded are slow to match
+        require(len(message) == len(_FIELDS), "has fields that no rollout has")
         rollout.slots = np.arange(first_slot, first_slot + spec.width)
         for leaf in spec.leaves:
             if leaf.frames > 1 and isinstance(rollout.obs[leaf.key], dict):

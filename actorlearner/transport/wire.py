@@ -8,7 +8,7 @@ import math
 import struct
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import lz4.block
 import msgpack
@@ -33,12 +33,21 @@ _DTYPES = {
     name: np.dtype(name)
     for name in ["|b1", "|u1", "|i1", "<f2", "<f4", "<f8"] + [f"<{k}{n}" for k in "ui" for n in (2, 4, 8)]
 }
-_BOOL = _DTYPES["|b1"]
 _DESCRIPTIONS = 4096  # of arrays, that are remembered
 
 
 class BadMessage(ValueError):
     """A message was not valid. It is dropped and counted."""
+
+
+class _Description(NamedTuple):
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    size: int  # in bytes
+    compressed: int  # its size after LZ4, or 0
+    frame: int  # 0 for an array in the block
+    taken: int  # the bytes of the block that it takes
+    is_bool: bool  # then it is read as bytes and cast, since torch takes any other byte than 0 and 1 badly
 
 
 def encode(message: object, compress: bool = False) -> list[Frame]:
@@ -75,19 +84,16 @@ def decode(frames: Sequence[Frame], max_bytes: int = MAX_BYTES) -> Any:
 
     def unpack(code: int, description: bytes) -> np.ndarray:
         nonlocal room, offset
-        dtype, shape, size, compressed, frame = _read_description(code, description)
+        dtype, shape, size, compressed, frame, taken, is_bool = _read_description(code, description)
         if (room := room - size) < 0:
             raise ValueError(f"its arrays hold more than {max_bytes:,} bytes")
-        start = offset
-        if not frame:
-            offset += -(-(compressed or size) // _ALIGNMENT) * _ALIGNMENT
         if frame or compressed:
-            data = frames[frame] if frame else block[start : start + compressed]
+            data = frames[frame] if frame else block[offset : offset + compressed]
             array = _whole_array(data, dtype, shape, size if compressed else None)
         else:
-            array = np.ndarray(shape, dtype, block, start)
-        # Torch takes any other byte than 0 and 1 badly.
-        return array.view(np.uint8).astype(bool) if dtype is _BOOL else array
+            array = np.ndarray(shape, dtype, block, offset)
+        offset += taken
+        return array.astype(bool) if is_bool else array
 
     try:
         if not 0 < len(frames) <= MAX_FRAMES or sum(map(len, frames)) > 2 * max_bytes:
@@ -101,18 +107,20 @@ def decode(frames: Sequence[Frame], max_bytes: int = MAX_BYTES) -> Any:
 # A run's messages repeat the same few descriptions, so each is written, read and checked once.
 @lru_cache(maxsize=_DESCRIPTIONS)
 def _describe(dtype: np.dtype, shape: tuple[int, ...], compressed: int, frame: int) -> msgpack.ExtType:
-    """Describes an array. `compressed` is its size after LZ4, or 0, and `frame` is 0 for one in the block."""
     return msgpack.ExtType(_ARRAY, msgpack.packb([dtype.str, shape, compressed, frame]))
 
 
 @lru_cache(maxsize=_DESCRIPTIONS)
-def _read_description(code: int, description: bytes) -> tuple[np.dtype, tuple[int, ...], int, int, int]:
-    """Undoes `_describe`, and puts the array's size in bytes after its shape."""
+def _read_description(code: int, description: bytes) -> _Description:
     name, shape, compressed, frame = msgpack.unpackb(description, use_list=False, max_array_len=MAX_AXES, max_map_len=0)
     numbers = (*shape, compressed, frame)
     if code != _ARRAY or type(shape) is not tuple or not all(type(each) is int and each >= 0 for each in numbers):
         raise ValueError("not an array")
-    return _DTYPES[name], shape, math.prod(shape) * _DTYPES[name].itemsize, compressed, frame
+    is_bool = name == "|b1"
+    dtype = _DTYPES["|u1" if is_bool else name]
+    size = math.prod(shape) * dtype.itemsize
+    taken = 0 if frame else -(-(compressed or size) // _ALIGNMENT) * _ALIGNMENT
+    return _Description(dtype, shape, size, compressed, frame, taken, is_bool)
 
 
 def _split(frame: memoryview) -> tuple[bytearray, memoryview]:
