@@ -3,27 +3,32 @@
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
 import psutil
 import torch
 from numpy.typing import DTypeLike
+from threadpoolctl import ThreadpoolController
 
 from actorlearner.errors import UsageError
-from actorlearner.processes import resources
+from actorlearner.processes import resources, spinning
 
 # A CUDA graph capture fails if another thread waits for the device meanwhile, so each holds this lock.
 CAPTURE_LOCK = threading.Lock()
+_CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def cpus() -> int:
-    """Counts the CPUs that this process may use, by its affinity and its container's quota."""
+    """Counts the CPUs that this process may use, by its affinity and its container's or job's quota."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        count = min(count, max(1, quota // period))
+    for folder in _cgroups("cpu"):
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # of version 2, and of version 1
+            with suppress(OSError, ValueError):
+                quota, period = (int(word) for name in files for word in (folder / name).read_text().split())
+                count = min(count, max(1, quota // period)) if quota > 0 else count
     return count
 
 
@@ -32,12 +37,20 @@ def memory() -> int:
     limits = [psutil.virtual_memory().total]
     if hasattr(psutil, "RLIMIT_AS") and (most := (process := psutil.Process()).rlimit(psutil.RLIMIT_AS)[0]) > 0:
         limits.append(max(0, most - process.memory_info().vms))  # what libraries have mapped counts against it too
-    with suppress(OSError):
-        group = Path(Path("/proc/self/cgroup").read_text().strip().rpartition("::")[2].lstrip("/"))
-        for folder in (group, *group.parents):
-            with suppress(OSError, ValueError):
-                limits.append(int(Path("/sys/fs/cgroup", folder, "memory.max").read_text()))
+    for folder in _cgroups("memory"):
+        with suppress(OSError, ValueError):
+            limits.append(int((folder / "memory.max").read_text()))
     return min(limits)
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """Yields the folders of this process's cgroup and of those above it, since a limit on any of them holds."""
+    with suppress(OSError):
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):  # version 2 has one tree, which names none
+                group = Path(path.lstrip("/"))
+                yield from (_CGROUPS / controllers / folder for folder in (group, *group.parents))
 
 
 def device(name: str, option: str = "--device", turn: int = 0) -> torch.device:
@@ -102,14 +115,25 @@ def autocast_dtype(device: str) -> torch.dtype:
 
 @contextmanager
 def computing(threads: int) -> Iterator[None]:
-    """Limits torch's and BLAS's threads, and has freed memory kept for reuse."""
+    """Limits torch's and BLAS's threads, keeps torch's from spinning on busy cores, and keeps freed memory."""
     before = torch.get_num_threads()
-    with resources.computing(threads):
+    with resources.computing(threads), spinning.only_on_free_cores() if threads > 1 else nullcontext():
         torch.set_num_threads(threads)
         try:
             yield
         finally:
             torch.set_num_threads(before)
+
+
+@contextmanager
+def learning(threads: int) -> Iterator[None]:
+    """Sets up a learner's process, as `computing` does, and leaves its cores to torch and the kernels.
+
+    OpenBLAS has a pool of its own, which spins long after each of a learner's few small products.
+    """
+    limit = None if "OPENBLAS_NUM_THREADS" in os.environ else 1
+    with computing(threads), ThreadpoolController().select(threading_layer="pthreads").limit(limits=limit):
+        yield
 
 
 @contextmanager
