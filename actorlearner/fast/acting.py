@@ -12,6 +12,7 @@ from actorlearner.fast import squashed, structs
 from actorlearner.fast.native import binding
 from actorlearner.fast.native.binding import CONSTANTS, STRUCTS, Kernels, Struct
 from actorlearner.fast.native_inputs import NativeInputs
+from actorlearner.fast.native_network import LEAST_LARGE_GRIDS, has_large_grid
 from actorlearner.fast.network_trial import tried_towers
 from actorlearner.policy.heads import EpsilonGreedy, JointEpsilonGreedy, SquashedGaussian
 from actorlearner.policy.policy import Cache, Policy
@@ -68,7 +69,8 @@ class NativeRunner(TorchRunner):
         if self._watch.changed():
             self.network = self._inputs = None
             obstacle = (squashed.obstacle if self._is_squashed else structs.network_obstacle)(policy)
-            if not obstacle and (towers := tried_towers(self._kernels, policy, policy.network)):
+            towers = None if obstacle else tried_towers(self._kernels, policy, policy.network)
+            if towers and (len(self._positions) >= LEAST_LARGE_GRIDS or not has_large_grid(towers.struct)):
                 self._inputs = towers.inputs
                 self.network = squashed.policy_struct(policy, towers.inputs) if self._is_squashed else towers.struct
             self._allocate(len(self._log_prob))

@@ -17,12 +17,13 @@ from torch.func import functional_call
 
 from actorlearner.fast.native.binding import STRUCTS, Kernels, Struct
 from actorlearner.fast.native_inputs import NativeInputs
-from actorlearner.fast.native_network import network_struct, view
+from actorlearner.fast.native_network import LEAST_LARGE_GRIDS, has_large_grid, is_plain_mlp, network_struct, view
 from actorlearner.policy.network import Network
 from actorlearner.policy.outputs import Output
 from actorlearner.policy.policy import Policy
 
 _REMEMBERED_SHAPES = 16
+_LEAST_MLP_WORK = 10**6  # multiply-adds of a pass, below which an MLP's few steps in torch cost less than a call
 
 
 class NativeTowers:
@@ -42,6 +43,9 @@ class NativeTowers:
         self.struct = network_struct(network, self.inputs, offsets)
         self.unroll = lru_cache(_REMEMBERED_SHAPES)(self._describe_unroll)
         self._leaves = policy.leaves
+        self._least_rows = LEAST_LARGE_GRIDS if has_large_grid(self.struct) else 1
+        if is_plain_mlp(self.struct):
+            self._least_rows += _LEAST_MLP_WORK // self.size
 
     def _describe_unroll(self, length: int, slots: int, threads: int) -> tuple[Struct, int]:
         """Returns the struct for a batch of this shape, and the size of its tape."""
@@ -51,12 +55,12 @@ class NativeTowers:
         return unroll, int(size[0])
 
     def takes(self, obs: Mapping[str, Tensor], state: Tensor, resets: Tensor | None) -> bool:
-        """Says whether these are ordinary arguments. Torch is left to deal with all others, or to refuse them."""
+        """Says whether these are ordinary arguments, and enough rows. Torch deals with all others, or refuses them."""
         leaves = [leaf for leaf in self._leaves if leaf.key in obs or not leaf.critic_only]
         if not all(leaf.key in obs and _is_plain(obs[leaf.key]) for leaf in leaves):
             return False
         rows = len(obs[leaves[0].key])
-        if not rows or any(obs[leaf.key].shape != (rows, *leaf.shape) for leaf in leaves):
+        if rows < self._least_rows or any(obs[leaf.key].shape != (rows, *leaf.shape) for leaf in leaves):
             return False
         if not self.struct.state_size:
             return True

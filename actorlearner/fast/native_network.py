@@ -27,6 +27,8 @@ ACTIVATIONS: dict[type, str] = {
 _CELLS: dict[type, str] = {nn.GRU: "GRU", nn.LSTM: "LSTM"}
 MOST_WEIGHTS = 10**6  # of a layer
 TOO_WIDE = "a layer has a million weights, and torch's BLAS is as fast there"
+LEAST_LARGE_GRIDS = 3  # of one pass
+_LARGE_GRID_WORK = 10**6  # multiply-adds
 _MOST_CORE_LAYERS = 8  # as in core.c
 _STAMPED = (3, 1, 16)  # the kernel, stride and outputs of the layer that sparse_grid.c has
 _REPLACED = "the network's layers have been replaced"
@@ -72,11 +74,26 @@ def network_struct(network: nn.Module, inputs: NativeInputs, offsets: Offsets | 
 
 def is_wide(network: Struct) -> bool:
     """Says whether a network is better trained in torch: it has no core, and a dense layer of a million weights."""
-    towers = network.given["towers"]
-    mlps = [tower.given["mixer"] for tower in towers]
-    mlps += [branch.given["mlp"] for tower in towers for branch in tower.given["branches"]]
+    mlps = [tower.given["mixer"] for tower in network.given["towers"]]
+    mlps += [branch.given["mlp"] for branch in _branches(network)]
     widest = max((layer.inputs * layer.outputs for mlp in mlps for layer in mlp.given["layers"]), default=0)
     return not network.state_size and max(widest, network.features * network.outputs) >= MOST_WEIGHTS
+
+
+def is_plain_mlp(network: Struct) -> bool:
+    return not network.state_size and all(branch.kind == CONSTANTS["VECTOR"] for branch in _branches(network))
+
+
+def has_large_grid(network: Struct) -> bool:
+    """Says whether a row costs so much that torch is faster for one or two, which leave most of a vector idle."""
+    grids = [branch.given["grid"][0] for branch in _branches(network) if branch.given["grid"]]
+    convolutions = [conv for grid in grids for conv in grid.given["layers"]]
+    work = sum(c.height * c.width // c.stride**2 * c.layer.inputs * c.layer.outputs for c in convolutions)
+    return work > _LARGE_GRID_WORK
+
+
+def _branches(network: Struct) -> list[Struct]:
+    return [branch for tower in network.given["towers"] for branch in tower.given["branches"]]
 
 
 def layer_struct(layer: nn.Module, offsets: Offsets | None, rows: slice = slice(None)) -> Struct:
@@ -210,11 +227,11 @@ def _grid_fields(cnn: CNN, keys: list[str], inputs: NativeInputs, offsets: Offse
     if not layers:
         raise Unsupported(_REPLACED)
     first = layers[0]
-    sparse = inputs.holds_flags(keys[0]) and (first.kernel, first.stride, first.layer.outputs) == _STAMPED
+    flags = inputs.holds_flags(keys[0]) and (first.kernel, first.stride, first.layer.outputs) == _STAMPED
     return {
         "kind": CONSTANTS["GRID"],
         "inputs": inputs.struct(keys),
-        "grid": [STRUCTS["Grid"](depth=len(layers), layers=layers, sparse=sparse)],
+        "grid": [STRUCTS["Grid"](depth=len(layers), layers=layers, flags=flags)],
         "mlp": mlp_struct(hidden_layers(_plain(cnn.dense), offsets), activation_of(cnn.convolutions, cnn.dense)),
     }
 

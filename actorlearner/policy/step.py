@@ -51,7 +51,8 @@ def blank(policy: "Policy", count: int) -> Carry:
 def observe(policy: "Policy", raw: Mapping[str, Array], carry: Carry, first: Array | None) -> tuple[Arrays, Carry]:
     """Returns observations as a rollout stores them, and the carry that meets them."""
     core = carry.core
-    if policy.state_size and first is not None:
+    # Only an array is asked whether any episode starts, since a tensor's device would have to be waited for.
+    if policy.state_size and first is not None and (not isinstance(first, np.ndarray) or first.any()):
         core = core.masked_fill(hardware.tensor(first, core.device)[:, None], 0)
     prepared, stacks = policy.frontend.prepare(raw, carry.stacks, first)
     return prepared, Carry(core, stacks)

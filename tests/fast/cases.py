@@ -98,6 +98,8 @@ def random_observations(policy, shape, rng):
             values = rng.integers(leaf.sizes, size=(*shape, len(leaf.sizes))) + leaf.starts
         else:
             values = 1 + 2 * rng.standard_normal(size) if leaf.dtype.kind == "f" else rng.integers(2, size=size)
+        if leaf.axes and leaf.holds_flags:  # the kernels have one way for few flags, and another for many
+            values *= rng.random(size) < pick(rng, 0.1, 0.1, 1)
         if leaf.is_padded:
             values[..., -1] = 1
             values *= np.arange(leaf.shape[0])[:, None] < rng.integers(leaf.shape[0] + 1, size=(*shape, 1, 1))

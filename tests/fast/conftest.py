@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from actorlearner.fast import network_trial
+from actorlearner.fast import autograd, network_trial
 from actorlearner.fast.native import binding, build
 
 # test_builds.py sets this, to run the same tests on a library of its own.
@@ -27,6 +27,7 @@ def kernels(request, monkeypatch):
 
     loaded.run = run_listed
     monkeypatch.setattr(binding, "load", lambda: loaded)
+    monkeypatch.setattr(autograd, "_LEAST_MLP_WORK", 0)  # so that tiny networks take every path
     agree = network_trial._agree
 
     def agree_unlisted(*arguments):

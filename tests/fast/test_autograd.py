@@ -5,6 +5,7 @@ from copy import deepcopy
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box
 from torch.autograd import forward_ad
 from torch.func import functional_call, vmap
 
@@ -65,6 +66,31 @@ def test_both_passes_equal_those_of_torch(kernels, seed):
     options = network_options(seed)
     assert_same_passes(options, options["rollout_length"], options["envs_per_actor"], np.random.default_rng(seed))
     assert set(kernels.calls) == PASSES
+
+
+@pytest.mark.parametrize("kind", ["flags", "flags in a strip", "large flags"])
+def test_blocks_with_few_flags_and_with_many_share_a_pass(kernels, kind):
+    options = {"env": env_with(OBSERVATIONS[kind]), "observation_kinds": {"board": "image"}, "activation": "silu"}
+    plain, native = pair(options, rng := np.random.default_rng(0))
+    obs, state, _ = arguments(plain, 1, 150, rng)
+    chance = torch.where(torch.arange(150) // 64 == 1, 0.9, 0.05)
+    obs["board"][:] = torch.from_numpy(rng.random(obs["board"].shape)) < chance[:, None, None, None]
+    assert_near(native(obs, state).features, plain(obs, state).features, 2e-5)
+    assert_same_gradients(plain, native, lambda policy: random_loss(results_of(policy(obs, state)).values()))
+    assert set(kernels.calls) == PASSES
+
+
+@pytest.mark.parametrize(
+    ("options", "few", "enough"),
+    [
+        ({"env": env_with(), "hidden": [64, 64]}, 32, 256),
+        ({"env": env_with({"x": Box(0, 9, (30, 30, 3), np.uint8)})}, 2, 3),
+    ],
+)
+def test_torch_keeps_the_passes_that_are_too_small_for_the_kernels(options, few, enough):
+    _, native = pair(options, rng := np.random.default_rng(0))
+    towers = native.forward_pass.native_towers(native, native.network)
+    assert [towers.takes(*arguments(native, 1, rows, rng)) for rows in (few, enough)] == [False, True]
 
 
 def test_more_entities_than_the_tape_keeps_are_run_again(kernels):

@@ -1,6 +1,6 @@
 // The convolutions of a small grid. At each place, the patch is copied out and given to a linear layer.
 //
-// The tape holds the features, unless they are sparse, and then each convolution's activations, channels last.
+// The tape holds the features, which stamping does without, and then each convolution's activations, channels last.
 
 static bool conv_fits(const GridLayer *conv, Size inputs, Size gradient_size) {
     if (least(least(conv->height, conv->width), least(conv->channels, conv->stride)) < 1) return false;
@@ -16,12 +16,13 @@ static bool grid_fits(const Branch *branch, Size gradient_size) {
     if (!grid || grid->depth < 1) return false;
     for (Size n = 0, size = inputs->features; n < grid->depth; size = conv_outputs(&grid->layers[n++]))
         if (!conv_fits(&grid->layers[n], size, gradient_size)) return false;
-    return !grid->sparse || (can_be_stamped(grid->layers) && inputs->source[0] + inputs->features <= inputs->columns);
+    return !grid->flags || (can_be_stamped(grid->layers) && inputs->source[0] + inputs->features <= inputs->columns);
 }
 
 static Needs grid_needs(const Branch *branch) {
     const Grid *grid = branch->grid;
-    Needs needs = grid->sparse ? (Needs){.spare = stamping_lines(grid->layers)} : vector_needs(branch);
+    Needs needs = vector_needs(branch);
+    if (grid->flags) needs.spare = stamping_lines(grid->layers);
     for (const GridLayer *conv = grid->layers; conv < grid->layers + grid->depth; conv++) {
         Size outputs = conv_outputs(conv), patch = conv->layer.inputs;
         Size tape = activation_lines(branch->mlp.activation, outputs);
@@ -73,15 +74,22 @@ static void dense_convolve_backward(
     }
 }
 
+// Returns the grid's first column of `obs` if these rows are to be stamped, and otherwise NULL. Both passes agree.
+static const float *sparse_entries(const Branch *branch, const float *obs, const Rows *rows) {
+    const float *entries = obs + branch->inputs.source[0];
+    const Grid *grid = branch->grid;
+    return grid->flags && is_sparse(grid->layers, entries, branch->inputs.columns, rows) ? entries : NULL;
+}
+
 static void grid_forward(const Branch *branch, const float *obs, Line *tape, Scratch *scratch, const Rows *rows) {
     const Grid *grid = branch->grid;
     const Inputs *inputs = &branch->inputs;
     int activation = branch->mlp.activation;
-    if (!grid->sparse) normalise(inputs, obs, tape, rows);
+    const float *entries = sparse_entries(branch, obs, rows);
+    if (!entries) normalise(inputs, obs, tape, rows);
     for (const GridLayer *conv = grid->layers; conv < grid->layers + grid->depth; conv++) {
-        bool sparse = grid->sparse && conv == grid->layers;
-        Line *sums = sparse ? tape : tape + conv_inputs(conv);
-        if (sparse) sparse_convolve(conv, obs + inputs->source[0], inputs->columns, sums, scratch, rows);
+        Line *sums = tape + conv_inputs(conv);
+        if (entries && conv == grid->layers) sparse_convolve(conv, entries, inputs->columns, sums, scratch, rows);
         else dense_convolve(conv, tape, sums, scratch, rows);
         tape = sums + conv_outputs(conv) * keeps_input(activation);
         activate(activation, sums, tape, conv_outputs(conv), rows);
@@ -93,16 +101,15 @@ static void grid_backward(
     const Rows *rows
 ) {
     const Grid *grid = branch->grid;
-    const Inputs *inputs = &branch->inputs;
-    Size end = grid_needs(branch).tape;
+    const float *entries = sparse_entries(branch, obs, rows);
+    Size columns = branch->inputs.columns, end = grid_needs(branch).tape;
     for (Size n = grid->depth - 1; n >= 0; n--) {
         const GridLayer *conv = &grid->layers[n];
         Line *dy = d_tape + end - conv_outputs(conv);
         end -= activation_lines(branch->mlp.activation, conv_outputs(conv));
         activate_backward(branch->mlp.activation, tape + end, dy, conv_outputs(conv), rows);
         Size x = end - conv_inputs(conv);
-        if (n == 0 && grid->sparse)
-            sparse_convolve_backward(conv, obs + inputs->source[0], inputs->columns, dy, gradient, scratch, rows);
+        if (entries && n == 0) sparse_convolve_backward(conv, entries, columns, dy, gradient, scratch, rows);
         else dense_convolve_backward(conv, tape + x, dy, gradient, n ? d_tape + x : NULL, scratch, rows);
     }
 }

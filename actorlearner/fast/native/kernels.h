@@ -76,7 +76,7 @@ typedef struct {
 typedef struct {
     Size depth;
     const GridLayer *layers;  // [depth]
-    bool sparse;              // whether the features are their columns as given, in order, and mostly zero
+    bool flags;               // whether the features are their columns as given, in order, and may be mostly zero
 } Grid;
 
 // Entities that lie side by side in an observation, each ending in a column that says whether it is there.

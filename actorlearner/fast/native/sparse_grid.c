@@ -8,6 +8,8 @@
 #define STAMP_SIDE 3
 #define STAMP_DEPTH 16
 #define STAMP_PITCH (STAMP_SIDE * STAMP_DEPTH)
+// A stamp loads and stores each sum, so it takes as long as three times its multiply-adds do in a dense product.
+#define STAMP_WORK (3 * STAMP_SIDE * STAMP_PITCH)
 #define CANVASES 16  // rows that are done together, so that their part of a line fills a cache line
 
 static Size out_side(const GridLayer *conv, Size side) {
@@ -21,6 +23,19 @@ static Size conv_outputs(const GridLayer *conv) { return out_height(conv) * out_
 
 static bool can_be_stamped(const GridLayer *conv) {
     return conv->stride == 1 && conv->kernel == STAMP_SIDE && conv->layer.outputs == STAMP_DEPTH;
+}
+
+// Returns whether so few entries of the rows are set that stamping is faster than a dense convolution.
+// `entries` is the grid's first column in the first row of the observations, which have so many `columns`.
+static bool is_sparse(const GridLayer *conv, const float *entries, Size columns, const Rows *rows) {
+    Size set = 0, end = conv_inputs(conv);
+    for (Size r = 0; r < rows->count; r++) {
+        const float *row = entries + rows->index[r] * columns;
+        int32_t count = 0;
+        SIMD_SUM(count) for (Size entry = 0; entry < end; entry++) count += row[entry] != 0;
+        set += count;
+    }
+    return set * STAMP_WORK < rows->width * conv_outputs(conv) * conv->layer.inputs;
 }
 
 typedef struct {
@@ -91,7 +106,6 @@ INLINE void stamp(const Stamping *s, const float *entries, float *canvas, bool b
     }
 }
 
-// `entries` is the grid's first column in the first row of the observations, which have so many `columns`.
 static void sparse_convolve(
     const GridLayer *conv, const float *entries, Size columns, Line *sums, Scratch *scratch, const Rows *rows
 ) {
