@@ -94,7 +94,9 @@ class SAC(Algorithm):
         images = {"lr": 3e-4, "replay_size": 100_000, "updates_per_step": 0.5, "policy_delay": 2}
         flat = acting | replay | network
         held = {"held_noise_steps": min(task.held_noise_steps, _MOST_HELD_NOISE_STEPS)}
-        return shared_defaults(task, flat | held, grids=flat | images, screens=flat | images)
+        # An update takes several times as long with a core, which learns only in the steps of the policy.
+        memory = {"updates_per_step": task.rate(1 / 2, 1 / 4), "policy_delay": 2}
+        return shared_defaults(task, flat | held, grids=flat | images, screens=flat | images, memory=memory)
 
     @classmethod
     def check_options(cls, options: SimpleNamespace, task: Task) -> Iterator[str]:
