@@ -4,11 +4,11 @@ Each array is declared once, in `Rollout`. Allocating, sending, checking, stacki
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from enum import Enum
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -190,17 +190,14 @@ class ArraySpec(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
     replayed: bool
-
-    @property
-    def name(self) -> str:
-        return self.field if self.key is None else f"{self.field}/{self.key}"
+    name: str  # the field, and any key
 
     def of(self, rollout: Rollout) -> Array:
         value = getattr(rollout, self.field)
         return value if self.key is None else value[self.key]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RolloutSpec:
     """Describes the rollouts of one policy."""
 
@@ -218,18 +215,13 @@ class RolloutSpec:
             axes, item, replayed = entry.metadata.values()
             item = item(self) if callable(item) else item
             for key, (shape, dtype) in item.items() if isinstance(item, dict) else [(None, item)]:
-                found.append(ArraySpec(entry.name, key, axes, shape, np.dtype(dtype), replayed))
+                name = entry.name if key is None else f"{entry.name}/{key}"
+                found.append(ArraySpec(entry.name, key, axes, shape, np.dtype(dtype), replayed, name))
         return found
 
-    def shapes(self, finals: int = 0) -> Sequence[tuple[ArraySpec, tuple[int, ...]]]:
-        """Returns each array with its whole shape."""
-        if not finals:
-            return self._shapes
-        return [(each, (finals, *each.shape) if each.axes is Axes.FINAL else shape) for each, shape in self._shapes]
-
-    @cached_property
-    def _shapes(self) -> Sequence[tuple[ArraySpec, tuple[int, ...]]]:
-        return [(each, each.axes.sizes(self.length, self.width, 0) + each.shape) for each in self.arrays]
+    def shapes(self) -> Iterator[tuple[ArraySpec, tuple[int, ...]]]:
+        """Yields each array with its whole shape, in a rollout that has no final observations."""
+        return ((each, each.axes.sizes(self.length, self.width, 0) + each.shape) for each in self.arrays)
 
     @cached_property
     def nbytes(self) -> int:
@@ -238,14 +230,19 @@ class RolloutSpec:
 
     def allocate(self) -> Rollout:
         """Returns a rollout of uninitialised arrays, with no final observations."""
-        arrays: dict[str, Array] = {}
-        for each, shape in self.shapes():
-            if each.key is None:
-                arrays[each.field] = np.empty(shape, each.dtype)
-            else:
-                arrays.setdefault(each.field, {})[each.key] = np.empty(shape, each.dtype)
+        arrays = {each.name: np.empty(shape, each.dtype) for each, shape in self.shapes()}
         arrays["first_step"].fill(0)  # which follows nothing
-        return Rollout(**arrays)
+        return Rollout(**self.fields_of(arrays))
+
+    def fields_of(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        """Returns a rollout's fields, given its arrays by name."""
+        found: dict[str, Array] = {}
+        for each in self.arrays:
+            if each.key is None:
+                found[each.field] = arrays[each.name]
+            else:
+                found.setdefault(each.field, {})[each.key] = arrays[each.name]
+        return found
 
 
 def stack(rollouts: Sequence[Rollout]) -> Rollout:
@@ -255,17 +252,32 @@ def stack(rollouts: Sequence[Rollout]) -> Rollout:
     arrays = {name: join([getattr(each, name) for each in rollouts], axes.column_axis) for name, axes in AXES.items()}
     starts = np.cumsum([0] + [len(each.slots) for each in rollouts[:-1]])
     arrays["final_index"][:, 1] += starts.repeat([len(each.final_index) for each in rollouts])
-    return Rollout(
-        **arrays,
-        episodes=join_episodes([each.episodes for each in rollouts]),
-        version=min(each.version for each in rollouts),
-        mean_version=sum(each.version for each in rollouts) / len(rollouts),
-        policy=rollouts[0].policy,
-        env_seconds=sum(each.env_seconds for each in rollouts),
-        inference_seconds=sum(each.inference_seconds for each in rollouts),
-        faults=[fault for each in rollouts for fault in each.faults],
-        results=[result for each in rollouts for result in each.results],
-    )
+    return Rollout(**arrays, episodes=join_episodes([each.episodes for each in rollouts]), **join_notes(rollouts))
+
+
+class Notes(Protocol):
+    """Holds what a rollout has besides arrays."""
+
+    version: int
+    policy: str
+    env_seconds: float
+    inference_seconds: float
+    faults: list[str]
+    results: list[MatchResult]
+
+
+def join_notes(rollouts: Sequence[Notes]) -> dict[str, Array]:
+    """Returns the fields of a batch that are no arrays."""
+    versions = [each.version for each in rollouts]
+    return {
+        "version": min(versions),
+        "mean_version": sum(versions) / len(versions) if len(versions) > 1 else None,
+        "policy": rollouts[0].policy,
+        "env_seconds": sum([each.env_seconds for each in rollouts]),
+        "inference_seconds": sum([each.inference_seconds for each in rollouts]),
+        "faults": [fault for each in rollouts for fault in each.faults],
+        "results": [result for each in rollouts for result in each.results],
+    }
 
 
 def join(parts: Sequence[Array], axis: int = 0) -> Array:

@@ -18,6 +18,7 @@ from actorlearner.transport.messages import (
     FromLearner,
     Grant,
     Opponents,
+    PackedRollout,
     Request,
     Welcome,
 )
@@ -105,7 +106,7 @@ class Link:
                 return weights
             self._wait()
 
-    def send(self, rollouts: list[dict[str, object]], compress: bool) -> None:
+    def send(self, rollouts: list[PackedRollout], compress: bool) -> None:
         self._drain()  # first, so that the learner learns of the newest weights that have arrived
         self._sequence += 1
         self._send({"kind": "rollout", "sequence": self._sequence, "rollouts": rollouts}, compress)

@@ -10,7 +10,6 @@ from functools import lru_cache
 from itertools import count
 from typing import Protocol
 
-import numpy as np
 import zmq
 
 from actorlearner.config.schema import ActorConfig
@@ -193,8 +192,8 @@ class Members:
             self._ledger.reject("duplicate")
             raise BadMessage("is a rollout that came twice, or without a credit")
         try:
-            rollout = rollouts.unpack(message.get("rollouts"), self._terms.specs, member.id)
-            if not 0 <= rollout.version <= self.version:
+            rollout = rollouts.check(message.get("rollouts"), self._terms.specs, member.id)
+            if not 0 <= rollout[0].version <= self.version:
                 raise BadMessage("is a rollout from weights that were never sent")
         except BadMessage as error:
             self._ledger.reject("malformed")
@@ -210,8 +209,8 @@ class Members:
         member.rejected = 0
         steps = 0
         seconds = {"env": 0.0, "inference": 0.0, "away": _elapsed(member)}
-        for each in rollout.values():
-            steps += int(np.count_nonzero(each.valid))
+        for each in rollout:
+            steps += each.steps
             seconds["env"] += each.env_seconds
             seconds["inference"] += each.inference_seconds
         if not self._is_remote(member) and self.delivered.get(member.id, member.joined) < member.joined:

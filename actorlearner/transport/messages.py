@@ -8,6 +8,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 import numpy as np
 
+from actorlearner.data.rollout import MatchResult
 from actorlearner.data.spaces import SpacesRecord
 from actorlearner.data.spaces.actions import Scales
 from actorlearner.envs.calls import EnvCall
@@ -143,10 +144,26 @@ class AnswerMessage(Answer):
     kind: Literal["answer"]
 
 
+class PackedRollout(TypedDict):
+    """Holds one policy's `Rollout`, as records.py lays it out."""
+
+    description: str  # of the arrays in the record
+    record: bytes
+    loose: Mapping[str, object]  # the other arrays, by name; the final ones only if there are any
+    columns: bytes  # of the episodes
+    episodes: bytes
+    version: int
+    policy: str
+    env_seconds: float
+    inference_seconds: float
+    faults: list[str]
+    results: list[MatchResult]
+
+
 class RolloutMessage(TypedDict):
     kind: Literal["rollout"]
     sequence: int  # rises with each, so that none counts twice
-    rollouts: list[dict[str, object]]  # the fields of each policy's `Rollout`
+    rollouts: list[PackedRollout]  # one for each policy
 
 
 class ActorSignal(TypedDict):

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from actorlearner.config.schema import ActorConfig
-from actorlearner.data.rollout import Rollouts
 from actorlearner.envs.calls import EnvCall
 from actorlearner.processes.liveness import Silence
 from actorlearner.transport.messages import Opponents, Weights
+from actorlearner.transport.rollouts import Delivery
 
 
 @dataclass(eq=False)
@@ -58,8 +58,8 @@ class FreeLag:
         self._members: set[Member] = set()
         # Only those whose credits or weights have changed since the last snapshot can be due for the next.
         self._changed: set[Member] = set()
-        self._waiting: deque[tuple[Member, Rollouts]] = deque()
-        self._filling: list[Rollouts] = []
+        self._waiting: deque[tuple[Member, Delivery]] = deque()
+        self._filling: list[Delivery] = []
 
     @property
     def held(self) -> int:
@@ -78,7 +78,7 @@ class FreeLag:
         if member in self._members:
             self._changed.add(member)
 
-    def add(self, member: Member, rollout: Rollouts) -> None:
+    def add(self, member: Member, rollout: Delivery) -> None:
         self._waiting.append((member, rollout))
 
     def publish(self, snapshot: Snapshot) -> None:
@@ -90,15 +90,15 @@ class FreeLag:
             if member.credits > 1:
                 self._offer(member, 0)
 
-    def batch(self, version: int) -> list[Rollouts] | None:
+    def batch(self, version: int) -> list[Delivery] | None:
         """Returns the rollouts that the policy of `version` will learn from, once there are enough."""
         config = self._config
         under_way = len(self._members) * config.credits // config.batch_rollouts + config.queue_size
         limit = max(64, 4 * (config.publish_every + under_way)) if config.max_lag is None else config.max_lag
         while self._waiting and len(self._filling) < config.batch_rollouts:
             member, rollout = self._waiting.popleft()
-            if version - rollout.version > limit:
-                self._drop(member, version - rollout.version, limit)
+            if version - rollout[0].version > limit:
+                self._drop(member, version - rollout[0].version, limit)
                 member.sent = member.has  # what was sent since may have been lost
             else:
                 self._filling.append(rollout)
@@ -129,7 +129,7 @@ class FixedLag:
         self._start = first.version
         self._snapshots = {first.version: first}
         self._members: dict[int, Member] = {}
-        self._waiting: list[deque[Rollouts]] = [deque() for _ in range(config.actors)]
+        self._waiting: list[deque[Delivery]] = [deque() for _ in range(config.actors)]
         self._delivered = [0] * config.actors
         self.held = 0
 
@@ -143,7 +143,7 @@ class FixedLag:
     def confirm(self, member: Member) -> None:
         """Does nothing, since every grant brings its weights."""
 
-    def add(self, member: Member, rollout: Rollouts) -> None:
+    def add(self, member: Member, rollout: Delivery) -> None:
         self._waiting[member.id].append(rollout)
         self._delivered[member.id] += 1
         self.held += 1
@@ -154,7 +154,7 @@ class FixedLag:
         for member in list(self._members.values()):
             self._offer(member)
 
-    def batch(self, version: int) -> list[Rollouts] | None:
+    def batch(self, version: int) -> list[Delivery] | None:
         size = self._each * self.capacity
         if self.held < size or any(len(waiting) < self._each for waiting in self._waiting):
             return None

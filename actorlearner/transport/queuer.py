@@ -14,7 +14,7 @@ import zmq
 from actorlearner.config.schema import ActorConfig
 from actorlearner.data.rollout import Rollouts
 from actorlearner.envs.calls import EnvCall
-from actorlearner.transport import sockets
+from actorlearner.transport import rollouts, sockets
 from actorlearner.transport.ledger import Ledger
 from actorlearner.transport.members import Members, Terms
 from actorlearner.transport.messages import Opponents, Weights
@@ -149,8 +149,8 @@ class Queuer:
     def _stack(self) -> None:
         while self._batches.qsize() < self._config.queue_size:
             with self.ledger.lock:
-                rollouts = self.members.pacing.batch(self._next_version)
-                if rollouts is None:
+                deliveries = self.members.pacing.batch(self._next_version)
+                if deliveries is None:
                     return
-                self._batches.put(Rollouts.stacked(rollouts))
+                self._batches.put(rollouts.batch_of(deliveries))
                 self._next_version += 1

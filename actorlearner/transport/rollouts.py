@@ -1,72 +1,198 @@
-"""Turns a rollout into a message, and checks one on its way back."""
+"""Turns a rollout into a message, checks one that arrives, and stacks those that have passed into a batch."""
 
 import math
-from collections.abc import Mapping
-from operator import itemgetter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from actorlearner.data import frames
-from actorlearner.data.rollout import AXES, Rollout, Rollouts, RolloutSpec
+from actorlearner.data.rollout import AXES, Axes, Rollout, Rollouts, RolloutSpec, join_notes
 from actorlearner.data.spaces.observations import MASK, Leaf
+from actorlearner.transport import records
+from actorlearner.transport.messages import PackedRollout
 from actorlearner.transport.wire import BadMessage
 
-MAX_INFO_KEYS = 4096
-_NEEDED_COLUMNS = {"step", "slot", "return", "length"}  # of a table of episodes
-_NAMED_COLUMNS = {*_NEEDED_COLUMNS, "team_return"}
-_FIELDS = list(Rollout.__dataclass_fields__)
-_all_fields = itemgetter(*_FIELDS)
-_array_fields = itemgetter(*AXES)
+_MESSAGE_FIELDS = len(PackedRollout.__annotations__)
+_MASKS = f"obs/{MASK}"
 
 
-def pack(rollouts: Rollouts, specs: Mapping[str, RolloutSpec], frames_once: bool = False) -> list[dict[str, object]]:
+def pack(rollouts: Rollouts, specs: Mapping[str, RolloutSpec], frames_once: bool = False) -> list[PackedRollout]:
     return [to_message(rollouts[name], spec, frames_once) for name, spec in specs.items()]
 
 
-def unpack(messages: object, specs: Mapping[str, RolloutSpec], actor_id: int) -> Rollouts:
-    """Undoes `pack`, and raises BadMessage for anything that the learner could not use."""
+def to_message(rollout: Rollout, spec: RolloutSpec, frames_once: bool = False) -> PackedRollout:
+    layout = records.layout_of(spec)
+    arrays = {}
+    for field, axes in AXES.items():
+        value = getattr(rollout, field)
+        if field != "slots" and (axes is not Axes.FINAL or len(rollout.final_index)):
+            arrays |= {f"{field}/{key}": each for key, each in value.items()} if type(value) is dict else {field: value}
+    for leaf in spec.leaves:
+        if frames_once and leaf.frames > 1:
+            planes = frames.planes(rollout.obs[leaf.key], leaf.frames, 2)
+            moved = frames.continues(planes)
+            arrays[f"obs/{leaf.key}"] = {"moved": moved, "frames": planes[frames.number(moved, leaf.frames)[0]]}
+    description, record = layout.pack(arrays)
+    columns, episodes = records.pack_episodes(rollout.episodes)
+    return {
+        "description": description,
+        "record": record,
+        "loose": {name: array for name, array in arrays.items() if name not in layout.places},
+        "columns": columns,
+        "episodes": episodes,
+        "version": rollout.version,
+        "policy": rollout.policy,
+        "env_seconds": rollout.env_seconds,
+        "inference_seconds": rollout.inference_seconds,
+        "faults": rollout.faults,
+        "results": rollout.results,
+    }
+
+
+class CheckedRollout:
+    """Holds a rollout as it came, until it is stacked. Making one raises BadMessage if the learner could not use it."""
+
+    def __init__(self, message: Any, spec: RolloutSpec, actor_id: int) -> None:
+        self.spec = spec
+        self.layout = records.layout_of(spec)
+        self.first_slot = actor_id * spec.width
+        try:
+            self.record: bytes = message["record"]
+            self.loose: dict[str, np.ndarray] = message["loose"]
+            self.columns: bytes = message["columns"]
+            self.episodes: bytes = message["episodes"]
+            self.version: int = message["version"]
+            self.policy: str = message["policy"]
+            self.env_seconds: float = message["env_seconds"]
+            self.inference_seconds: float = message["inference_seconds"]
+            self.faults: list[str] = message["faults"]
+            self.results = message["results"]
+            require(len(message) == _MESSAGE_FIELDS and type(self.loose) is dict, "has fields that no rollout has")
+            self.layout.check(message["description"], self.record)
+            if self.loose or self.layout.loose:
+                self._check_loose()
+            if not self.layout.is_finite(self.record):
+                for name in self.layout.places:
+                    self._check_floats(name)
+            self._check_values()
+            self._check_notes()
+        except BadMessage:
+            raise
+        except (TypeError, KeyError, AttributeError, IndexError, ValueError) as error:
+            raise BadMessage(f"is not a rollout: {error!r:.200}") from None
+        self.steps = int(np.count_nonzero(self.array("valid")))
+
+    def array(self, name: str) -> np.ndarray:
+        place = self.layout.places.get(name)
+        return np.ndarray(place.shape, place.dtype, self.record, place.offset) if place else self.loose[name]
+
+    def _check_loose(self) -> None:
+        for leaf in self.spec.leaves:
+            if leaf.frames > 1 and isinstance(packed := self.loose[f"obs/{leaf.key}"], dict):
+                self.loose = self.loose | {f"obs/{leaf.key}": _restacked(packed, leaf, self.spec)}
+        expected = self.layout.loose
+        if finals := len(self.loose.get("final_index", ())):
+            expected = expected | {name: (each, (finals, *each.shape)) for name, each in self.layout.finals.items()}
+        for name, (each, shape) in expected.items():
+            expect_array(name, self.loose[name], shape, each.dtype)
+            self._check_floats(name)
+        require(len(self.loose) == len(expected), "has arrays that this run does not use")
+
+    def _check_floats(self, name: str) -> None:
+        array = self.array(name)
+        if array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) < array.size:
+            leaf = next((leaf for leaf in self.spec.leaves if name in _names_of(leaf)), None)
+            require(leaf and not leaf.faulty(array).any(), f"has a NaN or an infinity in {name}")
+
+    def _check_values(self) -> None:
+        spec = self.spec
+        truncated = self.array("truncated")
+        index = self.loose["final_index"].tolist() if "final_index" in self.loose else []
+        if index or np.count_nonzero(truncated):
+            cut = np.flatnonzero(truncated > self.array("terminated")).tolist()
+            matches = sorted(index) == [list(divmod(place, spec.width)) for place in cut]
+            require(matches, "lacks a final observation, or has one too many")
+        for leaf in spec.leaves:
+            if leaf.sizes:
+                for name in _names_of(leaf)[: 1 + bool(index)]:
+                    require(not leaf.outside(self.array(name)).any(), f"has {leaf.name} outside its space")
+        if sizes := spec.actions.sizes:
+            chosen = self.array("actions/discrete")
+            beyond = chosen.view(np.uint64) >= sizes  # a negative number becomes a huge one
+            require(not np.count_nonzero(beyond), "has an action outside the space")
+            if _MASKS in self.layout.places or _MASKS in self.loose:
+                logits = chosen + [choice.start for choice in spec.actions.choices]
+                allowed = np.take_along_axis(self.array(_MASKS)[:-1], logits, 2)
+                require(allowed.all(), "has an action that its mask forbids")
+
+    def _check_notes(self) -> None:
+        require(type(self.version) is int and type(self.policy) is str, "names no version of a policy")
+        for seconds in (self.env_seconds, self.inference_seconds):
+            require(type(seconds) is float and 0 <= seconds < 1e9, "has times that are no times")
+        if type(self.faults) is not list or self.faults:
+            require(type(self.faults) is list and set(map(type, self.faults)) == {str}, "has faults that are no text")
+        require(type(self.results) is list, "has stray results")
+        for result in self.results:
+            require(tuple(map(type, result)) == (str, int, bool) and abs(result[1]) < 2, "has stray results")
+        require(type(self.columns) is bytes and type(self.episodes) is bytes, "has stray episodes")
+        if self.columns or self.episodes:
+            count, rest = divmod(len(self.episodes), records.row_dtype(self.columns).itemsize)
+            require(count <= self.spec.length * self.spec.width and not rest, "has stray episodes")
+
+
+Delivery = list[CheckedRollout]  # one for each policy, all of one version
+
+
+def check(messages: object, specs: Mapping[str, RolloutSpec], actor_id: int) -> Delivery:
+    """Takes what `pack` has made, and raises BadMessage for anything that the learner could not use."""
     if type(messages) is not list or len(messages) != len(specs):
         raise BadMessage("does not hold a rollout for each policy")
-    found = Rollouts()
-    for message, (name, spec) in zip(messages, specs.items(), strict=True):
-        rollout = from_message(message, spec, actor_id)
+    found: Delivery = []
+    for name, spec in specs.items():
+        found.append(rollout := CheckedRollout(messages[len(found)], spec, actor_id))
         require(rollout.policy == name, "names no policy of this run")
-        require(not found or rollout.version == found.version, "holds rollouts of different versions")
-        found[name] = rollout
+        require(rollout.version == found[0].version, "holds rollouts of different versions")
     return found
 
 
-def to_message(rollout: Rollout, spec: RolloutSpec, frames_once: bool = False) -> dict[str, object]:
-    obs = dict(rollout.obs)
-    for leaf in spec.leaves:
-        if frames_once and leaf.frames > 1:
-            planes = frames.planes(obs[leaf.key], leaf.frames, 2)
-            moved = frames.continues(planes)
-            obs[leaf.key] = {"moved": moved, "frames": planes[frames.number(moved, leaf.frames)[0]]}
-    return {**vars(rollout), "obs": obs, "slots": None, "mean_version": None}
+def batch_of(deliveries: Sequence[Delivery]) -> Rollouts:
+    return Rollouts({parts[0].policy: _stack(parts) for parts in zip(*deliveries, strict=True)})
 
 
-def from_message(message: Mapping[str, Any], spec: RolloutSpec, actor_id: int) -> Rollout:
-    try:
-        first_slot = actor_id * spec.width
-        rollout = Rollout(*_all_fields(message))  # keywords that were decoded are slow to match
-        require(len(message) == len(_FIELDS), "has fields that no rollout has")
-        rollout.slots = np.arange(first_slot, first_slot + spec.width)
-        for leaf in spec.leaves:
-            if leaf.frames > 1 and isinstance(rollout.obs[leaf.key], dict):
-                rollout.obs[leaf.key] = _restacked(rollout.obs[leaf.key], leaf, spec)
-        _check_arrays(rollout, spec)
-        _check_values(rollout, spec)
-        _check_notes(rollout, spec)
-        if rollout.episodes:
-            rollout.episodes = rollout.episodes | {"slot": rollout.episodes["slot"] + first_slot}
-    except BadMessage:
-        raise
-    except (TypeError, KeyError, AttributeError, IndexError, ValueError) as error:
-        raise BadMessage(f"is not a rollout: {error!r:.200}") from None
-    return rollout
+def unpack(messages: object, specs: Mapping[str, RolloutSpec], actor_id: int) -> Rollouts:
+    """Undoes `pack`, with every check."""
+    return batch_of([check(messages, specs, actor_id)])
+
+
+def from_message(message: object, spec: RolloutSpec, actor_id: int) -> Rollout:
+    """Undoes `to_message`, with every check."""
+    return _stack([CheckedRollout(message, spec, actor_id)])
+
+
+def _stack(parts: Sequence[CheckedRollout]) -> Rollout:
+    """Puts rollouts side by side, as `data.rollout.stack` does with whole ones."""
+    spec = parts[0].spec
+    layout = parts[0].layout
+    arrays = layout.stack([part.record for part in parts])
+    for name, (each, _) in layout.loose.items():
+        loose = [part.loose[name] for part in parts]
+        arrays[name] = np.concatenate(loose, each.axes.column_axis) if len(parts) > 1 else loose[0]
+    finals = {place: part.loose for place, part in enumerate(parts) if "final_index" in part.loose}
+    for name, each in layout.finals.items():
+        found = [loose[name] for loose in finals.values()]
+        arrays[name] = np.concatenate(found) if found else np.empty((0, *each.shape), each.dtype)
+    if finals:
+        places = np.repeat(list(finals), [len(loose["final_index"]) for loose in finals.values()])
+        arrays["final_index"][:, 1] += spec.width * places
+    arrays["slots"] = np.add.outer([part.first_slot for part in parts], np.arange(spec.width)).ravel()
+    episodes = records.stack_episodes([(part.columns, part.episodes, part.first_slot) for part in parts])
+    return Rollout(**spec.fields_of(arrays), episodes=episodes, **join_notes(parts))
+
+
+def _names_of(leaf: Leaf) -> tuple[str, str]:
+    return f"obs/{leaf.key}", f"final_obs/{leaf.key}"
 
 
 def _restacked(packed: Mapping[str, np.ndarray], leaf: Leaf, spec: RolloutSpec) -> np.ndarray:
@@ -75,63 +201,6 @@ def _restacked(packed: Mapping[str, np.ndarray], leaf: Leaf, spec: RolloutSpec) 
     new, numbers = frames.number(packed["moved"], leaf.frames)
     expect_array("the frames", packed["frames"], (new.sum(), math.prod(leaf.shape) // leaf.frames), leaf.dtype)
     return frames.restack(packed["frames"], numbers, leaf.shape)
-
-
-def _check_arrays(rollout: Rollout, spec: RolloutSpec) -> None:
-    """Checks shapes, dtypes and floats. It runs for every array of every rollout, so it makes few calls."""
-    fields = vars(rollout)
-    for each, shape in spec.shapes(len(rollout.final_index)):
-        array = fields[each.field] if each.key is None else fields[each.field][each.key]
-        dtype = each.dtype
-        if type(array) is not np.ndarray or array.shape != shape or array.dtype is not dtype:
-            expect_array(each.name, array, shape, dtype)
-        if dtype.kind == "f" and array.size and np.count_nonzero(np.isfinite(array)) < array.size:
-            leaf = next(
-                (leaf for leaf in spec.leaves if each.field in ("obs", "final_obs") and leaf.key == each.key), None
-            )
-            require(leaf and not leaf.faulty(array).any(), f"has a NaN or an infinity in {each.name}")
-    count = sum([len(value) if type(value) is dict else 1 for value in _array_fields(fields)])
-    require(count == len(spec.arrays), "has arrays that this run does not use")
-
-
-def _check_values(rollout: Rollout, spec: RolloutSpec) -> None:
-    index = rollout.final_index
-    if len(index) or np.count_nonzero(rollout.truncated):
-        cut = np.divmod(np.flatnonzero(rollout.truncated & ~rollout.terminated), spec.width)
-        in_order = index[np.lexsort(index.T[::-1])]
-        require(np.array_equal(in_order.T, cut), "lacks a final observation, or has one too many")
-    for leaf in spec.leaves:
-        if leaf.sizes:
-            outside = leaf.outside(rollout.obs[leaf.key]).any() or leaf.outside(rollout.final_obs[leaf.key]).any()
-            require(not outside, f"has {leaf.name} outside its space")
-    if spec.actions.sizes:
-        chosen = rollout.actions["discrete"]
-        beyond = chosen.view(np.uint64) >= spec.actions.sizes  # where a negative number is a huge one
-        require(not np.count_nonzero(beyond), "has an action outside the space")
-        if MASK in rollout.obs:
-            logits = chosen + [choice.start for choice in spec.actions.choices]
-            require(np.take_along_axis(rollout.obs[MASK][:-1], logits, 2).all(), "has an action that its mask forbids")
-
-
-def _check_notes(rollout: Rollout, spec: RolloutSpec) -> None:
-    require(type(rollout.version) is int and type(rollout.policy) is str, "names no version of a policy")
-    require(rollout.mean_version is None, "is a batch, not a rollout")
-    for seconds in (rollout.env_seconds, rollout.inference_seconds):
-        require(type(seconds) is float and 0 <= seconds < 1e9, "has times that are no times")
-    require(type(rollout.faults) is list, "has faults that are no text")
-    for fault in rollout.faults:
-        require(type(fault) is str, "has faults that are no text")
-    require(type(rollout.results) is list, "has stray results")
-    for result in rollout.results:
-        require(tuple(map(type, result)) == (str, int, bool) and abs(result[1]) < 2, "has stray results")
-    episodes = rollout.episodes
-    require(type(episodes) is dict and len(episodes) <= MAX_INFO_KEYS, "has too many info keys")
-    if episodes:
-        count = len(episodes["return"])
-        require(count <= spec.length * spec.width and episodes.keys() >= _NEEDED_COLUMNS, "has stray episodes")
-        for key, values in episodes.items():
-            named = key in _NAMED_COLUMNS or key.startswith("info/")
-            require(named and values.shape == (count,) and values.dtype.kind in "if", "has episodes of the wrong shape")
 
 
 def expect_array(name: str, array: object, shape: tuple[int, ...], dtype: DTypeLike) -> None:

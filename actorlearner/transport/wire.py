@@ -28,8 +28,8 @@ _PREFIX = struct.Struct("<cI")  # that byte, and the size of the block
 _ALIGNMENT = 16  # of each array in the block
 # Smaller arrays travel in the block, since each frame costs the queuer a turn at the GIL.
 _OWN_FRAME = 2**16
-_COMPRESS_FROM = 2**12
-_DTYPES = {
+COMPRESS_FROM = 2**12
+DTYPES = {
     name: np.dtype(name)
     for name in ["|b1", "|u1", "|i1", "<f2", "<f4", "<f8"] + [f"<{k}{n}" for k in "ui" for n in (2, 4, 8)]
 }
@@ -62,7 +62,7 @@ def encode(message: object, compress: bool = False) -> list[Frame]:
             raise TypeError(f"cannot send a {type(value).__name__}")
         data = value.tobytes() if value.nbytes < _OWN_FRAME else np.ascontiguousarray(value).ravel().view(np.uint8).data
         compressed = 0
-        if compress and value.itemsize == 1 and value.nbytes >= _COMPRESS_FROM:
+        if compress and value.itemsize == 1 and value.nbytes >= COMPRESS_FROM:
             data = lz4.block.compress(data, store_size=False)
             compressed = len(data)
         if len(data) >= _OWN_FRAME and len(frames) < MAX_FRAMES:
@@ -117,7 +117,7 @@ def _read_description(code: int, description: bytes) -> _Description:
     if code != _ARRAY or type(shape) is not tuple or not all(type(each) is int and each >= 0 for each in numbers):
         raise ValueError("not an array")
     is_bool = name == "|b1"
-    dtype = _DTYPES["|u1" if is_bool else name]
+    dtype = DTYPES["|u1" if is_bool else name]
     size = math.prod(shape) * dtype.itemsize
     taken = 0 if frame else -(-(compressed or size) // _ALIGNMENT) * _ALIGNMENT
     return _Description(dtype, shape, size, compressed, frame, taken, is_bool)

@@ -164,7 +164,7 @@ def test_another_protocol_is_refused_with_the_reason_on_both_sides(bench, messag
 
 
 def test_the_queuers_own_error_reaches_the_learner(bench, monkeypatch):
-    monkeypatch.setattr(queuer.Rollouts, "stacked", lambda rollouts: 1 / 0)
+    monkeypatch.setattr(queuer.rollouts, "batch_of", lambda deliveries: 1 / 0)
     bench = bench()
     with pytest.raises(ZeroDivisionError):
         bench.cycle(bench.join())

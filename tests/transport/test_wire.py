@@ -1,4 +1,5 @@
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import msgpack
@@ -10,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from actorlearner.data.rollout import AXES
+from actorlearner.data.rollout import AXES, stack
 from actorlearner.launch.policies import first_policy
-from actorlearner.transport.rollouts import from_message, to_message
+from actorlearner.transport.rollouts import batch_of, check, from_message, to_message
 from actorlearner.transport.wire import BadMessage, decode, encode
 from tests import toys
 from tests.parts import plan_for, rollouts_of
@@ -88,6 +89,60 @@ def test_a_rollout_comes_back_whole(small, compress):
     rollout, layout = small
     back = from_message(decode(encode(to_message(rollout, layout, compress), compress)), layout, 0)
     torch.testing.assert_close(arrays_of(back), arrays_of(rollout), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("envs", [3, 600])  # so that the same arrays lie in the record, and outside it
+def test_a_batch_from_the_wire_equals_the_stack_of_its_rollouts(envs):
+    plan = plan_for(
+        env="CartPole-v1", env_kwargs={"max_episode_steps": 13}, envs_per_actor=envs, core="gru", core_size=2
+    )
+    policy = first_policy(plan)
+    spec = policy.rollout_spec(8, envs)
+    made = [replace(each, version=number) for number, each in enumerate(rollouts_of(plan, policy, 4))]
+    made[1].episodes["info/own"] = made[1].episodes["return"].astype(np.float32)
+    assert len({len(each.final_index) for each in made}) > 1
+    sent = [decode(encode([to_message(each, spec)])) for each in made]
+    batch = batch_of([check(message, {"main": spec}, actor) for actor, message in enumerate(sent)])["main"]
+    for actor, each in enumerate(made):
+        each.slots = each.slots + actor * envs
+        each.episodes = each.episodes and each.episodes | {"slot": each.episodes["slot"] + actor * envs}
+    np.testing.assert_equal(vars(batch), vars(stack(made)))
+    torch.testing.assert_close(arrays_of(batch), arrays_of(stack(made)), atol=0, rtol=0)
+    batch.map(lambda array: np.testing.assert_(array.flags.behaved and array.flags.c_contiguous))
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        (lambda r: {"reward": r.reward.T}, r"reward as float32 \(4, 8\), not"),
+        (lambda r: {"reward": r.reward.view(np.int32)}, "reward as int32"),
+        (lambda r: {"log_prob": r.log_prob - np.inf}, "infinity in log_prob"),
+        (lambda r: {"state": r.state * np.nan}, "infinity in state"),
+        (lambda r: {"valid": (r.valid * np.uint8(2)).view(bool)}, "does not fit"),
+        (lambda r: {"actions": {"discrete": r.actions["discrete"] - 2}}, "action outside"),
+        (lambda r: {"obs": r.obs | {"kind": r.obs["kind"] + 3}}, "outside its space"),
+        (lambda r: {"truncated": r.valid, "terminated": ~r.valid}, "lacks a final"),
+        (lambda r: {"extras": {"share": r.valid}}, "does not use"),
+        (lambda r: {"faults": [1]}, "no text"),
+    ],
+)
+def test_a_rollout_that_the_learner_could_not_use_is_refused_with_the_reason(small, change, problem):
+    rollout, layout = small
+    message = decode(encode(to_message(replace(rollout, **change(rollout)), layout)))
+    with pytest.raises(BadMessage, match=problem):
+        from_message(message, layout, 0)
+
+
+@pytest.mark.parametrize(
+    ("columns", "size"),
+    [([], 33), ([], 32 * 33), ([("other", "<f8")], 40), ([("info/a", "|O")], 40), ([("slot", "<i8")], 40)],
+)
+def test_stray_episodes_are_refused(small, columns, size):
+    needed = [(name, "<i8") for name in ("step", "slot", "return", "length")]
+    message = to_message(*small)
+    assert from_message(message | {"columns": msgpack.packb(needed), "episodes": bytes(32)}, small[1], 0).episodes
+    with pytest.raises(BadMessage):
+        from_message(message | {"columns": msgpack.packb(needed + columns), "episodes": bytes(size)}, small[1], 0)
 
 
 def test_pong_takes_under_2_kb_a_step():
