@@ -195,7 +195,7 @@ def _open_trainers(plan: Plan, group: Group, local_rank: int, stack: ExitStack) 
     compute = plan.config.compute
     device = hardware.device(compute.device, turn=local_rank)
     group.use_device(device)
-    stack.enter_context(hardware.computing(compute.threads))
+    stack.enter_context(hardware.learning(compute.threads))
     stack.enter_context(hardware.kernels(device, compute.cudnn_autotune, compute.tf32, compute.deterministic))
     # The user's network or algorithm may draw from any global generator.
     start = plan.checkpoint["run"]["env_steps"] if plan.checkpoint else 0
