@@ -89,7 +89,9 @@ def dtype(kind: DTypeLike, where: torch.device) -> torch.dtype:
 
 def tensor(array: np.ndarray | torch.Tensor, where: torch.device) -> torch.Tensor:
     """Puts an array on a device, without waiting for a CUDA device to finish what it is doing."""
-    found = array if isinstance(array, torch.Tensor) else torch.from_numpy(array)
+    found = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
+    if where.type == "cpu" and found.is_cpu:  # even a `to` that does nothing lets go of the GIL
+        return found
     if where.type == "cpu" or not found.is_cpu:
         return found.to(where)
     found = found.to(dtype(np.float64, where)) if found.dtype == torch.float64 else found

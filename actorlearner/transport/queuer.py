@@ -21,7 +21,7 @@ from actorlearner.transport.messages import Opponents, Weights
 from actorlearner.transport.pacing import Snapshot
 
 _TICK_SECONDS = 1.0
-_BURST = 16  # messages read before batches and weights get their turn
+_BURST = 32  # messages read before batches and weights get their turn
 
 
 class Profiler(Protocol):
@@ -139,12 +139,13 @@ class Queuer:
                 ticked = now
 
     def _receive(self) -> None:
-        for _ in range(_BURST):
-            if not (frames := sockets.receive(self._socket)):
-                return
-            route = frames.pop(0).tobytes()
+        """Reads all that waits before it handles any, since each read may hand the GIL to the learner."""
+        messages = []
+        while len(messages) < _BURST and (frames := sockets.receive(self._socket)):
+            messages.append(frames)
+        for route, *frames in messages:
             self.ledger.bytes += sum(map(len, frames))
-            self.members.handle(route, frames)
+            self.members.handle(route.tobytes(), frames)
 
     def _stack(self) -> None:
         while self._batches.qsize() < self._config.queue_size:

@@ -17,8 +17,9 @@ from actorlearner.data.rollout import ArraySpec, Axes, RolloutSpec, join_episode
 from actorlearner.transport import wire
 
 MAX_INFO_KEYS = 4096
-_SMALL = 2**15  # bytes, from which copying an array twice more costs as much as a record saves
+_SMALL = 2**14  # bytes, from which copying an array twice more costs as much as a record saves
 _NEEDED_COLUMNS = {"step", "slot", "return", "length"}
+_ALL_BYTES = bytes(range(256))
 
 
 class Place(NamedTuple):
@@ -53,8 +54,7 @@ class Layout:
                 self.size += size
         places = self.places.values()
         floats = [place for place in places if place.dtype.kind == "f"]
-        self._first_float = min((place.offset for place in floats), default=0)
-        self._float_count = sum(place.size for place in floats) // 4
+        self._floats = range(floats[0].offset, floats[-1].offset + floats[-1].size) if floats else range(0)
         self._first_bool = min((place.offset for place in places if place.dtype.kind == "b"), default=self.size)
         self.description = _describe(tuple((name, each.dtype, each.shape) for name, each in self.places.items()))
 
@@ -73,9 +73,27 @@ class Layout:
         if type(record) is not bytes or len(record) != self.size or record[self._first_bool :].translate(None, b"\0\1"):
             raise wire.BadMessage("has a record that does not fit its description")
 
-    def is_finite(self, record: bytes) -> bool:
-        floats = np.ndarray(self._float_count, np.float32, record, self._first_float)
-        return np.count_nonzero(np.isfinite(floats)) == self._float_count
+    # These three screen a record with the methods of bytes, which keep the GIL and start far quicker than NumPy's.
+
+    def is_surely_finite(self, record: bytes) -> bool:
+        """Goes by the last byte of each float, which is 0x7F or 0xFF only from 1.7e38 on, or in a NaN."""
+        last_bytes = record[self._floats.start + 3 : self._floats.stop : 4]
+        return 0x7F not in last_bytes and 0xFF not in last_bytes
+
+    def is_surely_below(self, record: bytes, name: str, limit: int) -> bool:
+        """Says whether an int64 array is in the record, and each entry is one byte that is below `limit`."""
+        if not (place := self.places.get(name)):
+            return False
+        data = record[place.offset : place.offset + place.size]
+        first_bytes = data[::8]
+        plain = bytearray(place.size)
+        plain[::8] = first_bytes
+        return plain == data and not first_bytes.translate(None, _ALL_BYTES[:limit])
+
+    def count(self, record: bytes, name: str) -> int | None:
+        """Counts the true entries of a bool array, if it is in the record."""
+        place = self.places.get(name)
+        return record.count(1, place.offset, place.offset + place.size) if place else None
 
     def stack(self, records: Sequence[bytes]) -> dict[str, np.ndarray]:
         """Returns each array by name, with the records' columns side by side."""

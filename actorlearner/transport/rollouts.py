@@ -16,6 +16,7 @@ from actorlearner.transport.wire import BadMessage
 
 _MESSAGE_FIELDS = len(PackedRollout.__annotations__)
 _MASKS = f"obs/{MASK}"
+_ACTIONS = "actions/discrete"
 
 
 def pack(rollouts: Rollouts, specs: Mapping[str, RolloutSpec], frames_once: bool = False) -> list[PackedRollout]:
@@ -73,7 +74,7 @@ class CheckedRollout:
             self.layout.check(message["description"], self.record)
             if self.loose or self.layout.loose:
                 self._check_loose()
-            if not self.layout.is_finite(self.record):
+            if not self.layout.is_surely_finite(self.record):
                 for name in self.layout.places:
                     self._check_floats(name)
             self._check_values()
@@ -82,11 +83,15 @@ class CheckedRollout:
             raise
         except (TypeError, KeyError, AttributeError, IndexError, ValueError) as error:
             raise BadMessage(f"is not a rollout: {error!r:.200}") from None
-        self.steps = int(np.count_nonzero(self.array("valid")))
+        self.steps = self._count("valid")
 
     def array(self, name: str) -> np.ndarray:
         place = self.layout.places.get(name)
         return np.ndarray(place.shape, place.dtype, self.record, place.offset) if place else self.loose[name]
+
+    def _count(self, name: str) -> int:
+        count = self.layout.count(self.record, name)
+        return int(np.count_nonzero(self.loose[name])) if count is None else count
 
     def _check_loose(self) -> None:
         for leaf in self.spec.leaves:
@@ -108,24 +113,22 @@ class CheckedRollout:
 
     def _check_values(self) -> None:
         spec = self.spec
-        truncated = self.array("truncated")
         index = self.loose["final_index"].tolist() if "final_index" in self.loose else []
-        if index or np.count_nonzero(truncated):
-            cut = np.flatnonzero(truncated > self.array("terminated")).tolist()
+        if index or self._count("truncated"):
+            cut = np.flatnonzero(self.array("truncated") > self.array("terminated")).tolist()
             matches = sorted(index) == [list(divmod(place, spec.width)) for place in cut]
             require(matches, "lacks a final observation, or has one too many")
         for leaf in spec.leaves:
             if leaf.sizes:
                 for name in _names_of(leaf)[: 1 + bool(index)]:
                     require(not leaf.outside(self.array(name)).any(), f"has {leaf.name} outside its space")
-        if sizes := spec.actions.sizes:
-            chosen = self.array("actions/discrete")
-            beyond = chosen.view(np.uint64) >= sizes  # a negative number becomes a huge one
-            require(not np.count_nonzero(beyond), "has an action outside the space")
-            if _MASKS in self.layout.places or _MASKS in self.loose:
-                logits = chosen + [choice.start for choice in spec.actions.choices]
-                allowed = np.take_along_axis(self.array(_MASKS)[:-1], logits, 2)
-                require(allowed.all(), "has an action that its mask forbids")
+        sizes = spec.actions.sizes
+        if sizes and not self.layout.is_surely_below(self.record, _ACTIONS, min(sizes)):
+            beyond = self.array(_ACTIONS).view(np.uint64) >= sizes  # a negative number becomes a huge one
+            require(not beyond.any(), "has an action outside the space")
+        if sizes and (_MASKS in self.layout.places or _MASKS in self.loose):
+            logits = self.array(_ACTIONS) + [choice.start for choice in spec.actions.choices]
+            require(np.take_along_axis(self.array(_MASKS)[:-1], logits, 2).all(), "has an action that its mask forbids")
 
     def _check_notes(self) -> None:
         require(type(self.version) is int and type(self.policy) is str, "names no version of a policy")

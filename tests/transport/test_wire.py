@@ -1,4 +1,4 @@
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -120,6 +120,8 @@ def test_a_batch_from_the_wire_equals_the_stack_of_its_rollouts(envs):
         (lambda r: {"state": r.state * np.nan}, "infinity in state"),
         (lambda r: {"valid": (r.valid * np.uint8(2)).view(bool)}, "does not fit"),
         (lambda r: {"actions": {"discrete": r.actions["discrete"] - 2}}, "action outside"),
+        (lambda r: {"actions": {"discrete": r.actions["discrete"] + 256}}, "action outside"),
+        (lambda r: {"actions": {"discrete": r.actions["discrete"] * 0 + 2}}, "action outside"),
         (lambda r: {"obs": r.obs | {"kind": r.obs["kind"] + 3}}, "outside its space"),
         (lambda r: {"truncated": r.valid, "terminated": ~r.valid}, "lacks a final"),
         (lambda r: {"extras": {"share": r.valid}}, "does not use"),
@@ -131,6 +133,18 @@ def test_a_rollout_that_the_learner_could_not_use_is_refused_with_the_reason(sma
     message = decode(encode(to_message(replace(rollout, **change(rollout)), layout)))
     with pytest.raises(BadMessage, match=problem):
         from_message(message, layout, 0)
+
+
+@given(st.data(), st.floats(width=32), st.integers(-(2**63), 2**63 - 1) | st.integers(-1, 2))
+def test_one_number_anywhere_is_refused_if_and_only_if_it_is_bad(small, data, number, action):
+    rollout, layout = small
+    rollout = rollout.map(np.copy)
+    floats = data.draw(st.sampled_from([rollout.log_prob, rollout.reward, rollout.state]))
+    array, value = data.draw(st.sampled_from([(floats, number), (rollout.actions["discrete"], action)]))
+    array.flat[data.draw(st.integers(0, array.size - 1))] = value
+    is_good = np.isfinite(value) if array is floats else value in (0, 1)
+    with nullcontext() if is_good else pytest.raises(BadMessage):
+        from_message(to_message(rollout, layout), layout, 0)
 
 
 @pytest.mark.parametrize(
