@@ -140,7 +140,7 @@ class Queuer:
 
     def _receive(self) -> None:
         """Reads all that waits before it handles any, since each read may hand the GIL to the learner."""
-        messages = []
+        messages: list[list[memoryview]] = []
         while len(messages) < _BURST and (frames := sockets.receive(self._socket)):
             messages.append(frames)
         for route, *frames in messages:

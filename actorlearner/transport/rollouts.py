@@ -25,22 +25,23 @@ def pack(rollouts: Rollouts, specs: Mapping[str, RolloutSpec], frames_once: bool
 
 def to_message(rollout: Rollout, spec: RolloutSpec, frames_once: bool = False) -> PackedRollout:
     layout = records.layout_of(spec)
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for field, axes in AXES.items():
         value = getattr(rollout, field)
         if field != "slots" and (axes is not Axes.FINAL or len(rollout.final_index)):
             arrays |= {f"{field}/{key}": each for key, each in value.items()} if type(value) is dict else {field: value}
+    description, record = layout.pack(arrays)
+    loose: dict[str, object] = {name: array for name, array in arrays.items() if name not in layout.places}
     for leaf in spec.leaves:
         if frames_once and leaf.frames > 1:
             planes = frames.planes(rollout.obs[leaf.key], leaf.frames, 2)
             moved = frames.continues(planes)
-            arrays[f"obs/{leaf.key}"] = {"moved": moved, "frames": planes[frames.number(moved, leaf.frames)[0]]}
-    description, record = layout.pack(arrays)
+            loose[f"obs/{leaf.key}"] = {"moved": moved, "frames": planes[frames.number(moved, leaf.frames)[0]]}
     columns, episodes = records.pack_episodes(rollout.episodes)
     return {
         "description": description,
         "record": record,
-        "loose": {name: array for name, array in arrays.items() if name not in layout.places},
+        "loose": loose,
         "columns": columns,
         "episodes": episodes,
         "version": rollout.version,
