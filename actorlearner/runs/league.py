@@ -98,7 +98,6 @@ class League:
         return {
             name: {
                 "chance": fraction * each.weight / total if name in trained_against else 0.0,
-                "version": each.version,
                 "policies": each.policies,
             }
             for name, each in (self.fixed | self.past).items()

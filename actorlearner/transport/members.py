@@ -250,7 +250,7 @@ class Members:
                 grant |= {"calls": calls, "first_call": has_calls}
             if snapshot.opponents:
                 grant["opponents"] = {
-                    name: Opponent(chance=told["chance"], version=told["version"]) if name in has_opponents else told
+                    name: Opponent(chance=told["chance"]) if name in has_opponents else told
                     for name, told in snapshot.opponents.items()
                 }
             self._ledger.spend(device=time.monotonic() - start)  # a GPU was still at the update

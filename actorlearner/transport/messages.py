@@ -24,7 +24,6 @@ class FrozenPolicy(TypedDict):
 
 class Opponent(TypedDict):
     chance: float  # of a match
-    version: int  # the batches that a past self has learned from
     policies: NotRequired[Mapping[str, FrozenPolicy] | None]  # sent once; None for a function or random play
 
 

@@ -91,7 +91,7 @@ def test_a_rollout_comes_back_whole(small, compress):
     torch.testing.assert_close(arrays_of(back), arrays_of(rollout), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("envs", [3, 600])  # so that the same arrays lie in the record, and outside it
+@pytest.mark.parametrize("envs", [3, 600, 2048])  # so that all, some and none of the arrays lie in the record
 def test_a_batch_from_the_wire_equals_the_stack_of_its_rollouts(envs):
     plan = plan_for(
         env="CartPole-v1", env_kwargs={"max_episode_steps": 13}, envs_per_actor=envs, core="gru", core_size=2
