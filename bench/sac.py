@@ -29,9 +29,10 @@ PLAIN = (
 )
 # Our flags, and the least ratio to the best peer.
 SPEEDS = {
-    "small": (f"{PLAIN} --hidden 64 64 --minibatch-size 100", 1.5),
-    "usual": (f"{PLAIN} --hidden 256 256 --minibatch-size 256", 1.1),
+    "small": (f"{PLAIN} --hidden 64 64 --minibatch-size 100", 2),
+    "usual": (f"{PLAIN} --hidden 256 256 --minibatch-size 256", 2),
 }
+SPEED_PEERS = ["rejax", "rltools"]
 SLOW_ENVS = 8
 SLOW = f"--env slow_pendulum:make --actors {SLOW_ENVS} --stop-at-return -200"
 SLOW_TURNS = [("actorlearner", SLOW_ENVS), ("sb3", 1), ("sb3", SLOW_ENVS)]
@@ -58,16 +59,18 @@ def launch(system: str, flags: str, venvs: Path, **trial: object) -> AbstractCon
 
 
 def speed(arguments: argparse.Namespace) -> bool:
-    found, systems = defaultdict(list), ("actorlearner", "rejax", "rltools")
+    found = defaultdict(list)
+    systems = ["actorlearner", *arguments.peers]
+    speeds = {name: SPEEDS[name] for name in arguments.sizes}
     for seed in range(arguments.seeds or 3):
-        for name, (flags, _) in SPEEDS.items():
+        for name, (flags, _) in speeds.items():
             for system in systems:
                 with launch(system, flags, arguments.venvs, WORKLOAD=name, ENVS=1, SEED=seed) as process:
                     found[name, system].append(trials.speed(process, 1, 4, weigh=False)["speed"])
                 print(name, system, round(found[name, system][-1]), file=sys.stderr)
-    print(f"| Steps/s | {' | '.join(systems)} | Ratio | Target |", "|---" * 6 + "|", sep="\n")
+    print(f"| Steps/s | {' | '.join(systems)} | Ratio | Target |", "|---" * (len(systems) + 3) + "|", sep="\n")
     met = True
-    for name, (_, target) in SPEEDS.items():
+    for name, (_, target) in speeds.items():
         ours, *others = (statistics.median(found[name, system]) for system in systems)
         print(
             "",
@@ -126,6 +129,8 @@ def main() -> int:
     add("measure", choices=measures)
     add("--seeds", type=int, help="Runs of each kind. Default: 3, and 5 for Pendulum's score.")
     add("--venvs", type=Path, default=Path("runs/peers"), help="Where the peers are installed.")
+    add("--sizes", nargs="+", choices=SPEEDS, default=list(SPEEDS), help="Of the speeds: layers of 64, or of 256.")
+    add("--peers", nargs="+", choices=SPEED_PEERS, default=SPEED_PEERS, help="Of the speeds.")
     add("--tasks", nargs="+", choices=SCORES, default=list(SCORES), help="Of the scores.")
     add("--jobs", type=int, default=1, help="Runs at once, for the scores.")
     add("--out", type=Path, default=Path("runs/sac"), help="Where the scores' runs are kept.")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from measure import spread
 
 US, BASELINE, STAGES, TORCH = "actorlearner", "baseline", "stages", "import torch"
+NO_FAST = "no-fast"  # ours with --no-fast
 TORCH_PEERS = {
     "pufferlib": "PufferLib",
     "sb3": "Stable-Baselines3",
@@ -25,13 +26,19 @@ PANELS = [
     ("Launch to CartPole solved, seconds", "solve", "seconds", 1, False),
     ("Peak memory on Pong, MB", "pong", "memory", 0, False),
     ("PPO with the user's own encoder, steps/s", "encoder", "speed", 0, True),
+    ("PPO with a GRU of 128, steps/s", "gru", "speed", 0, True),
+    ("PPO with an LSTM of 128, steps/s", "lstm", "speed", 0, True),
+    ("PPO with a GRU each for policy and critic, steps/s", "two-grus", "speed", 0, True),
+    ("PPO with an LSTM each for policy and critic, steps/s", "two-lstms", "speed", 0, True),
     ("The hopper preset, steps/s", "hopper", "speed", 0, True),
     ("DQN on CartPole, steps/s", "dqn", "speed", 0, True),
 ]
 CHARTED = 4  # the first panels
+CHARTED_WORKLOADS = [workload for _, workload, *_ in PANELS[:CHARTED]]
 
 
 class Target(NamedTuple):
+    workload: str
     name: str
     ratio: float  # NaN if either side was not measured
     bound: float
@@ -47,19 +54,20 @@ class Target(NamedTuple):
 class Standings:
     def __init__(self, results: dict[str, Any]) -> None:
         self.trials, self.cap, self.machine = results["trials"], results["solve_cap"], results["machine"]
+        self.workloads = list(dict.fromkeys(trial["workload"] for trial in self.trials))
 
-    def values(self, workload: str, figure: str) -> dict[tuple[str, str], list[float]]:
-        """By system and kind of env."""
-        found: dict[tuple[str, str], list[float]] = {}
+    def values(self, workload: str, figure: str) -> dict[tuple[str, str, str], list[float]]:
+        """Returns the figures by system, kind of env and setting."""
+        found: dict[tuple[str, str, str], list[float]] = {}
         for trial in self.trials:
             if trial["workload"] == workload and figure in trial:
-                found.setdefault((trial["system"], trial["envs"]), []).append(trial[figure])
+                found.setdefault((trial["system"], trial["envs"], trial.get("setting", "")), []).append(trial[figure])
         return found
 
     def best(self, workload: str, figure: str, systems: Iterable[str], envs: str | None = None) -> float:
         medians = [
             statistics.median(values)
-            for (system, kind), values in self.values(workload, figure).items()
+            for (system, kind, _), values in self.values(workload, figure).items()
             if system in systems and envs in (None, kind)
         ]
         return (max if figure in ("speed", "ceiling") else min)(medians, default=math.nan)
@@ -72,37 +80,56 @@ class Standings:
         return self.best(workload, "speed", [US], envs) / self.best(workload, "ceiling", [STAGES], envs)
 
     def targets(self) -> list[Target]:
+        """Returns the targets of the workloads that were run."""
         best, lead = self.best, self.lead
         solve, solve_peer = best("solve", "seconds", [US]), best("solve", "seconds", NAMES)
         memory = best("pong", "memory", [US]) / best("pong", "memory", ["sample-factory"])
-        return [
-            Target("CartPole steps/s / SB3's on EnvPool", lead("cartpole", "vector", ["sb3"], "envpool"), 9),
-            Target("CartPole steps/s / the best torch peer's", lead("cartpole", "vector", TORCH_PEERS), 3.5),
-            Target("CartPole steps/s / Rejax's", lead("cartpole", "vector", ["rejax"]), 2),
+        targets = [
             Target(
-                "CartPole steps/s on Python envs / the best peer's", lead("cartpole", "python", NAMES, "python"), 2.5
+                "cartpole", "CartPole steps/s / SB3's on EnvPool", lead("cartpole", "vector", ["sb3"], "envpool"), 9
             ),
-            Target("Pendulum steps/s / Rejax's", lead("pendulum", "envpool", ["rejax"]), 1.3),
-            Target("Pendulum steps/s on Python envs / RLtools'", lead("pendulum", "python", ["rltools"]), 1.3),
-            Target("Own encoder's steps/s / SB3's", lead("encoder", "python", ["sb3"]), 1.5),
+            Target(
+                "cartpole", "CartPole steps/s / the best torch peer's", lead("cartpole", "vector", TORCH_PEERS), 3.5
+            ),
+            Target("cartpole", "CartPole steps/s / Rejax's", lead("cartpole", "vector", ["rejax"]), 2.2),
+            Target(
+                "cartpole",
+                "CartPole steps/s on Python envs / the best peer's",
+                lead("cartpole", "python", NAMES, "python"),
+                2.5,
+            ),
+            Target("pendulum", "Pendulum steps/s / Rejax's", lead("pendulum", "envpool", ["rejax"]), 1.3),
+            Target(
+                "pendulum", "Pendulum steps/s on Python envs / RLtools'", lead("pendulum", "python", ["rltools"]), 1.3
+            ),
+            Target("encoder", "Own encoder's steps/s / SB3's", lead("encoder", "python", ["sb3"]), 1.5),
+            Target("gru", "GRU steps/s / --no-fast's", lead("gru", "vector", [NO_FAST]), 8),
+            Target("gru", "GRU steps/s / the best peer's", lead("gru", "vector", NAMES), 4),
+            Target("lstm", "LSTM steps/s / --no-fast's", lead("lstm", "vector", [NO_FAST]), 5),
+            Target("lstm", "LSTM steps/s / the best peer's", lead("lstm", "vector", NAMES), 4),
+            Target("two-grus", "Two GRUs' steps/s / --no-fast's", lead("two-grus", "vector", [NO_FAST]), 8),
+            Target("two-lstms", "Two LSTMs' steps/s / --no-fast's", lead("two-lstms", "vector", [NO_FAST]), 5),
             # These two hold for 2db44688bce2, the last version without the native kernels.
-            Target("Hopper steps/s / the baseline's", lead("hopper", "python", [BASELINE]), 3),
-            Target("DQN steps/s / the baseline's", lead("dqn", "vector", [BASELINE]), 3),
-            Target("Pong steps/s / the best peer's", lead("pong", "vector", NAMES), 3),
-            Target("CartPole steps/s / the stage ceiling", self.share_of_ceiling("cartpole", "vector"), 0.85),
-            Target("Pong steps/s / the stage ceiling", self.share_of_ceiling("pong", "vector"), 0.85),
+            Target("hopper", "Hopper steps/s / the baseline's", lead("hopper", "python", [BASELINE]), 3),
+            Target("dqn", "DQN steps/s / the baseline's", lead("dqn", "vector", [BASELINE]), 3),
+            Target("pong", "Pong steps/s / the best peer's", lead("pong", "vector", NAMES), 3),
+            Target(
+                "cartpole", "CartPole steps/s / the stage ceiling", self.share_of_ceiling("cartpole", "vector"), 0.85
+            ),
+            Target("pong", "Pong steps/s / the stage ceiling", self.share_of_ceiling("pong", "vector"), 0.85),
             # Of a peer that did not solve it, we know only that it needs longer than the cap.
-            Target("Time to solve / the best peer's", solve / min(solve_peer, self.cap), 1 / 3, True),
-            Target("Time to solve / importing torch", solve / best("solve", "seconds", [TORCH]), 3.5, True),
-            Target("Memory on Pong / Sample Factory's", memory, 0.5, True),
+            Target("solve", "Time to solve / the best peer's", solve / min(solve_peer, self.cap), 1 / 3, True),
+            Target("solve", "Time to solve / importing torch", solve / best("solve", "seconds", [TORCH]), 3.5, True),
+            Target("pong", "Memory on Pong / Sample Factory's", memory, 0.5, True),
         ]
+        return [target for target in targets if target.workload in self.workloads]
 
     def rows(self, workload: str, figure: str, more_is_better: bool) -> list[tuple[str, list[float]]]:
         """Labels and values, best first."""
-        rows = [
-            (NAMES.get(system, system) + (f", {ENVS[envs]}" if workload in ("cartpole", "pendulum") else ""), values)
-            for (system, envs), values in self.values(workload, figure).items()
-        ]
+        rows = []
+        for (system, envs, setting), values in self.values(workload, figure).items():
+            kind = ENVS[envs] if workload in ("cartpole", "pendulum", "lstm") else ""
+            rows.append((", ".join(filter(None, [NAMES.get(system, system), kind, setting])), values))
         return sorted(rows, key=lambda row: statistics.median(row[1]), reverse=more_is_better)
 
     def markdown(self) -> str:
@@ -121,11 +148,11 @@ class Standings:
         rows = [
             (
                 f"{workload}, {ENVS[envs]}",
-                *(spread(self.values(workload, stage)[STAGES, envs], digits) for stage, digits in stages.items()),
+                *(spread(self.values(workload, stage)[STAGES, envs, ""], digits) for stage, digits in stages.items()),
                 f"{self.share_of_ceiling(workload, envs):.2f}".replace("nan", ""),
             )
-            for workload in dict.fromkeys(trial["workload"] for trial in self.trials)
-            for _, envs in self.values(workload, "ceiling")
+            for workload in self.workloads
+            for _, envs, _ in self.values(workload, "ceiling")
         ]
         head = ["Alone, µs a step", "Env", "Inference", "Wire", "Update", "Ceiling, steps/s", "Share reached"]
         parts.append(_table(head, rows))

@@ -72,7 +72,7 @@ def environment(**trial: object) -> dict[str, str]:
     }
 
 
-SB3 = Peer("sb3", "with_sb3.py", "stable-baselines3==2.9.2 envpool==1.2.5")
+SB3 = Peer("sb3", "with_sb3.py", "stable-baselines3==2.9.2 sb3-contrib==2.9.2 envpool==1.2.5")
 SAMPLE_FACTORY = Peer("sample-factory", "with_sample_factory.py", f"sample-factory==2.1.1 {_OLD}")
 RLLIB = Peer(
     "rllib",

@@ -12,8 +12,11 @@ import numpy as np
 # In the environment, because peers start processes of their own that need them too.
 WORKLOAD, ENVS, DEVICE = (os.environ[f"TRIAL_{name}"] for name in ("WORKLOAD", "ENVS", "DEVICE"))
 SEED, _FOLDER = int(os.environ["TRIAL_SEED"]), os.environ["TRIAL_FOLDER"]
+SETTING = os.environ.get("TRIAL_SETTING", "")  # one of several that the benchmark tries, since the machine decides
 _BEGAN = time.time()
 SAC_SIZES = {"small": (64, 100), "usual": (256, 256)}  # of both hidden layers, and of a minibatch
+RECURRENT = WORKLOAD in ("gru", "lstm")
+CORE_SIZE = 128
 
 
 def trained(steps: int) -> None:

@@ -17,14 +17,21 @@ SHARED = (
     "decorrelate_envs_on_one_worker=False with_wandb=False train_for_env_steps=1000000000 "
     "encoder_conv_architecture=convnet_atari"
 )
+# These come after the shared options, and so replace them.
+RECURRENT = (
+    f"use_rnn=True rnn_type={trial.WORKLOAD} rnn_size={trial.CORE_SIZE} num_workers=1 rollout=64 recurrence=64 "
+    "batch_size=256 num_batches_per_epoch=4 num_epochs=4 nonlinearity=tanh normalize_input=False"
+)
+SERIAL = "serial_mode=True async_rl=False"
 # The envs of each worker, and the options.
 SETTINGS = {
     "cartpole": (128, "num_workers=2 rollout=16 batch_size=4096 nonlinearity=tanh normalize_input=False"),
+    "gru": (16, RECURRENT),
+    "lstm": (16, RECURRENT),
     "pong": (8, "num_workers=2 rollout=32 batch_size=512 nonlinearity=relu normalize_input=False obs_scale=255"),
     "solve": (
         32,
-        "serial_mode=True async_rl=False num_workers=1 rollout=32 batch_size=1024 num_epochs=4 learning_rate=1e-3 "
-        "nonlinearity=tanh",
+        f"{SERIAL} num_workers=1 rollout=32 batch_size=1024 num_epochs=4 learning_rate=1e-3 nonlinearity=tanh",
     ),
 }
 
@@ -49,10 +56,12 @@ class Agents(gym.Env):
 
 
 def main() -> None:
-    if trial.WORKLOAD == "solve":
+    if trial.WORKLOAD == "solve" or trial.SETTING == "one thread":
         torch.set_num_threads(1)
     register_env("trial", Agents)
     options = f"{SHARED} {SETTINGS[trial.WORKLOAD][1]} seed={trial.SEED} device={trial.DEVICE.replace('cuda', 'gpu')}"
+    if trial.RECURRENT and trial.SETTING != "async":  # the other settings name the threads of its serial mode
+        options += f" {SERIAL}"
     words = [*(f"--{option}" for option in options.split()), "--encoder_mlp_layers", "64", "64"]
     _, runner = make_runner(parse_full_cfg(parse_sf_args(words)[0], words))
     runner.policy_msg_handlers[LEARNER_ENV_STEPS].append(count)
