@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -38,6 +39,36 @@ class MLP(nn.Sequential):
         self.features = widths[-1]
 
 
+class Encoded(NamedTuple):
+    """Holds what an encoder makes of a leaf with entities. Slot i has the entity that a pick of i names."""
+
+    features: Tensor  # of the whole leaf, [N, features]
+    entities: Tensor  # [N, slots, entity_features], finite even where there is no entity
+    present: Tensor  # [N, slots], bool
+
+
+class PickableEncoder(nn.Module):
+    """Encodes a leaf whose entities an action may pick. It may leave out the last slots, if no row fills them."""
+
+    features: int
+    entity_features: int
+
+    def encode(self, given: Tensor) -> Encoded:
+        raise NotImplementedError
+
+    def forward(self, given: Tensor) -> Tensor:
+        return self.encode(given).features
+
+
+def pool(entities: Tensor, present: Tensor) -> Tensor:
+    """Returns the mean and the maximum of the `entities` [N, slots, W] that are present, and their log count."""
+    there = present[..., None]
+    count = there.sum(1, dtype=torch.float32)
+    mean = (entities * there).sum(1) / count.clamp(min=1)
+    most = entities.masked_fill(~there, -math.inf).amax(1).masked_fill(count == 0, 0)
+    return torch.cat([mean, most, (1 + count).log()], 1)
+
+
 class CNN(nn.Module):
     """Runs convolutions and then one dense layer, channels-last throughout."""
 
@@ -53,8 +84,8 @@ class CNN(nn.Module):
             blank = self.convolutions(torch.zeros(1, *shape).permute(0, 3, 1, 2))
         height, width = (max(1, math.ceil(each / side)) for each in blank.shape[2:])
         if height * width > 1:
-            self.convolutions.append(pool := nn.MaxPool2d((height, width), ceil_mode=True))
-            blank = pool(blank)
+            self.convolutions.append(pooling := nn.MaxPool2d((height, width), ceil_mode=True))
+            blank = pooling(blank)
         self.dense = MLP(blank.numel(), [features], activation)
 
     def forward(self, images: Tensor) -> Tensor:

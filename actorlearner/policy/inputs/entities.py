@@ -1,6 +1,5 @@
 """Reads a Sequence as a set of entities, whose order does not matter."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -13,7 +12,7 @@ from actorlearner.config.schema import PolicyConfig
 from actorlearner.data.moments import AllReduce
 from actorlearner.data.spaces.observations import Leaf
 from actorlearner.data.spaces.storage.sequence import SequenceLeaf
-from actorlearner.policy.encoders import ACTIVATIONS, MLP, Activation
+from actorlearner.policy.encoders import ACTIVATIONS, MLP, Activation, Encoded, PickableEncoder, pool
 from actorlearner.policy.inputs.base import InputSpec
 from actorlearner.policy.normalisers import Input, Normalised
 
@@ -21,6 +20,7 @@ from actorlearner.policy.normalisers import Input, Normalised
 @dataclass(frozen=True, kw_only=True)
 class Entities(InputSpec):
     can_be_chosen = False
+    has_entities = True
 
     leaf: SequenceLeaf
     parts_as_given: list[bool]  # for each part of an entity, whether it is flags or categories
@@ -64,7 +64,7 @@ class NormalisedEntities(Normalised):
         super()._add(entities[entities[:, -1] > 0], all_reduce, weight)
 
 
-class EntityEncoder(nn.Module):
+class EntityEncoder(PickableEncoder):
     """Encodes each entity of [N, entities, features + 1] alike, and pools them so that their order does not matter."""
 
     def __init__(self, width: int, hidden: Sequence[int], activation: Activation) -> None:
@@ -72,14 +72,12 @@ class EntityEncoder(nn.Module):
         self.each = MLP(width - 1, hidden, activation)
         self.pooled = MLP(2 * self.each.features + 1, hidden[-1:], activation)
         self.features = self.pooled.features
+        self.entity_features = self.each.features
 
-    def forward(self, entities: Tensor) -> Tensor:
+    def encode(self, entities: Tensor) -> Encoded:
         # Padding that all rows have is left out. On a GPU or in a graph, finding it would cost a changing shape.
         if entities.is_cpu and not torch.compiler.is_compiling():
             entities = entities[:, : max(1, int(entities[..., -1].any(0).sum()))]
-        present = entities[..., -1:] > 0
-        count = entities[..., -1:].sum(1)
+        present = entities[..., -1] > 0
         encoded = self.each(entities[..., :-1].flatten(0, 1)).view(-1, entities.shape[1], self.each.features)
-        mean = (encoded * present).sum(1) / count.clamp(min=1)
-        most = encoded.masked_fill(~present, -math.inf).amax(1).masked_fill(count == 0, 0)
-        return self.pooled(torch.cat([mean, most, (1 + count).log()], 1))
+        return Encoded(self.pooled(pool(encoded, present)), encoded, present)
