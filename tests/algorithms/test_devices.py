@@ -191,14 +191,13 @@ def test_cuda_gives_the_cpus_loss_without_a_sync(algo):
 def test_tf32_is_set_for_a_run_and_yields_to_a_scripts_own_choice(commands):
     script = """if True:
         import torch
-        from actorlearner.config.schema import ComputeConfig
         from actorlearner.processes.hardware import kernels
         torch.cuda.set_device, matmul = lambda device: None, torch.backends.cuda.matmul
-        with kernels(ComputeConfig(), torch.device("cuda:0")):
+        with kernels(torch.device("cuda:0"), autotune=False, tf32=True, deterministic=False):
             assert matmul.allow_tf32
         assert not matmul.allow_tf32
         matmul.fp32_precision = "tf32"
-        with kernels(ComputeConfig(tf32=False), torch.device("cuda:0")):
+        with kernels(torch.device("cuda:0"), autotune=False, tf32=False, deterministic=False):
             assert matmul.fp32_precision == "tf32"
     """
     commands.program(sys.executable, "-c", script).ends(0)
