@@ -137,4 +137,4 @@ def test_the_trial_leaves_no_trace(monkeypatch, options):
 def test_the_trial_passes_for_a_policy_with_several_agents():
     trainer = parts.trainer_for(parts.plan_for(env="mpe2.simple_spread.simple_spread:parallel_env", algo="ppo"))
     assert trainer.policy.spaces.seats == 3
-    assert "updates run in the native kernels" in trainer.path.description
+    assert "updates run in the native kernels" in trainer.path
