@@ -39,7 +39,7 @@ def batch_size(options):
         (toys.Toy, {"steps": 20_000}, "ppo"),
         (toys.Toy, {"steps": 1_000_000}, "ppo"),
         (toys.Steered, {"steps": 20_000}, "sac"),
-        (toys.Steered, {"steps": 20_000, "core": "gru"}, "ppo"),
+        (toys.Steered, {"steps": 20_000, "core": "gru"}, "sac"),
         (toys.Steered, {"steps": 20_000, "clip": 0.1}, "ppo"),
         (partial(toys.Sampled, None, toys.box(2)), {"steps": 20_000}, "ppo"),
         (toys.Steered, {"steps": 200_000}, "ppo"),

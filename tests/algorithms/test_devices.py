@@ -289,7 +289,7 @@ def test_cudnn_does_not_tune_a_frozen_encoder_on_final_observations(monkeypatch)
 
 
 def test_each_start_and_each_actor_decides_an_automatic_precision(train, monkeypatch, messages, tmp_path):
-    batch = {"algo": "impala", "envs_per_actor": 16, "rollout_length": 16}
+    batch = {"algo": "impala", "envs_per_actor": 16, "rollout_length": 16, "encoder": "resnet"}  # the kernels lack it
     options = {"env": partial(toys.Sampled, toys.image(8, 8, 3)), **batch}
     monkeypatch.setattr(hardware, "has_bf16", lambda device: True)
     run = train(**options, steps=1).run_dir
