@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -10,6 +10,9 @@ import numpy as np
 from actorlearner.config.schema import Config
 from actorlearner.data.rollout import Array, RolloutSpec
 from actorlearner.data.spaces import Spaces
+from actorlearner.data.spaces.conversion import as_array
+from actorlearner.data.spaces.observations import Leaf
+from actorlearner.policy import feedback
 from actorlearner.policy.runner import Arrays, Carry, Choice, Runner
 
 _LONGEST_HOLD = 100
@@ -39,10 +42,14 @@ class Acting:
     In a game only some agents move at a time. Then `slots` says whose the rows are, and the others keep their carry.
     """
 
-    def __init__(self, runner: Runner, size: int, noise: "HeldNoise | None" = None) -> None:
+    def __init__(
+        self, runner: Runner, size: int, noise: "HeldNoise | None" = None, fed_back: Sequence[Leaf] = ()
+    ) -> None:
+        """Adds the last action and reward to the observations, if they have leaves that are `fed_back`."""
         self.runner = runner
         self.noise = noise
         self._carry = runner.blank(size)
+        self._last = {leaf.key: np.zeros((size, *leaf.shape), leaf.dtype) for leaf in fed_back}
         self._remembers = bool(self._carry.core.shape[1] or self._carry.stacks)
 
     @property
@@ -56,14 +63,21 @@ class Acting:
         if self.noise:
             self.noise.begin(version)
 
+    def note_reward(self, reward: Array) -> None:
+        """Takes what the last step of all slots has paid."""
+        if feedback.REWARD in self._last:
+            self._last[feedback.REWARD][:, 0] = reward
+
     def observe(self, raw: Mapping[str, Array], first: Array, slots: np.ndarray | None = None) -> Arrays:
         """Returns observations as a rollout stores them, and forgets the episodes before those that are `first`."""
+        raw = feedback.shown(raw, self._last, first) if self._last else raw
         obs, carry = self.runner.observe(raw, self._rows(slots), first)
         self._keep(carry, slots)
         return obs
 
     def final(self, raw: Mapping[str, Array], slots: np.ndarray | None) -> tuple[Arrays, Array]:
         """Returns final observations as a rollout stores them, and the state that meets them. It keeps nothing."""
+        raw = feedback.shown(raw, {key: array[slots] for key, array in self._last.items()}, None)
         obs, carry = self.runner.observe(raw, self._rows(slots), None)
         return obs, carry.core
 
@@ -76,6 +90,8 @@ class Acting:
             self._carry = Carry(choice.core, self._carry.stacks)
         elif self._remembers:
             self._carry.core[slots] = choice.core
+        for key, array in feedback.remembered(choice.actions, self._last).items() if self._last else ():
+            self._last[key][:] = as_array(array)
         return choice
 
     def _rows(self, slots: np.ndarray | None) -> Carry:

@@ -22,6 +22,7 @@ from actorlearner.envs.calls import EnvCall
 from actorlearner.envs.goals import outcomes_of, with_outcomes
 from actorlearner.envs.identity import ActorIdentity
 from actorlearner.envs.stagger import Stagger
+from actorlearner.policy import feedback
 from actorlearner.policy.runner import Arrays, Choice
 from actorlearner.transport.messages import Opponents
 
@@ -90,7 +91,7 @@ class RolloutWriter:
             places = slots * config.cluster.learners + identity.rank
             self._stagger = Stagger(envs, places, spec.length, _patience(config))
         noise = HeldNoise(config, seed) if trains and actor.held_noise_steps else None
-        self._acting = Acting(policies.runner(POLICY, slots, seed), spec.width, noise)
+        self._acting = Acting(policies.runner(POLICY, slots, seed), spec.width, noise, feedback.among(spec.leaves))
         self._next_step = seed % 2**30 << 32  # far from the numbers of any actor that had these slots before
         self._first_obs: Arrays = envs.reset(seed)  # observed only once the caller has compared the spaces
         self._obs: Arrays = {}
@@ -145,6 +146,7 @@ class RolloutWriter:
         rollout.terminated[t] = step.terminated
         rollout.truncated[t] = step.truncated
         rollout.valid[t] = step.valid
+        self._acting.note_reward(step.reward)
         if step.final_obs is not None:
             self._finals[t] = self._acting.final(step.final_obs, step.final_slots)
         if self._stagger:

@@ -55,6 +55,8 @@ def problems(config: Config) -> Iterator[str]:
             yield f"--policy-kwargs is for a network of your own, and the built-in one takes no {name}.{hint}"
     if policy.policy is not None and (policy.core != "none" or policy.encoder != "auto" or policy.encoders):
         yield "--policy replaces the whole network: drop --core, --encoder and --encoders, or drop --policy."
+    if policy.core_sees and policy.core == "none":
+        yield "--core-sees gives a recurrent core more inputs, and there is none: add --core gru."
     if cluster.cutoff_share < 1 and actor.actors:
         yield "--cutoff-share cuts short the rollouts of ranks that act themselves: add --actors 0."
     if cluster.cutoff_share < 1 and (actor.batch_rollouts > 1 or cluster.rank_data != "own"):

@@ -178,6 +178,12 @@ class PolicyConfig:
     core: Literal["none", "lstm", "gru"] = option("none", "Recurrent core.", common=True)
     core_size: int = option(128, "Width of the recurrent core.", least=1, needs="--core")
     core_layers: int = option(1, "Layers of the recurrent core.", least=1, needs="--core")
+    core_sees: tuple[Literal["action", "reward"], ...] = option(
+        (),
+        "What a core is shown of the last step beside the observation: action, reward or both.",
+        with_tensor_envs=False,
+        with_games=False,
+    )
     separate_critic: bool = option(False, "Give the value function its own encoders and core.")
     critic_only: tuple[str, ...] = option(
         (), "Observation keys that only the critic sees; predict and exports do without them."

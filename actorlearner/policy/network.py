@@ -183,7 +183,7 @@ class CustomNetwork(nn.Module):
 
 def _branches(specs: list[InputSpec], config: PolicyConfig) -> list[Branch]:
     """Makes a branch for each key in --encoders and each leaf that is not flat, and one that all the others share."""
-    keys = [spec.leaf.key for spec in specs if spec.leaf.key != AGENT]
+    keys = [spec.leaf.key for spec in specs if not spec.leaf.is_added]
     for key in config.encoders.keys() - keys:
         raise UsageError(f"--encoders names {key!r}, but the observation has {', '.join(keys)}.{suggestion(key, keys)}")
     for choice in (config.encoder, *config.encoders.values()):
@@ -195,7 +195,7 @@ def _branches(specs: list[InputSpec], config: PolicyConfig) -> list[Branch]:
     for spec in specs:
         if spec.leaf.key in config.encoders:
             branches.append(Branch(config.encoders[spec.leaf.key], [spec], config))
-        elif own and spec.leaf.key == AGENT:  # the user's encoder takes the observation alone
+        elif own and spec.leaf.is_added:  # the user's encoder takes the observation alone
             branches.append(Branch("mlp", [spec], config))
         elif own or spec.is_flat:
             rest.append(spec)

@@ -16,10 +16,11 @@ from actorlearner.data.spaces.actions import one_of
 from actorlearner.data.spaces.conversion import as_array
 from actorlearner.data.spaces.observations import MASK
 from actorlearner.errors import UsageError
-from actorlearner.policy import custom, step
+from actorlearner.policy import custom, feedback, step
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.frontend import frontend_of
 from actorlearner.policy.heads import EpsilonGreedy, bounded
+from actorlearner.policy.inputs.categories import Categories
 from actorlearner.policy.inputs.table import Table
 from actorlearner.policy.network import CustomNetwork, Network, Tower
 from actorlearner.policy.outputs import Output, Outputs, ScoredOutputs
@@ -69,8 +70,12 @@ class Policy(nn.Module):
         self.observation_space = self.spaces.observation_space
         self.action_space = self.spaces.action_space
         self.frontend = frontend_of(blueprint)
-        agents = [Table(leaf, normalise=False) for leaf in self.spaces.agent_leaves]
-        self.specs = sorted([*self.frontend.specs, *agents], key=lambda spec: spec.leaf.critic_only)
+        self.feedback_leaves = feedback.leaves(self.spaces.actions, config.core_sees)
+        added = [
+            (Categories if leaf.sizes else Table)(leaf, normalise=leaf.key == feedback.REWARD)
+            for leaf in (*self.feedback_leaves, *self.spaces.agent_leaves)
+        ]
+        self.specs = sorted([*self.frontend.specs, *added], key=lambda spec: spec.leaf.critic_only)
         self.leaves = [spec.leaf for spec in self.specs]
         self.input_of = {spec.leaf.key: spec.normaliser() for spec in self.specs}
         self.inputs = nn.ModuleList(self.input_of.values())
@@ -230,19 +235,22 @@ class Policy(nn.Module):
         deterministic: bool | None = None,
         action_masks: object = None,
         agent: object = None,
+        reward: object = None,
     ) -> tuple[Any, State | None]:
         """Returns actions that are ready for `env.step`, for one raw observation or a batch, and the next state.
 
         `episode_start` says where to clear the state. `action_masks` is for masks that are not in the observation.
         Unless `deterministic` is given, it takes the likeliest action, or draws one if the policy `samples`.
         `agent` names who moves, or lists who does in each row. Only a policy that tells agents apart reads it.
+        `reward` came with `obs`, and only a policy that was trained with --core-sees reward reads it.
         """
         if deterministic is None:
             deterministic = not self.samples
-        query = Query(self, "predict", obs, episode_start, action_masks, agent)
+        query = Query(self, "predict", obs, episode_start, action_masks, agent, reward)
         drawn, carry = step.step(self, *query.step_inputs(state), deterministic)
         actions = self.spaces.actions.for_env({name: as_array(tensor) for name, tensor in drawn.items()})
-        next_state = tuple(map(as_array, (carry.core, *carry.stacks))) if self.state_size or carry.stacks else None
+        kept = carry.core, *carry.stacks, *carry.last.values()
+        next_state = tuple(map(as_array, kept)) if self.state_size or carry.stacks else None
         if next_state:
             self.omissions.note_state(next_state[0], state is not None or bool(query.first.all()))
         return actions if query.batched else one_of(actions, 0), next_state
@@ -255,6 +263,7 @@ class Policy(nn.Module):
         episode_start: object = None,
         action_masks: object = None,
         agent: object = None,
+        reward: object = None,
     ) -> Any:
         """Returns the discounted return that the critic expects, in the env's reward units: a float, or [N].
 
@@ -266,7 +275,7 @@ class Policy(nn.Module):
             raise UsageError("a central critic values the whole game's state, which one agent's observation lacks.")
         if self.state_size and state and self.spaces.leaves != self.spaces.actor_leaves:
             raise UsageError("with --critic-only, the state from predict lacks the critic's memory. Pass no state.")
-        query = Query(self, "value", obs, episode_start, action_masks, agent, for_critic=True)
+        query = Query(self, "value", obs, episode_start, action_masks, agent, reward, for_critic=True)
         output, mask, _ = step.run(self, *query.step_inputs(state))
         values = output.values
         if isinstance(self.head, EpsilonGreedy):
@@ -282,6 +291,7 @@ class Policy(nn.Module):
         episode_start: object = None,
         action_masks: object = None,
         agent: object = None,
+        reward: object = None,
     ) -> np.ndarray:
         """Returns the chance of each discrete action when sampling, [actions] or [N, actions]; 0 for a masked one.
 
@@ -289,7 +299,7 @@ class Policy(nn.Module):
         """
         if not self.spaces.actions.sizes:
             raise UsageError("action_probabilities needs discrete actions. For a density, use log_prob.")
-        query = Query(self, "action_probabilities", obs, episode_start, action_masks, agent)
+        query = Query(self, "action_probabilities", obs, episode_start, action_masks, agent, reward)
         output, mask, _ = step.run(self, *query.step_inputs(state))
         probabilities = self.head.probabilities(bounded(output.outputs), mask, self.epsilon).cpu().numpy()
         return probabilities if query.batched else probabilities[0]
@@ -301,15 +311,17 @@ class Policy(nn.Module):
         episode_start: object = None,
         action_masks: object = None,
         agent: object = None,
+        reward: object = None,
     ) -> Tensor:
         """Returns the log-probability of actions as the env takes them, [] or [N], with gradients.
 
         For a policy with memory the rows are consecutive steps, and `episode_start` [N] marks where episodes begin.
         Outside a run, a backward pass also moves the normalisers towards `obs`, so that cloning learns them too.
         """
-        query = Query(self, "log_prob", obs, episode_start, action_masks, agent)
-        taken = step.on_device(query.read_actions(actions), self.device)
-        prepared, resets = query.in_order()
+        query = Query(self, "log_prob", obs, episode_start, action_masks, agent, reward)
+        flat = query.read_actions(actions)
+        taken = step.on_device(flat, self.device)
+        prepared, resets = query.in_order(flat)
         tensors = step.on_device(prepared, self.device)
         outputs = self(tensors, self.epsilon.new_zeros(1, self.state_size), resets).outputs
         log_prob = self.head.score(outputs, taken, tensors.get(MASK))[0] - self.spaces.actions.log_volume

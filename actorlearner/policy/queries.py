@@ -13,7 +13,7 @@ from actorlearner.data.rollout import join
 from actorlearner.data.spaces import AGENT, MASK_PLACES, Role, Spaces, listed, mask_leaf
 from actorlearner.data.spaces.observations import MASK, Leaf
 from actorlearner.errors import EnvFault, UsageError, suggestion
-from actorlearner.policy import step
+from actorlearner.policy import feedback, step
 from actorlearner.policy.custom import CustomHead
 from actorlearner.policy.heads import EpsilonGreedy, Head, bounded
 from actorlearner.policy.runner import Carry
@@ -22,7 +22,7 @@ from actorlearner.processes import hardware
 if TYPE_CHECKING:
     from actorlearner.policy.policy import Policy
 
-State = tuple[np.ndarray, ...]  # the core's, and then the frame stacks
+State = tuple[np.ndarray, ...]  # the core's, the frame stacks, and the last action
 log = logging.getLogger(__name__)
 _MOST_QUERIES = 10  # in a row, whose states are dropped, that may still be questions about first steps
 _MOST_FIRST_STEPS = 1024  # in a row, whose states are all kept, that may still be those of as many envs or agents
@@ -42,6 +42,7 @@ class Query:
         episode_start: object,
         masks: object,
         agent: object,
+        reward: object,
         for_critic: bool = False,
     ) -> None:
         """Checks the arguments. Keys that only the critic sees are left out, unless `for_critic`."""
@@ -57,6 +58,8 @@ class Query:
             raise UsageError(f"episode_start has {len(flags)} entries, but there are {self.count} observations.")
         self.first = np.zeros(self.count, bool) | flags
         self._policy = policy
+        self._reward = reward
+        self._caller = caller
         self._marks_starts = episode_start is not None
         self._unnamed_agents = spaces.agent_ids if agent is None and not for_critic else ()
 
@@ -65,6 +68,7 @@ class Query:
         policy = self._policy
         carry = step.blank(policy, self.count) if state is None else self._carry(state)
         first = self.first | (state is None)
+        self.leaves |= self._rewards(first)
         if agents := self._unnamed_agents:  # the step runs for each of them, to see whether they act alike
             rows = np.arange(self.count).repeat(len(agents))
             each = {key: array[rows] for key, array in self.leaves.items()}
@@ -78,19 +82,34 @@ class Query:
             raise UsageError(f"the state is for {len(state[0])} envs, but there are {self.count} observations.")
         if np.isnan(state[0][~self.first]).any():
             raise UsageError("the state holds NaN. Pass the one that predict returned, or None at an episode's start.")
-        core, *stacks = (torch.tensor(each, device=self._policy.device) for each in state)
-        return Carry(core.float(), tuple(stacks))
+        core, *rest = (torch.tensor(each, device=self._policy.device) for each in state)
+        keys = [leaf.key for leaf in self._policy.feedback_leaves if leaf.key != feedback.REWARD]
+        stacks = len(rest) - len(keys)
+        return Carry(core.float(), tuple(rest[:stacks]), dict(zip(keys, rest[stacks:], strict=True)))
 
-    def in_order(self) -> tuple[dict[str, np.ndarray], Tensor | None]:
-        """Prepares the observations as consecutive steps of one env. Returns them, and the core's resets."""
+    def _rewards(self, first: np.ndarray) -> dict[str, np.ndarray]:
+        """Returns the leaf of the rewards that came with the observations, if the policy sees them."""
+        if feedback.REWARD not in self._policy.input_of:
+            return {}
+        if self._reward is None and not first.all():
+            raise UsageError(f"{self._caller}: this policy sees its last reward. Pass it, as in reward=reward.")
+        given = np.asarray(0.0 if self._reward is None else self._reward, np.float32).ravel()
+        if len(given) not in (1, self.count) or not np.isfinite(rewards := np.where(first, 0, given)).all():
+            raise UsageError(f"{self._caller}: reward must be a finite number for each of {self.count} observations.")
+        return {feedback.REWARD: rewards[:, None]}
+
+    def in_order(self, actions: Mapping[str, np.ndarray]) -> tuple[dict[str, np.ndarray], Tensor | None]:
+        """Prepares the observations as consecutive steps with these flat actions. Returns the core's resets too."""
         policy = self._policy
         stacks = policy.frontend.blank_stacks(1)
         if (stacks or policy.state_size) and not self._marks_starts and self.count > 1:
             raise UsageError("this policy has memory, so log_prob needs episode_start, with the steps in order.")
         first = np.append(True, self.first[1:])
+        last = {key: np.roll(array, 1, 0) for key, array in feedback.remembered(actions, policy.input_of).items()}
+        leaves = feedback.shown(self.leaves | self._rewards(first), last, first)
         parts = []
         for rows in (slice(t, t + 1) for t in range(self.count)) if stacks else [slice(None)]:
-            raw = {key: array[rows] for key, array in self.leaves.items()}
+            raw = {key: array[rows] for key, array in leaves.items()}
             part, stacks = policy.frontend.prepare(raw, stacks, first[rows])
             parts.append(part)
         return join(parts), hardware.tensor(np.roll(first, -1)[:, None], policy.device) if policy.state_size else None

@@ -15,12 +15,13 @@ class Carry(NamedTuple):
 
     core: Array  # the recurrent state, [N, S]
     stacks: tuple[Array, ...] = ()  # one for each frame stack
+    last: Mapping[str, Array] = {}  # the last action, by the keys of its leaves, if the policy sees it
 
     def rows(self, slots: np.ndarray) -> "Carry":
         # Slicing is several times quicker than gathering, and an empty state has nothing to gather.
         can_slice = not self.core.shape[1] and len(slots) <= self.core.shape[0]
         core = self.core[: len(slots)] if can_slice else self.core[slots]
-        return Carry(core, tuple(stack[slots] for stack in self.stacks))
+        return Carry(core, tuple(stack[slots] for stack in self.stacks), {k: x[slots] for k, x in self.last.items()})
 
 
 class Choice(NamedTuple):

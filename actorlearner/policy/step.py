@@ -12,6 +12,7 @@ from torch import Tensor
 
 from actorlearner.data.rollout import Array
 from actorlearner.data.spaces.observations import MASK
+from actorlearner.policy import feedback
 from actorlearner.policy.heads import bounded
 from actorlearner.policy.outputs import Output
 from actorlearner.policy.runner import Arrays, Carry, Choice, Runner
@@ -27,9 +28,8 @@ def step(
     """Returns flat actions for raw observations, and the next carry. `first` [N] marks where episodes start."""
     output, mask, carry = run(policy, raw, carry, first)
     outputs = bounded(output.outputs)
-    if deterministic:
-        return policy.head.mode(outputs, mask), carry
-    return policy.head.sample(outputs, mask, policy.epsilon), carry
+    actions = policy.head.mode(outputs, mask) if deterministic else policy.head.sample(outputs, mask, policy.epsilon)
+    return actions, carry._replace(last=feedback.remembered(actions, carry.last))
 
 
 def run(
@@ -38,6 +38,8 @@ def run(
     """Takes a step as far as the network's output. Returns that, the action mask and the next carry."""
     prepared, carry = observe(policy, raw, carry, first)
     obs = on_device(prepared, policy.device)
+    if carry.last:
+        obs = feedback.shown(obs, carry.last, None if first is None else hardware.tensor(first, policy.device))
     output = policy(obs, carry.core)
     return output, obs.get(MASK), carry._replace(core=output.state)
 
@@ -45,7 +47,9 @@ def run(
 def blank(policy: "Policy", count: int) -> Carry:
     """Returns the carry of so many envs before their first step."""
     core = torch.zeros(count, policy.state_size, device=policy.device)
-    return Carry(core, policy.frontend.blank_stacks(count))
+    actions = [leaf for leaf in policy.feedback_leaves if leaf.key != feedback.REWARD]
+    last = {leaf.key: core.new_zeros(count, *leaf.shape) for leaf in actions}
+    return Carry(core, policy.frontend.blank_stacks(count), last)
 
 
 def observe(policy: "Policy", raw: Mapping[str, Array], carry: Carry, first: Array | None) -> tuple[Arrays, Carry]:
@@ -55,7 +59,7 @@ def observe(policy: "Policy", raw: Mapping[str, Array], carry: Carry, first: Arr
     if policy.state_size and first is not None and (not isinstance(first, np.ndarray) or first.any()):
         core = core.masked_fill(hardware.tensor(first, core.device)[:, None], 0)
     prepared, stacks = policy.frontend.prepare(raw, carry.stacks, first)
-    return prepared, Carry(core, stacks)
+    return prepared, Carry(core, stacks, carry.last)
 
 
 def on_device(arrays: Mapping[str, Array], device: torch.device) -> dict[str, Tensor]:

@@ -36,9 +36,9 @@ class ServedRunner:
         self.runner = policies.runner(name, np.arange(self._places), seed)
         self.seats = spaces.seats
         self._device = policy.device
-        core, stacks = self.runner.blank(0)
+        core, stacks, _ = self.runner.blank(0)
         blank = [as_array(each) for each in (core, *stacks)]
-        raw = [*spaces.leaves, *spaces.mask_leaves, *spaces.agent_leaves]
+        raw = [*spaces.leaves, *spaces.mask_leaves, *spaces.agent_leaves, *policy.feedback_leaves]
         self.inputs: dict[Method, list[Leaf]] = {
             "observe": raw + _leaves({FIRST: np.zeros(0, bool), **named_stacks(tuple(blank[1:]))}),
             "choose": [*spec.leaves, *_leaves({CORE: blank[0]} if policy.state_size else {})],

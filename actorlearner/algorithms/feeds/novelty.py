@@ -25,6 +25,7 @@ class Cells:
     """Sorts observations into the cells of a hash table: categories by their value, and numbers by a coarse grid."""
 
     def __init__(self, leaves: Sequence[Leaf]) -> None:
+        leaves = [leaf for leaf in leaves if not leaf.is_added]
         self._categories = [leaf for leaf in leaves if leaf.sizes]
         self._numbers = [leaf for leaf in leaves if not leaf.sizes and leaf.key != MASK]
         size = sum(math.prod(leaf.shape) for leaf in self._numbers)

@@ -52,6 +52,11 @@ class Leaf:
         return spell("observation", self.path)
 
     @property
+    def is_added(self) -> bool:
+        """Says whether it is no part of the env's observation, but an agent's input or the last action or reward."""
+        return self.key.startswith(("@agent", "@last_"))
+
+    @property
     def is_screen(self) -> bool:
         return self.axes is not None and min(self.shape[self.axes.index(side)] for side in "HW") >= SCREEN_SIDE
 

@@ -14,16 +14,17 @@ from actorlearner.data.spaces import AGENT
 from actorlearner.data.spaces.description import Path
 from actorlearner.data.spaces.observations import MASK, Leaf
 from actorlearner.policy.env_actions import TensorActions
+from actorlearner.policy.feedback import REWARD
 from actorlearner.policy.policy import Policy
 from actorlearner.policy.runner import Carry
 from actorlearner.policy.step import blank, step
 
 
 class Standalone(nn.Module):
-    """Takes the observation's leaves, the mask, the agent and the state; gives the action's leaves and the next state.
+    """Takes the observation's leaves, the mask, the agent, the reward and the state; gives the action and a state.
 
-    A row of the state holds the core's, then each frame stack, and last a 1 once the stacks are filled. A stack of
-    numbers that float32 cannot hold is split in two: their nearest float32 values, and what those leave over.
+    A row of the state holds the core's, each frame stack and the last action, and then a 1 once those are filled.
+    A stack of numbers that float32 cannot hold is split in two: their nearest float32 values, and what is left over.
     A graph cannot raise an error, so a row that `predict` would refuse gets `no_action`, and a state of NaN.
     """
 
@@ -32,7 +33,9 @@ class Standalone(nn.Module):
         self.policy = policy.eval()
         self.samples = samples
         known = policy.spaces
-        stacks = blank(policy, 1).stacks
+        carry = blank(policy, 1)
+        stacks = *carry.stacks, *carry.last.values()
+        self._last_keys = list(carry.last)
         self._stacks = [(stack.shape[1:], not np.can_cast(stack.numpy().dtype, np.float32)) for stack in stacks]
         floats = sum(math.prod(shape) * (1 + is_split) for shape, is_split in self._stacks)
         self.state_size = policy.state_size + floats + bool(stacks)
@@ -40,9 +43,12 @@ class Standalone(nn.Module):
         self._leaves = [*known.actor_leaves, *known.mask_leaves]
         if known.agent_ids:  # the file takes an agent's number
             self._leaves.append(Leaf(AGENT, (), np.dtype(np.int64), sizes=(len(known.agent_ids),), starts=(0,)))
+        self.sees_reward = REWARD in policy.input_of
+        if self.sees_reward:
+            self._leaves.append(Leaf(REWARD, (), np.dtype(np.float32), low=0, high=0))
         self.parts = self._actions.spaces
         self.inputs = [_name("observation", leaf.path) for leaf in known.actor_leaves] + [MASK] * bool(known.mask)
-        self.inputs += ["agent"] * bool(known.agent_ids)
+        self.inputs += ["agent"] * bool(known.agent_ids) + ["reward"] * self.sees_reward
         self.outputs = [_name("action", path) for path in self.parts]
         if self.state_size:
             self.inputs.append("state")
@@ -56,6 +62,8 @@ class Standalone(nn.Module):
         raw = {leaf.key: _inside(leaf, raw[leaf.key]) for leaf in self._leaves}
         if AGENT in raw:
             raw[AGENT] = (raw[AGENT][:, None] == torch.arange(len(policy.spaces.agent_ids))).float()
+        if REWARD in raw:
+            raw[REWARD] = raw[REWARD][:, None]
         with _TraceableNoise():
             chosen, carry = step(policy, raw, *self._unpacked(state), deterministic=not self.samples)
         results = []
@@ -89,13 +97,16 @@ class Standalone(nn.Module):
                 stack = stack.double() + state[:, start + size : start + 2 * size].double()
             stacks.append(stack.reshape(-1, *shape))
             start += size * (1 + is_split)
-        return Carry(state[:, : self.policy.state_size], tuple(stacks)), state[:, -1] <= 0 if stacks else None
+        frames = len(stacks) - len(self._last_keys)
+        last = dict(zip(self._last_keys, stacks[frames:], strict=True))
+        carry = Carry(state[:, : self.policy.state_size], tuple(stacks[:frames]), last)
+        return carry, state[:, -1] <= 0 if stacks else None
 
     def _packed(self, carry: Carry) -> Tensor:
         parts = [carry.core] if self.policy.state_size else []
-        for stack, (_, is_split) in zip(carry.stacks, self._stacks, strict=True):
+        for stack, (_, is_split) in zip((*carry.stacks, *carry.last.values()), self._stacks, strict=True):
             parts.append(_split(stack.flatten(1)) if is_split else stack.flatten(1))
-        return torch.cat([*parts, torch.ones_like(parts[-1][:, :1])] if carry.stacks else parts, 1)
+        return torch.cat([*parts, torch.ones_like(parts[-1][:, :1])] if self._stacks else parts, 1)
 
 
 class _TraceableNoise(TorchFunctionMode):

@@ -63,6 +63,8 @@ def export(policy: Policy, path: Path) -> str:
     lines += dict.fromkeys(leaf.padding for leaf in policy.spaces.actor_leaves if leaf.is_padded)
     if agents := policy.spaces.agent_ids:
         lines.append(f"The agent is {', '.join(f'{number} for {name}' for number, name in enumerate(agents))}.")
+    if module.sees_reward:
+        lines.append("The reward is the one that came with the observation, and 0 at an episode's start.")
     if policy.samples:
         lines.append("It draws its actions at random, since the run found that to play better than the likeliest ones.")
     markers = dict.fromkeys(str(no_action(space)).replace("nan", "NaN") for space in module.parts.values())
@@ -119,6 +121,8 @@ def _inputs(module: Standalone, obs: object, count: int, rng: np.random.Generato
             inputs[-1][np.arange(count), rng.integers(choice.start, choice.stop, count)] = True
     if known.agent_ids:
         inputs.append(rng.integers(len(known.agent_ids), size=count))
+    if module.sees_reward:
+        inputs.append(np.zeros(count, np.float32))
     return inputs + [np.zeros((count, module.state_size), np.float32)] * bool(module.state_size)
 
 
@@ -140,7 +144,9 @@ def compare(module: Standalone, run: formats.Runner) -> tuple[float, int]:
             fresh = rng.random(count) < 0.2
             if step and module.state_size:
                 inputs[-1] = results[-1] * ~fresh[:, None]
-            actions, state = policy.predict(obs, state, fresh | (not step), True, *_mask_and_agents(module, inputs))
+            if step and module.sees_reward:
+                inputs[-2] = rng.standard_normal(count, np.float32) * ~fresh
+            actions, state = policy.predict(obs, state, fresh | (not step), True, *_other_arguments(module, inputs))
             results = list(run(inputs))
             pairs = [(reduce(getitem, path, actions), got) for path, got in zip(module.parts, results, strict=False)]
             if state:
@@ -164,7 +170,7 @@ def compare_draws(module: Standalone, run: formats.Runner) -> None:
     batch = nested((leaf.path, [leaf.pick(obs)[0]] * count) for leaf in leaves)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        actions = module.policy.predict(batch, None, True, False, *_mask_and_agents(module, inputs))[0]
+        actions = module.policy.predict(batch, None, True, False, *_other_arguments(module, inputs))[0]
         results = run(inputs)
     for name, path, got in zip(module.outputs, module.parts, results, strict=False):
         both = np.stack([reduce(getitem, path, actions), got]).astype(float)
@@ -176,10 +182,10 @@ def compare_draws(module: Standalone, run: formats.Runner) -> None:
             raise RunFailed(f"its {name} is not drawn as `predict` draws it")
 
 
-def _mask_and_agents(module: Standalone, inputs: list[np.ndarray]) -> tuple[np.ndarray | None, list[str] | None]:
-    """Returns those of a file's inputs as `predict` takes them."""
+def _other_arguments(module: Standalone, inputs: list[np.ndarray]) -> tuple[object, object, object]:
+    """Returns the mask, the agents and the reward among a file's inputs, as `predict` takes them."""
     named, agents = dict(zip(module.inputs, inputs, strict=True)), module.policy.spaces.agent_ids
-    return named.get(MASK), [agents[number] for number in named["agent"]] if agents else None
+    return named.get(MASK), [agents[number] for number in named["agent"]] if agents else None, named.get("reward")
 
 
 def _difference(name: str, wanted: np.ndarray, got: np.ndarray) -> float:
