@@ -21,7 +21,7 @@ from actorlearner.algorithms.optimiser import Optimiser
 from actorlearner.algorithms.task import Task, shared_defaults
 from actorlearner.config.schema import option
 from actorlearner.data.spaces.observations import MASK
-from actorlearner.policy.heads import MOST_COMBINATIONS
+from actorlearner.policy.heads import MOST_COMBINATIONS, EpsilonGreedy
 from actorlearner.policy.outputs import Outputs
 from actorlearner.policy.policy import Policy
 
@@ -107,7 +107,7 @@ class DQN(Algorithm):
         targets = self.targets(batch)
         outputs = batch.evaluate(self.policy)
         taken = self.policy.head.own_indices(batch.actions)
-        values = self.action_values(outputs).gather(2, taken.T[..., None]).sum((0, 2))
+        values = self.action_values(outputs, taken, batch.obs.get(MASK)).gather(2, taken.T[..., None]).sum((0, 2))
         loss = (q_loss(values, targets, self.config.huber_delta) * batch.weights).mean()
         batch.errors.append((values.detach() - targets).abs())
         metrics = self.gradient_step(self.with_extra_losses({"q": loss}, batch, outputs))
@@ -115,19 +115,23 @@ class DQN(Algorithm):
 
     @torch.no_grad()
     def targets(self, batch: Transitions) -> Tensor:
-        judged = self.action_values(batch.evaluate_next(self.policy, self.target))
-        chooser = self.action_values(batch.evaluate_next(self.policy)) if self.config.double_q else judged
-        legal = self.policy.head.choices(
-            judged.new_ones(self.policy.head.outputs, judged.shape[1]), batch.next_obs.get(MASK), 0
-        )
+        head = self.policy.head
+        mask = batch.next_obs.get(MASK)
+        target = batch.evaluate_next(self.policy, self.target)
+        online = batch.evaluate_next(self.policy) if self.config.double_q else target
+        picked = head.mode(online.flat.outputs, mask)["discrete"] if head.picks else None
+        judged = self.action_values(target, picked, mask)
+        chooser = self.action_values(online, picked, mask)
+        legal = head.choices(judged.new_ones(head.outputs, judged.shape[1]), mask, 0)
         best = returns.greedy_values(chooser.masked_fill(legal.mT == 0, -torch.inf), judged).sum(0)
         return batch.targets(best, self.config.gamma)
 
-    def action_values(self, outputs: Outputs) -> Tensor:
-        """Returns what each value of each choice adds to the action's worth, [choices, N, largest size]."""
+    def action_values(self, outputs: Outputs, actions: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
+        """Returns what each value of each choice adds to the action's worth, [choices, N, largest size].
+
+        Parts that depend on a pick are valued after the picks in `actions`, or else after the best ones.
+        """
         head = self.policy.head
-        worth = head.choices(outputs.flat.outputs, fill=0)
-        if self.config.duelling:
-            sizes = worth.shape[1] if head.cells is None else head.real.sum(1, keepdim=True)
-            worth = worth + (outputs.values / len(worth) - worth.sum(1, keepdim=True) / sizes)
-        return worth.mT
+        assert isinstance(head, EpsilonGreedy)
+        given = head.given(outputs.flat.outputs, actions, mask)
+        return head.worth(given, outputs.values if self.config.duelling else None, mask).mT

@@ -57,6 +57,8 @@ def problems(config: Config) -> Iterator[str]:
         yield "--policy replaces the whole network: drop --core, --encoder and --encoders, or drop --policy."
     if policy.core_sees and policy.core == "none":
         yield "--core-sees gives a recurrent core more inputs, and there is none: add --core gru."
+    if policy.picks and "action" in policy.core_sees:
+        yield "the index of the last pick says nothing of the next entities: drop `action` from --core-sees."
     if cluster.cutoff_share < 1 and actor.actors:
         yield "--cutoff-share cuts short the rollouts of ranks that act themselves: add --actors 0."
     if cluster.cutoff_share < 1 and (actor.batch_rollouts > 1 or cluster.rank_data != "own"):

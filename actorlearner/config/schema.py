@@ -40,10 +40,21 @@ class EnvConfig:
     sticky_actions: float = option(
         0.0, "Atari: the chance that a frame repeats the last action.", least=0, most=1, task=True, needs="an ALE env"
     )
-    max_entities: int = option(32, "The most entities that a Sequence observation may hold.", least=1)
+    max_entities: int = option(32, "The most entities of a Sequence, or nodes of a Graph, in training.", least=1)
+    max_edges: int | None = option(
+        None, "The most edges of a Graph in training; none: 8 for each of --max-entities.", least=1, fixed_by_buffer=True
+    )
+    ignore_keys: tuple[str, ...] = option(
+        (), "Observation keys that are neither stored nor read.", fixed=True, inherited=True, with_tensor_envs=False
+    )
     terminal_on_life_loss: bool = option(
         False, "Learn as if a drop in info['lives'] ended the episode.", with_tensor_envs=False, with_games=False
     )
+
+    @property
+    def room(self) -> dict[str, Any]:
+        """Returns the options that say what is stored of an observation, as `Spaces` takes them."""
+        return {"max_entities": self.max_entities, "max_edges": self.max_edges, "ignore_keys": self.ignore_keys}
 
 
 @dataclass(frozen=True)
@@ -195,7 +206,10 @@ class PolicyConfig:
     )
     normalise_observations: bool = option(True, "Centre and scale observations by running statistics.")
     observation_kinds: dict[str, str] = option(
-        {}, "Take an observation key for an image, a table or raw values, whatever its space suggests."
+        {}, "Take an observation key for an image, a table, a set or raw values, whatever its space suggests."
+    )
+    picks: tuple[str, ...] = option(
+        (), "KEY, or PART=KEY: the action, or that part of it, is the index of an entity or a node at this key."
     )
     transforms: tuple[Reference, ...] = option(
         (), "In order: grey, resize=HxW, crop=TOP,LEFT,H,W, stack=N or your own."

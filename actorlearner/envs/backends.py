@@ -95,7 +95,7 @@ def spaces_of(adapter: Adapter, maker: EnvMaker, config: EnvConfig) -> Spaces:
         frames = int(stack_size) if isinstance(stack_size, Integral) and int(stack_size) > 0 else frames
     mask: MaskSource = "method" if adapter.ask("has_attr", [0], "action_masks")[0] else None
     description = adapter.description
-    return Spaces(description.observation_space, description.action_space, mask, frames, config.max_entities)
+    return Spaces(description.observation_space, description.action_space, mask, frames, **config.room)
 
 
 def probe(config: EnvConfig, seed: int, offered: Mapping[str, object] | None = None) -> Spaces:

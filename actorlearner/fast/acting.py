@@ -52,7 +52,7 @@ class NativeRunner(TorchRunner):
         actions = self.policy.head.actions
         self._log_prob = np.zeros(rows, np.float32)
         self._epsilon = np.zeros(rows, np.float32)
-        self._mask = np.ones((rows, actions.logits), bool) if self.policy.spaces.mask else None
+        self._mask = np.ones((rows, actions.logits), bool) if self.policy.mask_leaves else None
         self._drawn: dict[str, np.ndarray] = {
             "discrete": np.zeros((rows, len(actions.sizes)), np.int64),
             "continuous": np.zeros((rows, actions.continuous), np.float32),

@@ -17,6 +17,8 @@ _HEADS = (Head, EpsilonGreedy, JointEpsilonGreedy)  # that `head_struct` describ
 
 def head_obstacle(policy: Policy, heads: tuple[type, ...] = _HEADS) -> str | None:
     """Returns why the kernels cannot score the policy's actions, if they cannot."""
+    if policy.head.picks:
+        return "parts of the action depend on a pick"
     return None if type(policy.head) in heads else f"the kernels lack the head {type(policy.head).__name__}"
 
 

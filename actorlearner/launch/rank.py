@@ -235,7 +235,7 @@ def _open_writer(plan: Plan, run: LiveRun, held: Folder | None, stack: ExitStack
     for name, policy in trainers.policies.items():
         if role := policy.spaces.role:
             log.info(f"policy {name} plays {role}")
-        for line in explain(policy.frontend, policy.spaces):
+        for line in explain(policy.frontend, policy.blueprint):
             log.info("  " * bool(role) + line)
     log.info(f"run folder: {held.path}")
     advice = trainer.feed.speed_advice or trainer.algorithm.speed_advice()

@@ -50,6 +50,9 @@ def resolve(
     policy_spaces, given = _probe(given, device)
     if left_out := dict.fromkeys(name for spaces in policy_spaces.values() for name in spaces.left_out):
         log.warning(f"{', '.join(left_out)} is text, and is left out of what the policy sees")
+    for key in Config.of(given).env.ignore_keys:
+        if not any(spaces.has_key(key) for spaces in policy_spaces.values()):
+            raise UsageError(f"--ignore-keys names {key!r}, which the observation lacks.")
     task = _task(given, policy_spaces)
     if registry.is_auto(given):
         choice = registry.choose(task, given)
@@ -88,7 +91,7 @@ def _task(given: Mapping[str, object], policy_spaces: Mapping[str, Spaces]) -> T
         game=is_game(policy_spaces),
         self_play=asked.game.self_play and is_game(policy_spaces),
         tensor=asked.env.env_backend == "tensor",
-        choices=() if seeing.policy else max((tuple(each.sizes) for each in actions), key=math.prod),
+        choices=() if seeing.policy or seeing.picks else max((tuple(each.sizes) for each in actions), key=math.prod),
         envs=asked.actor.envs_per_actor if "envs_per_actor" in given else None,
     )
 

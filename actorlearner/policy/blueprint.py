@@ -9,9 +9,9 @@ from actorlearner.config import loading
 from actorlearner.config.schema import PolicyConfig, plain, section
 from actorlearner.data.spaces import Spaces, SpacesRecord
 from actorlearner.data.spaces.actions import Actions, Scales
-from actorlearner.data.spaces.observations import Leaf
+from actorlearner.data.spaces.observations import Leaf, lies_under
 from actorlearner.errors import UsageError, suggestion
-from actorlearner.policy import inputs
+from actorlearner.policy import inputs, picks
 from actorlearner.policy.heads import HEADS, Head
 from actorlearner.policy.inputs.base import InputSpec
 
@@ -31,6 +31,7 @@ class Decisions(TypedDict):
 
     inputs: dict[str, dict[str, object]]  # by key, as `InputSpec.describe` gives them
     actions: Scales
+    picks: list[picks.Pick]
 
 
 class BlueprintRecord(TypedDict):
@@ -88,6 +89,8 @@ class Blueprint:
         has_same_actions = spaces.describe()["action"] == self.spaces.describe()["action"]
         if has_same_actions and decisions["actions"] == before["actions"]:
             decisions["actions"] = self.decisions["actions"]
+        if decisions["picks"] == before["picks"]:
+            decisions["picks"] = self.decisions["picks"]
         return replace(self, config=config, spaces=spaces, decisions=decisions)
 
 
@@ -96,14 +99,15 @@ def decide(config: PolicyConfig, spaces: Spaces) -> Decisions:
     specs = inputs.decide(_with_critic_only(spaces.leaves, config.critic_only), config)
     stays_in_bounds = HEADS.get(str(config.distribution), Head).stays_in_bounds
     actions = Actions(spaces.action_space, any_finite_bound=stays_in_bounds)
-    return Decisions(inputs={spec.leaf.key: spec.describe() for spec in specs}, actions=actions.scales)
+    described = {spec.leaf.key: spec.describe() for spec in specs}
+    return Decisions(inputs=described, actions=actions.scales, picks=picks.decide(specs, actions, config))
 
 
 def _with_critic_only(leaves: list[Leaf], keys: Sequence[str]) -> list[Leaf]:
     """Marks the leaves that `keys` name, and those nested under them."""
     known = [leaf.key for leaf in leaves]
     for key in keys:
-        if not (named := [each for each in known if f"{each}/".startswith(f"{key}/")]):
+        if not (named := [each for each in known if lies_under(each, key)]):
             hint = suggestion(key, known)
             raise UsageError(f"--critic-only names {key!r}, but the observation has {', '.join(known)}.{hint}")
         leaves = [replace(leaf, critic_only=True) if leaf.key in named else leaf for leaf in leaves]

@@ -40,33 +40,58 @@ class MLP(nn.Sequential):
 
 
 class Encoded(NamedTuple):
-    """Holds what an encoder makes of a leaf with entities. Slot i has the entity that a pick of i names."""
+    """Is what an encoder returns that also has features for each entity, which a pick then goes by."""
 
     features: Tensor  # of the whole leaf, [N, features]
-    entities: Tensor  # [N, slots, entity_features], finite even where there is no entity
-    present: Tensor  # [N, slots], bool
+    entities: Tensor  # [N, slots, entity_features + 1], whose last column is 1 where there is one
 
 
-class PickableEncoder(nn.Module):
-    """Encodes a leaf whose entities an action may pick. It may leave out the last slots, if no row fills them."""
-
-    features: int
-    entity_features: int
-
-    def encode(self, given: Tensor) -> Encoded:
-        raise NotImplementedError
-
-    def forward(self, given: Tensor) -> Tensor:
-        return self.encode(given).features
+def has_free_shapes(x: Tensor) -> bool:
+    """Says whether work may follow a tensor's values. On a GPU that would stall, and a traced graph cannot."""
+    return x.is_cpu and not torch.compiler.is_compiling()
 
 
-def pool(entities: Tensor, present: Tensor) -> Tensor:
-    """Returns the mean and the maximum of the `entities` [N, slots, W] that are present, and their log count."""
+def trimmed(entities: Tensor) -> Tensor:
+    """Leaves out the last slots of [N, slots, W + 1] that no row fills, where that saves time."""
+    if not has_free_shapes(entities):
+        return entities
+    filled = entities[..., -1].any(0).nonzero()
+    return entities[:, : int(filled[-1]) + 1 if len(filled) else 1]
+
+
+def for_each_entity(module: nn.Module, entities: Tensor, context: Tensor | None) -> Tensor:
+    """Runs a module on each of [N, slots, W + 1] beside its row's `context` [N, C]. Empty slots get zeros."""
+    present = entities[..., -1] > 0
+    if not has_free_shapes(entities):
+        seen = [entities[..., :-1]] + ([] if context is None else [context[:, None].expand(-1, entities.shape[1], -1)])
+        return module(torch.cat(seen, 2)) * present[..., None]
+    places = present.flatten().nonzero()[:, 0]
+    seen = [entities.flatten(0, 1).index_select(0, places)[:, :-1]]
+    seen += [] if context is None else [context.index_select(0, places // entities.shape[1])]
+    results = module(torch.cat(seen, 1))
+    return results.new_zeros(present.numel(), results.shape[1]).index_copy(0, places, results).unflatten(0, present.shape)
+
+
+def pool(entities: Tensor, present: Tensor, runners_up: bool = False) -> Tensor:
+    """Returns the mean and the maximum of the `entities` [N, slots, W] that are present, and their log count.
+
+    With `runners_up` the second largest values follow the maxima. They tell whether two entities share a feature, and
+    by how much the best one leads.
+    """
     there = present[..., None]
     count = there.sum(1, dtype=torch.float32)
     mean = (entities * there).sum(1) / count.clamp(min=1)
-    most = entities.masked_fill(~there, -math.inf).amax(1).masked_fill(count == 0, 0)
-    return torch.cat([mean, most, (1 + count).log()], 1)
+    ranked = entities.masked_fill(~there, -math.inf)
+    most, winner = ranked.max(1)
+    pooled = [mean, most.masked_fill(count == 0, 0)]
+    if runners_up:
+        import os
+        if os.environ.get("FM"):
+            e = entities * there
+            pooled.append((e.sum(1).square() - e.square().sum(1)) / count.clamp(min=1))
+        else:
+            pooled.append(ranked.scatter(1, winner[:, None], -math.inf).max(1)[0].masked_fill(count < 2, 0))
+    return torch.cat([*pooled, (1 + count).log()], 1)
 
 
 class CNN(nn.Module):

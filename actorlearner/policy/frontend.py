@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from actorlearner.config import loading
 from actorlearner.config.schema import PolicyConfig, section
 from actorlearner.data.rollout import Array
-from actorlearner.data.spaces import MASK_PLACES, Spaces
+from actorlearner.data.spaces import MASK_PLACES
 from actorlearner.data.spaces.observations import FAR, Arrangement, Leaf, channels_last
 from actorlearner.errors import UsageError
 from actorlearner.policy import custom, transforms
@@ -21,16 +21,19 @@ from actorlearner.policy.inputs.base import InputSpec
 from actorlearner.policy.inputs.image import Image, peak_of
 from actorlearner.policy.inputs.table import Table
 from actorlearner.policy.network import Branch
+from actorlearner.policy.picks import Picks
 from actorlearner.processes import hardware
 
 _ORDER = {"CHW": (0, 2, 3, 1), "SHWC": (0, 2, 3, 1, 4)}
 
 
-def explain(frontend: "Frontend", spaces: Spaces) -> Iterator[str]:
+def explain(frontend: "Frontend", blueprint: Blueprint) -> Iterator[str]:
     """Yields lines that say how each observation key, after its transforms, the action and its mask are read."""
+    spaces = blueprint.policy_spaces()
     for spec in frontend.specs:
         yield f"{spec.leaf.name}: {spec.explain()}" + ", for the critic only" * spec.leaf.critic_only
     yield from spaces.actions.explain()
+    yield from Picks(blueprint.decisions["picks"], spaces.actions).explain()
     if spaces.mask:
         yield f"action mask: from {MASK_PLACES[spaces.mask]}"
 

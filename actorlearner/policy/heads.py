@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from actorlearner.data.spaces.actions import Actions
 from actorlearner.errors import UsageError
+from actorlearner.policy.picks import Picks
 
 # The logit of an illegal action. It is finite, so that its probability times its logarithm is zero.
 ILLEGAL = -1e30
@@ -37,6 +38,7 @@ class Head(nn.Module):
         super().__init__()
         self.actions = actions
         self.outputs = actions.outputs
+        self.picks: Picks | None = None  # if the other parts depend on what is picked
         self.log_std = None
         if actions.continuous and log_std is not None:
             self.log_std = nn.Parameter(torch.full((actions.continuous,), log_std))
@@ -57,6 +59,16 @@ class Head(nn.Module):
         """Undoes `own_indices`."""
         return chosen
 
+    def given(self, outputs: Tensor, discrete: Tensor | None, mask: Tensor | None) -> Tensor:
+        """Returns the outputs that hold after the picks in `discrete`, or else after the best ones."""
+        if not self.picks:
+            return outputs
+        if discrete is None:
+            discrete = torch.zeros(outputs.shape[1], len(self.actions.sizes), dtype=torch.long, device=outputs.device)
+            for _ in self.picks.decided:  # each round settles one more
+                discrete = self.choices(self.picks.given(outputs, discrete), mask).argmax(1).T
+        return self.picks.given(outputs, discrete)
+
     def choices(self, outputs: Tensor, mask: Tensor | None = None, fill: float = ILLEGAL) -> Tensor:
         """Returns the logits as [choices, largest size, N]. `mask` is [N, logits]."""
         logits = outputs if self.log_std is None else outputs[: self.actions.logits]
@@ -68,6 +80,7 @@ class Head(nn.Module):
 
     def score(self, outputs: Tensor, actions: Mapping[str, Tensor], mask: Tensor | None) -> tuple[Tensor, Tensor]:
         """Returns the log-probability of `actions` and the entropy, each [N] and summed over the action's parts."""
+        outputs = self.given(outputs, actions.get("discrete"), mask)
         scores = []
         if self.actions.sizes:
             log_probs = self.choices(outputs, mask).log_softmax(1)
@@ -82,7 +95,7 @@ class Head(nn.Module):
 
     def probabilities(self, outputs: Tensor, mask: Tensor | None, epsilon: Tensor) -> Tensor:
         """Returns the chance that `sample` takes each value of each discrete choice, [N, logits]."""
-        return self._by_logit(self.choices(outputs, mask).softmax(1))
+        return self._by_logit(self.choices(self.given(outputs, None, mask), mask).softmax(1))
 
     def _by_logit(self, choices: Tensor) -> Tensor:
         """Undoes `choices`, and returns [N, logits]."""
@@ -90,6 +103,9 @@ class Head(nn.Module):
 
     def mode(self, outputs: Tensor, mask: Tensor | None) -> dict[str, Tensor]:
         """Returns the likeliest actions."""
+        return self._largest(self.given(outputs, None, mask), mask)
+
+    def _largest(self, outputs: Tensor, mask: Tensor | None) -> dict[str, Tensor]:
         actions = {"discrete": self.env_indices(self.choices(outputs, mask).argmax(1).T)} if self.actions.sizes else {}
         return actions | ({"continuous": outputs[self.actions.logits :].T} if self.actions.continuous else {})
 
@@ -97,11 +113,14 @@ class Head(nn.Module):
         self, outputs: Tensor, mask: Tensor | None, epsilon: Tensor, generator: torch.Generator | None = None
     ) -> dict[str, Tensor]:
         """Draws actions. A head for off-policy learning takes a random one with the chance `epsilon`, [] or [N]."""
-        uniform = torch.rand(outputs.shape, generator=generator, device=outputs.device).clamp(2**-25, 1 - 2**-24)
+        shape = self.outputs, outputs.shape[1]
+        uniform = torch.rand(shape, generator=generator, device=outputs.device).clamp(2**-25, 1 - 2**-24)
         noise = -(-uniform.log()).log()  # with Gumbel noise, the largest logit is a draw from the softmax
         if self.log_std is not None:
             std = self.log_std.clamp(*LOG_STD_RANGE).exp()
             noise[self.actions.logits :] = torch.special.ndtri(uniform[self.actions.logits :]) * std[:, None]
+        if self.picks:
+            noise = functional.pad(noise, (0, 0, 0, outputs.shape[0] - self.outputs))
         return self.mode(outputs + noise, mask)
 
     def explore(
@@ -110,7 +129,7 @@ class Head(nn.Module):
         """Replaces each action, with the chance `epsilon`, by one that is uniform among the legal ones."""
         first = next(iter(actions.values()))
         uniform = torch.rand(self.actions.outputs + 1, first.shape[0], generator=generator, device=first.device)
-        random, chosen = Head.mode(self, 2 * uniform[1:] - 1, mask), uniform[0] < epsilon
+        random, chosen = self._largest(2 * uniform[1:] - 1, mask), uniform[0] < epsilon
         return {name: torch.where(chosen[:, None], random[name], array) for name, array in actions.items()}
 
 
@@ -121,16 +140,29 @@ class EpsilonGreedy(Head):
     """
 
     def probabilities(self, outputs: Tensor, mask: Tensor | None, epsilon: Tensor) -> Tensor:
-        choices = self.choices(outputs, mask)
+        choices = self.choices(self.given(outputs, None, mask), mask)
         best = torch.zeros_like(choices).scatter_(1, choices.argmax(1, keepdim=True), 1.0)
         return self._by_logit(best).lerp(super().probabilities(torch.zeros_like(outputs), mask, epsilon), epsilon)
 
     def best_values(self, outputs: Tensor, values: Tensor | None, mask: Tensor | None) -> Tensor:
         """Returns the worth of the best legal action, [N]. `values` are the state values of a duelling network."""
-        best = self.choices(outputs, mask).amax(1).sum(0)
-        if values is None:
-            return best
-        return values + best - sum(outputs[choice].mean(0) for choice in self.actions.choices)
+        worth = self.worth(self.given(outputs, None, mask), values, mask)
+        legal = self.choices(outputs.new_ones(self.outputs, outputs.shape[1]), mask, 0)
+        return worth.masked_fill(legal == 0, ILLEGAL).amax(1).sum(0)
+
+    def worth(self, outputs: Tensor, values: Tensor | None, mask: Tensor | None = None) -> Tensor:
+        """Returns what each value of each choice adds to the action's worth, [choices, largest size, N].
+
+        A part that depends on a pick adds only what it lacks to its best, so the best pick begins the best action.
+        """
+        worth = self.choices(outputs, fill=0)
+        centre: Tensor | float = 0.0
+        if values is not None:
+            centre = worth.sum(1, keepdim=True) / (worth.shape[1] if self.cells is None else self.real.sum(1, keepdim=True))
+        if self.picks:
+            leads = torch.arange(len(worth), device=worth.device)[:, None, None] == self.picks.decided[0]["choice"]
+            centre = torch.where(leads, centre, self.choices(outputs, mask).amax(1, keepdim=True))
+        return worth - centre if values is None else worth + (values / len(worth) - centre)
 
     def sample(
         self, outputs: Tensor, mask: Tensor | None, epsilon: Tensor, generator: torch.Generator | None = None

@@ -1,7 +1,7 @@
 """Puts encoders, core and output layer together for a set of leaves."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
@@ -16,8 +16,10 @@ from actorlearner.errors import UsageError, suggestion
 from actorlearner.policy import encoders
 from actorlearner.policy.cores import Core
 from actorlearner.policy.custom import CustomModule
-from actorlearner.policy.encoders import ENCODER_NAMES
+from actorlearner.policy.encoders import ENCODER_NAMES, Encoded
 from actorlearner.policy.inputs.base import InputSpec
+from actorlearner.policy.inputs.entities import Entities
+from actorlearner.policy.picks import Picks, Pointer
 from actorlearner.processes import hardware
 
 # A leaf's normalised floats. Where it has an encoder of its kind, a fast path may give what runs that encoder instead.
@@ -25,18 +27,28 @@ Encodable = Tensor | Callable[[nn.Module], Tensor]
 # A network returns its outputs [outputs, N], values [N], next state [B, S], and the features [N, F] of its outputs.
 # Outputs come first, because a softmax over a short last axis is ten times slower.
 NetworkOutput = tuple[Tensor, Tensor, Tensor, Tensor | None]
+_MOST_CONTEXT = 128  # flat floats that each entity sees, beyond which they would be most of its work
 
 
 class Branch(nn.Module):
     """Holds one encoder and the keys that it reads. Its `kind` is "own", "mlp", or that of its input."""
 
-    def __init__(self, choice: object, specs: list[InputSpec], config: PolicyConfig, alone: bool = True) -> None:
+    def __init__(
+        self,
+        choice: object,
+        specs: list[InputSpec],
+        config: PolicyConfig,
+        alone: bool = True,
+        context: Sequence[InputSpec] = (),
+    ) -> None:
+        """`context` is the flat leaves that entities may see."""
         super().__init__()
         self.keys = [spec.leaf.key for spec in specs]
+        self.context: list[str] | None = None  # the keys of those, if it reads entities
         self.encoder: nn.Module
         if choice not in ENCODER_NAMES:
             self.kind = "own"
-            self.encoder = CustomModule(choice, "encoder", specs, alone, **config.policy_kwargs)
+            self.encoder = CustomModule(choice, "encoder", specs, alone and not specs[1:], **config.policy_kwargs)
             result = self.encoder.try_out()
             if not isinstance(result, Tensor) or result.ndim < 2 or len(result) != 2:
                 raise UsageError(f"the encoder {imports.name_of(choice)} must return one tensor, [N, features].")
@@ -45,22 +57,34 @@ class Branch(nn.Module):
         leaf = specs[0].leaf
         if choice in encoders.IMAGE_ENCODERS and not leaf.axes:
             raise UsageError(f"the {choice} encoder needs an image, but {leaf.name} has shape {leaf.shape}.")
-        encoder = specs[0].encoder(str(choice), config)
+        encoder: nn.Module | None
+        if isinstance(specs[0], Entities):
+            context = context if specs[0].relates and _width(context) <= _MOST_CONTEXT else ()
+            self.context = [spec.leaf.key for spec in context]
+            encoder = specs[0].entity_encoder(specs[1:], _width(context), config)
+        else:
+            encoder = specs[0].encoder(str(choice), config)
         self.kind = "mlp" if encoder is None else specs[0].name
         if encoder is None:
-            width = sum(math.prod(spec.shape) for spec in specs)
-            encoder = encoders.MLP(width, config.hidden, encoders.ACTIVATIONS[config.activation])
+            encoder = encoders.MLP(_width(specs), config.hidden, encoders.ACTIVATIONS[config.activation])
         self.encoder = encoder
         assert isinstance(encoder.features, int), "an encoder says how many features it gives"
         self.features = encoder.features
         if config.orthogonal_init:
             encoders.initialise(encoder)
 
-    def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
+    def forward(self, inputs: Mapping[str, Tensor], entities: dict[str, Tensor] | None = None) -> Tensor:
+        """Returns the features. An encoder that has some for each entity too leaves those in `entities`."""
         if self.kind == "own":
             return self.encoder(inputs).flatten(1)
         if self.kind == "mlp":
             return self.encoder(_joined([inputs[key].flatten(1) for key in self.keys]))
+        if self.context is not None:
+            context = _joined([inputs[key].flatten(1) for key in self.context]) if self.context else None
+            result = self.encoder(*(inputs[key] for key in self.keys), context)
+            if isinstance(result, Encoded) and entities is not None:
+                entities[self.keys[0]] = result.entities
+            return result.features if isinstance(result, Encoded) else result
         given = inputs[self.keys[0]]
         return given(self.encoder) if callable(given) else self.encoder(given)
 
@@ -89,8 +113,10 @@ class Tower(nn.Module):
                 encoders.initialise(self.core, 1.0)
                 self.core.spread_memory_spans()
 
-    def forward(self, inputs: Mapping[str, Tensor], state: Tensor, resets: Tensor | None) -> tuple[Tensor, Tensor]:
-        features = self.mixer(_joined([branch(inputs) for branch in self.branches]))
+    def forward(
+        self, inputs: Mapping[str, Tensor], state: Tensor, resets: Tensor | None, entities: dict[str, Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        features = self.mixer(_joined([branch(inputs, entities) for branch in self.branches]))
         if self.core is None:
             return features, state
         with _full_precision(features):
@@ -104,15 +130,16 @@ class Network(nn.Module):
     the values are NaN, and the critic's half of the state stays as it is.
     """
 
-    def __init__(self, specs: list[InputSpec], outputs: int, config: PolicyConfig) -> None:
+    def __init__(self, specs: list[InputSpec], outputs: int, config: PolicyConfig, picks: Picks | None = None) -> None:
         super().__init__()
+        self.picks = picks
         self._critic_keys = [spec.leaf.key for spec in specs if spec.leaf.critic_only]
         chosen = {key: choice for key, choice in config.encoders.items() if key not in self._critic_keys}
         towers = [Tower([spec for spec in specs if not spec.leaf.critic_only], replace(config, encoders=chosen))]
         if config.separate_critic or self._critic_keys:
             towers.append(Tower(specs, config, towers[0].features))
         self.towers = nn.ModuleList(towers)
-        self.output = nn.Linear(towers[0].features, outputs + 1)  # the last row is the value
+        self.output = nn.Linear(towers[0].features, (picks.own if picks else outputs) + 1)  # the last row is the value
         self.state_size = sum(tower.state_size for tower in towers)
         self.features = towers[0].features
         if config.orthogonal_init:
@@ -120,24 +147,39 @@ class Network(nn.Module):
                 nn.init.orthogonal_(self.output.weight[:-1], 0.01)
                 nn.init.orthogonal_(self.output.weight[-1:])
                 self.output.bias.zero_()
+        widths = {spec.leaf.key: spec.shape[-1] - 1 for spec in specs}
+        for branch in towers[0].branches:
+            widths[branch.keys[0]] = getattr(branch.encoder, "entity_features", widths[branch.keys[0]])  # type: ignore[index]
+        self.pointers = nn.ModuleList(
+            [Pointer(widths[pick["key"]], self.features, picks, config) for pick in picks.decided] if picks else []
+        )
+
+    def with_picks(self, outputs: Tensor, features: Tensor, entities: Mapping[str, Tensor]) -> Tensor:
+        """Returns the head's inputs, given those of the output layer, the actor's features and the entities by key."""
+        if not self.picks:
+            return outputs
+        each = zip(self.pointers, self.picks.decided, self.picks.sizes, strict=True)
+        return self.picks.outputs(outputs, [point(entities[pick["key"]], features, size) for point, pick, size in each])
 
     def forward(self, inputs: Mapping[str, Tensor], state: Tensor, resets: Tensor | None) -> NetworkOutput:
         states = list(state.tensor_split(len(self.towers), 1))
         features = []
+        entities = dict(inputs)
         for index in range(len(self.towers) if all(key in inputs for key in self._critic_keys) else 1):
-            own, states[index] = self.towers[index](inputs, states[index], resets)
+            own, states[index] = self.towers[index](inputs, states[index], resets, None if index else entities)
             features.append(own)
         weight = self.output.weight
         bias = self.output.bias
         with _full_precision(weight):
             if len(self.towers) == 1:
-                outputs, values = self.output(features[0].float()).T.contiguous().split(len(weight) - 1)
+                outputs, values = self.output(features[0].float()).T.contiguous().split([len(weight) - 1, 1])
             else:
                 outputs = functional.linear(features[0].float(), weight[:-1], bias[:-1]).T.contiguous()
                 if features[1:]:
                     values = functional.linear(features[1].float(), weight[-1:], bias[-1:]).T
                 else:
-                    values = torch.full_like(outputs[:1], torch.nan)
+                    values = outputs.new_full((1, outputs.shape[1]), torch.nan)
+            outputs = self.with_picks(outputs, features[0].float(), entities)
         return outputs, values.squeeze(0), _joined(states), features[0]
 
 
@@ -161,7 +203,7 @@ class CustomNetwork(nn.Module):
         if specs[-1].leaf.key == AGENT:
             *specs, agent = specs
             self.agent_offsets = nn.Parameter(0.1 * torch.randn(*agent.shape, outputs + 1))
-        alone = not specs[0].leaf.path
+        alone = not specs[0].leaf.path and not specs[-1].leaf.suffix
         self.own = CustomModule(config.policy, "policy", specs, alone, outputs, **config.policy_kwargs)
         result = self.own.try_out()
         shapes = [tuple(getattr(part, "shape", ())) for part in (result if isinstance(result, tuple) else [result])]
@@ -183,7 +225,7 @@ class CustomNetwork(nn.Module):
 
 def _branches(specs: list[InputSpec], config: PolicyConfig) -> list[Branch]:
     """Makes a branch for each key in --encoders and each leaf that is not flat, and one that all the others share."""
-    keys = [spec.leaf.key for spec in specs if not spec.leaf.is_added]
+    keys = [spec.leaf.key for spec in specs if not (spec.leaf.is_added or spec.leaf.suffix)]
     for key in config.encoders.keys() - keys:
         raise UsageError(f"--encoders names {key!r}, but the observation has {', '.join(keys)}.{suggestion(key, keys)}")
     for choice in (config.encoder, *config.encoders.values()):
@@ -192,22 +234,29 @@ def _branches(specs: list[InputSpec], config: PolicyConfig) -> list[Branch]:
     own = config.encoder not in ENCODER_NAMES
     branches = []
     rest = []
-    for spec in specs:
+    flat = [spec for spec in specs if spec.is_flat]
+    for spec in (each for each in specs if not each.leaf.suffix):
+        value = [spec, *(each for each in specs if each.leaf.suffix and each.leaf.path == spec.leaf.path)]
         if spec.leaf.key in config.encoders:
-            branches.append(Branch(config.encoders[spec.leaf.key], [spec], config))
+            branches.append(Branch(config.encoders[spec.leaf.key], value, config, context=flat))
         elif own and spec.leaf.is_added:  # the user's encoder takes the observation alone
-            branches.append(Branch("mlp", [spec], config))
+            branches.append(Branch("mlp", value, config))
         elif own or spec.is_flat:
-            rest.append(spec)
+            rest += value
         else:
-            branches.append(Branch(config.encoder if spec.leaf.axes else "auto", [spec], config))
+            branches.append(Branch(config.encoder if spec.leaf.axes else "auto", value, config, context=flat))
     if config.encoder in encoders.IMAGE_ENCODERS and not any(spec.leaf.axes for spec in specs):
         raise UsageError(f"--encoder {config.encoder} needs an image, and the observation has none.")
-    if own and rest[1:] and not rest[0].leaf.path:  # the module takes one array, so a game's state needs another branch
-        return [*branches, Branch(config.encoder, rest[:1], config), Branch("mlp", rest[1:], config)]
+    state = [spec for spec in rest if spec.leaf.path] if own and rest and not rest[0].leaf.path else []
+    if state:  # the module takes the observation alone, so a game's state needs another branch
+        return [*branches, Branch(config.encoder, rest[: -len(state)], config), Branch("mlp", state, config)]
     if rest:
         branches.append(Branch(config.encoder if own else "mlp", rest, config, alone=not rest[0].leaf.path))
     return branches
+
+
+def _width(specs: Sequence[InputSpec]) -> int:
+    return sum(math.prod(spec.shape) for spec in specs)
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

@@ -34,6 +34,11 @@ class Input(nn.Module):
         self.factor = factor
         self._any_length = leaf.is_padded
 
+    @property
+    def is_silent(self) -> bool:
+        """Says whether it gives only zeros for now, whatever it is given."""
+        return False
+
     def forward(self, x: Tensor) -> Tensor:
         x = (x if self._any_length else x.reshape(-1, *self.shape)).float()
         return x if self.factor == 1 else x * self.factor

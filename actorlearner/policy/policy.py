@@ -1,6 +1,6 @@
 """Defines the policy that actors, learners and users share."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, Self
@@ -10,20 +10,22 @@ import torch
 from torch import Tensor, nn
 
 from actorlearner.data.moments import AllReduce
-from actorlearner.data.rollout import Rollout, RolloutSpec
+from actorlearner.data.rollout import Array, Rollout, RolloutSpec
 from actorlearner.data.spaces import Spaces
 from actorlearner.data.spaces.actions import one_of
 from actorlearner.data.spaces.conversion import as_array
-from actorlearner.data.spaces.observations import MASK
+from actorlearner.data.spaces.observations import MASK, Leaf
 from actorlearner.errors import UsageError
 from actorlearner.policy import custom, feedback, step
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.frontend import frontend_of
 from actorlearner.policy.heads import EpsilonGreedy, bounded
 from actorlearner.policy.inputs.categories import Categories
+from actorlearner.policy.inputs.entities import Entities
 from actorlearner.policy.inputs.table import Table
 from actorlearner.policy.network import CustomNetwork, Network, Tower
 from actorlearner.policy.outputs import Output, Outputs, ScoredOutputs
+from actorlearner.policy.picks import Picks
 from actorlearner.policy.queries import Omissions, Query, State
 from actorlearner.policy.record import PolicyRecord, Record
 from actorlearner.processes import hardware
@@ -80,7 +82,13 @@ class Policy(nn.Module):
         self.input_of = {spec.leaf.key: spec.normaliser() for spec in self.specs}
         self.inputs = nn.ModuleList(self.input_of.values())
         head = custom.head_for(config.distribution, self.spaces, config.log_std_init)
-        self.network = (Network if config.policy is None else CustomNetwork)(self.specs, head.outputs, config)
+        self.picks = picks = Picks(blueprint.decisions["picks"], self.spaces.actions)
+        self.network: Network | CustomNetwork
+        if config.policy is None:
+            self.network = Network(self.specs, head.outputs, config, picks)
+            head.picks = picks if picks.extra else None
+        else:
+            self.network = CustomNetwork(self.specs, head.outputs, config)
         self.head = head
         self.forward_pass = ForwardPass()
         self.register_buffer("epsilon", torch.zeros(()))
@@ -111,26 +119,28 @@ class Policy(nn.Module):
         weights = dict(self.state_dict())
         return PolicyRecord(blueprint=blueprint, weights=weights, duelling=self.duelling, samples=self.samples)
 
-    def padded_to(self, max_entities: int) -> "Policy":
-        """Returns a plain copy whose rollouts have room for so many entities in each Sequence."""
-        spaces = Spaces.rebuild({**self.blueprint.spaces.describe(), "max_entities": max_entities})
-        with torch.random.fork_rng(devices=[]):
-            padded = Policy(replace(self.blueprint, spaces=spaces))
-        try:
-            padded.load_state_dict(self.state_dict())
-        except RuntimeError:
-            raise UsageError(
-                f"the env has more entities than the {self.spaces.max_entities} that this policy's own network was "
-                "built for. Train it with a larger --max-entities, or have it pool the entities."
-            ) from None
-        padded.duelling = self.duelling
-        padded.samples = self.samples
-        padded.record = self.record
-        return padded.to(self.device).eval()
-
     def rollout_spec(self, length: int, envs: int) -> RolloutSpec:
         width = envs * self.spaces.seats
-        return RolloutSpec(length, width, self.leaves + self.spaces.mask_leaves, self.spaces.actions, self.state_size)
+        return RolloutSpec(length, width, self.leaves + self.mask_leaves, self.spaces.actions, self.state_size)
+
+    @property
+    def mask_leaves(self) -> list[Leaf]:
+        """Returns the mask that a rollout holds, if the env gives one or absent entities must not be picked."""
+        is_masked = self.spaces.mask or self.picks.is_strict
+        return [Leaf(MASK, (self.spaces.actions.logits,), np.dtype(bool))] if is_masked else []
+
+    def prepare(
+        self, raw: Mapping[str, Array], stacks: Sequence[Tensor], first: Array | None
+    ) -> tuple[dict[str, Array], tuple[Tensor, ...]]:
+        """Does what the front end's `prepare` does, and masks the entities that are absent."""
+        prepared, stacks = self.frontend.prepare(raw, stacks, first)
+        if self.picks.is_strict:
+            sets = {spec.leaf.key: spec for spec in self.specs if isinstance(spec, Entities)}
+            keys = [pick["key"] for pick in self.picks.decided]
+            present = [sets[key].present(torch.as_tensor(prepared[key])) for key in keys]
+            legal = self.picks.legal(present, torch.as_tensor(raw[MASK]) if MASK in raw else None)
+            prepared[MASK] = legal.numpy() if isinstance(prepared[keys[0]], np.ndarray) else legal
+        return prepared, stacks
 
     def forward(
         self,
@@ -247,8 +257,8 @@ class Policy(nn.Module):
         if deterministic is None:
             deterministic = not self.samples
         query = Query(self, "predict", obs, episode_start, action_masks, agent, reward)
-        drawn, carry = step.step(self, *query.step_inputs(state), deterministic)
-        actions = self.spaces.actions.for_env({name: as_array(tensor) for name, tensor in drawn.items()})
+        drawn, carry = step.step(query.policy, *query.step_inputs(state), deterministic)
+        actions = query.policy.spaces.actions.for_env({name: as_array(tensor) for name, tensor in drawn.items()})
         kept = carry.core, *carry.stacks, *carry.last.values()
         next_state = tuple(map(as_array, kept)) if self.state_size or carry.stacks else None
         if next_state:
@@ -276,10 +286,10 @@ class Policy(nn.Module):
         if self.state_size and state and self.spaces.leaves != self.spaces.actor_leaves:
             raise UsageError("with --critic-only, the state from predict lacks the critic's memory. Pass no state.")
         query = Query(self, "value", obs, episode_start, action_masks, agent, reward, for_critic=True)
-        output, mask, _ = step.run(self, *query.step_inputs(state))
+        output, mask, _ = step.run(query.policy, *query.step_inputs(state))
         values = output.values
-        if isinstance(self.head, EpsilonGreedy):
-            values = self.head.best_values(output.outputs, values if self.duelling else None, mask)
+        if isinstance(head := query.policy.head, EpsilonGreedy):
+            values = head.best_values(output.outputs, values if self.duelling else None, mask)
         scaled = values.cpu().numpy() * self.record.reward_unit
         return scaled if query.batched else float(scaled[0])
 
@@ -300,8 +310,8 @@ class Policy(nn.Module):
         if not self.spaces.actions.sizes:
             raise UsageError("action_probabilities needs discrete actions. For a density, use log_prob.")
         query = Query(self, "action_probabilities", obs, episode_start, action_masks, agent, reward)
-        output, mask, _ = step.run(self, *query.step_inputs(state))
-        probabilities = self.head.probabilities(bounded(output.outputs), mask, self.epsilon).cpu().numpy()
+        output, mask, _ = step.run(query.policy, *query.step_inputs(state))
+        probabilities = query.policy.head.probabilities(bounded(output.outputs), mask, self.epsilon).cpu().numpy()
         return probabilities if query.batched else probabilities[0]
 
     def log_prob(
@@ -323,8 +333,8 @@ class Policy(nn.Module):
         taken = step.on_device(flat, self.device)
         prepared, resets = query.in_order(flat)
         tensors = step.on_device(prepared, self.device)
-        outputs = self(tensors, self.epsilon.new_zeros(1, self.state_size), resets).outputs
-        log_prob = self.head.score(outputs, taken, tensors.get(MASK))[0] - self.spaces.actions.log_volume
+        outputs = query.policy(tensors, self.epsilon.new_zeros(1, self.state_size), resets).outputs
+        log_prob = query.policy.head.score(outputs, taken, tensors.get(MASK))[0] - self.spaces.actions.log_volume
 
         def observe(gradient: Tensor) -> None:
             for key in prepared.keys() & self.input_of.keys():

@@ -13,7 +13,7 @@ from actorlearner.data.rollout import join
 from actorlearner.data.spaces import AGENT, MASK_PLACES, Role, Spaces, listed, mask_leaf
 from actorlearner.data.spaces.observations import MASK, Leaf
 from actorlearner.errors import EnvFault, UsageError, suggestion
-from actorlearner.policy import feedback, step
+from actorlearner.policy import feedback, resizing, step
 from actorlearner.policy.custom import CustomHead
 from actorlearner.policy.heads import EpsilonGreedy, Head, bounded
 from actorlearner.policy.runner import Carry
@@ -46,6 +46,7 @@ class Query:
         for_critic: bool = False,
     ) -> None:
         """Checks the arguments. Keys that only the critic sees are left out, unless `for_critic`."""
+        self.policy = policy = resizing.for_observation(policy, obs, masks)
         spaces = policy.spaces
         needs_mask = not for_critic or isinstance(policy.head, EpsilonGreedy)  # whose value is its best action's
         leaves = spaces.leaves if for_critic else spaces.actor_leaves
@@ -57,7 +58,6 @@ class Query:
         if len(flags) not in (1, self.count):
             raise UsageError(f"episode_start has {len(flags)} entries, but there are {self.count} observations.")
         self.first = np.zeros(self.count, bool) | flags
-        self._policy = policy
         self._reward = reward
         self._caller = caller
         self._marks_starts = episode_start is not None
@@ -65,7 +65,7 @@ class Query:
 
     def step_inputs(self, state: State | None) -> tuple[dict[str, np.ndarray], Carry, np.ndarray]:
         """Returns the observations, the carry that a user's `state` holds, and which rows start an episode."""
-        policy = self._policy
+        policy = self.policy
         carry = step.blank(policy, self.count) if state is None else self._carry(state)
         first = self.first | (state is None)
         self.leaves |= self._rewards(first)
@@ -82,14 +82,14 @@ class Query:
             raise UsageError(f"the state is for {len(state[0])} envs, but there are {self.count} observations.")
         if np.isnan(state[0][~self.first]).any():
             raise UsageError("the state holds NaN. Pass the one that predict returned, or None at an episode's start.")
-        core, *rest = (torch.tensor(each, device=self._policy.device) for each in state)
-        keys = [leaf.key for leaf in self._policy.feedback_leaves if leaf.key != feedback.REWARD]
+        core, *rest = (torch.tensor(each, device=self.policy.device) for each in state)
+        keys = [leaf.key for leaf in self.policy.feedback_leaves if leaf.key != feedback.REWARD]
         stacks = len(rest) - len(keys)
         return Carry(core.float(), tuple(rest[:stacks]), dict(zip(keys, rest[stacks:], strict=True)))
 
     def _rewards(self, first: np.ndarray) -> dict[str, np.ndarray]:
         """Returns the leaf of the rewards that came with the observations, if the policy sees them."""
-        if feedback.REWARD not in self._policy.input_of:
+        if feedback.REWARD not in self.policy.input_of:
             return {}
         if self._reward is None and not first.all():
             raise UsageError(f"{self._caller}: this policy sees its last reward. Pass it, as in reward=reward.")
@@ -100,7 +100,7 @@ class Query:
 
     def in_order(self, actions: Mapping[str, np.ndarray]) -> tuple[dict[str, np.ndarray], Tensor | None]:
         """Prepares the observations as consecutive steps with these flat actions. Returns the core's resets too."""
-        policy = self._policy
+        policy = self.policy
         stacks = policy.frontend.blank_stacks(1)
         if (stacks or policy.state_size) and not self._marks_starts and self.count > 1:
             raise UsageError("this policy has memory, so log_prob needs episode_start, with the steps in order.")
@@ -110,13 +110,13 @@ class Query:
         parts = []
         for rows in (slice(t, t + 1) for t in range(self.count)) if stacks else [slice(None)]:
             raw = {key: array[rows] for key, array in leaves.items()}
-            part, stacks = policy.frontend.prepare(raw, stacks, first[rows])
+            part, stacks = policy.prepare(raw, stacks, first[rows])
             parts.append(part)
         return join(parts), hardware.tensor(np.roll(first, -1)[:, None], policy.device) if policy.state_size else None
 
     def read_actions(self, actions: object) -> dict[str, np.ndarray]:
         """Returns an action for each observation as a rollout holds it. One that its mask forbids is refused."""
-        known = self._policy.spaces.actions
+        known = self.policy.spaces.actions
         try:
             taken = known.from_env(actions, self.count)
         except EnvFault as error:

@@ -58,7 +58,7 @@ def observe(policy: "Policy", raw: Mapping[str, Array], carry: Carry, first: Arr
     # Only an array is asked whether any episode starts, since a tensor's device would have to be waited for.
     if policy.state_size and first is not None and (not isinstance(first, np.ndarray) or first.any()):
         core = core.masked_fill(hardware.tensor(first, core.device)[:, None], 0)
-    prepared, stacks = policy.frontend.prepare(raw, carry.stacks, first)
+    prepared, stacks = policy.prepare(raw, carry.stacks, first)
     return prepared, Carry(core, stacks, carry.last)
 
 

@@ -78,7 +78,7 @@ def check(config: EnvConfig, size: int, say: Callable[[str], None], policy: Poli
 def describe_inputs(spaces: Spaces, policy: PolicyConfig) -> Iterator[str]:
     """Yields a line for each part of an observation, which says what the policy makes of it."""
     blueprint = Blueprint(policy, spaces)
-    yield from explain(Frontend(blueprint.input_specs(), policy, None), blueprint.policy_spaces())
+    yield from explain(Frontend(blueprint.input_specs(), policy, None), blueprint)
     for name in spaces.left_out:
         yield f"note: {name} is text, and is left out of what the policy sees."
 
@@ -101,7 +101,7 @@ def check_game(env: EnvConfig, config: GameConfig, size: int, say: Callable[[str
     """Says what it finds. Every problem in a game ends the trial, and is raised."""
     with exit_as_failure(imports.name_of(env.env)), opened_games(env, config.tuple_agents, size) as games:
         games[0].reset(0)
-        policy_spaces = policies_for(games[0], config, env.max_entities)
+        policy_spaces = policies_for(games[0], config, env)
         say(f"a game in which agents move {'in turn' if games[0].takes_turns else 'at once'}")
         for name, spaces in policy_spaces.items():
             say("\n  ".join([f"policy {name} plays {spaces.role}: {spaces}", *describe_inputs(spaces, policy)]))

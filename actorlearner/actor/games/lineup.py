@@ -2,11 +2,12 @@
 
 import logging
 import re
+from typing import Any
 from collections.abc import Hashable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cache
 
-from actorlearner.config.schema import GameConfig
+from actorlearner.config.schema import EnvConfig, GameConfig
 from actorlearner.data.rollout import POLICY
 from actorlearner.data.spaces import Role, Spaces, listed
 from actorlearner.data.spaces.observations import MASK
@@ -18,9 +19,9 @@ _MOST_TOLD_APART = 64  # agents of one policy, by default: their inputs grow wit
 _MOST_REMEMBERED = 10_000  # agents, in an env that keeps making up new names
 
 
-def policies_for(game: Game, config: GameConfig, max_entities: int) -> dict[str, Spaces]:
+def policies_for(game: Game, config: GameConfig, env: EnvConfig) -> dict[str, Spaces]:
     """Returns the spaces of each policy, by name, for a game that has just been reset."""
-    own = {agent: _spaces_of(game, agent, max_entities) for agent in game.agents()}
+    own = {agent: _spaces_of(game, agent, env.room) for agent in game.agents()}
     if not own:
         raise UsageError("the env has no agents after its reset. List them in `agents` and `possible_agents`.")
     state = game.state_space() if config.central_critic else None
@@ -43,7 +44,7 @@ def policies_for(game: Game, config: GameConfig, max_entities: int) -> dict[str,
         names = tuple(map(str, agents))
         role = Role(names, seats, state, names if _are_told_apart(names, game, config) else ())
         mask = "info" if has_mask else None
-        found[name] = Spaces(first.observation_space, first.action_space, mask, 1, max_entities, role)  # type: ignore[arg-type]
+        found[name] = Spaces(first.observation_space, first.action_space, mask, 1, role, **env.room)  # type: ignore[arg-type]
     return found
 
 
@@ -72,7 +73,8 @@ class Lineup:
         if agent not in self._found:
             if len(self._found) > _MOST_REMEMBERED:
                 self._found.clear()
-            self._found[agent] = self._find(str(agent), _spaces_of(game, agent))
+            room = next(iter(self._spaces.values())).room
+            self._found[agent] = self._find(str(agent), _spaces_of(game, agent, room))
             if (known := self._spaces[self._found[agent]].agent_ids) and str(agent) not in known:
                 _warn_of_new_agents(known)
         return self._found[agent]
@@ -116,9 +118,9 @@ def _stem(agent: Hashable) -> str:
     return re.sub(r"[_ -]?\d+$", "", str(agent))
 
 
-def _spaces_of(game: Game, agent: Hashable, max_entities: int = 1) -> Spaces:
+def _spaces_of(game: Game, agent: Hashable, room: Mapping[str, Any]) -> Spaces:
     try:
-        return Spaces(game.env.observation_space(agent), game.env.action_space(agent), max_entities=max_entities)
+        return Spaces(game.env.observation_space(agent), game.env.action_space(agent), **room)
     except UsageError as error:
         raise UsageError(f"{agent}: {error}") from None
 

@@ -22,7 +22,7 @@ def probe(
         with suppress(IsAGame):
             return {POLICY: backends.probe(env, seed, offered)}
     with _one_game(env, config, seed, offered) as game:
-        return policies_for(game, config, env.max_entities)
+        return policies_for(game, config, env)
 
 
 def require_playable(env: EnvConfig, config: GameConfig, policy_spaces: Mapping[str, Spaces]) -> None:

@@ -12,13 +12,17 @@ import numpy as np
 from actorlearner.data.spaces.actions import Actions
 from actorlearner.data.spaces.conversion import as_array
 from actorlearner.data.spaces.description import describe, rebuild, walk
-from actorlearner.data.spaces.observations import MASK, Leaf, leaves_of
+from actorlearner.data.spaces.observations import MASK, Leaf, key_of, leaves_of, lies_under
+from actorlearner.data.spaces.storage import Room
 from actorlearner.errors import EnvFault, UsageError
 
 MaskSource = Literal["observation", "info", "method"] | None
 MASK_PLACES = {"observation": f'observation["{MASK}"]', "info": f'info["{MASK}"]', "method": "env.action_masks()"}
 STATE = "global_state"  # the key of what a central critic sees
 AGENT = "@agent"  # the key of the input that tells a shared policy which agent it plays
+
+
+_EDGES_PER_NODE = 8
 
 
 class SpacesRecord(TypedDict):
@@ -29,6 +33,8 @@ class SpacesRecord(TypedDict):
     mask: MaskSource
     frames: int
     max_entities: int
+    max_edges: int | None
+    ignore_keys: list[str]
     agents: NotRequired[list[str]]
     seats: NotRequired[int]
     state: NotRequired[dict[str, object] | None]
@@ -56,7 +62,7 @@ class Role:
 class Spaces:
     """Holds what an env's back end gives and takes.
 
-    `frames` says how many frames the back end itself stacks, and `max_entities` how far a Sequence is padded.
+    `frames` says how many frames the back end itself stacks, and the last three arguments what is stored.
     In a game these are the spaces of one policy's agents, and have a `role`.
     """
 
@@ -66,26 +72,30 @@ class Spaces:
         action: gym.Space,
         mask: MaskSource = None,
         frames: int = 1,
-        max_entities: int = 1,
         role: Role | None = None,
+        max_entities: int = 1,
+        max_edges: int | None = None,
+        ignore_keys: Sequence[str] = (),
     ) -> None:
         self.observation_space = observation
         self.action_space = action
         self.frames = frames
         self.max_entities = max_entities
+        self.room: dict[str, Any] = {"max_entities": max_entities, "max_edges": max_edges, "ignore_keys": [*ignore_keys]}
         self.role = role
         self.seats = role.seats if role else 1
         self.actions = Actions(action)
         in_observation = isinstance(observation, gym.spaces.Dict) and MASK in observation.spaces
         self.mask: MaskSource = "observation" if in_observation else mask
-        leaves, self.left_out = leaves_of(observation, max_entities)
-        self.state_leaves = _state_leaves(role.state, leaves, max_entities) if role and role.state is not None else []
+        room = Room(max_entities, max_edges or _EDGES_PER_NODE * max_entities)
+        leaves, self.left_out = leaves_of(observation, room, ignored=ignore_keys)
+        self.state_leaves = _state_leaves(role.state, leaves, room, ignore_keys) if role and role.state is not None else []
         self.leaves = leaves + self.state_leaves
         if self.mask and not self.actions.sizes:
             raise UsageError(f"the env gives an action mask, but its action space {action} has no discrete part.")
 
     def with_mask(self, mask: MaskSource) -> "Spaces":
-        return Spaces(self.observation_space, self.action_space, mask, self.frames, self.max_entities, self.role)
+        return Spaces(self.observation_space, self.action_space, mask, self.frames, self.role, **self.room)
 
     def telling_apart(self, agents: Sequence[str]) -> Self:
         """Returns the spaces of a policy that has an input for each of these agents, if they are a game's."""
@@ -112,6 +122,11 @@ class Spaces:
         count = len(self.agent_ids)
         return [Leaf(AGENT, (count,), np.dtype(np.float32), (AGENT,), low=0, high=1)] if count else []
 
+    def has_key(self, key: str) -> bool:
+        """Says whether the observation, or a game's state, has this key or any under it, whether it is read or not."""
+        state = [] if not self.role or self.role.state is None else walk(self.role.state, (STATE,))
+        return any(lies_under(key_of(path), key) for path, _ in (*walk(self.observation_space), *state))
+
     def describe(self) -> SpacesRecord:
         """Returns plain data for checkpoints and the wire. Equal spaces have equal descriptions."""
         described = SpacesRecord(
@@ -120,6 +135,8 @@ class Spaces:
             mask=self.mask,
             frames=self.frames,
             max_entities=self.max_entities,
+            max_edges=self.room["max_edges"],
+            ignore_keys=self.room["ignore_keys"],
         )
         if role := self.role:
             state = None if role.state is None else describe(role.state)
@@ -130,11 +147,11 @@ class Spaces:
 
     @classmethod
     def rebuild(cls, data: Mapping[str, Any]) -> Self:
-        storage = data["frames"], data["max_entities"]
+        room = {name: data[name] for name in ("max_entities", "max_edges", "ignore_keys")}
         state = data.get("state") and rebuild(data["state"])
         agent_ids = tuple(data.get("agent_ids", ()))
         role = Role(tuple(data["agents"]), data["seats"], state, agent_ids) if "agents" in data else None
-        return cls(rebuild(data["observation"]), rebuild(data["action"]), data["mask"], *storage, role)
+        return cls(rebuild(data["observation"]), rebuild(data["action"]), data["mask"], data["frames"], role, **room)
 
     def matches(self, description: Mapping[str, object]) -> bool:
         """Returns whether a description is of the same env. Its storage, and who is told apart, may differ."""
@@ -144,7 +161,7 @@ class Spaces:
     def storage(self) -> dict[str, object]:
         """Returns the part of a description that says only how much room observations and agents are given."""
         room = {"agents": list(self.role.agents), "seats": self.seats} if self.role else {}
-        return {"frames": self.frames, "max_entities": self.max_entities, **room}
+        return {"frames": self.frames, **self.room, **room}
 
     def plays_like(self, other: "Spaces") -> bool:
         """Returns whether one policy could play an agent with either spaces."""
@@ -160,10 +177,11 @@ class Spaces:
         return f"observations {_short(self.observation_space)} and actions {_short(self.action_space)}{mask}"
 
 
-def _state_leaves(state: gym.Space, own: list[Leaf], max_entities: int) -> list[Leaf]:
+def _state_leaves(state: gym.Space, own: list[Leaf], room: Room, ignored: Sequence[str]) -> list[Leaf]:
     if any(leaf.path[:1] == (STATE,) for leaf in own):
         raise UsageError(f"the observation has a {STATE} already. Use --critic-only {STATE}, not --central-critic.")
-    return [replace(leaf, critic_only=True) for leaf in leaves_of(gym.spaces.Dict({STATE: state}), max_entities)[0]]
+    leaves, _ = leaves_of(gym.spaces.Dict({STATE: state}), room, ignored=ignored)
+    return [replace(leaf, critic_only=True) for leaf in leaves]
 
 
 def is_game(by_policy: Mapping[str, Spaces]) -> bool:

@@ -84,6 +84,35 @@ class Actions:
             scale = scale if free else "scaled to the bounds"
             yield f"{spell('action', path)}: {count} continuous value{'s' * (count > 1)}, {scale}"
 
+    @property
+    def indices(self) -> dict[str, int]:
+        """Returns the number of each discrete choice that could be an index, by the name that --picks gives it."""
+        found = {}
+        for path, part in self.parts.items():
+            columns = range(self.columns[path].start, self.columns[path].stop)
+            if isinstance(part, spaces.Discrete):
+                found["/".join(map(str, path)) or "action"] = columns[0]
+            elif isinstance(part, spaces.MultiDiscrete):
+                found |= {"/".join(map(str, (*path, entry))): choice for entry, choice in enumerate(columns)}
+        return found
+
+    def resized(self, sizes: Mapping[int, int]) -> "Actions":
+        """Returns the same actions, but for the `sizes` of some of those choices."""
+        changed = [sizes.get(choice, size) for choice, size in enumerate(self.sizes)]
+
+        def space_at(path: Path, space: Any) -> Space:
+            if isinstance(space, spaces.Dict):
+                return spaces.Dict([(key, space_at((*path, key), part)) for key, part in space.items()])
+            if isinstance(space, spaces.Tuple):
+                return spaces.Tuple([space_at((*path, index), part) for index, part in enumerate(space)])
+            if path in self.affine or (own := changed[self.columns[path]]) == self.sizes[self.columns[path]]:
+                return space
+            if isinstance(space, spaces.Discrete):
+                return spaces.Discrete(own[0], start=space.start)
+            return spaces.MultiDiscrete(np.reshape(own, space.shape), start=space.start)
+
+        return Actions(space_at((), self.space), self.scales)
+
     def layout(self) -> dict[str, tuple[int, np.dtype]]:
         """Returns the width and dtype of each array that is in use."""
         arrays = [("discrete", len(self.sizes), "int64"), ("continuous", self.continuous, "float32")]

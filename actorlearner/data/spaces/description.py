@@ -50,7 +50,7 @@ def describe(space: Space, declared: bool = False) -> dict[str, object]:
         return {"type": "MultiDiscrete", "dtype": str(space.dtype), **sizes}
     if isinstance(space, spaces.MultiBinary):
         return {"type": "MultiBinary", "shape": [int(n) for n in space.shape]}
-    return {"type": "Text"}  # anything else was refused when its Spaces was made
+    return {"type": "Text"}  # anything else is ignored, or was refused when its Spaces was made
 
 
 def rebuild(data: Mapping[str, Any]) -> Space:
@@ -72,7 +72,7 @@ def rebuild(data: Mapping[str, Any]) -> Space:
             return spaces.MultiDiscrete(data["nvec"], dtype=data["dtype"], start=data["start"])
         case "MultiBinary":
             return spaces.MultiBinary(data["shape"])
-    return spaces.Text(1)
+    raise ValueError(f"there is no space {data['type']}")
 
 
 def _bound(values: np.ndarray) -> object:

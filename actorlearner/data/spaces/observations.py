@@ -30,6 +30,7 @@ class Leaf:
     """Describes how one array of an observation is stored. `policy/inputs/` says how a policy reads it."""
 
     padding: ClassVar[str] = ""  # where values vary in size, a sentence on how they are padded
+    suffix: ClassVar[Path] = ()  # where a value takes several leaves, the name of each but the first
 
     key: str
     shape: tuple[int, ...]
@@ -49,7 +50,7 @@ class Leaf:
 
     @property
     def name(self) -> str:
-        return spell("observation", self.path)
+        return ".".join(map(str, (spell("observation", self.path), *self.suffix)))
 
     @property
     def is_added(self) -> bool:
@@ -160,33 +161,39 @@ class Leaf:
         return numbers.astype(float) if numbers.dtype.hasobject else numbers
 
 
-def leaves_of(space: Space, max_entities: int | None, root: str = "observation") -> tuple[list[Leaf], list[str]]:
+def leaves_of(
+    space: Space, room: storage.Room | None, root: str = "observation", ignored: Sequence[str] = ()
+) -> tuple[list[Leaf], list[str]]:
     """Returns the leaves that a network sees, none of them an image yet, and the names of the text that it does not.
 
-    `max_entities` is None for the space of one entity, which can hold neither a Sequence nor a mask.
+    `room` is None for the space of one entity, whose parts have fixed sizes. `ignored` keys take all under them along.
     """
     leaves: list[Leaf] = []
     left_out = []
     for path, part in walk(space):
         name = spell(root, path)
-        if path[:1] == (MASK,) and max_entities:
+        stored = storage.of(part)
+        if (path[:1] == (MASK,) and room) or any(lies_under(key_of(path), key) for key in ignored):
             continue
-        if max_entities and (stored := storage.of(part)):
-            padded, texts = stored.leaves(part, path, max_entities)
+        if room and stored:
+            padded, texts = stored.leaves(part, path, room)
             leaves += padded
             left_out += texts
-        elif isinstance(part, spaces.Text) or (part.shape is None and np.dtype(part.dtype or object).kind in "US"):
+        elif stored and stored.SPACE is spaces.Text:
             left_out.append(name)
         elif not isinstance(part, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-            raise UsageError(
-                f"{name} is a {type(part).__name__} space, which is not supported. Use Box, Discrete, MultiDiscrete or "
-                "MultiBinary, alone, in a Dict or Tuple, or in one Sequence."
-            )
+            fix = "one of Gymnasium's spaces, or --ignore-keys" if room else "Box, Discrete, MultiDiscrete or MultiBinary"
+            raise UsageError(f"{name} is a {type(part).__name__} space, which is not supported there. Use {fix}.")
         elif 0 not in (leaf := _leaf(path, part)).shape:
             leaves.append(leaf)
     if not leaves:
-        raise UsageError(f"the observation space {space} has no numbers to learn from. Encode its text in a wrapper.")
+        raise UsageError(f"{root} has no numbers to learn from: its space is {space}.")
     return leaves, left_out
+
+
+def lies_under(key: str, other: str) -> bool:
+    """Says whether a key is the other one, or is nested under it."""
+    return f"{key}/".startswith(f"{other}/")
 
 
 def sample_observations(leaves: Sequence[Leaf], count: int, rng: np.random.Generator) -> object:

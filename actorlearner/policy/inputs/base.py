@@ -21,7 +21,6 @@ class InputSpec:
     priority: ClassVar[int] = 0  # of the kinds that claim a leaf, the highest gets it
     can_be_chosen: ClassVar[bool] = True  # by --observation-kinds
     is_flat: ClassVar[bool] = False  # whether it shares one MLP with the other flat leaves, and takes transforms
-    has_entities: ClassVar[bool] = False  # whether an action may pick from it, so its encoder is a PickableEncoder
 
     leaf: Leaf
     normalise: bool  # whether its numbers are standardised by running statistics

@@ -12,37 +12,47 @@ from actorlearner.config.schema import PolicyConfig
 from actorlearner.data.moments import AllReduce
 from actorlearner.data.spaces.observations import Leaf
 from actorlearner.data.spaces.storage.sequence import SequenceLeaf
-from actorlearner.policy.encoders import ACTIVATIONS, MLP, Activation, Encoded, PickableEncoder, pool
+from actorlearner.policy.encoders import ACTIVATIONS, MLP, Activation, for_each_entity, pool, trimmed
 from actorlearner.policy.inputs.base import InputSpec
 from actorlearner.policy.normalisers import Input, Normalised
 
 
 @dataclass(frozen=True, kw_only=True)
 class Entities(InputSpec):
-    can_be_chosen = False
-    has_entities = True
+    """Is also the parent of every kind that an action may pick from. Their floats are [N, slots, features + 1]."""
 
-    leaf: SequenceLeaf
+    can_be_chosen = False
+
     parts_as_given: list[bool]  # for each part of an entity, whether it is flags or categories
+    relates: bool = True  # whether entities see the flat rest of the observation, and the runners-up are pooled too
 
     @classmethod
     def claims(cls, leaf: Leaf) -> bool:
-        return isinstance(leaf, SequenceLeaf)
+        return type(leaf) is SequenceLeaf
 
     @classmethod
     def decide(cls, leaf: Leaf, normalise: bool) -> Self:
         assert isinstance(leaf, SequenceLeaf)
-        as_given = [bool(part.sizes) or part.holds_flags for part in leaf.parts]
-        return cls(leaf=leaf, normalise=normalise, parts_as_given=as_given)
+        return cls(leaf=leaf, normalise=normalise, parts_as_given=given_as_they_are(leaf))
 
     def normaliser(self) -> Input:
+        assert isinstance(self.leaf, SequenceLeaf)
         return NormalisedEntities(self.leaf, self.parts_as_given) if self.is_standardised else Input(self.leaf)
 
-    def encoder(self, choice: str, config: PolicyConfig) -> nn.Module:
-        return EntityEncoder(self.leaf.shape[1], config.hidden, ACTIVATIONS[config.activation])
+    def present(self, stored: Tensor) -> Tensor:
+        """Returns which slots of a batch of stored values have an entity, [N, slots]."""
+        return stored[..., -1] > 0
+
+    def entity_encoder(self, others: Sequence[InputSpec], context: int, config: PolicyConfig) -> nn.Module:
+        """Builds the module that takes this leaf, its value's `others`, and then so many floats of context or None."""
+        return EntityEncoder(self.shape[1] - 1 + context, config.hidden, ACTIVATIONS[config.activation], self.relates)
 
     def explain(self) -> str:
         return f"sequence of up to {self.leaf.shape[0]} entities, {self.treatment}, pooled without order"
+
+
+def given_as_they_are(leaf: SequenceLeaf) -> list[bool]:
+    return [bool(part.sizes) or part.holds_flags for part in leaf.parts]
 
 
 class NormalisedEntities(Normalised):
@@ -64,20 +74,17 @@ class NormalisedEntities(Normalised):
         super()._add(entities[entities[:, -1] > 0], all_reduce, weight)
 
 
-class EntityEncoder(PickableEncoder):
+class EntityEncoder(nn.Module):
     """Encodes each entity of [N, entities, features + 1] alike, and pools them so that their order does not matter."""
 
-    def __init__(self, width: int, hidden: Sequence[int], activation: Activation) -> None:
+    def __init__(self, inputs: int, hidden: Sequence[int], activation: Activation, runners_up: bool) -> None:
         super().__init__()
-        self.each = MLP(width - 1, hidden, activation)
-        self.pooled = MLP(2 * self.each.features + 1, hidden[-1:], activation)
+        self.runners_up = runners_up
+        self.each = MLP(inputs, hidden, activation)
+        self.pooled = MLP((2 + runners_up) * self.each.features + 1, hidden[-1:], activation)
         self.features = self.pooled.features
-        self.entity_features = self.each.features
 
-    def encode(self, entities: Tensor) -> Encoded:
-        # Padding that all rows have is left out. On a GPU or in a graph, finding it would cost a changing shape.
-        if entities.is_cpu and not torch.compiler.is_compiling():
-            entities = entities[:, : max(1, int(entities[..., -1].any(0).sum()))]
-        present = entities[..., -1] > 0
-        encoded = self.each(entities[..., :-1].flatten(0, 1)).view(-1, entities.shape[1], self.each.features)
-        return Encoded(self.pooled(pool(encoded, present)), encoded, present)
+    def forward(self, entities: Tensor, context: Tensor | None = None) -> Tensor:
+        entities = trimmed(entities)
+        encoded = for_each_entity(self.each, entities, context)
+        return self.pooled(pool(encoded, entities[..., -1] > 0, self.runners_up))

@@ -7,7 +7,6 @@ import statistics
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -27,6 +26,7 @@ from actorlearner.envs.identity import ActorIdentity
 from actorlearner.envs.tensor.interfaces import on_host
 from actorlearner.errors import RunFailed, UsageError
 from actorlearner.learner.episodes import SUCCESS
+from actorlearner.policy import resizing
 from actorlearner.policy.policy import Policy
 from actorlearner.runs.conditions import Conditions
 from actorlearner.runs.evaluation.score import Episode, Score, Tally
@@ -38,7 +38,7 @@ PERIODIC = 2**31 + 1
 PLAY_OFF = 2**31 + 2
 ENDLESS_STEPS = 1000
 # An env in a worker process sends its fault as text.
-_TOO_MANY = re.compile(r"has (\d+) entities, but --max-entities is")
+_TOO_MANY = re.compile(r"has (\d+) \w+, but --max-(entities|edges) is")
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,9 @@ class Contest:
     def is_game(self) -> bool:
         return is_game({name: policy.spaces for name, policy in self.policies.items()})
 
-    def padded_to(self, max_entities: int) -> "Contest":
+    def with_room(self, room: Mapping[str, object]) -> "Contest":
         def padded(policies: Mapping[str, Policy]) -> dict[str, Policy]:
-            return {name: policy.padded_to(max_entities) for name, policy in policies.items()}
+            return {name: resizing.with_room(policy, room) for name, policy in policies.items()}
 
         against = self.against and replace(self.against, policies=padded(self.against.policies or {}))
         return Contest(padded(self.policies), against)
@@ -94,8 +94,9 @@ def evaluate(
         except RunFailed as fault:
             if not (found := _TOO_MANY.search(str(fault))):
                 raise
-        config = replace(config, env=replace(config.env, max_entities=2 * int(found[1])))
-        contest = contest.padded_to(config.env.max_entities)
+        room: dict[str, Any] = {f"max_{found[2]}": 2 * int(found[1])}
+        config = replace(config, env=replace(config.env, **room))
+        contest = contest.with_room(room)
 
 
 def conditions_of(config: Config, seeds: int) -> Conditions:
@@ -134,7 +135,8 @@ def _play_alone(contest: Contest, config: Config, seeds: int, on_progress: Calla
     if config.actor.envs_per_actor == 1 and sharing_problem(env, min(envs, tally.wanted), config.actor.actor_timeout):
         envs = 1
     # Not every back end can reset one env, so after an episode has been capped the rest are played on new envs.
-    for attempt in count():
+    attempt = 0
+    while True:
         length = 1 if tally.watch else 16
         actor = replace(config.actor, double_buffer=False, envs_per_actor=min(envs, tally.left), rollout_length=length)
         config = replace(config, env=env, actor=actor)
@@ -143,11 +145,15 @@ def _play_alone(contest: Contest, config: Config, seeds: int, on_progress: Calla
         before = len(tally.episodes)
         deterministic = not config.evaluation.eval_stochastic
         with closing(collector_for(policy, config, identity, on_progress, deterministic)) as collector:
+            if collector.spaces.differs_from(policy.spaces) and resizing.suits(policy, collector.spaces):
+                policy = resizing.for_spaces(policy, collector.spaces)
+                continue
             if difference := collector.spaces.differs_from(policy.spaces):
                 raise UsageError(f"the env has {difference}, which the policy was trained on.")
             _collect(collector, config, attempt, tally)
         if not (tally.left and any(episode.capped for episode in tally.episodes[before:]) and tally.allows(envs)):
             break
+        attempt += 1
 
 
 def _collect(collector: Collector, config: Config, attempt: int, tally: Tally) -> None:

@@ -20,12 +20,17 @@ def write_decisions(state: dict[str, Any]) -> None:
         blueprint = policy["blueprint"]
         if "decisions" in blueprint:
             continue
-        blueprint["spaces"].setdefault("max_entities", 1)
+        spaces = blueprint["spaces"]
+        spaces.setdefault("max_entities", 1)
+        texts = [*_texts(spaces["observation"]), *(_texts(spaces["state"], "global_state") if spaces.get("state") else ())]
+        spaces |= {"max_edges": None, "ignore_keys": texts}  # text was left out
+        if texts:
+            state["options"]["ignore_keys"] = list(dict.fromkeys([*state["options"].get("ignore_keys", ()), *texts]))
         options = blueprint["options"]
         rules = options.pop("input_rules", 2)
         inputs = _inputs(blueprint["spaces"], options, rules)
         actions = _actions(blueprint["spaces"]["action"], rules, options.get("distribution") == "squashed_gaussian")
-        blueprint["decisions"] = {"inputs": inputs, "actions": actions}
+        blueprint["decisions"] = {"inputs": inputs, "actions": actions, "picks": []}
         if origin := blueprint["origin"]:
             origin["input"] = _frozen_input(origin, blueprint, policy["weights"])
 
@@ -65,7 +70,7 @@ def _inputs(spaces: dict[str, Any], options: dict[str, Any], rules: int) -> dict
         if space["type"] == "Sequence":
             parts = [part for _, part in _walk(space["entity"], "entity")]
             as_given = [_is_discrete(part) or _is_flags(part, 2) for part in parts]
-            decision |= {"kind": "entities", "parts_as_given": as_given}
+            decision |= {"kind": "entities", "parts_as_given": as_given, "relates": False}
         elif axes := _axes(space, kind, rules):
             is_byte_screen = _dtype(space) == np.uint8 and _side(space, axes) >= _SCREEN_SIDE
             is_raw = kind == "raw" or (has_own_reader and not normalise and not is_byte_screen)
@@ -120,6 +125,14 @@ def _walk(space: dict[str, Any], *path: object) -> Iterator[tuple[str, dict[str,
             yield from _walk(part, *path, name)
     elif space["type"] != "Text" and path[:1] != ("action_mask",) and 0 not in _shape(space):
         yield "/".join(map(str, path)) or "observation", space
+
+
+def _texts(space: dict[str, Any], *path: object) -> Iterator[str]:
+    if space["type"] in ("Dict", "Tuple"):
+        for name, part in space["parts"] if space["type"] == "Dict" else enumerate(space["parts"]):
+            yield from _texts(part, *path, name)
+    elif space["type"] == "Text":
+        yield "/".join(map(str, path))
 
 
 def _axes(space: dict[str, Any], kind: str | None, rules: int) -> str | None:

@@ -1,9 +1,8 @@
 """Stores a Sequence as one padded array, with a row for each entity."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from gymnasium import spaces
@@ -13,6 +12,7 @@ from actorlearner.data.spaces import description
 from actorlearner.data.spaces.conversion import as_array
 from actorlearner.data.spaces.description import Path, spell
 from actorlearner.data.spaces.observations import Leaf, key_of, leaves_of, sample_observations
+from actorlearner.data.spaces.storage import Room
 from actorlearner.errors import EnvFault, UsageError
 
 SPACE = spaces.Sequence
@@ -27,20 +27,10 @@ def rebuild(data: Mapping[str, Any]) -> spaces.Sequence:
     return spaces.Sequence(description.rebuild(data["entity"]), stack=data["stack"])
 
 
-def leaves(space: spaces.Sequence, path: Path, max_entities: int) -> tuple[list[Leaf], list[str]]:
+def leaves(space: spaces.Sequence, path: Path, room: Room) -> tuple[list[Leaf], list[str]]:
     parts, left_out = leaves_of(space.feature_space, None, f"{spell('observation', path)}[i]")
     stacks_tuples = space.stack and isinstance(space.feature_space, spaces.Tuple)
-    dtype = np.dtype(np.float64 if any(part.is_finer_than_float32 for part in parts) else np.float32)
-    leaf = SequenceLeaf(key_of(path), (), dtype, path, parts=tuple(parts), stacks_tuples=stacks_tuples)
-    low = leaf.by_column([0 if part.sizes else part.low for part in parts], 0)
-    high = leaf.by_column([1 if part.sizes else part.high for part in parts], 1)
-    leaf = replace(leaf, shape=(max_entities, len(low)), low=low, high=high)
-    if (size := math.prod(leaf.shape) * dtype.itemsize) > _LARGEST:
-        raise UsageError(
-            f"padded to {max_entities:,} entities, {leaf.name} takes {size / 1e9:,.1f} GB at each step. "
-            "Lower --max-entities."
-        )
-    return [leaf], left_out
+    return [SequenceLeaf.of(parts, path, room.entities, stacks_tuples)], left_out
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,15 +42,32 @@ class SequenceLeaf(Leaf):
 
     padding = "A sequence has a row for each entity: its features, and then a 1. The other rows are zeros."
 
+    rows: ClassVar[str] = "entities"  # what the rows are, as the option that limits them is named
+
     parts: tuple[Leaf, ...]
     # Whether a tuple holds the entities' stacked parts, as it does for Sequence(Tuple(...), stack=True).
     stacks_tuples: bool
+
+    @classmethod
+    def of(cls, parts: Sequence[Leaf], path: Path, most: int, stacks_tuples: bool = False) -> Self:
+        """Lays out so many rows of these parts, unless they would take too much memory."""
+        dtype = np.dtype(np.float64 if any(part.is_finer_than_float32 for part in parts) else np.float32)
+        key = "/".join(map(str, (key_of(path), *cls.suffix)))
+        leaf = cls(key, (), dtype, path, parts=tuple(parts), stacks_tuples=stacks_tuples)
+        low = leaf.by_column([0 if part.sizes else part.low for part in parts], 0)
+        high = leaf.by_column([1 if part.sizes else part.high for part in parts], 1)
+        if (size := most * len(low) * dtype.itemsize) > _LARGEST:
+            raise UsageError(
+                f"padded to {most:,} {cls.rows}, {leaf.name} takes {size / 1e9:,.1f} GB at each step. "
+                f"Lower --max-{cls.rows}."
+            )
+        return replace(leaf, shape=(most, len(low)), low=low, high=high)
 
     def with_room_for(self, value: Any, batch: tuple[int, ...]) -> Self:
         most = max(map(self.count, value if batch else [value]), default=0)
         return replace(self, shape=(max(most, self.shape[0]), *self.shape[1:]))
 
-    def sample(self, count: int, rng: np.random.Generator) -> object:
+    def sample(self, count: int, rng: np.random.Generator) -> list[Any]:
         return [sample_observations(self.parts, n, rng) for n in rng.integers(1, self.shape[0] + 1, count)]
 
     def batch_of(self, value: object) -> tuple[int, ...]:
@@ -79,7 +86,7 @@ class SequenceLeaf(Leaf):
             return np.stack([self.check(each) for each in value])
         columns = self._columns(value)
         if (count := len(columns[0])) > self.shape[0]:
-            raise EnvFault(f"{self.name} has {count} entities, but --max-entities is {self.shape[0]}. Raise it.")
+            raise EnvFault(f"{self.name} has {count} {self.rows}, but --max-{self.rows} is {self.shape[0]}. Raise it.")
         padded = np.zeros(self.shape, self.dtype)
         if count:
             features = [self._features(part, column) for part, column in zip(self.parts, columns, strict=True)]
