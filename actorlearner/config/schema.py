@@ -42,7 +42,10 @@ class EnvConfig:
     )
     max_entities: int = option(32, "The most entities of a Sequence, or nodes of a Graph, in training.", least=1)
     max_edges: int | None = option(
-        None, "The most edges of a Graph in training; none: 8 for each of --max-entities.", least=1, fixed_by_buffer=True
+        None,
+        "The most edges of a Graph in training; none: 8 for each of --max-entities.",
+        least=1,
+        fixed_by_buffer=True,
     )
     ignore_keys: tuple[str, ...] = option(
         (), "Observation keys that are neither stored nor read.", fixed=True, inherited=True, with_tensor_envs=False

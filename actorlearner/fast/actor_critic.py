@@ -126,7 +126,9 @@ class NativeMinibatchLoss(NativeUpdate):
     def trial_policy(policy: Policy) -> Policy:
         """Returns a tiny policy with the same actions. The run's own may be large, and both sides run it alike."""
         config = PolicyConfig(hidden=(8,), core="gru" if policy.state_size else "none", core_size=4)
-        return Policy(Blueprint(config, Spaces(Box(-9, 9, (3,)), policy.action_space, "info" if policy.mask_leaves else None)))
+        return Policy(
+            Blueprint(config, Spaces(Box(-9, 9, (3,)), policy.action_space, "info" if policy.mask_leaves else None))
+        )
 
     def __call__(self, batch: Rollout, progress: float) -> Metrics:
         algorithm = self.algorithm

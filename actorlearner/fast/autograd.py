@@ -84,11 +84,20 @@ class NativeTowers:
             next_state, *features = _Towers.apply(run, state, *self.parameters)
         else:
             next_state, *features = Run(self, policy, network, obs, resets).forward(state, keeps_tape=False)
-        return Output(*output_layer(network, features), next_state if self.struct.state_size else state, features[0])
+        next_state = next_state if self.struct.state_size else state
+        return Output(*outputs_of(policy, network, obs, features), next_state, features[0])
 
 
-def output_layer(network: Network, features: list[Tensor]) -> tuple[Tensor, Tensor]:
+def outputs_of(
+    policy: Policy, network: Network, obs: Mapping[str, Tensor], features: list[Tensor]
+) -> tuple[Tensor, Tensor]:
     """Returns the outputs and the values as the network does, but in fewer of torch's steps."""
+    outputs, values = _output_layer(network, features)
+    entities = policy.normalised({pick["key"]: obs[pick["key"]] for pick in policy.picks.decided})
+    return network.with_picks(outputs, features[0], entities), values
+
+
+def _output_layer(network: Network, features: list[Tensor]) -> tuple[Tensor, Tensor]:
     weight = network.output.weight
     bias = network.output.bias[:, None]
     if len(network.towers) == 1:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from actorlearner.data.spaces.observations import Leaf
+from actorlearner.data.spaces.storage.sequence import SequenceLeaf
 
 _MOST_ENTITIES = 5
 
@@ -18,7 +19,7 @@ def observations(leaf: Leaf, shape: tuple[int, ...], rng: np.random.Generator) -
         values[(-1,) * len(shape)] *= 20  # beyond the normaliser's clip
     else:
         values = rng.integers(2, size=size)
-    if leaf.is_padded:
+    if isinstance(leaf, SequenceLeaf):
         values[..., -1] = 1
         values *= np.arange(leaf.shape[0])[:, None] < rng.integers(_MOST_ENTITIES + 1, size=(*shape, 1, 1))
     return values.astype(leaf.dtype)

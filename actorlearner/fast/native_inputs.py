@@ -11,7 +11,7 @@ from torch import Tensor
 from actorlearner.fast.native.binding import CONSTANTS, STRUCTS, Struct
 from actorlearner.policy.inputs.base import InputSpec
 from actorlearner.policy.inputs.categories import OneHot
-from actorlearner.policy.inputs.entities import NormalisedEntities
+from actorlearner.policy.inputs.entities import Entities, NormalisedEntities
 from actorlearner.policy.inputs.image import CentredScreen, NormalisedImage
 from actorlearner.policy.normalisers import Input, Normalised
 from actorlearner.policy.policy import Policy
@@ -35,14 +35,15 @@ class _LeafColumns:
         self.spec = spec
         self.normaliser = normaliser
         self.in_torch = not _is_known(normaliser)
+        self.is_silent = normaliser.is_silent  # and then it takes one column, of zeros
         self.first = first
-        self.count = math.prod(spec.shape if self.in_torch else spec.leaf.shape)
+        self.count = 1 if self.is_silent else math.prod(spec.shape if self.in_torch else spec.leaf.shape)
         self.origin: np.ndarray | None = None  # if some entries lie far from zero
 
     def spans(self, looks_up: bool) -> list[Span]:
         if isinstance(self.normaliser, OneHot) and not self.in_torch:
             return [Span(size, looks_up and size > _WIDEST_WRITTEN_OUT) for size in self.normaliser.sizes]
-        return [Span(self.spec.shape[-1] - 1 if self.spec.leaf.is_padded else self.count)]
+        return [Span(self.spec.shape[-1] - 1 if isinstance(self.spec, Entities) else self.count)]
 
     def features(self, looks_up: bool) -> dict[str, np.ndarray]:
         """Returns its part of the arrays of `Inputs`, but for the running statistics. Of a set, that is one entity."""
@@ -111,6 +112,9 @@ class NativeInputs:
     def first_column(self, key: str) -> int:
         return self._leaves[key].first
 
+    def is_silent(self, key: str) -> bool:
+        return self._leaves[key].is_silent
+
     def holds_flags(self, key: str) -> bool:
         """Says whether a leaf's values are 0 or 1, and reach the network as they are."""
         leaf = self._leaves[key]
@@ -163,7 +167,7 @@ class NativeInputs:
             return np.zeros((*shape, self.columns), np.float32)
         parts = [
             np.zeros((*shape, leaf.count), np.float32)
-            if leaf.spec.leaf.critic_only and key not in obs
+            if leaf.is_silent or (leaf.spec.leaf.critic_only and key not in obs)
             else leaf.columns(obs[key], shape)
             for key, leaf in self._leaves.items()
         ]

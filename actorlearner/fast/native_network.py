@@ -1,5 +1,6 @@
 """Describes a built-in network to the native kernels, which then work on its own tensors."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
@@ -10,8 +11,10 @@ from actorlearner.fast.native.binding import CONSTANTS, STRUCTS, Struct
 from actorlearner.fast.native_inputs import NativeInputs
 from actorlearner.policy.cores import Core
 from actorlearner.policy.encoders import CNN, MLP
-from actorlearner.policy.inputs.entities import EntityEncoder
+from actorlearner.policy.inputs.entities import Entities, EntityEncoder
+from actorlearner.policy.inputs.text import TextEncoder
 from actorlearner.policy.network import Branch, Network, Tower
+from actorlearner.policy.picks import Pointer
 
 # Where each parameter's gradient starts in a flat one.
 Offsets = Mapping[Tensor, int]
@@ -62,13 +65,23 @@ def network_struct(network: nn.Module, inputs: NativeInputs, offsets: Offsets | 
         _tower_struct(tower, layer_struct(network.output, offsets, own), inputs, offsets)
         for tower, own in zip(network.towers, rows, strict=True)
     ]
+    # Where parts of the action depend on a pick, only the towers run natively.
+    picks = network.picks if network.picks and not network.picks.extra else None
+    pointers = [
+        _pointer_struct(pointer, pick["key"], picks.actions.choices[pick["choice"]], inputs, offsets)
+        for pointer, pick in zip(network.pointers, picks.decided, strict=True)
+    ] if picks else []  # fmt: skip
+    pointed = picks.actions.outputs - picks.own if picks else 0
     return STRUCTS["Network"](
         columns=inputs.columns,
         state_size=network.state_size,
         features=network.features,
-        outputs=network.output.out_features,
+        outputs=pointed + network.output.out_features,
         tower_count=len(towers),
         towers=towers,
+        pointed=pointed,
+        pointer_count=len(pointers),
+        pointers=pointers,
     )
 
 
@@ -187,12 +200,13 @@ def _branch_struct(branch: nn.Module, inputs: NativeInputs, offsets: Offsets | N
         raise Unsupported("an encoder is your own")
     if type(branch.encoder) not in _ENCODERS:
         raise Unsupported(f"the kernels lack the encoder {type(branch.encoder).__name__}")
-    fields = _ENCODERS[type(branch.encoder)](branch.encoder, branch.keys, inputs, offsets)
+    fields = _ENCODERS[type(branch.encoder)](branch.encoder, branch, inputs, offsets)
     return STRUCTS["Branch"](**{"embedding": None, "grid": None, "set": None} | fields)
 
 
-def _vector_fields(mlp: MLP, keys: list[str], inputs: NativeInputs, offsets: Offsets | None) -> dict[str, object]:
-    if any(inputs.spec(key).leaf.is_padded for key in keys):
+def _vector_fields(mlp: MLP, branch: Branch, inputs: NativeInputs, offsets: Offsets | None) -> dict[str, object]:
+    keys = branch.keys
+    if any(isinstance(inputs.spec(key), Entities) for key in keys):
         raise Unsupported("an MLP reads a Sequence")
     layers = hidden_layers(mlp, offsets)
     activation = activation_of(mlp)
@@ -208,7 +222,8 @@ def _vector_fields(mlp: MLP, keys: list[str], inputs: NativeInputs, offsets: Off
     }
 
 
-def _grid_fields(cnn: CNN, keys: list[str], inputs: NativeInputs, offsets: Offsets | None) -> dict[str, object]:
+def _grid_fields(cnn: CNN, branch: Branch, inputs: NativeInputs, offsets: Offsets | None) -> dict[str, object]:
+    keys = branch.keys
     leaf = inputs.spec(keys[0]).leaf
     if leaf.is_screen:
         raise Unsupported("the network sees a screen")
@@ -243,24 +258,53 @@ def _square(sides: tuple[int, ...] | str) -> int:
 
 
 def _set_fields(
-    encoder: EntityEncoder, keys: list[str], inputs: NativeInputs, offsets: Offsets | None
+    encoder: EntityEncoder, branch: Branch, inputs: NativeInputs, offsets: Offsets | None
 ) -> dict[str, object]:
-    spec = inputs.spec(keys[0])
-    if not spec.leaf.is_padded:
-        raise Unsupported(f"the kernels lack sets of the kind {spec.name}")
     activation = activation_of(_plain(encoder.each), _plain(encoder.pooled))
     described = STRUCTS["Set"](
-        capacity=spec.shape[0],
-        first_column=inputs.first_column(keys[0]),
-        entity_columns=spec.shape[1],
+        **_entity_fields(branch.keys[0], inputs),
+        context=[inputs.struct(branch.context)] if branch.context else None,
         each=mlp_struct(hidden_layers(encoder.each, offsets), activation),
+        runners_up=encoder.runners_up,
     )
     return {
         "kind": CONSTANTS["SET"],
-        "inputs": inputs.struct(keys),
+        "inputs": inputs.struct(branch.keys),
         "set": [described],
         "mlp": mlp_struct(hidden_layers(encoder.pooled, offsets), activation),
     }
+
+
+def _entity_fields(key: str, inputs: NativeInputs, most: float = math.inf) -> dict[str, object]:
+    slots, columns = inputs.spec(key).shape
+    return {"capacity": min(slots, most), "first_column": inputs.first_column(key), "entity_columns": columns}
+
+
+def _pointer_struct(
+    pointer: nn.Module, key: str, logits: slice, inputs: NativeInputs, offsets: Offsets | None
+) -> Struct:
+    if type(pointer) is not Pointer or type(pointer.scores) is not nn.Sequential:
+        raise Unsupported(_REPLACED)
+    *hidden, score = pointer.scores
+    each = mlp_struct(hidden_layers(hidden, offsets), activation_of(hidden))
+    entities = _entity_fields(key, inputs, logits.stop - logits.start)
+    return STRUCTS["Pointer"](
+        inputs=inputs.struct([key]),
+        set=STRUCTS["Set"](**entities, context=None, each=each, runners_up=False),
+        context=layer_struct(pointer.context, offsets),
+        score=layer_struct(score, offsets),
+        first_logit=logits.start,
+    )
+
+
+def _silence_fields(
+    encoder: TextEncoder, branch: Branch, inputs: NativeInputs, offsets: Offsets | None
+) -> dict[str, object]:
+    """Describes the zeros that a text gives for as long as it has never changed."""
+    if not inputs.is_silent(branch.keys[0]):
+        raise Unsupported("the observation has a text that changes")
+    zeros = inputs.struct(branch.keys * encoder.features)
+    return {"kind": CONSTANTS["VECTOR"], "inputs": zeros, "mlp": mlp_struct([], activation_of())}
 
 
 # For each built-in encoder, the function that gives the fields of its `Branch`.
@@ -268,4 +312,5 @@ _ENCODERS: dict[type, Callable[..., dict[str, object]]] = {
     MLP: _vector_fields,
     CNN: _grid_fields,
     EntityEncoder: _set_fields,
+    TextEncoder: _silence_fields,
 }

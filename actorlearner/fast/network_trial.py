@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from actorlearner.fast import made_up, structs
-from actorlearner.fast.autograd import NativeTowers, Run, output_layer
-from actorlearner.fast.native.binding import Kernels
+from actorlearner.fast.autograd import NativeTowers, Run, outputs_of
+from actorlearner.fast.native.binding import CONSTANTS, STRUCTS, Kernels
 from actorlearner.policy.network import Network
 from actorlearner.policy.policy import Policy
 
@@ -48,7 +48,9 @@ def _agree(towers: NativeTowers, policy: Policy, network: Network, rng: np.rando
         loss = (expected[1] * d_values).sum() + (expected[3] * d_features).sum()
     run = Run(towers, policy, network, obs, resets)
     next_state, *features = run.forward(state, keeps_tape=trained)
-    if not all(map(_is_near, (*output_layer(network, features), next_state, features[0]), expected)):
+    if not all(map(_is_near, (*outputs_of(policy, network, obs, features), next_state, features[0]), expected)):
+        return False
+    if towers.struct.pointer_count and not _points_alike(towers, policy, obs, state, network):
         return False
     if run.tape is None:
         return True
@@ -56,6 +58,33 @@ def _agree(towers: NativeTowers, policy: Policy, network: Network, rng: np.rando
     of_value = d_values[:, None] * network.output.weight[-1]
     found = run.backward(run.tape, None, [d_features, of_value] if features[1:] else [d_features + of_value])
     return all(map(_is_near, found[1:], torch.autograd.grad(loss, of_towers, allow_unused=True)))
+
+
+def _points_alike(
+    towers: NativeTowers, policy: Policy, obs: dict[str, Tensor], state: Tensor, network: Network
+) -> bool:
+    """Says whether the kernels' pointers, which only acting and whole updates use, give the Python's chances."""
+    obs = {key: values[:_WIDTH] for key, values in obs.items()}
+    actions = policy.head.actions
+    drawn = {
+        "discrete": np.zeros((_WIDTH, len(actions.sizes)), np.int64),
+        "continuous": np.zeros((_WIDTH, actions.continuous), np.float32),
+    }
+    log_prob = np.zeros(_WIDTH, np.float32)
+    sampler = STRUCTS["Sampler"](
+        head=structs.head_struct(policy.head),
+        slots=_WIDTH,
+        mask=None,
+        epsilon=None,
+        random=np.zeros(1, np.uint64),
+        log_prob=log_prob,
+        **drawn,
+    )
+    given = {"obs": towers.inputs.rows(obs, (_WIDTH,)), "state": state.numpy().copy()}
+    towers.kernels.run(STRUCTS["Act"](network=towers.struct, sampler=sampler, role=CONSTANTS["POLICY"], **given))
+    outputs = network(policy.normalised(obs), state, None)[0]
+    expected = policy.head.score(outputs, {name: torch.from_numpy(each) for name, each in drawn.items()}, None)[0]
+    return _is_near(torch.from_numpy(log_prob), expected)
 
 
 def _noise(shape: tuple[int, ...], rng: np.random.Generator) -> Tensor:

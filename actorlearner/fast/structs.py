@@ -10,6 +10,7 @@ from actorlearner.fast.native.binding import STRUCTS, Struct
 from actorlearner.fast.native_inputs import NativeInputs
 from actorlearner.fast.native_network import Offsets, Unsupported, network_struct, view
 from actorlearner.policy.heads import LOG_STD_RANGE, EpsilonGreedy, Head, JointEpsilonGreedy
+from actorlearner.policy.normalisers import Input
 from actorlearner.policy.policy import Policy
 
 _HEADS = (Head, EpsilonGreedy, JointEpsilonGreedy)  # that `head_struct` describes
@@ -54,7 +55,7 @@ def any_hooks(modules: Iterable[nn.Module]) -> bool:
 
 
 def condition_of(*roots: nn.Module) -> object:
-    """Returns a value that changes when a layer is replaced or hooked, or a parameter is moved or frozen.
+    """Returns a value that changes if a layer is replaced or hooked, a parameter is moved or frozen, or an input wakes.
 
     It keeps no root alive. Each pass asks for it, and torch's public ways to walk modules are several times slower.
     """
@@ -64,7 +65,8 @@ def condition_of(*roots: nn.Module) -> object:
     parameters = [p for module in modules for p in module._parameters.values() if p is not None]
     # Another kind of tensor stands in for a parameter under torch.func, and may have no memory.
     places = [(id(p), p.data_ptr(), p.requires_grad) if type(p) is nn.Parameter else None for p in parameters]
-    return modules[len(roots) :], places, any_hooks(modules)
+    silent = [module.is_silent for module in modules if isinstance(module, Input)]
+    return modules[len(roots) :], places, any_hooks(modules), silent
 
 
 class Watch:

@@ -32,6 +32,7 @@ Options = TypeVar("Options", Algorithm.Options, OptimiserConfig)
 _LENGTH = 4
 _WIDTH = 8
 _TOLERANCE = 5e-4
+_LEAST = 1e-7  # since some gradients are 0 but for rounding, such as that of a bias which all logits share
 _TRIES = 3  # since a row may round to the other side of a ReLU's or a clip's kink, which is rare
 # An update is two gradient steps at most. The large epsilon keeps Adam from blowing rounding errors up.
 _SHORT = {"epochs": 1, "minibatch_size": _LENGTH * _WIDTH // 2, "target_period": 2, "policy_delay": 2}
@@ -83,7 +84,7 @@ def _differences(native: type[NativeUpdate], algorithm: Algorithm, seed: int) ->
         yield from _different_figures(our_metrics, their_metrics)
         for name, expected in our_state.items():
             # A weight is judged by how far it has moved, and a moment, which starts from 0, by its size.
-            allowed = _TOLERANCE * (expected - start.get(name, 0)).norm() + 1e-6 * expected.norm()
+            allowed = _TOLERANCE * (expected - start.get(name, 0)).norm() + 1e-6 * expected.norm() + _LEAST
             if name not in their_state or not (their_state[name] - expected).norm() <= allowed:
                 yield "weights and state"
 
@@ -108,7 +109,10 @@ def _trial_algorithm(native: type[NativeUpdate], algorithm: Algorithm, seed: int
     modules.adopt()
     for parameter in [*optimiser.parameters, *(p for module in modules.modules.values() for p in module.parameters())]:
         parameter.data.normal_(0, parameter[0].numel() ** -0.5 if parameter.ndim > 1 else 0.2)
-    policy.observe(_made_up_rollout(policy, np.random.default_rng([seed, 1])), group.all_reduce_sum)
+    seen = _made_up_rollout(policy, np.random.default_rng([seed, 1]))
+    for key, normaliser in policy.input_of.items():
+        if not normaliser.is_silent:
+            normaliser.observe(seen.obs[key], seen.counted, group.all_reduce_sum)
     return trial
 
 

@@ -69,7 +69,9 @@ def for_each_entity(module: nn.Module, entities: Tensor, context: Tensor | None)
     seen = [entities.flatten(0, 1).index_select(0, places)[:, :-1]]
     seen += [] if context is None else [context.index_select(0, places // entities.shape[1])]
     results = module(torch.cat(seen, 1))
-    return results.new_zeros(present.numel(), results.shape[1]).index_copy(0, places, results).unflatten(0, present.shape)
+    return (
+        results.new_zeros(present.numel(), results.shape[1]).index_copy(0, places, results).unflatten(0, present.shape)
+    )
 
 
 def pool(entities: Tensor, present: Tensor, runners_up: bool = False) -> Tensor:
@@ -86,6 +88,7 @@ def pool(entities: Tensor, present: Tensor, runners_up: bool = False) -> Tensor:
     pooled = [mean, most.masked_fill(count == 0, 0)]
     if runners_up:
         import os
+
         if os.environ.get("FM"):
             e = entities * there
             pooled.append((e.sum(1).square() - e.square().sum(1)) / count.clamp(min=1))

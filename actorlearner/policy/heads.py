@@ -158,7 +158,9 @@ class EpsilonGreedy(Head):
         worth = self.choices(outputs, fill=0)
         centre: Tensor | float = 0.0
         if values is not None:
-            centre = worth.sum(1, keepdim=True) / (worth.shape[1] if self.cells is None else self.real.sum(1, keepdim=True))
+            centre = worth.sum(1, keepdim=True) / (
+                worth.shape[1] if self.cells is None else self.real.sum(1, keepdim=True)
+            )
         if self.picks:
             leads = torch.arange(len(worth), device=worth.device)[:, None, None] == self.picks.decided[0]["choice"]
             centre = torch.where(leads, centre, self.choices(outputs, mask).amax(1, keepdim=True))

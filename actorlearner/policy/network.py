@@ -114,7 +114,11 @@ class Tower(nn.Module):
                 self.core.spread_memory_spans()
 
     def forward(
-        self, inputs: Mapping[str, Tensor], state: Tensor, resets: Tensor | None, entities: dict[str, Tensor] | None = None
+        self,
+        inputs: Mapping[str, Tensor],
+        state: Tensor,
+        resets: Tensor | None,
+        entities: dict[str, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]:
         features = self.mixer(_joined([branch(inputs, entities) for branch in self.branches]))
         if self.core is None:

@@ -33,7 +33,9 @@ class Pick(TypedDict):
 def decide(specs: Sequence[InputSpec], actions: Actions, config: PolicyConfig) -> list[Pick]:
     """Returns the picks that --picks names or, without it, those that there may be."""
     keys = [each.leaf.key for each in specs if isinstance(each, Entities)]
-    keys = [each.leaf.key for each in specs if each.leaf.key in keys and not (each.leaf.critic_only or each.leaf.suffix)]
+    keys = [
+        each.leaf.key for each in specs if each.leaf.key in keys and not (each.leaf.critic_only or each.leaf.suffix)
+    ]
     choices = actions.indices
     if not config.picks:
         guesses = [Pick(choice=choice, key=key, strict=False) for choice in choices.values() for key in keys]
@@ -105,7 +107,9 @@ class Picks:
     def legal(self, present: Sequence[Tensor], mask: Tensor | None) -> Tensor:
         """Returns an env's `mask` [N, logits] without the absent entities. Where that leaves none, it stays as it is."""
         like = present[0]
-        parts = list((like.new_ones(like.shape[0], self.actions.logits) if mask is None else mask).split(self.actions.sizes, 1))
+        parts = list(
+            (like.new_ones(like.shape[0], self.actions.logits) if mask is None else mask).split(self.actions.sizes, 1)
+        )
         for pick, size, there in zip(self.decided, self.sizes, present, strict=True):
             if encoders.has_free_shapes(there) and there[:, size:].any():
                 raise EnvFault(f"{pick['key']} has more entities than the {size} that the action can name. Enlarge it.")
@@ -154,5 +158,7 @@ def _fitted(x: Tensor, size: int) -> Tensor:
 def sizes_for(picks: Picks, counts: Mapping[str, int], mask_length: int) -> dict[int, int]:
     """Returns the size of each strict choice that must grow, for so many entities by key and a flat mask so long."""
     spare = max(0, mask_length - picks.actions.logits) * (len(picks.decided) == 1)
-    wanted = {p["choice"]: max(size + spare, counts[p["key"]]) for p, size in zip(picks.decided, picks.sizes, strict=True)}
+    wanted = {
+        p["choice"]: max(size + spare, counts[p["key"]]) for p, size in zip(picks.decided, picks.sizes, strict=True)
+    }
     return {choice: size for choice, size in wanted.items() if size > picks.actions.sizes[choice]}

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from actorlearner.data.moments import AllReduce
 from actorlearner.data.rollout import Array, Rollout, RolloutSpec
-from actorlearner.data.spaces import Spaces
 from actorlearner.data.spaces.actions import one_of
 from actorlearner.data.spaces.conversion import as_array
 from actorlearner.data.spaces.observations import MASK, Leaf

@@ -2,10 +2,10 @@
 
 import logging
 import re
-from typing import Any
 from collections.abc import Hashable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cache
+from typing import Any
 
 from actorlearner.config.schema import EnvConfig, GameConfig
 from actorlearner.data.rollout import POLICY

@@ -49,7 +49,9 @@ class ServedRunner:
             "actions": spec.actions.scales,
             "leaves": [leaf.describe() for leaf in spec.leaves],
             "blank": blank,
-            "arrangement": None if policy.frontend.needs_torch or policy.picks.is_strict else asdict(policy.frontend.arrange),
+            "arrangement": None
+            if policy.frontend.needs_torch or policy.picks.is_strict
+            else asdict(policy.frontend.arrange),
         }
 
     def observe(self, slots: np.ndarray, arrays: Arrays) -> Arrays:

@@ -81,7 +81,11 @@ class Spaces:
         self.action_space = action
         self.frames = frames
         self.max_entities = max_entities
-        self.room: dict[str, Any] = {"max_entities": max_entities, "max_edges": max_edges, "ignore_keys": [*ignore_keys]}
+        self.room: dict[str, Any] = {
+            "max_entities": max_entities,
+            "max_edges": max_edges,
+            "ignore_keys": [*ignore_keys],
+        }
         self.role = role
         self.seats = role.seats if role else 1
         self.actions = Actions(action)
@@ -89,7 +93,9 @@ class Spaces:
         self.mask: MaskSource = "observation" if in_observation else mask
         room = Room(max_entities, max_edges or _EDGES_PER_NODE * max_entities)
         leaves, self.left_out = leaves_of(observation, room, ignored=ignore_keys)
-        self.state_leaves = _state_leaves(role.state, leaves, room, ignore_keys) if role and role.state is not None else []
+        self.state_leaves = (
+            _state_leaves(role.state, leaves, room, ignore_keys) if role and role.state is not None else []
+        )
         self.leaves = leaves + self.state_leaves
         if self.mask and not self.actions.sizes:
             raise UsageError(f"the env gives an action mask, but its action space {action} has no discrete part.")

@@ -182,7 +182,9 @@ def leaves_of(
         elif stored and stored.SPACE is spaces.Text:
             left_out.append(name)
         elif not isinstance(part, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-            fix = "one of Gymnasium's spaces, or --ignore-keys" if room else "Box, Discrete, MultiDiscrete or MultiBinary"
+            fix = (
+                "one of Gymnasium's spaces, or --ignore-keys" if room else "Box, Discrete, MultiDiscrete or MultiBinary"
+            )
             raise UsageError(f"{name} is a {type(part).__name__} space, which is not supported there. Use {fix}.")
         elif 0 not in (leaf := _leaf(path, part)).shape:
             leaves.append(leaf)

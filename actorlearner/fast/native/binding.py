@@ -42,7 +42,7 @@ class Pointer(NamedTuple):
 class Struct(ctypes.Structure):
     """A struct of kernels.h. It keeps its arrays alive, and is not changed once it is made."""
 
-    pointers: ClassVar[dict[str, Pointer]]
+    arrays: ClassVar[dict[str, Pointer]]
     shapes: ClassVar[CodeType]  # gives the shape of each pointer's array
     names: ClassVar[frozenset[str]]
 
@@ -51,10 +51,10 @@ class Struct(ctypes.Structure):
         if fields.keys() != self.names:
             raise TypeError(f"{type(self).__name__} and its arguments differ in {sorted(fields.keys() ^ self.names)}.")
         self.given = fields
-        self._arrays: list[Any] = []
+        self._kept: list[Any] = []
         shapes = eval(self.shapes, CONSTANTS, fields)
-        addresses = map(self._address, self.pointers, self.pointers.values(), shapes)
-        super().__init__(**fields | dict(zip(self.pointers, addresses, strict=True)))
+        addresses = map(self._address, self.arrays, self.arrays.values(), shapes)
+        super().__init__(**fields | dict(zip(self.arrays, addresses, strict=True)))
 
     def _address(self, name: str, pointer: Pointer, shape: tuple[int, ...]) -> int | None:
         value = self.given[name]
@@ -62,7 +62,7 @@ class Struct(ctypes.Structure):
             return None
         if isinstance(value, list) and (len(value),) == shape:
             array = (pointer.element * len(value))(*value)
-            self._arrays.append(array)
+            self._kept.append(array)
             return ctypes.addressof(array)
         if isinstance(value, np.ndarray) and value.dtype == pointer.element and value.shape == shape:
             flags = value.flags
@@ -92,7 +92,7 @@ def _read_structs(header: str) -> dict[str, Any]:
                 element = types[kind] if issubclass(types[kind], Struct) else np.dtype(types[kind])
                 pointers[name] = Pointer(element, bool(optional), not const)
                 shapes.append(f"({shape},)")
-        members = {"_fields_": list(fields.items()), "pointers": pointers, "names": frozenset(fields)}
+        members = {"_fields_": list(fields.items()), "arrays": pointers, "names": frozenset(fields)}
         members["shapes"] = compile(f"[{', '.join(shapes)}]", struct, "eval")
         types[struct] = type(struct, (Struct,), members)
     return types

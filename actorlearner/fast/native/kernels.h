@@ -85,8 +85,19 @@ typedef struct {
     Size capacity;
     Size first_column;
     Size entity_columns;
+    const Inputs *context;  // [1] or NULL, what each entity sees of the rest of the observation
     Mlp each;
+    bool runners_up;  // whether the second largest values follow the maxima
 } Set;
+
+// Scores each of a set's first entities by its own features and the tower's, and adds that to a logit.
+typedef struct {
+    Inputs inputs;  // those of the first entity
+    Set set;        // whose capacity is how many are scored, and whose layers are the hidden ones
+    Layer context;
+    Layer score;
+    Size first_logit;
+} Pointer;
 
 // An encoder: the part that its kind names, if any, and then an MLP. All of it has that MLP's activation.
 typedef struct {
@@ -123,6 +134,9 @@ typedef struct {
     Size outputs;
     Size tower_count;
     const Tower *towers;  // [tower_count]
+    Size pointed;         // leading outputs that only a pointer gives, and no tower
+    Size pointer_count;
+    const Pointer *pointers;  // [pointer_count] which read the first tower
 } Network;
 
 // Independent categorical choices, and a diagonal Gaussian.

@@ -11,7 +11,13 @@ static bool serves(const Network *network, Size tower, int role) {
 
 #define EACH_TOWER(t, network, role) for (Size t = 0; t < (network)->tower_count; t++) if (serves(network, t, role))
 
-static Size first_output(const Network *network, Size tower) { return tower ? network->towers[0].output.outputs : 0; }
+#define EACH_POINTER(pointer, network) \
+    for (const Pointer *pointer = (network)->pointers; pointer < (network)->pointers + (network)->pointer_count; pointer++)
+
+static Size first_output(const Network *network, Size tower) {
+    return network->pointed + (tower ? network->towers[0].output.outputs : 0);
+}
+
 static Size first_state(const Network *network, Size tower) {
     return tower ? core_state_size(&network->towers[0].core) : 0;
 }
@@ -26,19 +32,22 @@ static Needs tower_needs(const Tower *tower) {
 // Returns what is enough for either tower, and the work of both.
 static Needs network_needs(const Network *network) {
     Needs needs = {0};
+    EACH_POINTER(pointer, network) needs = either(needs, pointer_needs(pointer));
     EACH_TOWER(t, network, BOTH) needs = either(needs, tower_needs(&network->towers[t]));
     return needs;
 }
 
 static bool network_fits(const Network *network, Size gradient_size) {
-    Size outputs = 0, state_size = 0;
-    if (network->tower_count < 1 || network->tower_count > 2) return false;
+    Size outputs = network->pointed, state_size = 0;
+    if (network->tower_count < 1 || network->tower_count > 2 || network->pointed < 0) return false;
+    EACH_POINTER(pointer, network) if (!pointer_fits(pointer, network, gradient_size)) return false;
     EACH_TOWER(t, network, BOTH) {
         const Tower *tower = &network->towers[t];
         if (!encoder_fits(tower, network->columns, gradient_size)) return false;
         if (!core_fits(&tower->core, encoder_needs(tower).outputs, gradient_size)) return false;
         if (tower_needs(tower).outputs != network->features) return false;
-        if (!layer_fits(&tower->output, network->features, gradient_size)) return false;
+        if (tower->output.inputs != network->features) return false;
+        if (tower->output.outputs && !layer_fits(&tower->output, network->features, gradient_size)) return false;
         if ((tower->core.depth > 0) != is_recurrent(network) || (t && tower->output.outputs != 1)) return false;
         outputs += tower->output.outputs;
         state_size += core_state_size(&tower->core);
@@ -48,6 +57,29 @@ static bool network_fits(const Network *network, Size gradient_size) {
 
 static bool policy_fits(const Network *network, const Head *head, Size gradient_size) {
     return network_fits(network, gradient_size) && network->outputs == head_outputs(head) + 1;
+}
+
+// Writes a tower's part of the network's `outputs`. Where a pointer gives every logit, the actor's layer has none.
+static void outputs_forward(
+    const Network *network, Size t, const float *obs, const Line *features, Line *outputs, Scratch *scratch,
+    const Rows *rows
+) {
+    const Layer *layer = &network->towers[t].output;
+    if (layer->outputs) layer_forward(layer, features, outputs + first_output(network, t), rows);
+    if (t) return;
+    memset(outputs, 0, network->pointed * sizeof(Line));
+    EACH_POINTER(pointer, network) pointer_forward(pointer, obs, features, outputs, scratch, rows);
+}
+
+static void outputs_backward(
+    const Network *network, Size t, const float *obs, const Line *features, const Line *d_outputs, float *gradient,
+    Line *dx, Scratch *scratch, const Rows *rows
+) {
+    const Layer *layer = &network->towers[t].output;
+    if (layer->outputs) layer_backward(layer, features, d_outputs + first_output(network, t), gradient, dx, scratch, rows);
+    else memset(dx, 0, network->features * sizeof(Line));
+    if (t) return;
+    EACH_POINTER(pointer, network) pointer_backward(pointer, obs, features, d_outputs, gradient, dx, scratch, rows);
 }
 
 // Takes one step on neighbouring rows: it writes `outputs`, and moves `state` [N, state_size] on.
@@ -66,7 +98,7 @@ static void network_step(
             features += encoder.outputs;
             core_step(&tower->core, encoded, features, from_row(own, rows->index[0]), scratch, rows);
         }
-        layer_forward(&tower->output, features, outputs + first_output(network, t), rows);
+        outputs_forward(network, t, obs, features, outputs, scratch, rows);
     }
 }
 
@@ -193,7 +225,7 @@ static void network_forward(Runner *runner, int role, Line *pass, const Group *g
                 Matrix features = from_row(core_outputs(runner, pass, t, group), block * BLOCK);
                 rows_to_lines(x, network->features, features, &rows);
             }
-            layer_forward(&tower->output, x, outputs_of(runner, pass, block) + first_output(network, t), &rows);
+            outputs_forward(network, t, group->batch->obs, x, outputs_of(runner, pass, block), &runner->scratch, &rows);
         }
     }
 }
@@ -208,8 +240,8 @@ static void network_backward(Runner *runner, const Line *pass, float *gradient, 
         Line *dx = runner->scratch.d_tape + features;
         EACH_STEP_BLOCK(block, &rows, group) {
             const Line *x = tape_of(runner, pass, t, block) + features;
-            const Line *dy = d_outputs_of(runner, block) + first_output(network, t);
-            layer_backward(&tower->output, x, dy, gradient, dx, &runner->scratch, &rows);
+            const Line *dy = d_outputs_of(runner, block);
+            outputs_backward(network, t, group->batch->obs, x, dy, gradient, dx, &runner->scratch, &rows);
             if (!tower->core.depth) break;
             lines_to_rows(from_row(runner->cores[t].d_rows, block * BLOCK), dx, network->features, &rows);
         }

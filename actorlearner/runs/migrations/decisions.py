@@ -22,7 +22,10 @@ def write_decisions(state: dict[str, Any]) -> None:
             continue
         spaces = blueprint["spaces"]
         spaces.setdefault("max_entities", 1)
-        texts = [*_texts(spaces["observation"]), *(_texts(spaces["state"], "global_state") if spaces.get("state") else ())]
+        texts = [
+            *_texts(spaces["observation"]),
+            *(_texts(spaces["state"], "global_state") if spaces.get("state") else ()),
+        ]
         spaces |= {"max_edges": None, "ignore_keys": texts}  # text was left out
         if texts:
             state["options"]["ignore_keys"] = list(dict.fromkeys([*state["options"].get("ignore_keys", ()), *texts]))

@@ -47,7 +47,9 @@ class Standalone(nn.Module):
         if self.sees_reward:
             self._leaves.append(Leaf(REWARD, (), np.dtype(np.float32), low=0, high=0))
         self.parts = self._actions.spaces
-        self.inputs = [_name("observation", leaf.path + leaf.suffix) for leaf in known.actor_leaves] + [MASK] * bool(known.mask)
+        self.inputs = [_name("observation", leaf.path + leaf.suffix) for leaf in known.actor_leaves] + [MASK] * bool(
+            known.mask
+        )
         self.inputs += ["agent"] * bool(known.agent_ids) + ["reward"] * self.sees_reward
         self.outputs = [_name("action", path) for path in self.parts]
         if self.state_size:
