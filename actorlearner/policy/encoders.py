@@ -87,13 +87,7 @@ def pool(entities: Tensor, present: Tensor, runners_up: bool = False) -> Tensor:
     most, winner = ranked.max(1)
     pooled = [mean, most.masked_fill(count == 0, 0)]
     if runners_up:
-        import os
-
-        if os.environ.get("FM"):
-            e = entities * there
-            pooled.append((e.sum(1).square() - e.square().sum(1)) / count.clamp(min=1))
-        else:
-            pooled.append(ranked.scatter(1, winner[:, None], -math.inf).max(1)[0].masked_fill(count < 2, 0))
+        pooled.append(ranked.scatter(1, winner[:, None], -math.inf).max(1)[0].masked_fill(count < 2, 0))
     return torch.cat([*pooled, (1 + count).log()], 1)
 
 

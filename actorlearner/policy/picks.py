@@ -32,10 +32,8 @@ class Pick(TypedDict):
 
 def decide(specs: Sequence[InputSpec], actions: Actions, config: PolicyConfig) -> list[Pick]:
     """Returns the picks that --picks names or, without it, those that there may be."""
-    keys = [each.leaf.key for each in specs if isinstance(each, Entities)]
-    keys = [
-        each.leaf.key for each in specs if each.leaf.key in keys and not (each.leaf.critic_only or each.leaf.suffix)
-    ]
+    sets = [spec.leaf for spec in specs if isinstance(spec, Entities)]
+    keys = [leaf.key for leaf in sets if not (leaf.critic_only or leaf.suffix)]
     choices = actions.indices
     if not config.picks:
         guesses = [Pick(choice=choice, key=key, strict=False) for choice in choices.values() for key in keys]
@@ -43,7 +41,7 @@ def decide(specs: Sequence[InputSpec], actions: Actions, config: PolicyConfig) -
         return guesses if is_built_in and len(guesses) <= _MOST_GUESSES else []
     if config.distribution not in _HEADS:
         raise UsageError("--picks chooses its actions in its own way: drop --distribution.")
-    picks = {}
+    picks: dict[int, str] = {}
     for entry in config.picks:
         part, _, key = entry.rpartition("=")
         if key not in keys:
@@ -105,7 +103,7 @@ class Picks:
         return own
 
     def legal(self, present: Sequence[Tensor], mask: Tensor | None) -> Tensor:
-        """Returns an env's `mask` [N, logits] without the absent entities. Where that leaves none, it stays as it is."""
+        """Returns an env's `mask` [N, logits] without the absent entities, unless that would leave no action."""
         like = present[0]
         parts = list(
             (like.new_ones(like.shape[0], self.actions.logits) if mask is None else mask).split(self.actions.sizes, 1)
@@ -118,6 +116,11 @@ class Picks:
             parts[pick["choice"]] = both | (allowed & ~both.any(1, keepdim=True))
         return torch.cat(parts, 1)
 
+    def nameable(self, key: str) -> int | None:
+        """Returns how many entities of a set the strict picks can name, or None if there is no such limit."""
+        sizes = [size for pick, size in zip(self.decided, self.sizes, strict=True) if pick["key"] == key]
+        return min(sizes) if sizes and self.is_strict else None
+
     def explain(self) -> Iterator[str]:
         names = {choice: name for name, choice in self.actions.indices.items()}
         for pick in self.decided:
@@ -125,7 +128,8 @@ class Picks:
             if self.is_strict:
                 yield f"{name} picks one of {key}"
             else:
-                yield f"{name} may learn to pick one of {key}; if it does, --picks {f'{name}=' * (len(names) > 1)}{key} is better"
+                entry = f"{name}={key}" if len(names) > 1 else key
+                yield f"{name} may learn to pick one of {key}; if it does, --picks {entry} is better"
 
 
 class Pointer(nn.Module):

@@ -49,6 +49,16 @@ def for_observation(policy: "Policy", obs: object, masks: object) -> "Policy":
     return view
 
 
+def naming_every_slot(policy: "Policy") -> "Policy":
+    """Returns a policy whose picks can name all the entities that it has room for, unless a mask fixes their size."""
+    ours = policy.blueprint.spaces
+    if not policy.picks.is_strict or ours.mask or policy.blueprint.config.policy is not None:
+        return policy
+    sizes = sizes_for(policy.picks, {leaf.key: leaf.shape[0] for leaf in policy.leaves if leaf.shape}, 0)
+    actions = ours.actions.resized(sizes).space
+    return for_spaces(policy, Spaces(ours.observation_space, actions, None, ours.frames, ours.role, **ours.room))
+
+
 def suits(policy: "Policy", spaces: Spaces) -> bool:
     """Says whether an env's spaces differ from a policy's only in how many entities they hold, and can pick."""
     ours = policy.blueprint.spaces

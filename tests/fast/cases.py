@@ -104,7 +104,7 @@ def random_observations(policy, shape, rng):
             values[..., -1] = 1
             values *= np.arange(leaf.shape[0])[:, None] < rng.integers(leaf.shape[0] + 1, size=(*shape, 1, 1))
         obs[leaf.key] = values.reshape(size).astype(leaf.dtype)
-    if policy.spaces.mask:
+    if policy.mask_leaves:
         obs[MASK] = rng.random((*shape, policy.spaces.actions.logits)) < 0.6
         for choice in policy.spaces.actions.choices:
             obs[MASK][..., choice.stop - 1] |= ~obs[MASK][..., choice].any(-1)

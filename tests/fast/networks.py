@@ -19,6 +19,8 @@ OBSERVATIONS = {
     "fine set": {"things": spaces.Sequence(spaces.Box(-9, 9, (9,), np.float64))},
     "one-hot": {"x": spaces.Discrete(40, start=-3)},
     "one-hots": {"a": spaces.Discrete(3), "b": spaces.MultiDiscrete([20, 2, 33]), "c": spaces.Box(-9, 9, (11,))},
+    "picks": VECTOR | {"things": spaces.Sequence(ENTITY)},
+    "table": VECTOR | {"rows": spaces.Box(-9, 9, (2, 3))},
     "all": VECTOR
     | {"board": spaces.Box(0, 1, (4, 4, 2), bool), "n": spaces.Discrete(30), "things": spaces.Sequence(ENTITY)},
 }
@@ -26,7 +28,7 @@ KINDS = list(OBSERVATIONS)
 
 
 def network_options(seed, heads=DISCRETE + CONTINUOUS, cores=("none", "gru", "lstm")):
-    """Any eleven seeds in a row go through every kind of observation, and any 33 through each with every core."""
+    """Any 13 seeds in a row go through every kind of observation, and any 39 through each with every core."""
     rng = np.random.default_rng([seed, 3])
     observations = OBSERVATIONS[KINDS[seed % len(KINDS)]]
     options = {
@@ -47,6 +49,13 @@ def network_options(seed, heads=DISCRETE + CONTINUOUS, cores=("none", "gru", "ls
         options["hidden"] = options["hidden"] or [4]
     if "things" in observations:
         options["max_entities"] = pick(rng, 1, 6, 11)
+    if "rows" in observations:
+        options["observation_kinds"] = {"rows": "set"}
+    if observations is OBSERVATIONS["picks"] and isinstance(heads[seed % len(heads)], spaces.Discrete):
+        options |= {
+            "picks": ["things"],
+            "max_entities": min(options["max_entities"], heads[seed % len(heads)].n.item()),
+        }
     if len(observations) > 2 and pick(rng, False, True):
         options["critic_only"] = [list(observations)[-1]]
     return options

@@ -97,6 +97,10 @@ class Leaf:
         """Returns the leaf, padded further if `value` needs that."""
         return self
 
+    def with_at_most(self, entities: int) -> Self:
+        """Returns the leaf with no more room than that, if it is one that is padded."""
+        return self
+
     def sample(self, count: int, rng: np.random.Generator) -> object:
         """Returns a batch of random values, as `check` takes them."""
         if self.sizes:

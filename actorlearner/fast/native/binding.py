@@ -92,7 +92,7 @@ def _read_structs(header: str) -> dict[str, Any]:
                 element = types[kind] if issubclass(types[kind], Struct) else np.dtype(types[kind])
                 pointers[name] = Pointer(element, bool(optional), not const)
                 shapes.append(f"({shape},)")
-        members = {"_fields_": list(fields.items()), "arrays": pointers, "names": frozenset(fields)}
+        members: dict[str, object] = {"_fields_": list(fields.items()), "arrays": pointers, "names": frozenset(fields)}
         members["shapes"] = compile(f"[{', '.join(shapes)}]", struct, "eval")
         types[struct] = type(struct, (Struct,), members)
     return types

@@ -47,10 +47,8 @@ class Standalone(nn.Module):
         if self.sees_reward:
             self._leaves.append(Leaf(REWARD, (), np.dtype(np.float32), low=0, high=0))
         self.parts = self._actions.spaces
-        self.inputs = [_name("observation", leaf.path + leaf.suffix) for leaf in known.actor_leaves] + [MASK] * bool(
-            known.mask
-        )
-        self.inputs += ["agent"] * bool(known.agent_ids) + ["reward"] * self.sees_reward
+        self.inputs = [_name("observation", leaf.path + leaf.suffix) for leaf in known.actor_leaves]
+        self.inputs += [MASK] * bool(known.mask) + ["agent"] * bool(known.agent_ids) + ["reward"] * self.sees_reward
         self.outputs = [_name("action", path) for path in self.parts]
         if self.state_size:
             self.inputs.append("state")
@@ -79,11 +77,14 @@ class Standalone(nn.Module):
         return results[0] if len(results) == 1 else tuple(results)
 
     def _refused(self, raw: dict[str, Tensor], state: Tensor) -> Tensor:
-        """Returns [N]: which rows hold a NaN, an infinity or a category outside its space, or an empty mask."""
+        """Returns [N]: which rows hold a NaN, a value outside its space, an empty mask or too many entities."""
         faults = [_faulty(leaf, raw[leaf.key]) for leaf in self._leaves if leaf.sizes or leaf.dtype.kind == "f"]
         if MASK in raw:
             choices = self.policy.spaces.actions.choices
             faults += [raw[MASK][:, choice].float().sum(1) == 0 for choice in choices]
+        for leaf in self._leaves:
+            if (most := self.policy.picks.nameable(leaf.key)) and most < leaf.shape[0]:
+                faults.append(raw[leaf.key][:, most:] != 0)
         if self.state_size:
             faults.append(state.isnan())
         counts = (each[..., None].flatten(1).float().sum(1) for each in faults)

@@ -14,8 +14,9 @@ import torch
 
 import actorlearner
 from actorlearner.config import imports
-from actorlearner.data.spaces.observations import MASK, nested, sample_observations
+from actorlearner.data.spaces.observations import MASK, key_of, nested, sample_observations
 from actorlearner.errors import RunFailed, UsageError
+from actorlearner.policy import resizing
 from actorlearner.policy.policy import Policy
 from actorlearner.processes import hardware
 from actorlearner.runs import files
@@ -35,6 +36,7 @@ def export(policy: Policy, path: Path) -> str:
         raise UsageError(f"--out must name a file that ends in .onnx or .pt2, not {path}.")
     if suffix == ".onnx":
         imports.require_extra("onnx", "an .onnx file, unlike a .pt2 file,", "onnx", "onnxscript", "onnxruntime")
+    policy = resizing.naming_every_slot(policy)
     module = Standalone(policy)
     example = first_inputs(module, 3, np.random.default_rng(0))
     try:
@@ -109,7 +111,16 @@ def _untraceable(error: BaseException, path: Path) -> str:
 
 def first_inputs(module: Standalone, count: int, rng: np.random.Generator) -> list[np.ndarray]:
     """Returns random observations, masks and agents, and the initial state."""
-    return _inputs(module, sample_observations(module.policy.spaces.actor_leaves, count, rng), count, rng)
+    return _inputs(module, _observations(module.policy, count, rng), count, rng)
+
+
+def _observations(policy: Policy, count: int, rng: np.random.Generator) -> object:
+    """Returns a random batch, with no more entities than an action can name."""
+    leaves = []
+    for leaf in policy.spaces.actor_leaves:
+        most = policy.picks.nameable(key_of(leaf.path))
+        leaves.append(leaf.with_at_most(most) if most else leaf)
+    return sample_observations(leaves, count, rng)
 
 
 def _inputs(module: Standalone, obs: object, count: int, rng: np.random.Generator) -> list[np.ndarray]:
@@ -139,7 +150,7 @@ def compare(module: Standalone, run: formats.Runner) -> tuple[float, int]:
         state = None
         results = list[np.ndarray]()
         for step in range(STEPS):
-            obs = sample_observations(policy.spaces.actor_leaves, count, rng)
+            obs = _observations(policy, count, rng)
             inputs = _inputs(module, obs, count, rng)
             fresh = rng.random(count) < 0.2
             if step and module.state_size:
@@ -163,7 +174,7 @@ def compare_draws(module: Standalone, run: formats.Runner) -> None:
     """Requires that a file which samples draws its actions as often as `predict` does, as far as chance tells."""
     rng = np.random.default_rng(0)
     leaves = module.policy.spaces.actor_leaves
-    obs = sample_observations(leaves, 1, rng)
+    obs = _observations(module.policy, 1, rng)
     inputs = _inputs(module, obs, 1, rng)
     count = int(np.clip(2**24 // sum(each.size for each in inputs), 100, _DRAWS))
     inputs = [each.repeat(count, 0) for each in inputs]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from gymnasium import spaces
@@ -79,6 +79,9 @@ class EdgesLeaf(GraphLeaf):
         if (wrong := (links < 0) | (links >= count) | (links != links.round())).any():
             raise EnvFault(f"{self.name} link to node {links[wrong][0]:g}, but the graph has {count} nodes.")
         return columns
+
+    def with_at_most(self, entities: int) -> Self:
+        return replace(self, nodes=self.nodes and self.nodes.with_at_most(entities))
 
     def sample(self, count: int, rng: np.random.Generator) -> list[spaces.GraphInstance]:
         assert self.nodes

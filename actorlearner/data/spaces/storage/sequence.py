@@ -67,6 +67,9 @@ class SequenceLeaf(Leaf):
         most = max(map(self.count, value if batch else [value]), default=0)
         return replace(self, shape=(max(most, self.shape[0]), *self.shape[1:]))
 
+    def with_at_most(self, entities: int) -> Self:
+        return replace(self, shape=(min(entities, self.shape[0]), *self.shape[1:]))
+
     def sample(self, count: int, rng: np.random.Generator) -> list[Any]:
         return [sample_observations(self.parts, n, rng) for n in rng.integers(1, self.shape[0] + 1, count)]
 
