@@ -22,6 +22,10 @@ class Task(NamedTuple):
 
 
 TASKS = {
+    # These targets are POPGym's published scores for PPO with a GRU, at three times the steps.
+    "ppo-repeat-previous": Task("ppo", "RepeatPreviousEasy", 1_000_000, 0.89),
+    "ppo-repeat-first": Task("ppo", "RepeatFirstEasy", 1_000_000, 0.86),
+    "ppo-noisy-cartpole": Task("ppo", "NoisyPositionOnlyCartPoleMedium", 1_000_000, 0.69),
     "dqn-repeat-previous": Task("dqn", "RepeatPreviousEasy", 300_000, 0.8),
     "sac-pendulum": Task("sac", "PositionOnlyPendulumEasy", 40_000, 0.8),
 }

@@ -1,4 +1,4 @@
-"""The env and the algorithm that networks.py needs beside public ones."""
+"""The envs and the algorithm that networks.py and entities.py need beside public ones."""
 
 import gymnasium as gym
 import numpy as np
@@ -28,6 +28,28 @@ class Crowd(gym.Env):
         points = 2 * self.np_random.random((2 + int(19 * self.np_random.random()), 4), np.float32) - 1
         self.right = 2 * np.count_nonzero(points[:, 0] > 0) > len(points)
         return points
+
+
+class Queue(gym.Env):
+    """Shows `count` jobs, and pays the first number of the one that is picked. An episode has 50 steps."""
+
+    observation_space = Crowd.observation_space
+
+    def __init__(self, count: int, room: int) -> None:
+        self.count = count
+        self.action_space = gym.spaces.Discrete(room)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        self.jobs = self.np_random.random((self.count, 4), np.float32)
+        return self.jobs, {}
+
+    def step(self, action):
+        reward = float(self.jobs[action, 0])
+        self.steps += 1
+        self.jobs = self.np_random.random((self.count, 4), np.float32)
+        return self.jobs, reward, self.steps == 50, False, {}
 
 
 class OwnRewards(PPO):

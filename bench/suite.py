@@ -17,21 +17,21 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
-from suite_tasks import SET_ASIDE, TASKS, TUNED, Task, legal_actions, make, mean_return, random_return
+from suite_tasks import SET_ASIDE, STRUCTURED, TASKS, TUNED, Task, legal_actions, make, mean_return, random_return
 
 import actorlearner
 from actorlearner.errors import UsageError
 
 DEFAULT, PEER, RANDOM = "auto", "sb3", "random"
 NAMED = ("appo", "impala", "a2c", "dqn", "sac")  # at these budgets the default is PPO
-GROUPS = {"Tuned": TUNED, "Set aside": SET_ASIDE}
+GROUPS = {"Tuned": TUNED, "Set aside": SET_ASIDE, "With structure": STRUCTURED}
 LEAST_MEAN, LEAST_TASK, LEAST_NAMED_MEAN, MOST_TIME = 0.9, 0.6, 0.75, 0.2
 
 
 def train(task: Task, algo: str, seed: int, folder: str) -> Callable[[], float]:
     """Returns a function that scores the policy as a user would: by `load_policy` and `predict`, in a plain loop."""
-    memory = {"core": "gru"} if task.memory else {}
-    actorlearner.train(env=task.env, steps=task.steps, algo=algo, seed=seed, run_dir=folder, quiet=True, **memory)
+    given = {"core": "gru" if task.memory else "none", "picks": task.picks}
+    actorlearner.train(env=task.env, steps=task.steps, algo=algo, seed=seed, run_dir=folder, quiet=True, **given)
     policy, state = actorlearner.load_policy(folder), None
 
     def player(observation: Any, info: dict, env: gym.Env, first: bool) -> Any:
@@ -44,7 +44,7 @@ def train(task: Task, algo: str, seed: int, folder: str) -> Callable[[], float]:
 
 def measure(system: str, name: str, seed: int, out: Path) -> None:
     """Saves one run's return and times, or the reason why the algorithm does not take the task."""
-    if (path := out / f"{system}-{name}-{seed}.json").exists():
+    if (path := out / f"{system}-{name}-{seed}.json").exists() or (system == PEER and name in STRUCTURED):
         return
     task, start, cpu_start = TASKS[name], time.perf_counter(), time.process_time()
     with tempfile.TemporaryDirectory() as folder:
@@ -87,7 +87,8 @@ class Results:
     def seconds(self, system: str, names: Sequence[str]) -> float:
         """Returns the time of each task's first seed. The peer's one thread is timed by its CPU, which flatters it."""
         key = "cpu_seconds" if system == PEER else "seconds"
-        return sum(runs[0][key] if (runs := self.runs(system, name)) else math.nan for name in names)
+        shared = [name for name in names if name not in STRUCTURED]
+        return sum(runs[0][key] if (runs := self.runs(system, name)) else math.nan for name in shared) or math.nan
 
 
 def tables(results: Results, names: Sequence[str]) -> str:
@@ -102,7 +103,7 @@ def tables(results: Results, names: Sequence[str]) -> str:
             rows.append([name, f"{group[name].steps // 1000}k", f"{group[name].reference:g}", *scores])
         rows.append(["**Mean**", "", "", *(f"**{results.mean(system, chosen):.2f}**" for system in systems)])
         lines += [f"| {' | '.join(row)} |".replace("**nan**", "").replace("nan", "") for row in rows] + [""]
-    ours, theirs = results.seconds(DEFAULT, names), results.seconds(PEER, names)
+    ours, theirs = (results.seconds(system, names) for system in (DEFAULT, PEER))
     return "\n".join([*lines, f"One seed takes {ours:,.0f} seconds, and {theirs:,.0f} with Stable-Baselines3."])
 
 
@@ -119,7 +120,10 @@ def misses(results: Results, names: Sequence[str]) -> list[str]:
 def draw(results: Results, names: Sequence[str], path: Path) -> None:
     from matplotlib.figure import Figure
 
+    names = [name for name in names if name not in STRUCTURED]
     groups = {title: chosen for title, group in GROUPS.items() if (chosen := [x for x in names if x in group])}
+    if not groups:
+        return
     heights = [len(chosen) + 1 for chosen in groups.values()]
     chart = Figure(figsize=(8, 0.22 * sum(heights) + 1.5), dpi=150, layout="constrained")
     grid = chart.subplots(len(groups), squeeze=False, height_ratios=heights, sharex=True)

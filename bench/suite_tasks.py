@@ -1,6 +1,8 @@
 """Lists the public tasks of the learning suite, and scores a policy on one in a plain loop."""
 
+import runpy
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -20,6 +22,7 @@ class Task(NamedTuple):
     cap: int = 1000  # on the steps of a scored episode
     idle: float | None = None  # scores 0 in place of random play, where doing nothing is better than that
     memory: bool = False
+    picks: tuple[str, ...] = ()
 
 
 class Bsuite(gym.Env):
@@ -81,6 +84,33 @@ def invalid_actions() -> gym.Env:
     return InvalidActionEnvDiscrete(dim=80, n_invalid_actions=60)
 
 
+def dispatch() -> gym.Env:
+    return runpy.run_path(str(Path(__file__).parents[1] / "examples" / "dispatch.py"))["Dispatch"]()
+
+
+class NextHop(gym.Env):
+    """Shows a random tree with a packet at one node, and pays for naming the next node on the way to its address."""
+
+    observation_space = gym.spaces.Graph(gym.spaces.Box(0, 1, (2,)), None)
+    action_space = gym.spaces.Discrete(10)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        rng = self.np_random
+        names = rng.permutation(rng.integers(6, 11))
+        hops = rng.integers(1, 4)  # the first nodes are the way
+        parents = [node - 1 if node <= hops else rng.integers(node) for node in range(1, len(names))]
+        links = np.stack([names[parents], names[1:]], 1)
+        nodes = np.zeros((len(names), 2), np.float32)
+        nodes[names[0], 0] = nodes[names[hops], 1] = 1
+        self.right = names[1]
+        self.graph = gym.spaces.GraphInstance(nodes, None, np.concatenate([links, links[:, ::-1]]))
+        return self.graph, {}
+
+    def step(self, action):
+        return self.graph, float(action == self.right), True, False, {}
+
+
 OPTIMUM, ZOO, THRESHOLD = "the optimum", "RL Zoo's tuned PPO", "Gymnasium's threshold"
 TUNED = {
     "Taxi": Task("Taxi-v4", 200_000, 7.9, OPTIMUM, 200),
@@ -114,7 +144,13 @@ SET_ASIDE = {
     "Umbrella": Task(umbrella, 50_000, 1, OPTIMUM, 2000),
     "DynaMaze": Task(dyna_maze, 50_000, 1, OPTIMUM, 10, cap=20),
 }
-TASKS = TUNED | SET_ASIDE
+# Stable-Baselines3 takes none of these.
+STRUCTURED = {
+    "Fetch-5x5": Task("minigrid:MiniGrid-Fetch-5x5-N2-v0", 300_000, 0.97, OPTIMUM, 200),
+    "Dispatch": Task(dispatch, 200_000, -2.32, "the rule of apparent tardiness cost", 200, picks=("observation",)),
+    "NextHop": Task(NextHop, 30_000, 1, OPTIMUM, 300, picks=("observation",)),
+}
+TASKS = TUNED | SET_ASIDE | STRUCTURED
 
 
 def make(task: Task) -> gym.Env:
@@ -153,6 +189,8 @@ def random_return(task: Task) -> float:
 
     def player(observation: Any, info: dict, env: gym.Env, first: bool) -> Any:
         mask = legal_actions(info, env)
+        if task.picks:
+            mask = np.arange(env.action_space.n) < len(getattr(observation, "nodes", observation))
         return env.action_space.sample() if mask is None else env.action_space.sample(np.asarray(mask, np.int8))
 
     return mean_return(task, env, player)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Sequence, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiDiscrete, OneOf, Sequence, Text, Tuple
 
 from actorlearner import UsageError
 from actorlearner.algorithms.registry import BUILT_IN
@@ -85,6 +85,9 @@ def cases(algo: str) -> dict[str, dict[str, object]]:
         "Images": env(Box(0, 255, (8, 8, 3), np.uint8)),
         "Dict and Tuple observations": env(Dict(a=VECTOR, b=Tuple([Discrete(3), VECTOR]))),
         "Sequence observations": env(Sequence(VECTOR)),
+        "Graph observations": env(Graph(VECTOR, VECTOR)),
+        "Text and OneOf observations": env(Dict(a=Text(3, charset="ab "), b=OneOf([Discrete(2), VECTOR]))),
+        "`--picks`": env(Sequence(VECTOR), Discrete(32)) | {"picks": ["observation"]},
         "`--critic-only`": env(Dict(a=VECTOR, b=VECTOR)) | {"critic_only": ["b"]},
         "`--core lstm` or `gru`": env() | {"core": "lstm"},
         "`--hindsight`": env(Dict(achieved_goal=VECTOR, desired_goal=VECTOR)) | {"hindsight": True},

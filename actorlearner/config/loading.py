@@ -37,6 +37,8 @@ def gather(
     problems: list[str] | None = None,
 ) -> dict[str, Any]:
     """Merges overrides over the environment over the source. Problems are raised, unless a list is given for them."""
+    if not isinstance(source, str | os.PathLike | None):
+        raise UsageError("the first argument names a preset or a TOML file. Give an env by keyword, as in env=MyEnv.")
     found: list[str] = [] if problems is None else problems
     raw, place = toml.read(_find(source)) if source is not None else ({}, str)
     tuned = {}

@@ -51,7 +51,7 @@ class _LeafColumns:
         counts = [1 if span.one_hot else span.size for span in spans]
         count = sum(counts)
         table: dict[str, np.ndarray] = {
-            "source": self.first + np.arange(count),
+            "source": self.first + np.arange(count) % self.count,
             "encoding": np.full(count, CONSTANTS["SCALED"]),
             "offset": np.zeros(count, np.float32),
             "scale": np.ones(count, np.float32),

@@ -12,7 +12,6 @@ from actorlearner.fast.native_inputs import NativeInputs
 from actorlearner.policy.cores import Core
 from actorlearner.policy.encoders import CNN, MLP
 from actorlearner.policy.inputs.entities import Entities, EntityEncoder
-from actorlearner.policy.inputs.text import TextEncoder
 from actorlearner.policy.network import Branch, Network, Tower
 from actorlearner.policy.picks import Pointer
 
@@ -276,7 +275,7 @@ def _set_fields(
 
 
 def _entity_fields(key: str, inputs: NativeInputs, most: float = math.inf) -> dict[str, object]:
-    slots, columns = inputs.spec(key).shape
+    slots, columns = (1, 1) if inputs.is_silent(key) else inputs.spec(key).shape
     return {"capacity": min(slots, most), "first_column": inputs.first_column(key), "entity_columns": columns}
 
 
@@ -297,20 +296,9 @@ def _pointer_struct(
     )
 
 
-def _silence_fields(
-    encoder: TextEncoder, branch: Branch, inputs: NativeInputs, offsets: Offsets | None
-) -> dict[str, object]:
-    """Describes the zeros that a text gives for as long as it has never changed."""
-    if not inputs.is_silent(branch.keys[0]):
-        raise Unsupported("the observation has a text that changes")
-    zeros = inputs.struct(branch.keys * encoder.features)
-    return {"kind": CONSTANTS["VECTOR"], "inputs": zeros, "mlp": mlp_struct([], activation_of())}
-
-
 # For each built-in encoder, the function that gives the fields of its `Branch`.
 _ENCODERS: dict[type, Callable[..., dict[str, object]]] = {
     MLP: _vector_fields,
     CNN: _grid_fields,
     EntityEncoder: _set_fields,
-    TextEncoder: _silence_fields,
 }

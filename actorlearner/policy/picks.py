@@ -16,7 +16,6 @@ from actorlearner.data.spaces.actions import Actions
 from actorlearner.errors import EnvFault, UsageError, suggestion
 from actorlearner.policy import encoders
 from actorlearner.policy.inputs.base import InputSpec
-from actorlearner.policy.inputs.entities import Entities
 
 _HEADS = ("auto", "epsilon_greedy")  # that have a logit for each value of each choice
 _MOST_GUESSES = 4  # pairs of a choice and a set
@@ -32,7 +31,7 @@ class Pick(TypedDict):
 
 def decide(specs: Sequence[InputSpec], actions: Actions, config: PolicyConfig) -> list[Pick]:
     """Returns the picks that --picks names or, without it, those that there may be."""
-    sets = [spec.leaf for spec in specs if isinstance(spec, Entities)]
+    sets = [spec.leaf for spec in specs if spec.can_be_picked]
     keys = [leaf.key for leaf in sets if not (leaf.critic_only or leaf.suffix)]
     choices = actions.indices
     if not config.picks:

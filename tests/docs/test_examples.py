@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 from unittest.mock import MagicMock
 
+import numpy as np
 import pytest
 
 from tests.commands import ROOT, metrics, summary
@@ -115,3 +116,10 @@ def test_an_mjlab_task_is_learned(train):
     result = train(env=f"{EXAMPLES}/mjlab_task.py:make", env_backend="tensor", steps=200_000, **options)
     rewards = [row["reward/mean"] for row in metrics(result.run_dir) if "reward/mean" in row]
     assert rewards[-1] > 1.5 * rewards[len(rewards) // 8]
+
+
+def test_the_dispatching_policy_beats_the_earliest_due_date_in_a_larger_shop_too(monkeypatch, tmp_path, capsys):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(EXAMPLES / "dispatch.py"))["main"](steps=25_000, episodes=10)
+    costs = {name: np.float64(each) for name, *each in map(str.split, capsys.readouterr().out.splitlines()[-4:])}
+    assert (costs["policy"] < costs["earliest_due_date"]).all()

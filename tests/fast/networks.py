@@ -21,6 +21,7 @@ OBSERVATIONS = {
     "one-hots": {"a": spaces.Discrete(3), "b": spaces.MultiDiscrete([20, 2, 33]), "c": spaces.Box(-9, 9, (11,))},
     "picks": VECTOR | {"things": spaces.Sequence(ENTITY)},
     "table": VECTOR | {"rows": spaces.Box(-9, 9, (2, 3))},
+    "text": VECTOR | {"order": spaces.Text(9, charset="ab ")},
     "all": VECTOR
     | {"board": spaces.Box(0, 1, (4, 4, 2), bool), "n": spaces.Discrete(30), "things": spaces.Sequence(ENTITY)},
 }
@@ -28,7 +29,7 @@ KINDS = list(OBSERVATIONS)
 
 
 def network_options(seed, heads=DISCRETE + CONTINUOUS, cores=("none", "gru", "lstm")):
-    """Any 13 seeds in a row go through every kind of observation, and any 39 through each with every core."""
+    """Any 14 seeds in a row go through every kind of observation, and any 42 through each with every core."""
     rng = np.random.default_rng([seed, 3])
     observations = OBSERVATIONS[KINDS[seed % len(KINDS)]]
     options = {

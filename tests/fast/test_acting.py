@@ -57,7 +57,7 @@ def test_best_actions_and_log_probabilities_are_those_of_plain_torch(kernels, se
     assert kernels.calls == ["Draw" if seed >= 14 else "Act"] * 2
 
 
-@pytest.mark.parametrize("seed", range(13, 39))
+@pytest.mark.parametrize("seed", range(14, 42))
 def test_any_built_in_network_takes_the_steps_of_plain_torch(kernels, seed):
     rng, policy = np.random.default_rng(seed), policy_for(network_options(seed))
     policy.observe(random_rollout(policy, 4, 8, rng), lambda local: local)

@@ -61,7 +61,7 @@ def assert_same_passes(options, length, slots, rng):
     assert_same_gradients(plain, native, lambda p: random_loss(results_of(p(obs, state, resets)).values()), *leaves)
 
 
-@pytest.mark.parametrize("seed", range(39))
+@pytest.mark.parametrize("seed", range(42))
 def test_both_passes_equal_those_of_torch(kernels, seed):
     options = network_options(seed)
     assert_same_passes(options, options["rollout_length"], options["envs_per_actor"], np.random.default_rng(seed))

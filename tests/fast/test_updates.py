@@ -118,7 +118,7 @@ def test_an_actor_critic_learns_as_in_plain_torch(kernels, seed):
     assert kernels.calls == ["ActorCriticUpdate"] * 3
 
 
-@pytest.mark.parametrize("seed", range(26))
+@pytest.mark.parametrize("seed", range(28))
 def test_an_actor_critic_learns_as_in_plain_torch_with_any_built_in_network(kernels, seed):
     trained_alike(actor_critic_options(seed // 2 + 3 * seed) | network_options(seed), kernels, batches=2)
     assert kernels.calls == ["ActorCriticUpdate"] * 2

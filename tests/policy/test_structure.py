@@ -171,7 +171,7 @@ def test_an_unknown_word_changes_nothing(train):
     assert np.abs(plain - other).max() > 0.01
 
 
-def test_text_that_never_changes_leaves_the_update_to_the_kernels():
+def test_text_that_never_changes_is_not_read():
     class Motto(Request):
         def observe(self):
             return super().observe() | {"order": "go on"}

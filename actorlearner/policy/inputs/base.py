@@ -20,6 +20,7 @@ class InputSpec:
 
     priority: ClassVar[int] = 0  # of the kinds that claim a leaf, the highest gets it
     can_be_chosen: ClassVar[bool] = True  # by --observation-kinds
+    can_be_picked: ClassVar[bool] = False  # whether an action may be the index of one of its rows
     is_flat: ClassVar[bool] = False  # whether it shares one MLP with the other flat leaves, and takes transforms
 
     leaf: Leaf

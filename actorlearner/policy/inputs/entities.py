@@ -19,9 +19,10 @@ from actorlearner.policy.normalisers import Input, Normalised
 
 @dataclass(frozen=True, kw_only=True)
 class Entities(InputSpec):
-    """Is also the parent of every kind that an action may pick from. Their floats are [N, slots, features + 1]."""
+    """Is also the parent of every kind whose floats are a padded row for each of many: [N, slots, features + 1]."""
 
     can_be_chosen = False
+    can_be_picked = True
 
     parts_as_given: list[bool]  # for each part of an entity, whether it is flags or categories
     relates: bool = True  # whether entities see the flat rest of the observation, and the runners-up are pooled too

@@ -1,6 +1,8 @@
-"""Reads a text word by word, in order. The words are learned from the task alone, with no language model."""
+"""Reads a text as a set of phrases: each word with its neighbours and its place. No language model is involved."""
 
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -11,37 +13,45 @@ from actorlearner.config.schema import PolicyConfig
 from actorlearner.data.moments import AllReduce, Moments
 from actorlearner.data.spaces.conversion import as_array
 from actorlearner.data.spaces.observations import Leaf
-from actorlearner.data.spaces.storage.text import TextLeaf
-from actorlearner.policy.encoders import ACTIVATIONS, MLP, Activation, has_free_shapes
+from actorlearner.data.spaces.storage.text import BITS, TextLeaf
+from actorlearner.policy.encoders import ACTIVATIONS, has_free_shapes
 from actorlearner.policy.inputs.base import InputSpec
+from actorlearner.policy.inputs.entities import Entities, EntityEncoder
 from actorlearner.policy.normalisers import Input
 
 _FILTER = (4093, 4091)  # a word is known if its number, divided by each of these primes, leaves a remainder that is
-_DIGITS = 4  # a word's vector is the sum of one for each digit of its number
-_BASE = 64
-_WORD_WIDTH = 16
+_PHRASE = 3 * BITS + 1  # floats: the bits of three words' numbers, and the place
 _FEATURES = 32
 
 
-class Text(InputSpec):
-    can_be_chosen = False
+@dataclass(frozen=True, kw_only=True)
+class Text(Entities):
+    can_be_picked = False
 
     @classmethod
     def claims(cls, leaf: Leaf) -> bool:
         return isinstance(leaf, TextLeaf)
 
+    @classmethod
+    def decide(cls, leaf: Leaf, normalise: bool) -> Self:
+        return cls(leaf=leaf, normalise=False, parts_as_given=[], relates=False)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.leaf.shape[0], _PHRASE + 1
+
     def normaliser(self) -> Input:
         return KnownWords(self.leaf)
 
-    def encoder(self, choice: str, config: PolicyConfig) -> nn.Module:
-        return TextEncoder(ACTIVATIONS[config.activation])
+    def entity_encoder(self, others: Sequence[InputSpec], context: int, config: PolicyConfig) -> nn.Module:
+        return EntityEncoder(_PHRASE, [*config.hidden[:1], _FEATURES], ACTIVATIONS[config.activation], False)
 
     def explain(self) -> str:
         return f"text of up to {self.leaf.shape[0]} words, read in order once it has been seen to change"
 
 
 class KnownWords(Input):
-    """Drops the words that training has never seen, and closes the gaps. It drops all while the text never changed."""
+    """Makes phrases of the words that training has seen. It drops all words while the text has never changed."""
 
     seen: Tensor  # a Bloom filter
     varies: Tensor
@@ -60,7 +70,9 @@ class KnownWords(Input):
         words = x.long()
         known = (words > 0) & self.varies & self.seen[words % _FILTER[0]] & self.seen[_FILTER[0] + words % _FILTER[1]]
         places = (known.long().cumsum(1) - 1).clamp(min=0)
-        return torch.zeros_like(words).scatter_add(1, places, words * known).float()
+        words = torch.zeros_like(words).scatter_add(1, places, words * known)
+        phrases = _phrases(words[:, : max(1, int(words.any(0).sum()))] if has_free_shapes(words) else words)
+        return functional.pad(phrases, (0, 0, 0, x.shape[1] - phrases.shape[1]))
 
     def observe(self, values: np.ndarray, counted: np.ndarray, all_reduce: AllReduce) -> None:
         texts = values[:-1] if len(values) > len(counted) else values
@@ -79,21 +91,10 @@ class KnownWords(Input):
         self._checksums.restore(state)
 
 
-class TextEncoder(nn.Module):
-    """Encodes each word with its two neighbours and its place, and takes the maximum. No words give zeros."""
-
-    def __init__(self, activation: Activation) -> None:
-        super().__init__()
-        self.digits = nn.Embedding(_DIGITS * _BASE, _WORD_WIDTH)
-        self.phrases = MLP(3 * _WORD_WIDTH + 1, [_FEATURES], activation)
-        self.features = _FEATURES
-
-    def forward(self, words: Tensor) -> Tensor:
-        if has_free_shapes(words):
-            words = words[:, : max(1, int(words.any(0).sum()))]
-        there = (words > 0)[..., None]
-        digits = torch.stack([words.long() // _BASE**n % _BASE + n * _BASE for n in range(_DIGITS)], 2)
-        vectors = functional.pad(self.digits(digits).sum(2) * there, (0, 0, 1, 1))
-        place = there.cumsum(1) / there.sum(1, keepdim=True).clamp(min=1)
-        phrases = self.phrases(torch.cat([vectors[:, :-2], vectors[:, 1:-1], vectors[:, 2:], 2 * place - 1], 2))
-        return phrases.masked_fill(~there, -torch.inf).amax(1).masked_fill(~there[:, 0], 0)
+def _phrases(words: Tensor) -> Tensor:
+    """Returns an entity's row for each of `words` [N, slots], with a word's bits as -1 and 1."""
+    there = (words > 0)[..., None].float()
+    bits = words[..., None] // 2 ** torch.arange(BITS, device=words.device) % 2
+    codes = functional.pad((2 * bits - 1) * there, (0, 0, 1, 1))
+    place = there.cumsum(1) / there.sum(1, keepdim=True).clamp(min=1)
+    return torch.cat([codes[:, :-2], codes[:, 1:-1], codes[:, 2:], 2 * place - 1, there], 2) * there

@@ -16,7 +16,8 @@ from actorlearner.data.spaces.storage import Room
 from actorlearner.errors import EnvFault
 
 SPACE = spaces.Text
-HASHES = 2**24  # so that float32 holds each
+BITS = 24  # of the number of a word
+_HASHES = 2**BITS
 _LEAST_ROOM = 64  # words
 # Chinese and Japanese have no spaces, so each of their characters is a word. So is each mark of punctuation.
 _WORD = re.compile(r"[^\W\u3040-\u9fff]+|\S")
@@ -32,12 +33,13 @@ def rebuild(data: Mapping[str, Any]) -> spaces.Text:
 
 def leaves(space: Space, path: Path, room: Room) -> tuple[list[Leaf], list[str]]:
     shape = (max(_LEAST_ROOM, room.entities),)
-    return [TextLeaf(key_of(path), shape, np.dtype(np.int32), path, low=0, high=HASHES - 1)], []
+    return [TextLeaf(key_of(path), shape, np.dtype(np.int32), path, low=0, high=_HASHES - 1)], []
 
 
 @lru_cache(4096)
 def _hashes(text: str) -> np.ndarray:
-    return np.array([zlib.crc32(word.encode(errors="replace")) % HASHES or 1 for word in _WORD.findall(text)], np.int32)
+    words = (word.encode(errors="replace") for word in _WORD.findall(text))
+    return np.array([zlib.crc32(word) % _HASHES or 1 for word in words], np.int32)
 
 
 class TextLeaf(Leaf):
