@@ -146,7 +146,7 @@ SET_ASIDE = {
 }
 # Stable-Baselines3 takes none of these.
 STRUCTURED = {
-    "Fetch-5x5": Task("minigrid:MiniGrid-Fetch-5x5-N2-v0", 300_000, 0.97, OPTIMUM, 200),
+    "Fetch-5x5": Task("minigrid:MiniGrid-Fetch-5x5-N2-v0", 1_000_000, 0.97, OPTIMUM, 200),
     "Dispatch": Task(dispatch, 200_000, -2.32, "the rule of apparent tardiness cost", 200, picks=("observation",)),
     "NextHop": Task(NextHop, 30_000, 1, OPTIMUM, 300, picks=("observation",)),
 }
