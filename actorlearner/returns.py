@@ -11,6 +11,8 @@ from torch import Tensor
 
 __all__ = ["Returns", "gae", "vtrace"]
 
+Discount = float | Tensor  # of every step, or of each
+
 
 class Returns(NamedTuple):
     targets: Tensor
@@ -25,7 +27,7 @@ def gae(
     next_values: Tensor,
     terminated: Tensor,
     truncated: Tensor,
-    gamma: float,
+    gamma: Discount,
     lam: float,
 ) -> Returns:
     """Returns generalised advantage estimates (Schulman et al. 2016), with lambda-returns as targets."""
@@ -43,7 +45,7 @@ def vtrace(
     terminated: Tensor,
     truncated: Tensor,
     log_rhos: Tensor,
-    gamma: float,
+    gamma: Discount,
     lam: float = 1.0,
     rho_max: float = 1.0,
     c_max: float = 1.0,
@@ -64,14 +66,15 @@ def vtrace(
 
 @torch.no_grad()
 def n_step_targets(
-    *, rewards: Tensor, bootstrap_values: Tensor, terminated: Tensor, truncated: Tensor, gamma: float, n: int
+    *, rewards: Tensor, bootstrap_values: Tensor, terminated: Tensor, truncated: Tensor, gamma: Discount, n: int
 ) -> Tensor:
     """Adds up to n rewards and then a bootstrap. The window ends early with its episode, or with the arrays."""
     one_step = _one_step(rewards, bootstrap_values, terminated, gamma)
     goes_on = ~torch.logical_or(terminated, truncated)[:-1]
+    earlier = gamma[:-1] if isinstance(gamma, Tensor) else gamma
     targets = one_step
     for _ in range(min(n, len(rewards)) - 1):
-        longer = torch.where(goes_on, rewards[:-1] + gamma * targets[1:], one_step[:-1])
+        longer = torch.where(goes_on, rewards[:-1] + earlier * targets[1:], one_step[:-1])
         targets = torch.cat([longer, one_step[-1:]])
     return targets
 
@@ -81,9 +84,10 @@ def greedy_values(chooser: Tensor, judge: Tensor) -> Tensor:
     return judge.gather(-1, chooser.argmax(-1, keepdim=True)).squeeze(-1)
 
 
-def _one_step(rewards: Tensor, next_values: Tensor, terminated: Tensor, gamma: float) -> Tensor:
+def _one_step(rewards: Tensor, next_values: Tensor, terminated: Tensor, gamma: Discount) -> Tensor:
     # Filled and not multiplied, so that whatever stands there is ignored, NaN too.
-    return torch.add(rewards, next_values.masked_fill(terminated.bool(), 0), alpha=gamma)
+    ahead = next_values.masked_fill(terminated.bool(), 0)
+    return rewards.addcmul(gamma, ahead) if isinstance(gamma, Tensor) else rewards.add(ahead, alpha=gamma)
 
 
 def _goes_on(terminated: Tensor, truncated: Tensor, like: Tensor) -> Tensor:

@@ -11,16 +11,18 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 
 from actorlearner.actor.acting import Acting, HeldNoise, LearningPolicies
+from actorlearner.config.scenarios import Scenario
 from actorlearner.config.schema import Config
 from actorlearner.data.rollout import POLICY, Array, Rollout, Rollouts, RolloutSpec, join_episodes, stack
 from actorlearner.data.spaces import Spaces
 from actorlearner.data.spaces.conversion import as_array
 from actorlearner.envs import calls
 from actorlearner.envs.backends import open_batch
-from actorlearner.envs.batch import EnvBatch, Step
+from actorlearner.envs.batch import EnvBatch
 from actorlearner.envs.calls import EnvCall
-from actorlearner.envs.goals import outcomes_of, with_outcomes
+from actorlearner.envs.goals import outcomes_of
 from actorlearner.envs.identity import ActorIdentity
+from actorlearner.envs.measures import for_training, measure
 from actorlearner.envs.stagger import Stagger
 from actorlearner.policy import feedback
 from actorlearner.policy.runner import Arrays, Choice
@@ -78,6 +80,7 @@ class RolloutWriter:
         """Opens as many of the actor's envs as `spec` has columns, from number `first` on. `opened` closes them."""
         actor = config.actor
         self._spec = spec
+        self._duration_key = config.env.duration_key
         self._seed = seed = identity.first_seed(config) + first
         self._slots = slots = identity.actor_id * actor.envs_per_actor + first + np.arange(spec.width)
         envs, arrays = _open(config, spec, seed, identity.offered(config, first), on_progress)
@@ -103,6 +106,12 @@ class RolloutWriter:
             calls.apply(call, self.envs.adapter)
         if not self._obs:
             self._first_obs = self.envs.reset(self._seed)
+
+    def restart(self, scenario: Scenario) -> None:
+        """Begins new episodes between two rollouts. Draws of the policy then depend on the scenario alone."""
+        self._acting.runner.reseed(scenario.seed % 2**63)
+        assert isinstance(self.envs, EnvBatch)
+        self._first_obs, self._obs = self.envs.reset(*scenario), {}
 
     def begin(self, version: int) -> None:
         convert = self._arrays.convert
@@ -139,9 +148,11 @@ class RolloutWriter:
         rollout, start = self._rollout, time.perf_counter()
         step = self.envs.recv()
         stepped = time.perf_counter()
-        if rollout.outcomes and isinstance(self.envs, EnvBatch) and isinstance(step, Step):
-            for name, array in outcomes_of(self.envs, step, self._spec).items():
+        if isinstance(self.envs, EnvBatch):
+            for name, array in outcomes_of(self.envs, step, self._spec).items() if rollout.outcomes else ():
                 rollout.outcomes[name][t] = array
+            if rollout.costs or rollout.timing:
+                measure(self.envs, step, self._duration_key, rollout, t)
         rollout.reward[t] = step.reward
         rollout.terminated[t] = step.terminated
         rollout.truncated[t] = step.truncated
@@ -208,7 +219,7 @@ class Collector:
         on_progress: Callable[[], None] = lambda: None,
     ) -> None:
         spec = policies.rollout_spec(POLICY, config.actor.rollout_length, config.actor.envs_per_actor)
-        self.spec = spec if identity.evaluates else with_outcomes(spec, config)
+        self.spec = spec if identity.evaluates else for_training(spec, config)
         self._identity = identity
         self._on_progress = on_progress
         self._calls_made = 0
@@ -219,12 +230,17 @@ class Collector:
                 for first in range(0, spec.width, part.width)
             ]
             self._opened = opened.pop_all()
-        self.spaces = self._writers[0].envs.spaces
+        self.envs = self._writers[0].envs  # all of them, unless it is double-buffered
+        self.spaces = self.envs.spaces
         self.specs = {POLICY: self.spec}
         self.policy_spaces = {POLICY: self.spaces}
 
     def close(self) -> None:
         self._opened.close()
+
+    def restart(self, scenario: Scenario) -> None:
+        """Resets the envs of an evaluation."""
+        self._writers[0].restart(scenario)
 
     def set_opponents(self, opponents: Opponents) -> None:
         """Does nothing, since one agent has none."""

@@ -49,6 +49,12 @@ class ActorCritic(Algorithm):
         )
 
     config: Options
+    worth_varying = {
+        "gamma": "none,0.95,0.99,0.997",
+        "lam": "0.8,0.9,0.95,0.99",
+        "entropy_coef": "3e-4..0.05",
+        "rollout_length": "16,32,64,128,256",
+    }
 
     def __init__(self, policy: Policy, optimiser: Optimiser, config: Options) -> None:
         super().__init__(policy, optimiser, config)
@@ -112,7 +118,7 @@ class ActorCritic(Algorithm):
             "next_values": self.policy.next_values(batch, now),
             "terminated": batch.terminated,
             "truncated": cut,
-            "gamma": config.gamma,
+            "gamma": batch.discounts(config.gamma),
             "lam": config.lam,
         }
         if config.advantages == "gae":

@@ -46,6 +46,8 @@ class Algorithm(ABC):
     head: ClassVar[str | type[nn.Module] | None] = None  # the action distribution that it needs, if it needs one
     # Defaults over its parent's, or the name of the built-in algorithm whose defaults it takes.
     defaults: ClassVar[str | Mapping[str, object]] = {}
+    # What `search` tries, beside what its parents declare: ranges or choices, as --vary takes them.
+    worth_varying: ClassVar[Mapping[str, str]] = {"lr": "2e-4..5e-3"}
 
     @classmethod
     def default_options(cls, task: Task) -> dict[str, object]:

@@ -54,6 +54,14 @@ class DQN(Algorithm):
         epsilon_fraction: float = option(0.1, "The share of --steps over which epsilon falls.", above=0, most=1)
 
     config: Options
+    worth_varying = {
+        "gamma": "0.95,0.98,0.99,0.995",
+        "n_step": "1,3,5,10",
+        "target_period": "25..1000",
+        "epsilon_fraction": "0.05..0.6",
+        "epsilon_end": "0.005..0.1",
+        "minibatch_size": "64,128,256",
+    }
 
     @classmethod
     def default_options(cls, task: Task) -> dict[str, object]:

@@ -71,6 +71,7 @@ class PPO(ActorCritic):
         random_shift: int = option(0, "Shift training images at random by up to this many pixels.", least=0)
 
     config: Options
+    worth_varying = {"epochs": "3,6,10", "clip": "0.1,0.2,0.3"}
 
     @classmethod
     def default_options(cls, task: Task) -> dict[str, object]:

@@ -82,6 +82,14 @@ class SAC(Algorithm):
         target_entropy: float = option(-1.0, "The entropy that the temperature aims for, for each value of an action.")
 
     config: Options
+    worth_varying = {
+        "gamma": "0.95,0.98,0.99,0.995",
+        "n_step": "1,3,5",
+        "tau": "0.003..0.05",
+        "pessimism": "none,0,0.5,1",
+        "target_entropy": "-2,-1,-0.5,0",
+        "minibatch_size": "64,128,256",
+    }
 
     @classmethod
     def default_options(cls, task: Task) -> dict[str, object]:

@@ -10,7 +10,8 @@ from actorlearner.cli.flags import Parser
 from actorlearner.errors import RunFailed, UsageError, scrubbed, suggestion
 from actorlearner.runs.console import print_messages
 
-_NAMES = ("train", "learner", "actor", "resume", "eval", "export", "report", "check", "tune", "keygen", "presets")
+_NAMES = ["check", "train", "resume", "eval", "compare", "report", "export", "record", "search", "tune"]
+_NAMES += ["learner", "actor", "keygen", "presets"]
 COMMANDS = {name: import_module(f"actorlearner.cli.{name}") for name in _NAMES}
 
 

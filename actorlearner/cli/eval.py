@@ -1,63 +1,51 @@
-"""Score a run's policy, watch it, or film it."""
+"""Score a run's policy or a rule, watch a policy, or film it."""
 
 import json
 import os
 import sys
-from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 
-from actorlearner.cli.flags import add_options, options_in, positive
-from actorlearner.config import loading
-from actorlearner.config.schema import EvalConfig, flag
+from actorlearner.cli import playing
+from actorlearner.cli.flags import positive
 from actorlearner.runs.console import number
 from actorlearner.runs.records import ScoreSummary
-
-BEST = "Take the best checkpoint, or the last. [the last, unless an earlier one is clearly better]"
 
 
 class _Row(ScoreSummary):
     checkpoint: str
-    env_steps: int
+    env_steps: int  # 0 for a function, and for a folder of seeds
 
 
 def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    cap = EvalConfig.eval_max_episode_steps
-    add("run", metavar="RUN", type=Path, help="A run folder or a checkpoint file.")
-    add("--episodes", type=positive, metavar="N", help="[20, or 3 with --video or --render]")
+    add("run", metavar="RUN", help=playing.PLAYER)
+    playing.configure(parser, "20, or 3 with --video or --render")
     add("--envs", type=positive, default=8, metavar="N", help="Envs to step at once; one if it is drawn. [8]")
-    add("--max-episode-steps", type=positive, metavar="N", help=f"Cut an episode off here. [the run's, or {cap}]")
-    add("--stochastic", action=BooleanOptionalAction, help="Sample actions, or take the likeliest. [as predict does]")
     add("--against", metavar="NAME", help="Play each side of a game against random, a run folder or a function.")
-    add("--best", action=BooleanOptionalAction, help=BEST)
     add("--all", action="store_true", help="Score every checkpoint, in a table by step that marks the best.")
     add("--render", action="store_true", help="Show the episodes in a window.")
     add("--video", type=Path, metavar="FILE", help="Write the episodes to an .mp4 or .gif file.")
     add("--json", action="store_true", help="Print one object, with episodes, mean_return, interval and returns.")
-    add_options(parser, ("env", "env_backend", "env_kwargs", "wrappers", "sticky_actions", "seed"))
 
 
 def run(arguments: Namespace) -> int:
     problems: list[str] = []
-    given = loading.parse_all(options_in(arguments), problems, flag)
     if arguments.all and (arguments.best or arguments.render or arguments.video):
         problems.append("--all scores every checkpoint, and --best, --render and --video take one. Drop either.")
-    loading.refuse(problems)
-    given["eval_episodes"] = arguments.episodes or (3 if arguments.video or arguments.render else 20)
-    given |= {"eval_envs": arguments.envs}
-    given |= {} if arguments.stochastic is None else {"eval_stochastic": arguments.stochastic}
-    given |= {"eval_max_episode_steps": arguments.max_episode_steps} if arguments.max_episode_steps else {}
+    given = playing.options_of(arguments, 3 if arguments.video or arguments.render else 20, problems)
+    given["eval_envs"] = arguments.envs
 
-    from actorlearner.tools.evaluate import checkpoints_of, score_checkpoint
+    from actorlearner.tools.evaluate import players_in, score_of
 
-    window = str(arguments.run) if arguments.render else None
+    window = arguments.run if arguments.render else None
     with redirect_stdout(sys.stderr), _descriptor_redirected() if arguments.json else nullcontext():
         rows = []
-        for path, checkpoint in checkpoints_of(arguments.run.expanduser(), arguments.best, arguments.all):
-            score = score_checkpoint(checkpoint, given, arguments.video, window, arguments.against)
-            rows.append(_Row(checkpoint=str(path), env_steps=checkpoint["run"]["env_steps"], **score.describe()))
+        for name, step, player in players_in(arguments.run, arguments.best, arguments.all):
+            score = score_of(player, given, arguments.video, window, arguments.against)
+            rows.append(_Row(checkpoint=name, env_steps=step, **score.describe()))
     best = max(reversed(rows), key=lambda row: (row["episodes"] > 0, row["mean_return"] or 0))
     if arguments.json:
         table = {"checkpoints": [{**row, "best": row is best} for row in rows]} if arguments.all else {}

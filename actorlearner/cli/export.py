@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
 
-from actorlearner.cli.eval import BEST
+from actorlearner.cli.playing import BEST
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from actorlearner.config import loading, secrets, values
 from actorlearner.config.option import Option
+from actorlearner.config.scenarios import Scenarios
 from actorlearner.config.schema import OPTIONS, SECTIONS, flag, names_where, options_of
 from actorlearner.errors import UsageError, suggestion
 
@@ -126,7 +127,7 @@ def placeholder(entry: Option) -> str:
     if get_origin(kind) is Literal:
         return "|".join(map(str, get_args(kind)))
     kind = get_args(kind)[0] if get_origin(kind) is tuple else get_origin(kind) or kind
-    return {int: "N", float: "X", dict: "KEY=VALUE", bool: ""}.get(kind, "NAME")
+    return {int: "N", float: "X", dict: "KEY=VALUE", bool: "", Scenarios: "FILE"}.get(kind, "NAME")
 
 
 def shown_default(entry: Option) -> str:

@@ -1,4 +1,4 @@
-"""Find the fastest layout for this machine, and write it as TOML."""
+"""Find the fastest layout for this machine, and write it as TOML. For what learns best, see `search`."""
 
 import os
 import shlex

@@ -11,6 +11,7 @@ from typing import Any, Literal, Self, TypeVar
 from actorlearner.config import imports, keywords, secrets
 from actorlearner.config.option import SCORING, Option, Reference, option
 from actorlearner.config.option import flag as flag
+from actorlearner.config.scenarios import Scenarios
 
 Section = TypeVar("Section")
 
@@ -52,6 +53,13 @@ class EnvConfig:
     )
     terminal_on_life_loss: bool = option(
         False, "Learn as if a drop in info['lives'] ended the episode.", with_tensor_envs=False, with_games=False
+    )
+    duration_key: str | None = option(
+        None,
+        "A step lasts info[KEY] units of time, and --gamma is for one unit.",
+        fixed=True,
+        with_tensor_envs=False,
+        with_games=False,
     )
 
     @property
@@ -253,6 +261,25 @@ class AlgorithmConfig:
 
 
 @dataclass(frozen=True)
+class GuidanceConfig:
+    """Limits and teachers"""
+
+    shared = {"with_tensor_envs": False, "with_games": False}
+
+    limit: dict[str, float] = option(
+        {},
+        "Keep the mean over episodes of the sum of info[KEY] at or below the value.",
+        common=True,
+        task=True,
+        fixed_by_buffer=True,
+    )
+    demos: str | None = option(None, "Start from the episodes of this Minari dataset.", path=True, common=True)
+    teacher: Reference | None = option(
+        None, "Start from a function of an observation, or a run, and ask it on the way.", path=True, for_actors=True
+    )
+
+
+@dataclass(frozen=True)
 class OptimiserConfig:
     """Optimiser"""
 
@@ -385,6 +412,7 @@ class RunConfig:
     )
     episode_window: int = option(100, "Episodes in the running mean return.", least=1)
     seed: int = option(0, "Seeds the weights, the envs and all sampling.", least=0, most=2**63 - 1, common=True)
+    seeds: int | None = option(None, "Make so many runs, from --seed on, and sum them up.", least=1, common=True)
     run_dir: str | None = option(None, "The run folder. Default: a new one under runs/.", incidental=False, common=True)
     resume_if_exists: bool = option(False, "Go on with the run in --run-dir if there is one.")
     warm_start: str | None = option(
@@ -440,6 +468,9 @@ class EvalConfig:
         needs=SCORING,
     )
     eval_episodes: int = option(10, "Episodes of each evaluation.", least=1, needs="--eval-every")
+    eval_scenarios: Scenarios = option(
+        Scenarios(), "Choose the best policy on these seeds and options of reset: a JSON or TOML file."
+    )
     eval_envs: int = option(8, "Envs that an evaluation or the test steps at once.", least=1, needs=SCORING)
     eval_stochastic: bool = option(
         False, "Sample actions in evaluations and the test, as training does.", needs="--eval-every or --test-episodes"
@@ -454,14 +485,17 @@ class EvalConfig:
         least=0,
         common=True,
     )
+    test_scenarios: Scenarios = option(Scenarios(), "Hold the final test on these scenarios.")
 
     @property
     def tested_episodes(self) -> int:
+        if self.test_scenarios:
+            return len(self.test_scenarios)
         return self.test_episodes if self.test_episodes is not None else self.eval_episodes * bool(self.eval_every)
 
     @property
     def wanted(self) -> bool:
-        return bool(self.eval_every or self.test_episodes)
+        return bool(self.eval_every or self.test_episodes or self.test_scenarios)
 
 
 @dataclass(frozen=True)
@@ -471,6 +505,7 @@ class Config:
     actor: ActorConfig
     policy: PolicyConfig
     algorithm: AlgorithmConfig
+    guidance: GuidanceConfig
     optimiser: OptimiserConfig
     replay: ReplayConfig
     compute: ComputeConfig
@@ -519,6 +554,11 @@ def options_of(kind: type) -> dict[str, Option]:
 
 def section(kind: type[Section], options: Mapping[str, object]) -> Section:
     return kind(**{name: options[name] for name in options_of(kind) if name in options})
+
+
+def starts_trained(options: Mapping[str, object]) -> bool:
+    """Says whether a run's first policy knows something already, and so is not to be scattered."""
+    return any(options.get(name) for name in ("warm_start", "demos", "teacher"))
 
 
 POLICY_REFERENCES = names_where(lambda each: each.names_code, options_of(PolicyConfig))

@@ -15,7 +15,7 @@ from itertools import product
 from operator import ge, gt, le
 from typing import Literal, get_args, get_origin
 
-from actorlearner.config import keywords, secrets
+from actorlearner.config import keywords, scenarios, secrets
 from actorlearner.config.option import Option, Reference
 from actorlearner.errors import suggestion
 
@@ -66,6 +66,10 @@ def seconds(value: object) -> float:
 
 def _convert(kind: object, value: object) -> object:
     origin = get_origin(kind)
+    if kind is scenarios.Scenarios:
+        return scenarios.parse(value)
+    if kind == dict[str, float]:
+        return {key: float(_number(item)) for key, item in _table(value).items()}
     if origin is Literal:
         return _choice({str(choice): choice for choice in get_args(kind)}, value)
     if origin is tuple:

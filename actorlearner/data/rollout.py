@@ -20,6 +20,8 @@ from actorlearner.data.spaces.observations import Leaf
 Array = Any
 Item = tuple[tuple[int, ...], DTypeLike]  # the shape and dtype of one entry
 POLICY = "main"
+DURATION = "duration"
+ASKED = "asked"
 
 
 class Axes(Enum):
@@ -60,6 +62,18 @@ def _outcomes(spec: "RolloutSpec") -> dict[str, Item]:
     return {leaf.key: (leaf.shape, leaf.dtype) for leaf in spec.outcomes}
 
 
+def _costs(spec: "RolloutSpec") -> dict[str, Item]:
+    return dict.fromkeys(spec.limited, ((), np.float32))
+
+
+def _timing(spec: "RolloutSpec") -> dict[str, Item]:
+    return {DURATION: ((), np.float32)} if spec.is_timed else {}
+
+
+def _advice(spec: "RolloutSpec") -> dict[str, Item]:
+    return {**_actions(spec), ASKED: ((), bool)} if spec.is_advised else {}
+
+
 def _state(spec: "RolloutSpec") -> Item:
     return (spec.state_size,), np.float32
 
@@ -92,6 +106,10 @@ class Rollout:
     final_index: Array = _array(Axes.FINAL, ((2,), np.int64))  # step and column
     # For hindsight replay: the goal that each step achieved, even if it ended its episode, and numbers of its info.
     outcomes: dict[str, Array] = _array(Axes.STEP, _outcomes, replayed=True, default_factory=dict)
+    costs: dict[str, Array] = _array(Axes.STEP, _costs, replayed=True, default_factory=dict)  # that have a --limit
+    timing: dict[str, Array] = _array(Axes.STEP, _timing, replayed=True, default_factory=dict)  # any DURATION
+    # The actions that a teacher would have taken, and where it was ASKED.
+    advice: dict[str, Array] = _array(Axes.STEP, _advice, default_factory=dict)
     extras: dict[str, Array] = _array(Axes.STEP, {}, default_factory=dict)  # added in the learner
     # The episodes that ended, in order: "step", "slot", "return", "length" and "info/<key>" (NaN where absent).
     episodes: dict[str, np.ndarray] = field(default_factory=dict)
@@ -112,6 +130,10 @@ class Rollout:
     def counted(self) -> Array:
         """Marks the steps, [T, B], that this rank learns from. Ranks that hold the same rollout each have a share."""
         return self.valid & self.extras["share"] if "share" in self.extras else self.valid
+
+    def discounts(self, gamma: float) -> Array:
+        """Returns `gamma` or, where steps take unequal time, what each step discounts by, [T, B]."""
+        return discounts(gamma, self.timing.get(DURATION))
 
     @property
     def next_obs(self) -> dict[str, Array]:
@@ -207,6 +229,9 @@ class RolloutSpec:
     actions: Actions
     state_size: int
     outcomes: Sequence[Leaf] = ()
+    limited: Sequence[str] = ()  # the keys of the costs
+    is_timed: bool = False
+    is_advised: bool = False
 
     @cached_property
     def arrays(self) -> list[ArraySpec]:
@@ -243,6 +268,14 @@ class RolloutSpec:
             else:
                 found.setdefault(each.field, {})[each.key] = arrays[each.name]
         return found
+
+
+def discounts(gamma: float, durations: Array | None) -> Array:
+    """Returns gamma to the power of each duration. Its logarithm keeps the digits that float32 loses near 1."""
+    if durations is None:
+        return gamma
+    exponents = durations * math.log(max(gamma, 1e-300))
+    return np.exp(exponents) if isinstance(exponents, np.ndarray) else exponents.exp()
 
 
 def stack(rollouts: Sequence[Rollout]) -> Rollout:

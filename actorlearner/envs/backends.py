@@ -81,6 +81,16 @@ def open_batch(
         raise
 
 
+def alone(config: EnvConfig) -> EnvConfig:
+    """Returns the config for one env whose episodes follow from the arguments of `reset`, whoever plays them."""
+    with suppress(UsageError):  # only its back end knows this env
+        if (maker := maker_for(config)).has_single_form() and (
+            config.env_backend != "process" or maker.is_vectorised()
+        ):
+            return replace(config, env_backend="sync", env_workers=None)
+    return replace(config, env_workers=None)
+
+
 def _return_to(folder: str) -> None:
     """Undoes an env's `os.chdir`, so that the user's relative paths mean what they did."""
     with suppress(OSError):
@@ -116,6 +126,8 @@ def probe(config: EnvConfig, seed: int, offered: Mapping[str, object] | None = N
             log.debug("the env's first reset failed", exc_info=True)
         else:
             _refuse_sharing(config, overwriting_problem(config, batch, offered))
+        if batch.adapter.ask("has_attr", [0], "duration_key")[0]:
+            batch.spaces.duration_key = batch.adapter.ask("get_attr", [0], "duration_key")[0]
         return batch.spaces
 
 

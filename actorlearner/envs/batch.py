@@ -65,20 +65,20 @@ class EnvBatch:
         self._closers = closers
         self._terminal_on_life_loss = terminal_on_life_loss
         self._has_fillers = adapter.description.autoreset_mode is AutoresetMode.NEXT_STEP
-        self._filler = np.zeros(self.size, bool)  # the slots whose next step only resets them
         self._told_of_infinity = False
-        self._returns = np.zeros(self.size)
-        self._lengths = np.zeros(self.size)
-        self._sums = InfoSums(self.size)
         self._lives: np.ndarray | None = None
         self._bad_streak = np.zeros(self.size, int)
         self._had_bad_observation = np.zeros(self.size, bool)
         self._is_troubled = False  # whether the last step had a faulty number
 
-    def reset(self, seed: int) -> Observations:
+    def reset(self, seed: int, options: dict[str, object] | None = None) -> Observations:
         """Resets every env, and gives env i the seed `seed + i`."""
         self.adapter.first_env = self.first_slot
-        infos = self.adapter.reset(list(range(seed, seed + self.size)), [None] * self.size)
+        self._filler = np.zeros(self.size, bool)  # the slots whose next step only resets them
+        self._returns = np.zeros(self.size)
+        self._lengths = np.zeros(self.size)
+        self._sums = InfoSums(self.size)
+        self._infos = infos = self.adapter.reset(list(range(seed, seed + self.size)), [options] * self.size)
         if self.spaces.mask is None and any_has(infos, MASK):
             self.spaces = self.spaces.with_mask("info")
         obs = self._observations(infos)
@@ -100,7 +100,8 @@ class EnvBatch:
         cut = (step.truncated > step.terminated).nonzero()[0] if len(slots) else slots
         if self._has_fillers and (len(slots) or self.episodes):
             self._pass_fillers(step, ended)
-        step.obs, step.infos = self._observations(infos), infos
+        step.obs = self._observations(infos)
+        step.infos = self._infos = infos
         if len(cut):
             step.final_obs = self._final_observations(infos, step.obs, cut)
             step.final_slots = cut
@@ -118,6 +119,12 @@ class EnvBatch:
         faults = self.faults[:MOST_FAULTS]
         self.faults.clear()
         return {}, faults
+
+    def info_so_far(self, slot: int) -> dict[str, float]:
+        """Returns the last numbers and the sums of an episode that is given up before its end, as `episodes` would."""
+        rows = np.array([slot])
+        columns = number_columns(self._infos, rows, self.size, "info/") | self._sums.take(rows)
+        return {name: float(column[0]) for name, column in columns.items()}
 
     def close(self) -> None:
         """Closes the envs within a deadline, and shows any error."""

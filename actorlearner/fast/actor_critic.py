@@ -61,7 +61,7 @@ class NativeIMPALA(WholeUpdate):
                 for name in ("state", "final_state", "final_index", "reward", "terminated", "truncated", "valid")
             },
             estimator=CONSTANTS["VTRACE" if config.advantages == "vtrace" else "GAE"],
-            gamma=config.gamma,
+            discounts=np.full((length, slots), np.asarray(batch.discounts(config.gamma)), np.float32),
             lam=config.lam,
             rho_max=config.rho_max,
             c_max=config.c_max,

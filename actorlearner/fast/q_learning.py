@@ -51,7 +51,6 @@ class NativeQLearning(NativeReplayUpdate):
             optimiser=self.optimiser.struct(self.sums.function),
             next_mask=head.own_mask(joined.next_obs[MASK]).numpy() if MASK in joined.next_obs else None,
             **transitions,
-            gamma=config.gamma,
             huber_delta=math.inf if config.huber_delta is None else config.huber_delta,
             double_q=config.double_q,
             duelling=config.duelling,

@@ -72,7 +72,6 @@ class NativeSoftActorCritic(NativeReplayUpdate):
             noise=torch.stack([algorithm.draw_noise(size) for _ in figures]).numpy(),
             updates=updates,
             figures=figures,
-            gamma=algorithm.config.gamma,
             pessimism=algorithm.pessimism,
             tau=algorithm.config.tau,
             policy_delay=delay,

@@ -14,6 +14,7 @@ from actorlearner.algorithms.dqn import DQN
 from actorlearner.algorithms.feeds.samples import Samples, Transitions
 from actorlearner.algorithms.optimiser import Optimiser
 from actorlearner.algorithms.sac import SAC
+from actorlearner.data.rollout import discounts
 from actorlearner.fast import structs
 from actorlearner.fast.native_inputs import NativeInputs
 from actorlearner.fast.native_network import TOO_WIDE, is_wide, network_struct
@@ -141,6 +142,7 @@ class NativeReplayUpdate(WholeUpdate):
     def transition_fields(self, joined: Transitions, size: int) -> dict[str, object]:
         """Returns the fields that each such kernel has. The kernel writes its errors to where `joined` keeps them."""
         steps, rows = joined.rewards.shape
+        gamma = self.algorithm.config.gamma
         joined.errors.append(errors := torch.empty(rows, dtype=torch.float32))
         return {
             "threads": self.threads,
@@ -151,5 +153,6 @@ class NativeReplayUpdate(WholeUpdate):
             "obs": self.inputs.rows(joined.obs, (rows,)),
             "next_obs": self.inputs.rows(joined.next_obs, (rows,)),
             **{name: getattr(joined, name).numpy() for name in ("actions", "rewards", "last", "terminated", "weights")},
+            "discounts": np.full((steps, rows), np.asarray(discounts(gamma, joined.durations)), np.float32),
             "errors": errors.numpy(),
         }

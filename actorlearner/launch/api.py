@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from actorlearner import processes
 from actorlearner.config import imports, loading
+from actorlearner.config.schema import EvalConfig, section
 from actorlearner.errors import UsageError
 from actorlearner.launch.cluster import slurm
 from actorlearner.launch.local import PRELOAD, PRELOAD_WITHOUT_TORCH
@@ -110,16 +111,24 @@ def start(
     # torch reads this when it is imported. Its warnings about a lost rank are pages of C++ frames.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     options = options | {"launcher": known.get("launcher", "local")}
-    if options["launcher"] != "local" and slurm.IN_JOB not in os.environ:
+    is_sent = options["launcher"] != "local" and slurm.IN_JOB not in os.environ
+    if is_sent and callbacks:
+        raise UsageError(
+            f"callbacks run in this process, and launcher={options['launcher']!r} trains in another. "
+            "Drop them and read the run's metrics.jsonl, or use the local launcher."
+        )
+    if options.get("seeds"):
+        if resume or mode != "train":
+            raise UsageError("--seeds starts runs of its own: use `train`, or resume the folder that holds the seeds.")
+        processes.preload(PRELOAD, pristine=pristine)
+        from actorlearner.launch.studies.seeds import train_seeds
+
+        return train_seeds(options, callbacks)
+    if is_sent:
         from actorlearner.launch.cluster.submit import send
 
-        if callbacks:
-            raise UsageError(
-                f"callbacks run in this process, and launcher={options['launcher']!r} trains in another. "
-                "Drop them and read the run's metrics.jsonl, or use the local launcher."
-            )
         return send(Request(options, mode, resume), known)
-    scored = known.get("eval_every") or known.get("test_episodes")
+    scored = section(EvalConfig, known).wanted or known.get("eval_scenarios")
     several = known.get("learners", 1) > 1
     without_torch = mode == "train" and known.get("inference") == "central" and not several
     if without_torch:

@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from actorlearner.actor.games.opponents import RANDOM, fixed_opponents, is_saved_policy, name_of
+from actorlearner.actor.games.opponents import fixed_opponents, is_saved_policy, name_of
 from actorlearner.actor.games.players import ScriptPlayer
 from actorlearner.config import imports
 from actorlearner.config.schema import GameConfig
 from actorlearner.data.spaces import Spaces, is_game
+from actorlearner.envs.scripts import RANDOM
 from actorlearner.errors import UsageError
 from actorlearner.launch.plan import ORIGINAL, Plan
 from actorlearner.launch.policies import saved_policies

@@ -38,7 +38,7 @@ from actorlearner.runs.bottleneck import Setup
 from actorlearner.runs.callbacks import Callbacks, Run, restored
 from actorlearner.runs.folder import Folder
 from actorlearner.runs.judge import progress_of
-from actorlearner.runs.keepers import Checkpointing, LeagueKeeper, PeakKeeper, ProcessList
+from actorlearner.runs.keepers import Checkpointing, LeagueKeeper, PeakKeeper, ProcessList, Shortlist
 from actorlearner.runs.live_run import LiveRun
 from actorlearner.runs.records import Summary
 from actorlearner.runs.reporting import Reporter
@@ -133,6 +133,7 @@ class Rank:
             self._league_keeper,
             reporter,
             PeakKeeper(writer) if writer and judged_by == "training" else None,
+            Shortlist(writer) if writer and self._run.config.guidance.limit else None,
             Checkpointing(reporter, writer.saver if writer else None),
             Callbacks(callbacks, Run(writer) if writer else None, reporter, source.call_envs),
             Profiling(self._profile, self._progress),

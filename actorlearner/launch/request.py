@@ -20,6 +20,7 @@ class Request:
     mode: str = "train"  # or "learner", which starts no actors
     resume: Path | None = None
     callbacks: tuple[Callback, ...] | None = None  # None keeps those of a run that is resumed
+    is_one_of_many: bool = False  # whether it is a run of a study, which a cluster is to spread over its nodes
 
 
 @final
@@ -34,7 +35,7 @@ class Result:
     """Says how a run ended. `summary` is its summary.json, whose entries are attributes too."""
 
     run_dir: Path
-    summary: Summary | Submission
+    summary: Summary | Submission | dict[str, Any]  # the last is that of a study
 
     def __getattr__(self, name: str) -> Any:
         try:

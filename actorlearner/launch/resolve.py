@@ -12,7 +12,6 @@ import torch
 
 from actorlearner import fast
 from actorlearner.actor.games import probing
-from actorlearner.actor.games.opponents import RANDOM
 from actorlearner.algorithms import Algorithm, ReplayFeed, Task, registry
 from actorlearner.config import combinations, imports, loading
 from actorlearner.config.option import Option, default_values
@@ -20,6 +19,7 @@ from actorlearner.config.schema import OPTIONS, Config
 from actorlearner.data.rollout import POLICY
 from actorlearner.data.spaces import Spaces, is_game
 from actorlearner.envs.backends import probe, require_separate_copies
+from actorlearner.envs.scripts import RANDOM
 from actorlearner.envs.suites import AtariMaker, maker_of
 from actorlearner.envs.tensor import making
 from actorlearner.envs.tensor.interfaces import on_host, privileged_keys
@@ -29,9 +29,11 @@ from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.frontend import Frontend
 from actorlearner.processes import hardware
 from actorlearner.runs.checkpoints import Checkpoint
+from actorlearner.runs.evaluation import scoring
 from actorlearner.transport.sockets import DEFAULT_BIND
 
 log = logging.getLogger(__name__)
+_EVALUATIONS = 20  # in a run that has scenarios for them
 _WEIGHT_COPIES = 4  # the weights, their gradient and Adam's two moments
 _OUTPUT_COPIES = 5  # the logits in two layouts, their log-probabilities, and the entropy's two steps
 
@@ -124,6 +126,8 @@ def _sized(
     native = device.type == "cpu" and not sees_screens and fast.has_native_network(options)
     threaded = costly or (native and (task.memory or fast.is_for_the_kernels(algorithm, options)))
     options |= {name: x for name, x in _for_speed(config, task, cpus, threaded).items() if name not in decided}
+    if config.evaluation.eval_scenarios and not config.evaluation.eval_every:
+        options["eval_every"] = math.ceil(config.run.steps / _EVALUATIONS)
     if config.compute.precision == "auto" and not _may_use_fewer_digits(config, task, native):
         options["precision"] = "fp32"  # or else each machine decides by its hardware
     return defaults, Config.of(options)
@@ -192,6 +196,8 @@ def _check_envs(config: Config, policy_spaces: Mapping[str, Spaces]) -> None:
     scored = config.for_evaluation().env
     scored_differs = scored.env is not config.env.env or config.evaluation.eval_env_kwargs
     if is_game(policy_spaces):
+        if any(config.evaluation.eval_scenarios + config.evaluation.test_scenarios):
+            raise UsageError(scoring.NO_SCENARIOS_IN_GAMES)
         if scored_differs:
             probing.require_playable(scored, config.game, policy_spaces)
         return
@@ -208,7 +214,9 @@ def _probe(given: dict[str, object], device: torch.device) -> tuple[dict[str, Sp
     asked = Config.of(given)
     if asked.env.env_backend != "tensor":
         offered = {} if asked.actor.actors else {"device": str(device)}
-        return probing.probe(asked.env, asked.game, asked.run.seed % 2**30, offered), given
+        found_spaces = probing.probe(asked.env, asked.game, asked.run.seed % 2**30, offered)
+        declared = next(iter(found_spaces.values())).duration_key
+        return found_spaces, {"duration_key": declared} | given if declared else given
     config = registry.provisional(given)
     loading.refuse(list(combinations.problems(config)))
     spaces = making.probe(config, device)
@@ -227,7 +235,7 @@ def anchored(given: Mapping[str, object]) -> dict[str, Any]:
 
 def _anchor(entry: Option, value: object) -> object:
     if isinstance(value, tuple):
-        return tuple(_anchor(entry, item) for item in value)
+        return type(value)(_anchor(entry, item) for item in value)
     if isinstance(value, dict) and entry.names_code:
         return {key: _anchor(entry, item) for key, item in value.items()}
     if not isinstance(value, str) or (entry.name, value) == ("opponents", RANDOM):

@@ -22,9 +22,9 @@ from actorlearner.actor.profiles import Profile
 from actorlearner.config import imports
 from actorlearner.config.schema import names_where, packed, plain
 from actorlearner.data.spaces import Spaces
-from actorlearner.envs.goals import with_outcomes
 from actorlearner.envs.identity import ActorIdentity
 from actorlearner.envs.make import Registration
+from actorlearner.envs.measures import for_training
 from actorlearner.envs.stalls import InlineGuard
 from actorlearner.errors import UsageError
 from actorlearner.launch.local.children import start_actor
@@ -61,7 +61,7 @@ class SourceFactory:
         self._has_own = config.cluster.rank_data == "own" or self._group.rank == 0
         self._local = config.actor.actors if plan.mode == "train" else 0
         self._specs = {
-            name: with_outcomes(policy.rollout_spec(config.actor.rollout_length, config.actor.envs_per_actor), config)
+            name: for_training(policy.rollout_spec(config.actor.rollout_length, config.actor.envs_per_actor), config)
             for name, policy in trainers.policies.items()
         }
         self._check_memory()

@@ -1,10 +1,11 @@
 """Keeps the most recent episodes of a run, and tells which stage of a curriculum they belong to."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypedDict
 
 import numpy as np
 
+from actorlearner.algorithms.prices import sum_of
 from actorlearner.data.rollout import join_episodes
 from actorlearner.envs.calls import EnvCall
 from actorlearner.learner.trend import Trend, TrendState
@@ -68,6 +69,14 @@ class Episodes:
     @property
     def mean_length(self) -> float:
         return float(self._column("length").mean()) if len(self.returns) else 0.0
+
+    def mean_costs(self, keys: Iterable[str]) -> dict[str, float]:
+        """Returns the mean over the window of each episode's sum of these keys of the info."""
+        return {key: float(np.nansum(self._column(sum_of(key)))) / max(1, len(self.returns)) for key in keys}
+
+    @property
+    def have_one_length(self) -> bool:
+        return len(self.returns) > 1 and not np.ptp(self._column("length"))
 
     def _column(self, key: str) -> np.ndarray:
         return self._recent[key][-self._window :] if key in self._recent else np.zeros(0)

@@ -18,6 +18,7 @@ from actorlearner.algorithms.feeds.rewards import RewardScaler
 from actorlearner.algorithms.group import Group
 from actorlearner.algorithms.horizon import Horizon
 from actorlearner.algorithms.optimiser import Optimiser
+from actorlearner.algorithms.prices import Prices
 from actorlearner.algorithms.trained_modules import TrainedModules
 from actorlearner.config import imports, keywords
 from actorlearner.config.schema import Config, plain
@@ -56,7 +57,9 @@ class Trainer:
         policy.log_prob_moves_normalisers = False  # they move after each update, by its batch alone
         group.broadcast_in_place([*policy.parameters(), *policy.buffers()])
         self.optimiser = fast.optimiser_for(list(policy.parameters()), config, group)
-        self.horizon = Horizon(config, group.all_reduce_sum)
+        self.horizon = Horizon(config, group.all_reduce_sum, registry.find(config.algorithm.algo).feed.longest_horizon)
+        self.prices = Prices(config.guidance.limit, group.all_reduce_sum)
+        policy.samples |= bool(config.guidance.limit)  # its likeliest actions have another cost than training's
         self.algorithm = _algorithm(config, self.horizon.gamma, policy, self.optimiser)
         seed = int(np.random.SeedSequence([config.run.seed, group.rank]).generate_state(1)[0])
         self.algorithm.generator.manual_seed(seed)
@@ -85,7 +88,7 @@ class Trainer:
         start = time.monotonic()
         for optimiser in self.optimisers:
             optimiser.schedule(progress)
-        self._follow_episodes(rollout)
+        self._follow_episodes(rollout, progress)
         batch = self.feed.batch(self._with_own_rewards(rollout) if self._has_own_rewards else rollout, progress)
         metrics = self.update_path.update(batch, progress) or {}
         self.feed.after_update()
@@ -95,8 +98,9 @@ class Trainer:
         self.algorithm.after_update(rollout, metrics, progress)
         return Update(rollout, metrics, time.monotonic() - start)
 
-    def _follow_episodes(self, rollout: Rollout) -> None:
+    def _follow_episodes(self, rollout: Rollout, progress: float) -> None:
         self.horizon.observe(rollout)
+        self.feed.rewards.prices = self.prices.observe(rollout, progress)
         if (gamma := self.horizon.gamma) != self.feed.rewards.gamma:
             self.feed.rewards.gamma = gamma
             self.algorithm.config = replace(self.algorithm.config, gamma=gamma)
@@ -125,7 +129,8 @@ class Trainer:
         checks = [optimiser.check() for optimiser in self.optimisers]
         skipped = sum(each["learner/skipped_updates"] for each in checks)
         discount = {"schedule/gamma": self.horizon.gamma} if self._config.algorithm.gamma is None else {}
-        return checks[0] | {"learner/skipped_updates": skipped} | discount | self.feed.metrics()
+        prices = self.prices.figures()
+        return checks[0] | {"learner/skipped_updates": skipped} | discount | self.feed.metrics() | prices
 
     def policy_copy(self) -> Policy:
         """Returns the present policy as `load_policy` would: plain, on the CPU and in fp32."""
@@ -133,6 +138,7 @@ class Trainer:
             policy = Policy(self.policy.blueprint)
         policy.load_state_dict(self.policy.state_dict())
         policy.duelling = self.policy.duelling
+        policy.samples = self.policy.samples
         saved = {"parts": TrainedModules(self.algorithm).state_dict(), "rewards": self.feed.rewards.state_dict()}
         policy.record = deepcopy(Record.of(plain(self._config.options()), saved))
         return policy.eval()
@@ -148,6 +154,7 @@ class Trainer:
             "rewards": self.feed.rewards.state_dict(),
             "feed": self.feed.state_dict(),
             "horizon": self.horizon.state_dict(),
+            "prices": self.prices.state_dict(),
             "random": random,
         }
 
@@ -157,6 +164,7 @@ class Trainer:
         self.feed.rewards.load_state_dict(state["rewards"])
         self.feed.load_state_dict(cast(FeedState, state["feed"]))  # the policy's record knows of no feeds
         self.horizon.load_state_dict(state["horizon"])
+        self.prices.load_state_dict(state.get("prices", {}))
         self.policy.load_state_dict(state["weights"])  # the algorithm's constructor may change it
         random = state["random"]
         generator = self.algorithm.generator

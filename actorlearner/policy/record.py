@@ -29,6 +29,8 @@ class SavedPolicy(PolicyRecord):
     algorithm: NotRequired[Mapping[str, Any]]
     feed: NotRequired[Mapping[str, Any]]
     horizon: NotRequired[Mapping[str, Any]]
+    prices: NotRequired[Mapping[str, Any]]
+    guide: NotRequired[Mapping[str, Any]]
     random: NotRequired[dict[str, Tensor]]
 
 

@@ -174,7 +174,8 @@ def preload(module: str, pristine: bool = False) -> Connection:
     servers = _servers[os.getpid()]
     with servers.lock:
         if module not in servers.by_module or servers.by_module[module].poll():  # it sends nothing, so it has died
-            copy = pristine and START_METHOD == "fork" and "torch" not in sys.modules and threading.active_count() == 1
+            is_unused = "torch" not in sys.modules or os.environ.get(MARK) == str(os.getpid())  # as in a new child
+            copy = pristine and START_METHOD == "fork" and is_unused and threading.active_count() == 1
             servers.by_module[module] = _fork_server(module) if copy else _spawn_server(module)
             servers.by_module[module].send(servers.leftovers)
         return servers.by_module[module]

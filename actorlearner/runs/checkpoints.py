@@ -18,6 +18,7 @@ from actorlearner.learner.progress import ProgressState
 from actorlearner.policy.record import SavedPolicy
 from actorlearner.runs import files, migrations
 from actorlearner.runs.league import LeagueState
+from actorlearner.runs.seeds import seed_runs
 
 log = logging.getLogger(__name__)
 FORMAT = 3
@@ -32,6 +33,7 @@ class SavedEntry(TypedDict):
     score: list[float]  # the mean and its standard error
     conditions: dict[str, Any]
     longest: int
+    excess: NotRequired[float]
 
 
 class Kept(TypedDict):
@@ -117,6 +119,10 @@ def newest(run: Path) -> tuple[Path, Checkpoint]:
             return path, read(path)
         except Damaged as error:
             log.warning(f"{error} Trying the one before it.")
+    if seeds := seed_runs(run):
+        raise UsageError(
+            f"{run} holds a run for each of several seeds. Name one, such as {next(iter(seeds.values()))}."
+        )
     if paths:
         raise UsageError(f"every checkpoint in {run} is damaged. Restore one from a copy, or train in a new folder.")
     raise UsageError(f"{run} has no checkpoint. Name a run folder that has saved one, or start again with `train`.")

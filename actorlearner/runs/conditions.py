@@ -1,5 +1,6 @@
 """Says what a score was measured on. A score is compared only with one that had the same conditions."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ class Conditions:
     envs: int | None = None
     seed: int | None = None
     stochastic: bool | None = None
+    scenarios: str | None = None  # their digest
 
     @classmethod
     def of_training(cls, options: Mapping[str, object]) -> Self:
@@ -36,12 +38,14 @@ class Conditions:
     def of_evaluation(cls, config: Config, seed: int) -> Self:
         """Returns the conditions of episodes on `config.env`, whose first env gets this `seed`."""
         settings = config.evaluation
+        scenarios = json.dumps(settings.eval_scenarios, sort_keys=True).encode() if settings.eval_scenarios else None
         return cls(
             "evaluation",
             *_task(plain(config.options())),
             max_episode_steps=settings.eval_max_episode_steps,
-            episodes=settings.eval_episodes,
-            envs=min(settings.eval_envs, settings.eval_episodes),
+            episodes=len(settings.eval_scenarios) or settings.eval_episodes,
+            envs=1 if scenarios else min(settings.eval_envs, settings.eval_episodes),
+            scenarios=hashlib.sha256(scenarios).hexdigest()[:16] if scenarios else None,
             seed=seed,
             stochastic=settings.eval_stochastic,
         )

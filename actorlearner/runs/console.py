@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 
@@ -52,13 +52,10 @@ def print_messages(quiet: bool = False, rank: int = 0) -> None:
         log.propagate = False
 
 
-class Display:
-    """Shows a live line in a terminal or a notebook, and elsewhere a plain line for each report."""
+class StatusLine:
+    """Shows a live line with a bar in a terminal, a live line in a notebook, and elsewhere one line after another."""
 
-    def __init__(self, steps: int, max_seconds: float | None, quiet: bool) -> None:
-        self._steps = steps
-        self._max_seconds = max_seconds
-        self._return = "-"
+    def __init__(self, quiet: bool) -> None:
         self._live: Progress | None = None
         self._write: Callable[[str], object] = log.info
         console = Console(soft_wrap=True, highlight=False, markup=False)
@@ -72,17 +69,42 @@ class Display:
             self._live = Progress(
                 *columns, console=console, refresh_per_second=2, expand=True, redirect_stderr=sys.stderr.isatty()
             )
-            self._task = self._live.add_task("starting", total=steps)
+            self._task = self._live.add_task("starting", total=1)
             self._live.start()
 
-    def show(self, figures: Mapping[str, float], bottleneck: str) -> None:
+    @property
+    def is_live(self) -> bool:
+        return self._live is not None
+
+    def write(self, done: float, *lines: str) -> None:
+        """Shows that this fraction is `done`."""
+        if self._live:
+            self._live.update(self._task, completed=done, description="\n".join(lines).strip())
+        else:
+            self._write("  ".join(lines).strip())
+
+    def close(self) -> None:
+        if self._live:
+            self._live.stop()
+
+
+class Display(StatusLine):
+    """Shows a run's reports."""
+
+    def __init__(self, steps: int, max_seconds: float | None, quiet: bool) -> None:
+        super().__init__(quiet)
+        self._steps = steps
+        self._max_seconds = max_seconds
+        self._return = "-"
+
+    def show(self, figures: Mapping[str, float], bottleneck: str, costs: str = "") -> None:
         done = figures["env_steps"]
         rate = figures["steps_per_second"]
         if "episode/return" in figures:
             self._return = number(figures["episode/return"], 1 if abs(figures["episode/return"]) >= 10 else 2)
         per_step = f"reward/step {number(figures['reward/mean'])}" if "reward/mean" in figures else "return -"
         score = per_step if self._return == "-" else f"return {self._return}"
-        score = standing(figures) or score
+        score = f"{standing(figures) or score}  {costs}".strip()
         left = [max(0, self._steps - done) / rate] if rate else []
         left += [max(0, self._max_seconds - figures["seconds"])] if self._max_seconds else []
         eta = timedelta(seconds=round(min(*left, 1e9))) if left else "-"
@@ -91,15 +113,8 @@ class Display:
             f"{short(done)}/{short(self._steps)} steps  {short(rate)}/s  ETA {eta}  {score}  "
             f"lag {lag}  actors {figures['actors']:.0f}"
         )
-        if self._live:
-            by_time = self._steps * figures["seconds"] / self._max_seconds if self._max_seconds else 0
-            self._live.update(self._task, completed=max(done, by_time), description=f"{line}\n{bottleneck}".strip())
-        else:
-            self._write(f"{line}  {bottleneck}".strip())
-
-    def close(self) -> None:
-        if self._live:
-            self._live.stop()
+        by_time = figures["seconds"] / self._max_seconds if self._max_seconds else 0
+        self.write(max(done / self._steps, by_time), line, bottleneck)
 
 
 def standing(figures: Mapping[str, float]) -> str:
@@ -114,6 +129,13 @@ def standing(figures: Mapping[str, float]) -> str:
 def number(value: float, decimals: int = 2) -> str:
     """Formats a return or a reward with so many decimals, or with three digits where it is too small for that."""
     return f"{value:.3g}" if 0 < abs(value) < 0.1 else f"{value:.{decimals}f}"
+
+
+def columns(rows: Sequence[Sequence[str]], alignments: str) -> str:
+    """Lays rows out as a table. `alignments` has a < or a > for each column."""
+    widths = [max(map(len, column)) for column in zip(*filter(None, rows), strict=True)]
+    lines = (zip(row, alignments, widths, strict=False) for row in rows)
+    return "\n".join("  ".join(f"{cell:{side}{width}}" for cell, side, width in line).rstrip() for line in lines)
 
 
 def short(count: float) -> str:

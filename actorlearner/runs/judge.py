@@ -12,7 +12,7 @@ from actorlearner.config.schema import Config
 from actorlearner.learner.episodes import Episodes, no_episodes
 from actorlearner.learner.estimate import Estimate
 from actorlearner.learner.progress import ProgressState
-from actorlearner.runs import checkpoints
+from actorlearner.runs import checkpoints, limits
 from actorlearner.runs.checkpoints import Checkpoint, Kept, SavedEntry, has_nan
 from actorlearner.runs.conditions import Conditions, Source, is_another_task
 from actorlearner.runs.live_run import LiveRun
@@ -29,13 +29,16 @@ class Entry(NamedTuple):
     score: Estimate
     conditions: Conditions
     longest: int = 0  # of the episodes
+    excess: float = 0.0  # over the run's limits
 
     def describe(self) -> SavedEntry:
-        return SavedEntry(step=self.step, score=[*self.score], conditions=asdict(self.conditions), longest=self.longest)
+        score, conditions = [*self.score], asdict(self.conditions)
+        return SavedEntry(step=self.step, score=score, conditions=conditions, longest=self.longest, excess=self.excess)
 
     @classmethod
     def rebuild(cls, saved: SavedEntry) -> "Entry":
-        return cls(saved["step"], Estimate(*saved["score"]), Conditions(**saved["conditions"]), saved["longest"])
+        score, conditions = Estimate(*saved["score"]), Conditions(**saved["conditions"])
+        return cls(saved["step"], score, conditions, saved["longest"], saved.get("excess", 0.0))
 
 
 def training_entry(run: LiveRun) -> Entry | None:
@@ -44,13 +47,15 @@ def training_entry(run: LiveRun) -> Entry | None:
     if not (score := progress.training_return()):
         return None
     conditions = replace(run.conditions, stage=progress.stage.number or None)
-    return Entry(progress.env_steps, score, conditions, progress.episodes.longest)
+    bounds = run.config.guidance.limit
+    excess = limits.excess(bounds, progress.episodes.mean_costs(bounds))
+    return Entry(progress.env_steps, score, conditions, progress.episodes.longest, excess)
 
 
 class Judge:
     """Takes the scores of one `source`: the training return, a league, or evaluations.
 
-    The run stands behind its last policy, unless the best is clearly better.
+    The run stands behind its last policy, unless the best is clearly better. Keeping the limits counts first.
     """
 
     def __init__(self, source: Source, epochs: list[int], best: Entry | None = None, kept: Kept | None = None) -> None:
@@ -61,6 +66,7 @@ class Judge:
         self.best_state: Checkpoint | None = None  # for the saver, which may not have written it yet
         self.latest = Entry.rebuild(kept["latest"]) if kept and kept["latest"] else None
         self.task_moves = False  # whether a curriculum changes the envs, and so the meaning of a league's scores
+        self.returns_mislead = False  # as `LiveRun` says
         self.ruling: bool | None = None  # whether a play-off has found the best to be better than the last
         self._lowest = kept["lowest"] if kept else math.inf
 
@@ -77,7 +83,7 @@ class Judge:
             return True
         if (sure := entry.score.error < math.inf) != (self.best.score.error < math.inf):
             return sure
-        return entry.score.mean >= self.best.score.mean
+        return (-entry.excess, entry.score.mean) >= (-self.best.excess, self.best.score.mean)
 
     def offer(self, entry: Entry, state: Callable[[], Checkpoint]) -> None:
         """Takes a score, and keeps the `state` that it belongs to if it is the best."""
@@ -107,7 +113,7 @@ class Judge:
         latest = self.latest
         if not (best and latest and best.step < latest.step and best.conditions.is_like(latest.conditions)):
             return 0.0
-        if self.task_moves and self.source == "league":
+        if (self.task_moves and self.source == "league") or self.returns_mislead or best.excess > latest.excess:
             return 0.0
         is_clear = best.score.beats(latest.score, _ERRORS[best.conditions.source], self.margin)
         return best.score.mean - latest.score.mean if is_clear else 0.0
@@ -119,10 +125,18 @@ class Judge:
         else:
             self.ruling = best.beats(last, 3, self.margin)
 
+    def appoint(self, entry: Entry, state: Checkpoint | None, is_last: bool) -> None:
+        """Takes the policy that a play-off under limits has chosen. It has no `state` if it has been saved."""
+        self.best = entry
+        self.best_state = state
+        self.ruling = not is_last
+
     @property
     def earlier(self) -> Entry | None:
         """Returns the best if the run stands behind that, and None if it stands behind its last policy."""
-        return self.best if (self.fall if self.ruling is None else self.ruling) else None
+        best, latest = self.best, self.latest
+        keeps_limits_alone = best and latest and not best.excess and latest.excess > limits.TOLERANCE
+        return best if ((self.fall or keeps_limits_alone) if self.ruling is None else self.ruling) else None
 
     def kept(self) -> Kept:
         """Returns what a checkpoint holds of it."""

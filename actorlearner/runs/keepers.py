@@ -23,6 +23,7 @@ _LEAST_EPISODES = 20  # the first to end are the shortest, and their mean says l
 _ENTRIES = 50  # past selves in a run, by default
 _LEAST_TESTS = 20  # before the league's score means anything
 _GATHER_SECONDS = 0.5
+_SHORTLISTED = (0.6, 0.72, 0.82, 0.91)  # parts of the run
 
 
 class Checkpointing(Hook):
@@ -92,6 +93,19 @@ class PeakKeeper(Hook):
                 judge.offer(entry._replace(step=candidate.state["run"]["env_steps"]), lambda: candidate.state)
         if is_record and not self._candidate:
             self._candidate = Candidate(self._writer.saver.light_copy(), self._progress.version, episodes.count)
+
+
+class Shortlist(Hook):
+    """Copies the run's state a few times towards its end. Costs swing around their limits, so one may be the best."""
+
+    def __init__(self, writer: RunWriter) -> None:
+        self._writer = writer
+        self._marks = [mark for mark in _SHORTLISTED if mark > writer.run.progress.fraction]
+
+    def run(self, due: bool) -> None:
+        if self._marks and (fraction := self._writer.run.progress.fraction) >= self._marks[0]:
+            self._marks = [mark for mark in self._marks if mark > fraction]
+            self._writer.shortlist.append(self._writer.saver.light_copy())
 
 
 class LeagueKeeper(Hook):

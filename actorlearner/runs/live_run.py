@@ -19,6 +19,11 @@ class LiveRun:
     trainers: Trainers
     league: League | None
 
+    @property
+    def returns_mislead(self) -> bool:
+        """Says whether episodes are a fixed number of steps of unequal time, so that slow play earns more in one."""
+        return bool(self.progress.episodes.have_one_length and self.trainers.first.horizon.durations_vary)
+
     @cached_property
     def conditions(self) -> Conditions:
         """Returns those of the scores that training itself gives."""

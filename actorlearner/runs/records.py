@@ -28,6 +28,9 @@ class ScoreSummary(TypedDict, total=False):
     capped: int
     returns: list[float]
     lengths: list[int]
+    seeds: dict[str, float | None]  # the mean return of each, for a folder of seeds
+    info: dict[str, list[float]]
+    last_info: dict[str, list[float | None]]
 
 
 class Summary(TypedDict):
@@ -54,4 +57,6 @@ class Summary(TypedDict):
     best_checkpoint: NotRequired[str | None]
     samples: NotRequired[bool]
     play_off_steps: NotRequired[int]
+    costs: NotRequired[dict[str, float]]  # of the policy that the run stands behind, under --limit
+    keeps_limits: NotRequired[bool]
     test: NotRequired[ScoreSummary]

@@ -96,6 +96,7 @@ class Saver:
         self.wait()
         judge = self._judge
         judge.task_moves = bool(self._run.progress.env_calls)
+        judge.returns_mislead = self._run.returns_mislead
         if judge.source == "training" and (entry := training_entry(self._run)):
             judge.offer(entry, self.light_copy)
         step = self._saved_steps = self._run.progress.env_steps

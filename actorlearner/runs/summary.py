@@ -2,7 +2,7 @@
 
 import logging
 
-from actorlearner.config.schema import Config
+from actorlearner.config.schema import Config, starts_trained
 from actorlearner.errors import scrubbed
 from actorlearner.learner.estimate import Estimate
 from actorlearner.learner.progress import Progress
@@ -74,6 +74,8 @@ def has_learned(run: LiveRun, earlier: Entry | None) -> bool | None:
     if (league := run.league) and run.config.game.self_play:  # whose returns are always about even
         risen = league.rating > _RATING_GAIN or league.trend.has_risen(progress.env_steps)
         return risen or (risen if len(set(episodes.returns.tolist())) <= 3 else None)  # wins say little of stakes
+    if run.returns_mislead:
+        return None
     if risen := trend.has_risen(progress.env_steps):
         return True
     if earlier and trend.count:
@@ -81,8 +83,8 @@ def has_learned(run: LiveRun, earlier: Entry | None) -> bool | None:
             return None
         if earlier.score.beats(Estimate.of(trend.start), 5):
             return True
-    # A curriculum holds the return down on purpose, and one side's gain in a game may be the other's loss.
-    if progress.env_calls or _is_zero_sum(progress):
+    # A curriculum or a limit holds the return down on purpose, and one side's gain in a game may be the other's loss.
+    if progress.env_calls or run.config.guidance.limit or _is_zero_sum(progress):
         return None
     return None if trend.began and not episodes.starts_afresh else risen
 
@@ -99,8 +101,10 @@ def tell_if_not_learned(run: LiveRun, summary: Summary, figures: Row) -> None:
         change = f" (a mean return of {number(start)} at first, and {number(trend.end.mean())} at the end)"
         advice = _advice(run.config, run.progress, summary["gradient_steps"], figures)
         log.warning(f"the run ended no better than it began{'' if game.self_play else change}. {advice}")
-    elif summary["learned"] or game.self_play:
+    elif summary["learned"] or game.self_play or run.config.guidance.limit:
         return
+    elif run.returns_mislead:
+        log.info("episodes have one number of steps and unequal time, so their return is not what the policy seeks")
     elif _is_zero_sum(run.progress) and not game.has_opponents:
         log.info("the agents' returns always add up to the same, so they show no progress. --self-play measures it")
     elif trend.ends_higher and trend.held_noise_steps:
@@ -120,7 +124,7 @@ def _is_zero_sum(progress: Progress) -> bool:
 def _advice(config: Config, progress: Progress, gradient_steps: int, figures: Row) -> str:
     trend = progress.episodes.trend
     lr = config.optimiser.lr
-    is_warm = config.run.warm_start or trend.began
+    is_warm = starts_trained(config.options()) or trend.began
     if not lr:
         return "Its --lr is 0."
     if not gradient_steps:

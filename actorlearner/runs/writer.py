@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 
 from actorlearner.config import toml
+from actorlearner.runs import limits
 from actorlearner.runs.bottleneck import Bottleneck, Setup
 from actorlearner.runs.checkpoints import Checkpoint
 from actorlearner.runs.console import Display
@@ -29,6 +30,7 @@ class RunWriter:
         self.judge = judge_of(checkpoint, run, folder.path)
         self.saver = Saver(run, folder, self.judge)
         folder.begin(mode, toml.dumps(self.saver.options), step, fingerprints(config.options()))
+        self.shortlist: list[Checkpoint] = []  # for the play-off under limits
         self.figures: Row = {}  # the last of each that was reported
         self.row: Row = {}  # reported, and not written yet
         self.metrics = MetricFiles(folder, step)
@@ -44,7 +46,11 @@ class RunWriter:
         self.figures |= figures
         self.bottleneck.add(figures, seconds)
         self._lately.add(figures, seconds)
-        self.display.show(figures, str(self._lately))
+        self.display.show(figures, str(self._lately), self._costs())
+
+    def _costs(self) -> str:
+        bounds, episodes = self.run.config.guidance.limit, self.run.progress.episodes
+        return limits.against(bounds, episodes.mean_costs(bounds)) if len(episodes.returns) else ""
 
     def begin_row(self, figures: Row) -> Row:
         """Returns the row that `write_row` will write."""

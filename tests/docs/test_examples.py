@@ -1,7 +1,6 @@
 import re
 import runpy
 import sys
-from pathlib import Path
 from unittest.mock import MagicMock
 
 import numpy as np
@@ -29,14 +28,6 @@ def script(monkeypatch, tmp_path, capsys):
 def test_every_example_has_a_test(example):
     tests = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
     assert re.search(rf"""["'/]{example}(\.py|["'])""", tests), f"no test runs examples/{example}.py"
-
-
-def test_the_sweep_prunes_trials_by_stopping_their_runs(script):
-    pytest.importorskip("optuna")
-    printed = script("optuna_sweep.py", "--trials=7", "--steps=30000")
-    reasons = [summary(run)["stop_reason"] for run in Path("runs").iterdir()]
-    assert set(reasons) == {"steps", "callback"} and f"{reasons.count('callback')} of 7 trials were pruned" in printed
-    assert summary(printed.split()[-1])["stop_reason"] == "steps"
 
 
 @pytest.mark.parametrize("to", ["console", "mlflow", "wandb"])

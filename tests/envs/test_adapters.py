@@ -46,7 +46,7 @@ def test_a_run_resumes_on_another_back_end_with_its_frames_as_saved(train, monke
     options = {"env": stacked, "algo": "dqn", "envs_per_actor": 2, "rollout_length": 8, "save_replay": True}
     options |= {"replay_start": 16, "replay_size": 500, "minibatch_size": 8}
     with monkeypatch.context() as patch:
-        patch.setattr(backends, "Spaces", lambda *given: Spaces(*given[:3], frames, *given[4:]))
+        patch.setattr(backends, "Spaces", lambda *given, **room: Spaces(*given[:3], frames, **room))
         first = train(**options, env_backend=started, steps=48)
     second = train(**options, env_backend=resumed, steps=96, run_dir=first.run_dir, resume_if_exists=True, actors=1)
     assert second.env_steps >= 96

@@ -138,8 +138,8 @@ def test_dict_entries_are_matched_by_key():
     assert {key: set(array.flat) for key, array in rollout.obs.items()} == {"z": {1}, "a": {2}, "m/y": {3}, "m/b": {4}}
 
 
-def test_text_is_left_out_with_one_notice(train, messages):
-    env = partial(toys.Sampled, spaces.Dict(mission=spaces.Text(9), state=box(2)))
+def test_text_in_an_entity_is_left_out_with_one_notice(train, messages):
+    env = partial(toys.Sampled, spaces.Sequence(spaces.Dict(mission=spaces.Text(9), state=box(2))))
     plays(train(env=env, **BRIEF), env())
     assert sum("mission" in line for line in messages) == 1
 
@@ -147,14 +147,13 @@ def test_text_is_left_out_with_one_notice(train, messages):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"observations": spaces.Dict(crowd=spaces.Graph(box(2), None))}, "crowd.*Graph"),
-        ({"observations": spaces.Text(5)}, "no numbers"),
+        ({"observations": spaces.Dict(crowd=spaces.Sequence(spaces.Graph(box(2), None)))}, "crowd.*Graph"),
         ({"actions": spaces.Tuple([spaces.Discrete(2), spaces.Text(5)])}, r"action\[1\].*Text"),
     ],
 )
 def test_unsupported_spaces_are_refused_by_name(train, tmp_path, settings, named):
     with pytest.raises(UsageError, match=named):
-        train(env=partial(toys.Sampled, **settings))
+        train(env=partial(toys.Sampled, **settings), steps=1)
     assert not list(tmp_path.iterdir())
 
 

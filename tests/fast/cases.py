@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 from actorlearner.algorithms.group import Group
 from actorlearner.data.spaces.observations import MASK
+from actorlearner.data.spaces.storage.text import TextLeaf
 from actorlearner.fast.native import binding
 from actorlearner.learner.trainer import Trainer
 from actorlearner.policy.blueprint import Blueprint
@@ -100,7 +101,9 @@ def random_observations(policy, shape, rng):
             values = 1 + 2 * rng.standard_normal(size) if leaf.dtype.kind == "f" else rng.integers(2, size=size)
         if leaf.axes and leaf.holds_flags:  # the kernels have one way for few flags, and another for many
             values *= rng.random(size) < pick(rng, 0.1, 0.1, 1)
-        if leaf.is_padded:
+        if isinstance(leaf, TextLeaf):
+            values = rng.integers(1, 9, size) * 1_234_567 * (np.arange(size[-1]) < rng.integers(5, size=(*shape, 1)))
+        elif leaf.is_padded:
             values[..., -1] = 1
             values *= np.arange(leaf.shape[0])[:, None] < rng.integers(leaf.shape[0] + 1, size=(*shape, 1, 1))
         obs[leaf.key] = values.reshape(size).astype(leaf.dtype)

@@ -75,12 +75,12 @@ def shown(policy, values):
 )
 def test_dtype_bounds_shape_and_options_decide_the_kind(space, options, said):
     policy = policy_for(space, **options)
-    assert next(explain(policy.frontend, policy.spaces)) == f"observation: {said}"
+    assert next(explain(policy.frontend, policy.blueprint)) == f"observation: {said}"
     assert policy.predict(space.sample(**{"mask": (3, None)} if "sequence" in said else {}))[0] in TWO
 
 
 @pytest.mark.parametrize(
-    ("kinds", "said"), [({"view": "image"}, "has observation"), ({"observation": "photo"}, "image, table, raw")]
+    ("kinds", "said"), [({"view": "image"}, "has observation"), ({"observation": "photo"}, "image, set, table, raw")]
 )
 def test_a_wrong_override_is_refused(kinds, said):
     with pytest.raises(UsageError, match=said):

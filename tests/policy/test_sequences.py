@@ -72,13 +72,13 @@ def test_neither_order_nor_padding_changes_the_action():
     assert np.abs(batch[1] - action).max() > 1e-3 and np.isfinite(batch[2]).all()
 
 
-def test_padding_that_all_rows_have_is_skipped():
+def test_padding_is_skipped():
     policy, rows = stir(policy_for(spaces.Sequence(box(3)), STEER, max_entities=40)), []
     batches = [[np.eye(3), np.ones((1, 3))], [(), ()]]
     wanted = [policy.predict([*batch, np.ones((40, 3))])[0][:2] for batch in batches]
     policy.network.towers[0].branches[0].encoder.each.register_forward_hook(lambda _, x, y: rows.append(len(y)))
     np.testing.assert_allclose([policy.predict(batch)[0] for batch in batches], wanted, atol=1e-5)
-    assert rows == [6, 2]
+    assert rows == [4, 0]
 
 
 def test_only_real_entities_are_standardised_and_counted():

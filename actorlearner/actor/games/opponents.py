@@ -14,9 +14,9 @@ from actorlearner.actor.games.players import RandomPolicies, ScriptPlayer, Team
 from actorlearner.config import imports
 from actorlearner.config.schema import Config, GameConfig
 from actorlearner.data.rollout import POLICY, MatchResult
+from actorlearner.envs.scripts import RANDOM
 from actorlearner.transport.messages import FrozenPolicy, Opponent, Opponents
 
-RANDOM = "random"
 _TEST_FRACTION = 1 / 16  # of the matches, which only measure the policy
 
 

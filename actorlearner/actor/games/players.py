@@ -1,6 +1,6 @@
 """Players choose agents' moves: by a policy, for many agents at once, at random, or by a function of the user's."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from heapq import heappop, heappush
@@ -10,7 +10,6 @@ from numpy.typing import DTypeLike
 
 from actorlearner.actor.acting import Acting, Policies
 from actorlearner.actor.games.lineup import Lineup
-from actorlearner.config import imports
 from actorlearner.data.rollout import POLICY, Array
 from actorlearner.data.spaces import AGENT, STATE, Spaces
 from actorlearner.data.spaces.actions import Actions
@@ -19,7 +18,8 @@ from actorlearner.data.spaces.observations import MASK
 from actorlearner.envs.adapters.step_arrays import Columns, split_rows
 from actorlearner.envs.batch import stored_leaves
 from actorlearner.envs.games import Event, Game
-from actorlearner.errors import EnvFault, UsageError
+from actorlearner.envs.scripts import Script
+from actorlearner.errors import EnvFault
 from actorlearner.policy.runner import Arrays, Choice, Runner
 
 
@@ -65,17 +65,10 @@ class ScriptPlayer(Player):
     """Calls a function with each observation, and with those of `agent`, `info` and `action_mask` that it names."""
 
     def __init__(self, reference: object) -> None:
-        self._function: Callable[..., object] = imports.load(reference, "opponents")
-        if not callable(self._function) or isinstance(self._function, type):
-            raise UsageError(f"the opponent {imports.name_of(reference)} must be a function of an observation.")
-        self._named = imports.parameters(self._function).keys() & {"agent", "info", MASK}
+        self._script = Script(reference, "opponents")
 
     def ask(self, agent: Agent, event: Event) -> None:
-        holder = event.observation if isinstance(event.observation, Mapping) else {}
-        offered = {"agent": agent.name, "info": event.info, MASK: holder.get(MASK, event.info.get(MASK))}
-        agent.action = self._function(event.observation, **{name: offered[name] for name in self._named})
-        if agent.action is None:
-            raise UsageError(f"the opponent {imports.name_of(self._function)} returned no action for {agent.name}.")
+        agent.action = self._script(event.observation, event.info, agent=agent.name)
 
 
 class ObservationRows:

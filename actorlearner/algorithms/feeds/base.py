@@ -33,6 +33,7 @@ class Feed(ABC, Generic[Batch]):
     """Takes each batch of rollouts, and gives what the algorithm is to learn from in return."""
 
     options: ClassVar[tuple[str, ...]] = ()  # that only this feed reads
+    longest_horizon: ClassVar[int] = 1000  # in steps, of a discount that follows the steps' durations
     speed_advice: ClassVar[str | None] = None  # the setting to change when updates are the bottleneck
 
     def __init__(

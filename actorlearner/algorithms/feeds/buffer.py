@@ -43,6 +43,8 @@ class Windows(NamedTuple):
     last: np.ndarray
     terminated: np.ndarray
     next_obs: dict[str, np.ndarray]
+    costs: dict[str, np.ndarray]  # each as the rewards are
+    timing: dict[str, np.ndarray]
 
 
 class Buffer:
@@ -193,7 +195,12 @@ class Buffer:
             last=last,
             terminated=successors == rows[-1],
             next_obs=self.observations(successors),
+            costs=self._entries("costs", rows),
+            timing=self._entries("timing", rows),
         )
+
+    def _entries(self, field: str, rows: np.ndarray) -> dict[str, np.ndarray]:
+        return {str(each.key): self.steps[each.name].take(rows) for each in self._replayed if each.field == field}
 
     def window(self, places: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns the places of up to `steps` transitions in a row, and which is each window's last, both [steps, N].

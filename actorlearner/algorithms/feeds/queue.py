@@ -29,7 +29,7 @@ class QueueFeed(Feed[Rollout]):
 
     def batch(self, rollout: Rollout, progress: float) -> Rollout:
         self.rewards.observe(rollout)
-        reward = self.rewards.scaled(rollout.reward)
+        reward = self.rewards.scaled(rollout.reward, rollout.costs)
         if self._novelty:
             reward = self._novelty.added(rollout, reward, progress)
         with self.mover.moving() as move:

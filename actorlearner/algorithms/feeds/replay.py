@@ -23,10 +23,11 @@ from actorlearner.algorithms.feeds.samples import Samples
 from actorlearner.algorithms.feeds.sequence_sampler import SequenceSampler
 from actorlearner.algorithms.group import Group
 from actorlearner.config import loading
-from actorlearner.config.schema import Config, ReplayConfig
+from actorlearner.config.schema import Config, ReplayConfig, starts_trained
 from actorlearner.data.rollout import AXES, Rollout, RolloutSpec
 from actorlearner.data.spaces.conversion import as_array
-from actorlearner.envs.goals import GoalRules, with_outcomes
+from actorlearner.envs.goals import GoalRules
+from actorlearner.envs.measures import for_training
 from actorlearner.errors import UsageError
 from actorlearner.processes import hardware
 
@@ -35,6 +36,7 @@ class ReplayFeed(Feed[Samples]):
     """Stores rewards raw, and scales them as they are sampled, so that old and new ones are on one scale."""
 
     options = tuple(entry.name for entry in fields(ReplayConfig))
+    longest_horizon = 100
     speed_advice = "lower --updates-per-step"
 
     def __init__(
@@ -45,7 +47,7 @@ class ReplayFeed(Feed[Samples]):
         self._config = replay
         self._group = group
         self._rank_data = config.cluster.rank_data
-        spec = with_outcomes(spec, config)
+        spec = for_training(spec, config)
         if replay.hindsight:
             spec = replace(spec, outcomes=(*spec.outcomes, GOAL_REWARD))
         self._spec = spec
@@ -65,7 +67,7 @@ class ReplayFeed(Feed[Samples]):
         self._entered = 0
         self._owed = 0.0
         self._start = replay.replay_start  # the transitions after which updates are owed
-        self._is_trained = bool(config.run.warm_start)  # whether the policy came from elsewhere, or from a checkpoint
+        self._is_trained = starts_trained(config.options())  # or it comes from a checkpoint
         self._refills = False  # whether the run was resumed without its buffer, and has not learned since
         self._resumed_at: float | None = None  # the progress at that time
 
@@ -74,7 +76,8 @@ class ReplayFeed(Feed[Samples]):
         # Longer targets would value the real goals by old, failing play, and only the new goals by the best action.
         goals = {"normalise_rewards": False, "n_step": 1} if options["hindsight"] else {}
         # Short targets take too long to settle under a long horizon. Hindsight's horizons are short.
-        discount = {"gamma": None if options["hindsight"] else 0.99} if options["gamma"] in (None, 0.99) else {}
+        follows = options["hindsight"] or options["duration_key"]
+        discount = {"gamma": None if follows else 0.99} if options["gamma"] in (None, 0.99) else {}
         return {"novelty": 0.0, **goals, **discount}
 
     @staticmethod

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -16,18 +17,19 @@ log = logging.getLogger(__name__)
 
 
 class RewardScaler:
-    """Clips, normalises and scales, in that order. Only the user's limits clip, so a rare reward keeps its weight."""
+    """Clips, charges for costs, normalises and scales. Only the user clips, so a rare reward keeps its weight."""
 
     def __init__(self, config: AlgorithmConfig, gamma: float, all_reduce: AllReduce) -> None:
         self._config = config
         self.gamma = gamma
+        self.prices: Mapping[str, float] = {}  # of the costs that have a limit
         self._all_reduce = all_reduce
         self._moments = Moments(1)
         self._returns = np.zeros(0)  # discounted, so far, by slot
         self._unit = 1.0  # that rewards which are not normalised are divided by
 
-    def scaled(self, reward: Array) -> Array:
-        reward = self._clipped(reward)
+    def scaled(self, reward: Array, costs: Mapping[str, Array] = MappingProxyType({})) -> Array:
+        reward = self._net(reward, costs)
         if self._config.normalise_rewards:
             reward = reward / spread_of(self._moments)
         return reward * (self._config.reward_scale / self._unit)
@@ -40,10 +42,13 @@ class RewardScaler:
             if self._unit != 1:
                 log.info(f"rewards are about {size:.2g} in size, and are learned in units of {self._unit:g}")
 
-    def _clipped(self, reward: Array) -> Array:
+    def _net(self, reward: Array, costs: Mapping[str, Array]) -> Array:
         low = self._config.reward_min
         high = self._config.reward_max
-        return reward if low is None and high is None else reward.clip(low, high)
+        reward = reward if low is None and high is None else reward.clip(low, high)
+        for key, cost in costs.items():
+            reward = reward - self.prices.get(key, 0.0) * cost
+        return reward
 
     def observe(self, rollout: Rollout) -> None:
         """Moves the statistics of the discounted return."""
@@ -53,8 +58,8 @@ class RewardScaler:
         if (missing := slots.max() + 1 - len(self._returns)) > 0:
             self._returns = np.pad(self._returns, (0, missing))
         # A row that is no step, such as a game's padding, leaves the return as it is.
-        returns = np.multiply(self._clipped(reward), valid, dtype=float)
-        decay = np.where(valid, self.gamma, 1.0) * ~as_array(rollout.terminated | rollout.truncated)
+        returns = np.multiply(self._net(reward, rollout.costs), valid, dtype=float)
+        decay = np.where(valid, rollout.discounts(self.gamma), 1.0) * ~as_array(rollout.terminated | rollout.truncated)
         carried = self._returns[slots]
         for row, factor in zip(returns, decay, strict=True):
             row += carried

@@ -11,6 +11,7 @@ from actorlearner.algorithms.feeds.device import DeviceMover
 from actorlearner.algorithms.feeds.priorities import Priorities
 from actorlearner.algorithms.feeds.rewards import RewardScaler
 from actorlearner.algorithms.feeds.samples import Transitions
+from actorlearner.data.rollout import DURATION
 
 DRAWN_AT_ONCE = 64  # minibatches
 
@@ -44,10 +45,11 @@ class TransitionSampler:
             return Transitions(
                 obs={key: move(array) for key, array in windows.obs.items()},
                 actions=actions if len(actions) > 1 else next(iter(actions.values())),
-                rewards=move(self.rewards.scaled(windows.rewards)),
+                rewards=move(self.rewards.scaled(windows.rewards, windows.costs)),
                 last=move(windows.last),
                 terminated=move(windows.terminated),
                 next_obs={key: move(array) for key, array in windows.next_obs.items()},
                 weights=move(weights),
                 errors=errors,
+                durations=move(windows.timing[DURATION]) if windows.timing else None,
             )

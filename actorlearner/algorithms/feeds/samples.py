@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from actorlearner import returns
+from actorlearner.data.rollout import discounts
 from actorlearner.policy.outputs import Output, Outputs
 from actorlearner.policy.policy import Policy
 
@@ -40,6 +41,7 @@ class Transitions(NamedTuple):
     weights: Tensor  # [N], that undo the bias of priorities
     errors: list[Tensor]  # the algorithm appends the size of each transition's error
     sequences: Sequences | None = None  # for a recurrent policy
+    durations: Tensor | None = None  # [n, N], where steps take unequal time
 
     @property
     def reward(self) -> Tensor:
@@ -69,7 +71,7 @@ class Transitions(NamedTuple):
         """Returns the n-step targets, [N], given the values of `next_obs`."""
         steps = {"rewards": self.rewards, "bootstrap_values": next_values.expand_as(self.rewards)}
         ends = {"terminated": self.last & self.terminated, "truncated": self.last}
-        return returns.n_step_targets(**steps, **ends, gamma=gamma, n=len(self.rewards))[0]
+        return returns.n_step_targets(**steps, **ends, gamma=discounts(gamma, self.durations), n=len(self.rewards))[0]
 
 
 class Samples(Iterator[Transitions]):

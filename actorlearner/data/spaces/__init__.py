@@ -66,6 +66,8 @@ class Spaces:
     In a game these are the spaces of one policy's agents, and have a `role`.
     """
 
+    duration_key: str | None = None  # where an env that has been probed says that its info has each step's duration
+
     def __init__(
         self,
         observation: gym.Space,

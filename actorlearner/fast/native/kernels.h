@@ -284,8 +284,8 @@ typedef struct {
     const bool *terminated;      // [length, slots]
     const bool *truncated;       // [length, slots]
     const bool *valid;           // [length, slots]
+    const float *discounts;      // [length, slots]
     int estimator;
-    float gamma;
     float lam;
     float rho_max;
     float c_max;
@@ -337,11 +337,11 @@ typedef struct {
     const bool *next_mask;   // [batches * size, head.logits] or NULL
     const int64_t *actions;  // [batches * size, head.choices]
     const float *rewards;    // [steps, batches * size]
+    const float *discounts;  // [steps, batches * size]
     const bool *last;        // [steps, batches * size] true at a window's last step
     const bool *terminated;  // [batches * size] at that step
     const float *weights;    // [batches * size]
     Size ranks;              // the loss is a mean over them
-    float gamma;
     float huber_delta;  // infinite for half the squared error
     bool double_q;
     bool duelling;
@@ -395,12 +395,12 @@ typedef struct {
     const float *next_obs;   // [batches * size, policy.inputs.columns]
     const float *actions;    // [batches * size, policy.actions]
     const float *rewards;    // [steps, batches * size]
+    const float *discounts;  // [steps, batches * size]
     const bool *last;        // [steps, batches * size] true at a window's last step
     const bool *terminated;  // [batches * size] at that step
     const float *weights;    // [batches * size]
     const float *noise;      // [batches, 2, policy.actions, size] for the actions at `next_obs`, and at `obs`
     Size ranks;              // the loss is a mean over them
-    float gamma;
     float pessimism;
     float tau;
     float wanted_entropy;

@@ -36,7 +36,9 @@ static void action_values(const QUpdate *call, QNetwork *network, const Group *g
 
 static void q_targets(const QUpdate *call, QWorker *worker, Line targets, const Group *next, const Rows *rows) {
     const Head *head = &call->head;
-    const Windows windows = {call->batches * call->size, call->steps, call->rewards, call->last, call->terminated, call->gamma};
+    const Windows windows = {
+        call->batches * call->size, call->steps, call->rewards, call->discounts, call->last, call->terminated
+    };
     Line best, bootstrap = {0};
     action_values(call, &worker->target, next, rows);
     if (call->double_q) action_values(call, &worker->online, next, rows);

@@ -72,7 +72,9 @@ static void add_critic_gradient(void *context, Size part) {
     SoftWorker *worker = &self->workers[part];
     const SoftUpdate *call = self->call;
     const SquashedPolicy *policy = &call->policy;
-    const Windows windows = {call->batches * call->size, call->steps, call->rewards, call->last, call->terminated, call->gamma};
+    const Windows windows = {
+        call->batches * call->size, call->steps, call->rewards, call->discounts, call->last, call->terminated
+    };
     Rows rows;
     memset(worker->figures, 0, sizeof worker->figures);
     EACH_BLOCK(block, call->size, part, self->trainer.shards) {

@@ -65,12 +65,10 @@ def _attempt(request: Request, config: Config, home: Path, signals: Signals) -> 
     fraction = gpus.for_rank(config, cluster_gpus())
     # Rank 0 writes the run folder, so it stays on the user's node if that has what it needs.
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+    places = ["SPREAD" if rank or request.is_one_of_many else here for rank in range(size)]
     with ExitStack() as stack:
         started = [
-            start_worker(
-                num_cpus=1, num_gpus=fraction, max_concurrency=2, scheduling_strategy="SPREAD" if rank else here
-            )
-            for rank in range(size)
+            start_worker(num_cpus=1, num_gpus=fraction, max_concurrency=2, scheduling_strategy=x) for x in places
         ]
         workers = [worker for worker, _ in started]
         for worker in workers:

@@ -8,7 +8,8 @@ import shlex
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,9 +17,11 @@ from actorlearner.config import imports, loading, secrets
 from actorlearner.config.schema import Config, flag, packed, plain
 from actorlearner.errors import RunFailed, UsageError, explain_os_error
 from actorlearner.launch.request import Request, Result
+from actorlearner.processes import Child, ExitStatus
 
 log = logging.getLogger(__name__)
 IN_JOB = "SUBMITTED_BY_ACTORLEARNER"
+_POLL_SECONDS = 5.0
 _WARNINGS = [getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
 
 
@@ -47,6 +50,35 @@ def submit(request: Request, config: Config, home: Path) -> Result:
         raise RunFailed(f"job {job} ended with status {done.returncode}. See {home / 'slurm.log'}")
     log.info(f"submitted job {job}; its output goes to {home / 'slurm.log'}")
     return Result(home, {"job_id": job})
+
+
+class Submitted(Child):
+    """Is a job that a study waits for. One that an earlier start of the study has left in the queue is taken over."""
+
+    def __init__(self, home: Path, submit: Callable[[], str]) -> None:
+        note = home / "job.id"
+        self._id = note.read_text() if note.is_file() else ""
+        if not (self._id and self._is_queued()):
+            note.write_text(job := submit())
+            self._id = job
+        self._asked = time.monotonic()
+        self._has_ended = False
+
+    def wait(self, seconds: float | None = 0) -> ExitStatus | None:
+        if not self._has_ended and time.monotonic() - self._asked > _POLL_SECONDS:
+            self._asked = time.monotonic()
+            self._has_ended = not self._is_queued()
+        return ExitStatus(f"ended as job {self._id}. See its slurm.log.") if self._has_ended else None
+
+    def terminate(self) -> None:
+        subprocess.run(["scancel", self._id], capture_output=True)
+
+    kill = terminate
+
+    def _is_queued(self) -> bool:
+        """Says so too if SLURM does not answer."""
+        listed = subprocess.run(["squeue", "--noheader", "--me", "--format=%i"], capture_output=True, text=True)
+        return bool(listed.returncode) or self._id in listed.stdout.split()
 
 
 def script(request: Request, config: Config, home: Path) -> str:

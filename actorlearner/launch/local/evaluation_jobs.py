@@ -10,6 +10,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from actorlearner.config.scenarios import Scenarios
 from actorlearner.config.schema import Config
 from actorlearner.envs.identity import ActorIdentity
 from actorlearner.envs.make import Registration
@@ -19,7 +20,7 @@ from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.policy import Policy
 from actorlearner.processes import Process, hardware
 from actorlearner.runs import checkpoints
-from actorlearner.runs.evaluation import scoring
+from actorlearner.runs.evaluation import scoring, within_limits
 from actorlearner.runs.evaluation.playoff import Contender, Evidence, Finding, Layout, PlayOff, is_played_openly
 from actorlearner.runs.evaluation.score import Score
 from actorlearner.runs.evaluation.scoring import Contest, FixedOpponent
@@ -33,6 +34,7 @@ class Answer:
     scores: list[Score] = field(default_factory=list)
     video: bytes | None = None  # a GIF
     finding: Finding | None = None  # of a play-off
+    choice: within_limits.Choice | None = None  # of one under limits
 
 
 Weights = Mapping[str, Mapping[str, Tensor]] | Path  # each policy's, or a checkpoint that has them
@@ -58,7 +60,8 @@ class Jobs:
             from actorlearner.runs.evaluation import screens, watching
 
             steps = min(_VIDEO_STEPS, config.evaluation.eval_max_episode_steps)
-            one = scoring.asking(config, eval_episodes=1, eval_max_episode_steps=steps)
+            first = Scenarios(config.evaluation.eval_scenarios[:1])
+            one = scoring.asking(config, eval_episodes=1, eval_scenarios=first, eval_max_episode_steps=steps)
             with screens.gif(film := io.BytesIO(), _VIDEO_PIXELS) as screen:
                 watching.watch(players[0], one, [screen], seeds=seeds, on_progress=beat)
             yield Answer(scores, film.getvalue())
@@ -86,6 +89,19 @@ class Jobs:
             return scoring.evaluate(player, asked, scoring.PLAY_OFF, beat, most_steps=layout.steps)
 
         yield Answer(finding=PlayOff(known, layout, play).decide())
+
+    def choose_within_limits(
+        self, config: Config, candidates: Mapping[int, Weights], episodes: int, by_return: bool, beat: Beat
+    ) -> Iterator[Answer]:
+        """Yields the choice among policies, which are given by their step."""
+        players = {step: Contest(self._policies(weights)) for step, weights in candidates.items()}
+
+        def play(step: int, samples: bool, count: int, number: int) -> Score:
+            asked = scoring.asking(config, eval_stochastic=samples, eval_episodes=count)
+            return scoring.evaluate(players[step], asked, scoring.WITHIN_LIMITS + number, beat)
+
+        budget = None if config.evaluation.eval_scenarios else episodes
+        yield Answer(choice=within_limits.choose(list(players), config.guidance.limit, budget, play, by_return))
 
     def _policies(self, weights: Weights | None) -> dict[str, Policy]:
         """Builds the run's policies. Without weights they are as a new run's, which explore all the time."""

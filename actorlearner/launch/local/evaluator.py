@@ -18,6 +18,7 @@ from actorlearner.launch.plan import Plan
 from actorlearner.learner.estimate import Estimate
 from actorlearner.learner.hooks import Hook
 from actorlearner.processes.liveness import Silence
+from actorlearner.runs import limits
 from actorlearner.runs.checkpoints import Checkpoint
 from actorlearner.runs.evaluation import scoring
 from actorlearner.runs.evaluation.score import Score
@@ -177,6 +178,7 @@ class PeriodicEvaluation(Hook):
         """Starts to evaluate the present policy, and with it the best one if that has no score of this kind."""
         evaluator = self._evaluator
         config = evaluator.config if len(self._progress.episodes.returns) else scoring.capped(evaluator.config)
+        config = scoring.asking(config, eval_stochastic=True) if config.guidance.limit else config
         self._scored_state = self._writer.saver.light_copy()
         contenders = [weights_of(self._scored_state)]
         conditions = scoring.conditions_of(config, scoring.PERIODIC)
@@ -204,4 +206,6 @@ class PeriodicEvaluation(Hook):
     def _entry(self, step: int, score: Score) -> Entry:
         assert score.conditions
         deviation = None if len(score.returns) > 1 else self._progress.episodes.deviation or 0.0
-        return Entry(step, Estimate.of(score.returns, deviation), score.conditions, max(score.lengths))
+        bounds = self._evaluator.config.guidance.limit
+        excess = limits.excess(bounds, score.mean_info(bounds))
+        return Entry(step, Estimate.of(score.returns, deviation), score.conditions, max(score.lengths), excess)

@@ -4,15 +4,20 @@ import logging
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import NamedTuple, TypeVar
 
+import numpy as np
+
+from actorlearner.learner.episodes import SUCCESS
 from actorlearner.runs.conditions import Conditions
 from actorlearner.runs.console import number
+from actorlearner.runs.evaluation import intervals
 from actorlearner.runs.records import Row, ScoreSummary
 
 log = logging.getLogger(__name__)
+Value = TypeVar("Value")
 
 
 @dataclass
@@ -28,6 +33,14 @@ class Score:
     outcomes: dict[str, list[int]] = field(default_factory=dict)  # against that opponent, by the policy's side
     conditions: Conditions | None = None  # what it was measured on
     steps: int = 0  # that the envs took, also in episodes that were not counted
+    info: dict[str, list[float]] = field(default_factory=dict)  # for each number in the info, each episode's sum
+    last_info: dict[str, list[float]] = field(default_factory=dict)  # and its value at the last step, or NaN
+    places: list[tuple[int, int]] = field(default_factory=list)  # which episodes these are, among those asked for
+    seeds: dict[int, "Score"] = field(default_factory=dict)  # if each episode's figures are the mean of several runs'
+
+    def mean_info(self, keys: Iterable[str]) -> dict[str, float]:
+        """Returns the mean over the episodes of each key's sum."""
+        return {key: statistics.fmean(self.info.get(key) or [0.0]) for key in keys}
 
     @property
     def wins(self) -> int:
@@ -47,11 +60,48 @@ class Score:
 
     @property
     def interval(self) -> list[float] | None:
-        """Returns Student's 95% confidence interval of the mean, or None for fewer than two episodes."""
-        if (count := len(self.returns)) < 2:
-            return None
-        half = _student(count - 1) * statistics.stdev(self.returns) / math.sqrt(count)
-        return [statistics.fmean(self.returns) + side * half for side in (-1, 1)]
+        """Returns the 95% confidence interval of the mean, or None for fewer than two episodes."""
+        return intervals.of_table(self.table()).interval if self.returns else None
+
+    def table(self, key: str | None = None, last: bool = False) -> np.ndarray:
+        """Returns [seeds, episodes] of the returns, or of the sums or `last` values of a key of the info."""
+        if self.seeds:
+            return np.concatenate([each.table(key, last) for each in self.seeds.values()])
+        absent = [math.nan if last else 0.0] * len(self.returns)
+        return np.array([self.returns if key is None else (self.last_info if last else self.info).get(key, absent)])
+
+    def on(self, places: Container[tuple[int, int]]) -> "Score":
+        """Returns it with only those episodes."""
+
+        def kept(values: list[Value]) -> list[Value]:
+            return [value for value, place in zip(values, self.places, strict=True) if place in places]
+
+        return replace(
+            self,
+            returns=kept(self.returns),
+            lengths=kept(self.lengths),
+            places=kept(self.places),
+            info={key: kept(values) for key, values in self.info.items()},
+            last_info={key: kept(values) for key, values in self.last_info.items()},
+            seeds={seed: each.on(places) for seed, each in self.seeds.items()},
+        )
+
+    @classmethod
+    def over_seeds(cls, scores: Mapping[int, "Score"]) -> "Score":
+        """Joins the scores of several runs on the same episodes."""
+        common = set.intersection(*(set(each.places) for each in scores.values()))
+        seeds = {seed: each.on(common) for seed, each in scores.items()}
+        first, *_ = each = list(seeds.values())
+        joined = cls(seeds=seeds, places=first.places, against=first.against, conditions=first.conditions)
+        joined.returns = joined.table().mean(0).tolist()
+        joined.lengths = np.mean([one.lengths for one in each], 0).round().astype(int).tolist()
+        joined.capped = max(one.capped for one in each)
+        joined.steps = sum(one.steps for one in each)
+        joined.info = {key: joined.table(key).mean(0).tolist() for one in each for key in one.info}
+        joined.last_info = {key: joined.table(key, True).mean(0).tolist() for one in each for key in one.last_info}
+        if any(one.success_rate is not None for one in each):
+            joined.success_rate = statistics.fmean(one.success_rate or 0 for one in each)
+        return joined
 
     def figures(self, kind: str, **more: float) -> Row:
         """Returns it as metrics, whose names begin with the `kind` of evaluation."""
@@ -78,18 +128,26 @@ class Score:
             summary["conditions"] = asdict(self.conditions)
         if self.success_rate is not None:
             summary["success_rate"] = self.success_rate
+        if self.seeds:
+            summary["seeds"] = {str(seed): each.mean_return for seed, each in self.seeds.items()}
+        if self.info:
+            summary["info"] = self.info
+        if last := self.last_info.items():
+            summary["last_info"] = {key: [x if math.isfinite(x) else None for x in values] for key, values in last}
         return {**summary, "capped": self.capped, "returns": self.returns, "lengths": self.lengths}
 
     def __str__(self) -> str:
         if self.mean_return is None:
             return "no episode with a finite return"
         text = f"mean return {number(self.mean_return)} over {len(self.returns)} episode{'s' * (len(self.returns) > 1)}"
+        text += f" and {len(self.seeds)} seeds" if self.seeds else ""
         text += f", {self.capped} of them capped" if self.capped else ""
         if interval := self.interval:
             spread = f"deviation {number(statistics.pstdev(self.returns))}, from {min(self.returns):g}"
             text += f" (95% interval {' to '.join(map(number, interval))}; {spread} to {max(self.returns):g})"
         text += "" if self.success_rate is None else f"; success rate {self.success_rate:.0%}"
         text += "".join(f"; {name} {number(mean)}" for name, mean in self.policy_returns.items())
+        text += "".join(f"\n  seed {seed}: {each}" for seed, each in self.seeds.items())
         return f"{text}\n{self._results()}" if self.outcomes else text
 
     def _results(self) -> str:
@@ -112,19 +170,12 @@ def _wilson(hits: int, count: int) -> list[float]:
     return [min(1.0, max(0.0, (rate + pull / 2 + side * half) / (1 + pull))) for side in (-1, 1)]
 
 
-def _student(freedom: int) -> float:
-    """Returns the 97.5% point of the t distribution to 0.001: past the first few, by its series in 1 / freedom."""
-    if freedom <= 4:
-        return (12.7062, 4.3027, 3.1824, 2.7764)[freedom - 1]
-    return sum(term / freedom**power for power, term in enumerate((1.95996, 2.37227, 2.82250, 2.55585, 1.58953)))
-
-
 class Episode(NamedTuple):
     place: tuple[int, int]  # in the score, which does not depend on when the episodes end
     total: float
     length: int
     capped: bool
-    success: float  # NaN if the env did not say
+    info: Mapping[str, float]  # its last numbers as "info/<key>" and their sums as "info/<key>/sum", or NaN
     by_policy: Sequence[tuple[str, float]] = ()  # in a game, the policy and the return of each of our agents
     outcome: tuple[str, int] | None = None  # against an opponent, our side and 1, 0 or -1
 
@@ -166,12 +217,21 @@ class Tally:
             score.returns.append(episode.total)
             score.lengths.append(episode.length)
             score.capped += episode.capped
+            score.places.append(episode.place)
             for name, total in episode.by_policy:
                 by_policy.setdefault(name, []).append(total)
             if episode.outcome:
                 score.outcomes.setdefault(episode.outcome[0], []).append(episode.outcome[1])
         if len(by_policy) > 1:
             score.policy_returns = {name: statistics.fmean(totals) for name, totals in by_policy.items()}
-        if successes := [each.success for each in kept if not math.isnan(each.success)]:
+        names = dict.fromkeys(name for each in kept for name, x in each.info.items() if not math.isnan(x))
+        for name in names:
+            values = [each.info.get(name, math.nan) for each in kept]
+            if name.endswith("/sum") and f"{name}/sum" not in names:
+                score.info[name[5:-4]] = [0.0 if math.isnan(x) else x for x in values]
+            else:
+                score.last_info[name[5:]] = values
+        ended = (each.info.get(SUCCESS, math.nan) for each in kept if not each.capped)
+        if successes := [success for success in ended if not math.isnan(success)]:
             score.success_rate = float(sum(successes)) / len(kept)
         return score

@@ -1,7 +1,6 @@
 """Plays an exact number of episodes, of an env with one agent or of a game."""
 
 import logging
-import math
 import re
 import statistics
 from collections.abc import Callable, Mapping
@@ -18,14 +17,16 @@ from actorlearner.actor.games.lineup import Lineup
 from actorlearner.actor.games.opponents import team_for
 from actorlearner.actor.games.players import Team
 from actorlearner.actor.inference.local import PolicyGroup, collector_for
+from actorlearner.config.scenarios import Scenario, Scenarios
 from actorlearner.config.schema import Config, EvalConfig, RunConfig
 from actorlearner.data.spaces import is_game
-from actorlearner.envs.backends import sharing_problem
+from actorlearner.envs.adapters.infos import numbers_in
+from actorlearner.envs.backends import alone, sharing_problem
+from actorlearner.envs.batch import EnvBatch
 from actorlearner.envs.games import Game, Status
 from actorlearner.envs.identity import ActorIdentity
 from actorlearner.envs.tensor.interfaces import on_host
 from actorlearner.errors import RunFailed, UsageError
-from actorlearner.learner.episodes import SUCCESS
 from actorlearner.policy import resizing
 from actorlearner.policy.policy import Policy
 from actorlearner.runs.conditions import Conditions
@@ -36,7 +37,9 @@ log = logging.getLogger(__name__)
 TEST = 2**31
 PERIODIC = 2**31 + 1
 PLAY_OFF = 2**31 + 2
+WITHIN_LIMITS = 2**31 + 3  # and one more for each round
 ENDLESS_STEPS = 1000
+NO_SCENARIOS_IN_GAMES = "scenarios are for an env with one agent. Score a game on a number of episodes."
 # An env in a worker process sends its fault as text.
 _TOO_MANY = re.compile(r"has (\d+) \w+, but --max-(entities|edges) is")
 
@@ -81,12 +84,14 @@ def evaluate(
     If a sequence is longer than training had room for, it starts again with twice the room that was missed. The seeds
     are the same each time, so the score is what it would have been with enough room from the start.
     """
+    if contest.is_game and any(config.evaluation.eval_scenarios):
+        raise UsageError(NO_SCENARIOS_IN_GAMES)
     play = _play_matches if contest.is_game else _play_alone
     conditions = conditions_of(config, seeds)
     while True:
         for policy in contest.policies.values():
             policy.eval()
-        tally = Tally(config.evaluation.eval_episodes, watch, most_steps)
+        tally = Tally(len(config.evaluation.eval_scenarios) or config.evaluation.eval_episodes, watch, most_steps)
         try:
             play(contest, config, seeds, on_progress, tally)
             against = contest.against.name if contest.against else None
@@ -101,6 +106,10 @@ def evaluate(
 
 def conditions_of(config: Config, seeds: int) -> Conditions:
     return Conditions.of_evaluation(config, ActorIdentity(incarnation=seeds).first_seed(config))
+
+
+def scenarios_of(config: Config, seeds: int) -> list[Scenario]:
+    return config.evaluation.eval_scenarios.each(ActorIdentity(incarnation=seeds).first_seed(config))
 
 
 def asking(config: Config, **settings: Any) -> Config:
@@ -123,14 +132,19 @@ def capped_if_endless(contest: Contest, config: Config, on_progress: Callable[[]
     """Returns what `capped` does, unless a trial episode shows that the env's episodes are merely long."""
     if (short := capped(config)) is config:
         return config
-    return short if evaluate(contest, asking(config, eval_episodes=1), TEST, on_progress).capped else config
+    return (
+        short
+        if evaluate(contest, asking(config, eval_episodes=1, eval_scenarios=Scenarios()), TEST, on_progress).capped
+        else config
+    )
 
 
 def _play_alone(contest: Contest, config: Config, seeds: int, on_progress: Callable[[], None], tally: Tally) -> None:
     """Fills the tally from an env with one agent."""
     (policy,) = contest.policies.values()
     env = replace(on_host(config.env), terminal_on_life_loss=False, env_workers=None)
-    envs = config.evaluation.eval_envs
+    scenarios = scenarios_of(config, seeds)
+    env, envs = (alone(env), 1) if scenarios else (env, config.evaluation.eval_envs)
     # A run with one env in each process has not been asked whether copies of it can share one.
     if config.actor.envs_per_actor == 1 and sharing_problem(env, min(envs, tally.wanted), config.actor.actor_timeout):
         envs = 1
@@ -150,34 +164,46 @@ def _play_alone(contest: Contest, config: Config, seeds: int, on_progress: Calla
                 continue
             if difference := collector.spaces.differs_from(policy.spaces):
                 raise UsageError(f"the env has {difference}, which the policy was trained on.")
-            _collect(collector, config, attempt, tally)
+            for place, scenario in enumerate(scenarios):
+                processes.seed_globals(scenario.seed)
+                collector.restart(scenario)
+                _collect(collector, config, place, tally, 1)
+            if scenarios:
+                return
+            _collect(collector, config, attempt, tally, tally.left)
         if not (tally.left and any(episode.capped for episode in tally.episodes[before:]) and tally.allows(envs)):
             break
         attempt += 1
 
 
-def _collect(collector: Collector, config: Config, attempt: int, tally: Tally) -> None:
-    """Takes the first few episodes of each env, since the first to end overall would favour short episodes."""
-    envs = config.actor.envs_per_actor
+def _collect(collector: Collector, config: Config, attempt: int, tally: Tally, count: int) -> None:
+    """Takes `count` episodes: the first few of each env, since the first to end overall would favour short ones."""
+    envs = collector.envs
+    assert isinstance(envs, EnvBatch)
     cap = config.evaluation.eval_max_episode_steps
-    owed = np.bincount(np.arange(tally.left) % envs)
-    totals = np.zeros(envs)
-    lengths = np.zeros(envs, int)
-    while owed.any() and tally.allows(envs) and tally.goes_on():
-        rollout = collector.collect(0, lambda so_far: not tally.allows((so_far + 1) * envs))
+    owed = np.bincount(np.arange(count) % envs.size)
+    totals = np.zeros(envs.size)
+    lengths = np.zeros(envs.size, int)
+
+    def is_enough(so_far: int) -> bool:
+        return lengths[owed > 0].max() + so_far >= cap or not tally.allows((so_far + 1) * envs.size)
+
+    while owed.any() and tally.allows(envs.size) and tally.goes_on():
+        rollout = collector.collect(0, is_enough)
         tally.steps += rollout.valid.size
         for fault in rollout.faults:
             log.warning(fault)
-        ends = list(zip(rollout.episodes.get("step", ()), rollout.episodes.get("slot", ()), strict=True))
-        exact = dict(zip(ends, rollout.episodes.get("return", ()), strict=True))  # a rollout's rewards are fp32
-        successes = dict(zip(ends, rollout.episodes.get(SUCCESS, ()), strict=False))
+        table = {name: column.tolist() for name, column in rollout.episodes.items()}
+        rows = [dict(zip(table, values, strict=True)) for values in zip(*table.values(), strict=True)]
+        ends = {(row["step"], row["slot"]): row for row in rows}
         for t, ended in enumerate(rollout.terminated | rollout.truncated):
             totals += rollout.reward[t]
             lengths += rollout.valid[t]
             for slot in np.flatnonzero((ended | (lengths >= cap)) & (owed > 0)).tolist():
-                total = float(exact.get((t, slot), totals[slot]))
-                success = successes.get((t, slot), math.nan)
-                tally.episodes.append(Episode((attempt, slot), total, int(lengths[slot]), not ended[slot], success))
+                row = ends[t, slot] if ended[slot] else {"return": totals[slot], **envs.info_so_far(slot)}
+                info = {name: value for name, value in row.items() if name.startswith("info/")}
+                episode = Episode((attempt, slot), float(row["return"]), int(lengths[slot]), not ended[slot], info)
+                tally.episodes.append(episode)
                 owed[slot] = owed[slot] - 1 if ended[slot] else 0
                 totals[slot] = lengths[slot] = 0
 
@@ -189,7 +215,7 @@ def _play_matches(contest: Contest, config: Config, seeds: int, on_progress: Cal
     """
     settings = config.evaluation
     against = contest.against
-    envs = min(settings.eval_envs, settings.eval_episodes)
+    envs = min(settings.eval_envs, tally.wanted)
     identity = ActorIdentity(incarnation=seeds, evaluates=True)
     seed = identity.first_seed(config)
     processes.seed_globals(seed)
@@ -205,7 +231,7 @@ def _play_matches(contest: Contest, config: Config, seeds: int, on_progress: Cal
             frozen = PolicyGroup(against.policies, config) if against.policies else None
             teams.append(team_for(against.reference, frozen, ours, width, seed + 1))
         # Each env has its own episodes, since the first to end overall would favour short episodes.
-        owed = [iter(range(env, settings.eval_episodes, envs)) for env in range(envs)]
+        owed = [iter(range(env, tally.wanted, envs)) for env in range(envs)]
         lineup = Lineup(ours.spaces, config.game.policy_map)
 
         def next_match(env: int) -> Match | None:
@@ -234,7 +260,7 @@ def _episode(match: Match, lineup: Lineup, game: Game) -> Episode:
         total=statistics.fmean([agent.total for agent in ours] or [0.0]),
         length=match.steps,
         capped=match.capped,
-        success=bool(match.last_info["is_success"]) if "is_success" in match.last_info else math.nan,
+        info=numbers_in(match.last_info, "info/"),
         by_policy=[(lineup.policy_of(agent.name, game), agent.total) for agent in ours],
         outcome=(match.side, match.outcome()) if match.away else None,
     )

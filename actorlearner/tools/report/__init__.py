@@ -23,3 +23,21 @@ def write(runs: Sequence[Path], out: Path) -> str:
             compared = groups.gather([records.read(folder, name) for name, folder in folders.items()])
             file.write((page if out.suffix.lower() == ".html" else picture)(compared))
     return f"wrote {records.legible(str(out))}: {groups.counted(compared)}"
+
+
+def require_page(out: Path) -> None:
+    """Refuses a page that could not be written, before the work that it is to show."""
+    if out.suffix.lower() != ".html":
+        raise UsageError(f"cannot tell what to write to {out}. End its name in .html.")
+    imports.require_extra("report", "a page", "jinja2", "matplotlib")
+
+
+def write_page(out: Path, template: str, **contents: object) -> Path:
+    require_page(out)
+    from actorlearner.tools.report.layout import filled
+
+    with explain_os_error(f"write {out}"):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with files.replacing(out) as file:
+            file.write(filled(template, **contents))
+    return out

@@ -16,7 +16,7 @@ from actorlearner.tools.report.groups import RunGroup, band
 from actorlearner.tools.report.records import legible
 from actorlearner.tools.report.tables import time_fractions
 
-_COLOURS = (
+COLOURS = (
     *("#2369bd", "#e8710a", "#1a9668", "#d1344b", "#8455c4"),
     *("#8c5a3c", "#d863b0", "#5f6b7a", "#a39a00", "#12a5c4"),
 )
@@ -33,7 +33,7 @@ _BOTTLENECK = "bottleneck/"
 # The first parts of the keys that a run writes itself. Any other comes from the user's callback or algorithm.
 _BUILT_IN = re.compile(
     r"env_steps|seconds|steps_per_second|updates|episodes?|reward|info|eval|loss|learner|ppo|replay|schedule|policy_lag"
-    r"|bottleneck|queuer|actors?|actor_steps_per_second|actor_restarts|league|inference|rank\d+"
+    r"|bottleneck|queuer|actors?|actor_steps_per_second|actor_restarts|league|limit|price|inference|rank\d+"
 )
 BANDS = "Lines are means over seeds, and thin where only some seeds have data. Bands span the lowest to the highest."
 
@@ -44,8 +44,8 @@ def style() -> AbstractContextManager[Any]:
 
 
 def line_style(group: RunGroup) -> dict[str, Any]:
-    turn, colour = divmod(group.number, len(_COLOURS))
-    return {"color": _COLOURS[colour], "linestyle": _DASHES[turn % len(_DASHES)]}
+    turn, colour = divmod(group.number, len(COLOURS))
+    return {"color": COLOURS[colour], "linestyle": _DASHES[turn % len(_DASHES)]}
 
 
 @dataclass
@@ -54,6 +54,7 @@ class Chart:
     key: str
     groups: Sequence[RunGroup]
     by_time: bool = False
+    bound: str | None = None  # the key of a limit on it, which is drawn as a level
 
     def draw(self, axes: Axes) -> None:
         """Draws the chart. The title may hold the user's text, and is left to the caller."""
@@ -79,6 +80,8 @@ class Chart:
                     axes.fill_between(x, low, high, **ink, alpha=0.16, linewidth=0)
                     axes.plot(x, mean, **line, linewidth=0.6)
                 axes.plot(x, np.ma.masked_where(runs < len(curves), mean), **line, linewidth=1.6)
+        for level in {run.last[self.bound] for group in self.groups for run in group.runs if self.bound in run.last}:
+            axes.axhline(level, color="black", linestyle="dashed", linewidth=1)
         axes.set_xlabel(label)
         axes.set_xlim(0, 1.03 * axes.dataLim.x1 or 1)
         axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=not self.by_time))
@@ -138,6 +141,17 @@ def sections(groups: Sequence[RunGroup]) -> dict[str, list[Chart]]:
         ],
         "Return": list(of_each_env("Return", "episode/return", always=True)),
         "Evaluation": [*of_each_env("Evaluation", "eval/return", always=False), *starting("eval/success_rate")],
+        "Limits": [
+            chart
+            for cost in (key.removeprefix("limit/") for key in keys if key.startswith("limit/"))
+            for chart in (
+                Chart(
+                    f"{legible(cost)} in an episode, and its limit", f"info/{cost}/sum", groups, bound=f"limit/{cost}"
+                ),
+                Chart(f"The price of {legible(cost)}, in reward", f"price/{cost}", groups),
+            )
+            if any(group.curves(chart.key) for group in groups)
+        ],
         "Logged": [Chart(legible(key), key, groups) for key in keys if not _BUILT_IN.fullmatch(key.partition("/")[0])],
         "Speed": speed,
         "Losses": starting("loss/"),

@@ -4,45 +4,49 @@ import io
 import re
 import textwrap
 from collections.abc import Sequence
-from importlib import resources
 
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib import font_manager
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from actorlearner.tools.report import charts, tables
+from actorlearner.tools.report import charts, pictures, tables
 from actorlearner.tools.report.groups import RunGroup, counted, differing
 
 _MOST_GROUPS = 40  # in the legend; after that the line styles come round again
-_MOST_CHARTS = {"League": 8, "Return": 16, "Evaluation": 16, "Logged": 6, "Speed": 3, "Losses": 6, "Episodes": 6}
+_MOST_CHARTS = {"League": 8, "Return": 16, "Evaluation": 16}
+_MOST_CHARTS |= {"Limits": 6, "Logged": 6, "Speed": 3, "Losses": 6, "Episodes": 6}
 _CHART = 2.9  # heights in inches
 _LINE = 0.18
 
 
-def page(groups: Sequence[RunGroup]) -> bytes:
+def filled(template: str, **contents: object) -> bytes:
     """Returns one HTML file that loads nothing and runs nothing."""
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    template = environment.from_string((resources.files(__package__) / "page.html").read_text(encoding="utf-8"))
-    rows = [tables.row(group.runs) for group in groups]
+    loader = PackageLoader(__package__, "")
+    pages = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     with charts.style():
-        text = template.render(
-            groups=groups,
-            counted=counted(groups),
-            envs=dict.fromkeys(group.setting("env") for group in groups),
-            seeds=any(len(group.runs) > 1 for group in groups),
-            headings=[heading for heading in rows[0] if any(row[heading] for row in rows)],
-            differing=differing(groups),
-            sections=charts.sections(groups),
-            bands=charts.BANDS,
-            row=tables.row,
-            pen=charts.line_style,
-            svg=_svg,
-        )
+        text = pages.get_template(f"{template}.html").render(svg=_svg, pictures=pictures, **contents)
     return text.encode(errors="backslashreplace")
 
 
-def _svg(chart: charts.Chart, wide: bool) -> str:
+def page(groups: Sequence[RunGroup]) -> bytes:
+    rows = [tables.row(group.runs) for group in groups]
+    return filled(
+        "page",
+        groups=groups,
+        counted=counted(groups),
+        envs=dict.fromkeys(group.setting("env") for group in groups),
+        seeds=any(len(group.runs) > 1 for group in groups),
+        headings=[heading for heading in rows[0] if any(row[heading] for row in rows)],
+        differing=differing(groups),
+        sections=charts.sections(groups),
+        bands=charts.BANDS,
+        row=tables.row,
+        pen=charts.line_style,
+    )
+
+
+def _svg(chart: charts.Chart | pictures.Picture, wide: bool) -> str:
     figure = Figure((6.3, 3.4) if wide else (4.1, 2.6), layout="tight")
     chart.draw(figure.subplots())
     figure.savefig(text := io.StringIO(), format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))

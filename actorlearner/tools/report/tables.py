@@ -44,6 +44,10 @@ def row(runs: Sequence[RunRecord]) -> dict[str, str]:
         "Return": score("mean_return_100"),
         "Last evaluation": score("eval/return"),
         "Final test": score("test") + (f" [{', '.join(_scores(*interval))}]" if interval else ""),
+        "Costs": ", ".join(
+            f"{key} {score(f'cost/{key}')} (limit {mean(f'limit/{key}', '{:g}'.format)})"
+            for key in dict.fromkeys(name[6:] for each in figures for name in each if name.startswith("limit/"))
+        ),
         "Rating": mean("league/rating", "{:.0f}".format),
         "Win rate": mean("win_rate", "{:.0%}".format),
         "Success rate": mean("success_rate", "{:.0%}".format),
@@ -67,6 +71,8 @@ def _figures(run: RunRecord) -> dict[str, Any]:
         "train_seconds": last.get("seconds"),
         "steps_per_second": last["env_steps"] / last["seconds"] if last.get("seconds") else None,
         **run.summary,
+        **{f"cost/{name[6:]}": last.get(f"info/{name[6:]}/sum") for name in last if name.startswith("limit/")},
+        **{f"cost/{key}": cost for key, cost in run.summary.get("costs", {}).items()},
         "test": test.get("mean_return"),
         "success_rate": test.get("success_rate", last.get("eval/success_rate", last.get("info/is_success"))),
         "win_rate": next((rate for name, rate in last.items() if name.startswith("league/win_rate/")), None),
