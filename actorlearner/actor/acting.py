@@ -115,11 +115,7 @@ class HeldNoise:
     """
 
     def __init__(self, config: Config, seed: int) -> None:
-        actor, cluster = config.actor, config.cluster
-        ranks = cluster.learners if cluster.rank_data == "own" else 1
-        self._batches = actor.held_noise_steps / (
-            actor.rollout_length * actor.envs_per_actor * actor.batch_rollouts * ranks
-        )
+        self._batches = config.actor.held_noise_steps / config.batch_steps
         self._start, self._seconds = time.monotonic(), _FRACTION_OF_TIME * (config.run.max_seconds or math.inf)
         self._rng = np.random.default_rng([seed, 2])
         self._episode_length: float | None = None

@@ -16,7 +16,7 @@ from actorlearner.config.schema import Config
 from actorlearner.data.rollout import POLICY, Array, Rollout, Rollouts, RolloutSpec, join_episodes, stack
 from actorlearner.data.spaces import Spaces
 from actorlearner.data.spaces.conversion import as_array
-from actorlearner.envs import calls
+from actorlearner.envs import calls, teaching
 from actorlearner.envs.backends import open_batch
 from actorlearner.envs.batch import EnvBatch
 from actorlearner.envs.calls import EnvCall
@@ -81,6 +81,7 @@ class RolloutWriter:
         actor = config.actor
         self._spec = spec
         self._duration_key = config.env.duration_key
+        self._guided_batches = teaching.GUIDED * config.run.steps / config.batch_steps
         self._seed = seed = identity.first_seed(config) + first
         self._slots = slots = identity.actor_id * actor.envs_per_actor + first + np.arange(spec.width)
         envs, arrays = _open(config, spec, seed, identity.offered(config, first), on_progress)
@@ -124,6 +125,8 @@ class RolloutWriter:
         rollout.slots[:] = convert(self._slots)
         rollout.first_step[:] = convert(np.full(len(self._slots), self._next_step))
         rollout.version = version
+        for array in rollout.advice.values():
+            array.fill(0)
         self._choices: list[Choice] = []
         self._finals: dict[int, tuple[Arrays, Array]] = {}  # by step, the observations and the states that meet them
         self._cores: list[Array] = []  # before each step
@@ -138,6 +141,8 @@ class RolloutWriter:
         for name, array in actions.items():
             rollout.actions[name][t] = array
         acted = time.perf_counter()
+        if rollout.advice and rollout.version < self._guided_batches:
+            teaching.advise(self.envs.adapter, rollout, t)
         if self._stagger:
             self._stagger.before_step()
         self.envs.send(self._arrays.for_env(actions))
@@ -285,7 +290,8 @@ def _open(
         return batch, DeviceArrays(spec, batch.device)
     halves = config.actor.double_buffer
     workers = config.env.env_workers and config.env.env_workers // (1 + halves)
-    return open_batch(config.env, spec.width, seed, offered, workers, on_progress, overlap=halves), HostArrays(spec)
+    env = teaching.with_teacher(config) if spec.is_advised else config.env
+    return open_batch(env, spec.width, seed, offered, workers, on_progress, overlap=halves), HostArrays(spec)
 
 
 def _patience(config: Config) -> int:

@@ -117,12 +117,17 @@ class Algorithm(ABC):
             parameters += list(each.parameters()) if isinstance(each, nn.Module) else [each]
         return self.optimiser.of_same_kind(parameters, replace(self.optimiser.config, **options))
 
+    def acting_parameters(self) -> list[Tensor]:
+        """Returns those that are held still while a critic catches up with a policy that is good already."""
+        critic = {p for tower in getattr(self.policy.network, "towers", [])[1:] for p in tower.parameters()}
+        return [each for each in self.policy.parameters() if each not in critic]
+
     def speed_advice(self) -> str | None:
         """Names the setting to change when its updates are the bottleneck, if it has one."""
         return None
 
     def after_warm_start(self) -> None:  # noqa: B027
-        """Is called once, after the constructor, if the policy comes from --warm-start."""
+        """Is called once, after the constructor, if the policy comes from --warm-start or is a clone."""
 
     def after_update(self, rollout: Rollout, metrics: Metrics, progress: float) -> None:  # noqa: B027
         """Is called on every rank after each update, native or not, with the rollouts and what `update` returned."""

@@ -94,6 +94,13 @@ class DQN(Algorithm):
         if config.exploration == "spread":  # each env has its own epsilon (Horgan et al. 2018)
             policy.epsilon_range.copy_(torch.tensor([0.4, 0.4**8]))
 
+    def after_warm_start(self) -> None:
+        self.target.load_state_dict(self.policy.network.state_dict())
+
+    def acting_parameters(self) -> list[Tensor]:
+        """Returns none, since its policy is its critic."""
+        return []
+
     def update(self, batch: Iterable[Transitions], progress: float) -> Metrics:
         metrics: Metrics = {}
         for transitions in batch:

@@ -16,9 +16,10 @@ from actorlearner.algorithms.base import Algorithm
 from actorlearner.algorithms.task import NO_EXPLORATION, Task
 from actorlearner.config import combinations, imports, loading, secrets
 from actorlearner.config.option import Option, default_values
-from actorlearner.config.schema import OPTIONS, AlgorithmConfig, Config, option
+from actorlearner.config.schema import OPTIONS, AlgorithmConfig, Config, option, starts_trained
 from actorlearner.errors import UsageError, suggestion
 
+_EPSILON = 0.05  # at the start of a run whose policy is trained already
 BUILT_IN: dict[str, type[Algorithm]] = {
     name: kind
     for _, name, _ in pkgutil.iter_modules([os.path.dirname(__file__)])
@@ -124,7 +125,7 @@ def _layer(parent: type) -> type:
     return Layer
 
 
-def defaults(kind: type[Algorithm], task: Task, given: Mapping[str, object] = MappingProxyType({})) -> dict[str, Any]:
+def defaults(kind: type[Algorithm], task: Task, given: Mapping[str, Any] = MappingProxyType({})) -> dict[str, Any]:
     """Returns the default of every option for an algorithm and a task, beside the options that are `given`."""
     table = OPTIONS | all_options(kind)
     problems: list[str] = []
@@ -132,8 +133,8 @@ def defaults(kind: type[Algorithm], task: Task, given: Mapping[str, object] = Ma
     changed = loading.parse_all(found, problems, str, lambda key: f"{kind.__name__}'s defaults: ", table)
     loading.refuse(problems)
     options = default_values(table) | changed
-    if given.get("warm_start"):  # a trained policy is not to be scattered
-        options |= NO_EXPLORATION
+    if starts_trained(given):  # the policy fills a replay buffer too, and not random play
+        options |= NO_EXPLORATION | {"epsilon_start": max(_EPSILON, given.get("epsilon_end", 0))}
     if given.keys() & {"entropy_coef", "entropy_floor", "distribution"} or not options["entropy_coef"]:
         options["entropy_target"] = None
     options |= kind.feed.default_options(options | dict(given))

@@ -139,6 +139,9 @@ class SAC(Algorithm):
         """Has the policy fill the buffer, in place of random play."""
         self.policy.epsilon.zero_()
 
+    def acting_parameters(self) -> list[Tensor]:
+        return [*super().acting_parameters(), self.log_temperature]
+
     def after_update(self, rollout: Rollout, metrics: Metrics, progress: float) -> None:
         if self._awaits_termination and any(self.optimiser.group.gather(bool(rollout.terminated.any()))):
             self._grow_cautious()

@@ -520,6 +520,12 @@ class Config:
         others = {name: value for name, value in options.items() if name not in OPTIONS}
         return cls(*(section(kind, options) for kind in SECTIONS), others)  # type: ignore[call-arg]
 
+    @property
+    def batch_steps(self) -> int:
+        """Returns the env steps that all ranks together learn from in one update."""
+        ranks = self.cluster.learners if self.cluster.rank_data == "own" else 1
+        return self.actor.rollout_length * self.actor.envs_per_actor * self.actor.batch_rollouts * ranks
+
     def for_evaluation(self) -> Self:
         """Returns the config with the env of evaluations in place of that of training."""
         env = self.evaluation.eval_env

@@ -1,5 +1,6 @@
-"""This package makes and steps envs. Only `ProcessVectorEnv` is public."""
+"""This package makes and steps envs. Only `ProcessVectorEnv` and `from_loop` are public."""
 
+from actorlearner.envs.loops import from_loop
 from actorlearner.envs.pool.vector_env import ProcessVectorEnv
 
-__all__ = ["ProcessVectorEnv"]
+__all__ = ["ProcessVectorEnv", "from_loop"]

@@ -15,7 +15,6 @@ from actorlearner.runs import checkpoints
 from actorlearner.runs.checkpoints import Checkpoint
 
 log = logging.getLogger(__name__)
-_EPSILON = 0.05
 _JOINT = "joint_epsilon_greedy"
 
 
@@ -62,8 +61,6 @@ def _with_inherited_options(given: Mapping[str, Any]) -> dict[str, object]:
         inherited["distribution"] = _JOINT
     elif algorithm.head is not None:
         inherited["distribution"] = algorithm.head
-    if "epsilon_start" in own:  # the policy fills the buffer, and not random play
-        inherited["epsilon_start"] = max(_EPSILON, given.get("epsilon_end", 0))
     return inherited | dict(given)
 
 

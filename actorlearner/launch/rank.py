@@ -18,6 +18,7 @@ from actorlearner.algorithms.optimiser import Diverged
 from actorlearner.config import imports
 from actorlearner.envs.stalls import InlineGuard
 from actorlearner.errors import RunFailed
+from actorlearner.launch import guidance
 from actorlearner.launch.local.evaluator import Evaluator, PeriodicEvaluation
 from actorlearner.launch.local.signals import Signals
 from actorlearner.launch.opponents import open_league
@@ -207,6 +208,8 @@ def _open_trainers(plan: Plan, group: Group, local_rank: int, stack: ExitStack) 
         )
         if plan.checkpoint and plan.checkpoint_path:
             trainers.load_state_dict(checkpoints.with_buffer(plan.checkpoint_path, plan.checkpoint)["policies"])
+        for name, trainer in trainers.items():
+            guidance.guide(trainer, plan, name)
     # Idle threads of torch and BLAS spin, on the kernels' cores.
     if all(trainer.update_path.is_all_native for trainer in trainers.values()):
         stack.enter_context(hardware.computing(1))

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import TypeVar, cast
@@ -24,6 +25,7 @@ from actorlearner.config import imports, keywords
 from actorlearner.config.schema import Config, plain
 from actorlearner.data.rollout import Rollout, Rollouts
 from actorlearner.errors import UsageError
+from actorlearner.learner.guide import Guide
 from actorlearner.policy.policy import PRECISIONS, Policy
 from actorlearner.policy.record import Record, SavedPolicy
 from actorlearner.policy.weights import NamedWeights, synced_weights
@@ -81,6 +83,11 @@ class Trainer:
         self.weights = synced_weights(policy)
         self._has_own_rewards = "rewards" in own_methods(type(self.algorithm), Algorithm)
         self._checked_modules = False
+        self.guide: Guide | None = None  # which the launcher gives it
+        # Whether it starts from a policy whose values nobody has learned, at least not as this algorithm does.
+        self.lacks_critic = bool(config.run.warm_start) and not (
+            earlier.has_values and earlier.options.get("distribution") == plain(config.policy.distribution)
+        )
         if group.rank:  # the weights were drawn from the same seed on every rank, and nothing else should be
             torch.manual_seed(seed)
 
@@ -90,7 +97,10 @@ class Trainer:
             optimiser.schedule(progress)
         self._follow_episodes(rollout, progress)
         batch = self.feed.batch(self._with_own_rewards(rollout) if self._has_own_rewards else rollout, progress)
-        metrics = self.update_path.update(batch, progress) or {}
+        metrics: Metrics = {}
+        with self.guide.around_update(rollout, progress, metrics) if self.guide else nullcontext():
+            metrics |= self.update_path.update(batch, progress) or {}
+        self.guide = self.guide if self.guide and self.guide.spent < 1 else None
         self.feed.after_update()
         self.policy.observe(self.feed.as_learned_from(rollout), self.group.all_reduce_sum)
         # Metrics wait for the next report, and a loss among them would keep its graph alive until then.
@@ -155,6 +165,7 @@ class Trainer:
             "feed": self.feed.state_dict(),
             "horizon": self.horizon.state_dict(),
             "prices": self.prices.state_dict(),
+            "guide": self.guide.state_dict() if self.guide else {"spent": 1.0},
             "random": random,
         }
 

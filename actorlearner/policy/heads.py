@@ -222,13 +222,13 @@ class SquashedGaussian(Head):
 
     def reparameterised(self, outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Returns differentiable actions, [N, n], and their log-probabilities, given standard normal `noise` [n, N]."""
-        mean, log_std = self._gaussian(outputs)
+        mean, log_std = self.gaussian(outputs)
         unsquashed = mean + log_std.exp() * noise
         return unsquashed.tanh().T, _squashed_log_density(unsquashed, noise, log_std)
 
     def score(self, outputs: Tensor, actions: Mapping[str, Tensor], mask: Tensor | None) -> tuple[Tensor, Tensor]:
         """Returns the log-probability of `actions`, and an estimate of the entropy from one draw."""
-        mean, log_std = self._gaussian(outputs)
+        mean, log_std = self.gaussian(outputs)
         unsquashed = actions["continuous"].T.clamp(-_LARGEST_SQUASHED, _LARGEST_SQUASHED).atanh()
         log_prob = _squashed_log_density(unsquashed, (unsquashed - mean) * (-log_std).exp(), log_std)
         return log_prob, -self.reparameterised(outputs, torch.randn_like(mean))[1]
@@ -239,11 +239,12 @@ class SquashedGaussian(Head):
     def sample(
         self, outputs: Tensor, mask: Tensor | None, epsilon: Tensor, generator: torch.Generator | None = None
     ) -> dict[str, Tensor]:
-        mean, log_std = self._gaussian(outputs)
+        mean, log_std = self.gaussian(outputs)
         noise = torch.randn(mean.shape, generator=generator, device=mean.device)
         return self.explore(self.mode(mean + log_std.exp() * noise, mask), mask, epsilon, generator)
 
-    def _gaussian(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+    def gaussian(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the means and the log standard deviations before the squashing, each [n, N]."""
         mean, log_std = outputs.chunk(2)
         return mean, (log_std + self.log_std_offset).clamp(*LOG_STD_RANGE)
 

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actorlearner.data.rollout import join
 from actorlearner.data.spaces import AGENT, MASK_PLACES, Role, Spaces, listed, mask_leaf
 from actorlearner.data.spaces.observations import MASK, Leaf
 from actorlearner.errors import EnvFault, UsageError, suggestion
@@ -105,14 +104,8 @@ class Query:
         if (stacks or policy.state_size) and not self._marks_starts and self.count > 1:
             raise UsageError("this policy has memory, so log_prob needs episode_start, with the steps in order.")
         first = np.append(True, self.first[1:])
-        last = {key: np.roll(array, 1, 0) for key, array in feedback.remembered(actions, policy.input_of).items()}
-        leaves = feedback.shown(self.leaves | self._rewards(first), last, first)
-        parts = []
-        for rows in (slice(t, t + 1) for t in range(self.count)) if stacks else [slice(None)]:
-            raw = {key: array[rows] for key, array in leaves.items()}
-            part, stacks = policy.prepare(raw, stacks, first[rows])
-            parts.append(part)
-        return join(parts), hardware.tensor(np.roll(first, -1)[:, None], policy.device) if policy.state_size else None
+        prepared = step.observe_in_order(policy, self.leaves | self._rewards(first), actions, first)
+        return prepared, hardware.tensor(np.roll(first, -1)[:, None], policy.device) if policy.state_size else None
 
     def read_actions(self, actions: object) -> dict[str, np.ndarray]:
         """Returns an action for each observation as a rollout holds it. One that its mask forbids is refused."""
@@ -175,7 +168,12 @@ def _agent_rows(role: Role, agent: object, count: int, caller: str) -> np.ndarra
 
 def _checked(leaf: Leaf, obs: object, batch: tuple[int, ...]) -> np.ndarray:
     value = leaf.pick(obs)
-    leaf = leaf.with_room_for(value, batch)  # a network that pools takes more entities than training had room for
+    # A network that pools takes more entities than training had room for.
+    return checked(leaf.with_room_for(value, batch), value, batch)
+
+
+def checked(leaf: Leaf, value: object, batch: tuple[int, ...]) -> np.ndarray:
+    """Returns a user's values of a leaf as it is stored, [N, ...], or refuses those that are not of its space."""
     array = leaf.check(value, batch).astype(leaf.dtype, order="C").reshape(-1, *leaf.shape)
     if leaf.outside(array).any():
         raise EnvFault(f"{leaf.name} lies outside its space.")

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actorlearner.data.rollout import Array
+from actorlearner.data.rollout import Array, join
 from actorlearner.data.spaces.observations import MASK
 from actorlearner.policy import feedback
 from actorlearner.policy.heads import bounded
@@ -60,6 +60,18 @@ def observe(policy: "Policy", raw: Mapping[str, Array], carry: Carry, first: Arr
         core = core.masked_fill(hardware.tensor(first, core.device)[:, None], 0)
     prepared, stacks = policy.prepare(raw, carry.stacks, first)
     return prepared, Carry(core, stacks, carry.last)
+
+
+def observe_in_order(policy: "Policy", raw: Arrays, actions: Arrays, first: np.ndarray) -> Arrays:
+    """Returns what `observe` does for the consecutive steps of one env, whose flat `actions` are known."""
+    last = {key: np.roll(array, 1, 0) for key, array in feedback.remembered(actions, policy.input_of).items()}
+    raw = feedback.shown(raw, last, first)
+    stacks = policy.frontend.blank_stacks(1)
+    parts = []
+    for rows in (slice(t, t + 1) for t in range(len(first))) if stacks else [slice(None)]:
+        part, stacks = policy.prepare({key: array[rows] for key, array in raw.items()}, stacks, first[rows])
+        parts.append(part)
+    return join(parts)
 
 
 def on_device(arrays: Mapping[str, Array], device: torch.device) -> dict[str, Tensor]:

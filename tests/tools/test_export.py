@@ -120,7 +120,9 @@ def assert_agrees(policy, path):
                 theirs = [np.zeros((count, Standalone(policy).state_size), np.float32)]
             for part in theirs:
                 part[fresh] = 0
-            given = [leaf.check(leaf.pick(obs), (count,)) if leaf.is_padded else leaf.pick(obs) for leaf in known.leaves]
+            given = [
+                leaf.check(leaf.pick(obs), (count,)) if leaf.is_padded else leaf.pick(obs) for leaf in known.leaves
+            ]
             results = run([*given, *([mask] if known.mask else []), *theirs])
             wanted = [reduce(getitem, where, actions) for where, _ in walk(policy.action_space, declared=True)]
             theirs = list(results[len(wanted) :])

@@ -60,6 +60,9 @@ class Feed(ABC, Generic[Batch]):
     def batch(self, rollout: Rollout, progress: float) -> Batch:
         """Returns what the algorithm's `update` is given."""
 
+    def preload(self, column: Rollout, folded: Rollout) -> None:
+        """Takes a teacher's steps, both as one column and cut into columns of a rollout's length."""
+
     def after_update(self) -> None:
         """Is called on every rank once the algorithm has learned from a batch."""
 

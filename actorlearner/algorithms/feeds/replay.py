@@ -130,6 +130,14 @@ class ReplayFeed(Feed[Samples]):
                 self.rewards.fit_to(hindsight.rewards.size)
         self.buffer.add(rollout, self._priorities.top)
 
+    def preload(self, column: Rollout, folded: Rollout) -> None:
+        if self.buffer.transitions:  # it has been saved, with them
+            return
+        self.rewards.observe(column)
+        for index in range(len(folded.slots)):
+            self.store(folded.columns(np.array([index])))
+        self._start = max(0, self._start - self.buffer.transitions)
+
     def _shorten_refill(self, progress: float) -> None:
         """Ends the refilling of the buffer once it has taken half of what was left of the run, so the rest learns."""
         if self._resumed_at is None:

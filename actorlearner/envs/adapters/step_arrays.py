@@ -1,6 +1,6 @@
 """Holds one step of a batch of envs in arrays, with one row for each env."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from copy import deepcopy
 from types import EllipsisType
 from typing import Any, TypeGuard
@@ -104,6 +104,12 @@ def split_rows(space: Space, batch: object, count: int) -> np.ndarray | list[Any
         return batch
     parts = [leaf.pick(batch) for leaf in all_leaves(space)]
     return [_nested(space, (part[row] for part in parts)) for row in range(count)]
+
+
+def stacked(space: Space, values: Sequence[object]) -> object:
+    """Undoes `split_rows`. A part that is no array, such as a text, becomes a list."""
+    columns = (([leaf.pick(value) for value in values], leaf.dtype) for leaf in all_leaves(space))
+    return _nested(space, (column if dtype.hasobject else np.array(column, dtype) for column, dtype in columns))
 
 
 def object_array(values: Collection[object]) -> np.ndarray:
