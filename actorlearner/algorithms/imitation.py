@@ -21,15 +21,14 @@ _TEMPERATURE = 0.05  # at which action values are read as logits, in units of th
 
 
 def imitation_loss(head: Head, outputs: Tensor, actions: Mapping[str, Tensor], mask: Tensor | None) -> Tensor:
-    """Returns each step's loss, [N]. The likelihood alone would leave a policy with no noise if its teacher has none."""
+    """Returns each step's loss, [N]. The likelihood alone would leave no noise where the teacher has none."""
     if isinstance(head, CustomHead):
         return -head.score(outputs, actions, mask)[0]
     outputs = head.given(outputs, actions.get("discrete"), mask)
     loss = outputs.new_zeros(outputs.shape[1])
     if head.actions.sizes:
-        log_probs = head.choices(outputs / (_TEMPERATURE if isinstance(head, EpsilonGreedy) else 1), mask).log_softmax(
-            1
-        )
+        logits = outputs / _TEMPERATURE if isinstance(head, EpsilonGreedy) else outputs
+        log_probs = head.choices(logits, mask).log_softmax(1)
         legal = head.choices(torch.ones_like(outputs), mask, 0)
         chosen = log_probs.gather(1, head.own_indices(actions["discrete"]).T[:, None])[:, 0]
         spread = log_probs.masked_fill(legal == 0, 0).sum(1) / legal.sum(1)
@@ -41,9 +40,8 @@ def imitation_loss(head: Head, outputs: Tensor, actions: Mapping[str, Tensor], m
         return (errors.square() / (2 * _DEVIATION**2) + 0.1 * (log_std - math.log(_DEVIATION)).square()).sum(0)
     if head.log_std is not None:
         errors = outputs[head.actions.logits :] - actions["continuous"].T
-        loss = (
-            loss + errors.square().sum(0) / (2 * _DEVIATION**2) + (head.log_std - math.log(_DEVIATION)).square().sum()
-        )
+        loss = loss + errors.square().sum(0) / (2 * _DEVIATION**2)
+        loss = loss + (head.log_std - math.log(_DEVIATION)).square().sum()
     return loss
 
 

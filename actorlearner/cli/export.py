@@ -8,7 +8,7 @@ from actorlearner.cli.playing import BEST
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", type=Path, help="A run folder or a checkpoint file.")
-    parser.add_argument("--out", required=True, metavar="FILE", type=Path, help="Ends in .onnx, or in .pt2 for torch.")
+    parser.add_argument("--out", required=True, metavar="FILE", type=Path, help="Ends in .c, .onnx or .pt2.")
     parser.add_argument("--best", action=BooleanOptionalAction, help=BEST)
     parser.add_argument("--name", help="The policy to export, if the run has several.")
 

@@ -57,7 +57,7 @@ class _Taught(gym.Wrapper):
 
     def step(self, action: Any) -> Any:
         result = self.env.step(action)
-        self._seen = result[0], result[-1], {"episode_start": False, "reward": result[1]}
+        self._seen = result[0], result[-1], {"episode_start": False, "reward": float(result[1])}
         return result
 
     def teachers_advice(self) -> Advice:

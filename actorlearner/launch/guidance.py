@@ -46,8 +46,9 @@ def guide(trainer: Trainer, plan: Plan, name: str) -> None:
     shown = [demonstrations.read(Path(demos))] if demos else []
     if imports.is_plain_name(teacher):
         guide.adviser = Adviser(_saved_teacher(Path(teacher), policy), policy)
-        teacher = as_function(_saved_teacher(Path(teacher), policy))
-    shown += [] if teacher is None else [_played(teacher, config)]
+        shown.append(_played(as_function(_saved_teacher(Path(teacher), policy)), config))
+    elif teacher is not None:
+        shown.append(_played(teacher, config))
     column, lacking = as_column(chain(*shown), policy, config, f"--demos {demos}" if demos else "--teacher")
     episodes = int((column.terminated | column.truncated).sum())
     log.info(f"the teacher's {episodes:,} episodes have a mean return of {number(column.reward.sum() / episodes)}")

@@ -136,4 +136,4 @@ def _masks(episode: Demonstration, policy: Policy, count: int) -> np.ndarray:
 def is_legal(actions: Mapping[str, np.ndarray], masks: np.ndarray, policy: Policy) -> np.ndarray:
     """Says which of some flat actions, with any leading axes, their masks allow."""
     logits = actions["discrete"] + [choice.start for choice in policy.spaces.actions.choices]
-    return np.take_along_axis(masks, logits, -1).all(-1)
+    return np.asarray(np.take_along_axis(masks, logits, -1).all(-1))

@@ -40,7 +40,7 @@ _KEPT_VALUES = 2**22  # of the observations that the teacher has been asked abou
 
 
 class Adviser:
-    """Asks a policy about the steps of rollouts. It must take the same stored observations as the one that made them."""
+    """Asks a policy about the steps of rollouts. It must store observations as the one that made them does."""
 
     def __init__(self, teacher: Policy, pupil: Policy) -> None:
         self._teacher = teacher.to(pupil.device).eval().requires_grad_(False)
@@ -56,9 +56,8 @@ class Adviser:
         output = teacher(obs, state, steps.resets if teacher.state_size else None)
         self._states |= zip(slots, output.state, strict=True) if teacher.state_size else ()
         outputs, mask = bounded(output.outputs), obs.get(MASK)
-        chosen = (
-            teacher.head.sample(outputs, mask, teacher.epsilon) if teacher.samples else teacher.head.mode(outputs, mask)
-        )
+        head = teacher.head
+        chosen = head.sample(outputs, mask, teacher.epsilon) if teacher.samples else head.mode(outputs, mask)
         for_env = teacher.spaces.actions.for_env({kind: as_array(each) for kind, each in chosen.items()})
         flat = self._actions.from_env(for_env, outputs.shape[1])
         return {kind: array.reshape(*steps.valid.shape, -1) for kind, array in flat.items()}

@@ -9,7 +9,7 @@ from actorlearner.data.spaces.actions import Actions
 from actorlearner.data.spaces.observations import Leaf
 
 REWARD = "@last_reward"
-_ACTIONS = {"discrete": "@last_choice", "continuous": "@last_action"}
+LAST = {"discrete": "@last_choice", "continuous": "@last_action"}
 _FLOAT = np.dtype(np.float32)
 
 
@@ -17,26 +17,26 @@ def leaves(actions: Actions, sees: Collection[str]) -> list[Leaf]:
     """Returns the leaves for what --core-sees names. All are 0 at an episode's start, so choices count from 1."""
     found = []
     if "action" in sees and actions.sizes:
-        key = _ACTIONS["discrete"]
+        key = LAST["discrete"]
         sizes = tuple(size + 1 for size in actions.sizes)
         found.append(Leaf(key, (len(sizes),), _FLOAT, (key,), sizes=sizes, starts=(0,) * len(sizes)))
     if "action" in sees and actions.continuous:
-        key = _ACTIONS["continuous"]
+        key = LAST["continuous"]
         found.append(Leaf(key, (actions.continuous,), _FLOAT, (key,), low=-1, high=1))
     return found + [Leaf(REWARD, (1,), _FLOAT, (REWARD,))] * ("reward" in sees)
 
 
 def among(stored: Iterable[Leaf]) -> list[Leaf]:
     """Returns those of a rollout's leaves that `leaves` has made."""
-    return [leaf for leaf in stored if leaf.key == REWARD or leaf.key in _ACTIONS.values()]
+    return [leaf for leaf in stored if leaf.key == REWARD or leaf.key in LAST.values()]
 
 
 def remembered(actions: Mapping[str, Array], keys: Collection[str]) -> dict[str, Array]:
     """Returns flat actions as the values of those leaves that are among the `keys`."""
     return {
-        _ACTIONS[name]: array + 1.0 if name == "discrete" else array.clip(-1, 1)
+        LAST[name]: array + 1.0 if name == "discrete" else array.clip(-1, 1)
         for name, array in actions.items()
-        if _ACTIONS[name] in keys
+        if LAST[name] in keys
     }
 
 

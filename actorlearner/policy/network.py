@@ -145,6 +145,7 @@ class Network(nn.Module):
         self.towers = nn.ModuleList(towers)
         self.output = nn.Linear(towers[0].features, (picks.own if picks else outputs) + 1)  # the last row is the value
         self.state_size = sum(tower.state_size for tower in towers)
+        self.acting_state_size = towers[0].state_size  # the first part of the state, on which actions depend
         self.features = towers[0].features
         if config.orthogonal_init:
             with torch.no_grad():
@@ -194,6 +195,7 @@ class CustomNetwork(nn.Module):
     """
 
     state_size = 0
+    acting_state_size = 0
     features = 0
 
     def __init__(self, specs: list[InputSpec], outputs: int, config: PolicyConfig) -> None:

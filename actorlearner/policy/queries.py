@@ -104,7 +104,7 @@ class Query:
         if (stacks or policy.state_size) and not self._marks_starts and self.count > 1:
             raise UsageError("this policy has memory, so log_prob needs episode_start, with the steps in order.")
         first = np.append(True, self.first[1:])
-        prepared = step.observe_in_order(policy, self.leaves | self._rewards(first), actions, first)
+        prepared = step.observe_in_order(policy, self.leaves | self._rewards(first), dict(actions), first)
         return prepared, hardware.tensor(np.roll(first, -1)[:, None], policy.device) if policy.state_size else None
 
     def read_actions(self, actions: object) -> dict[str, np.ndarray]:

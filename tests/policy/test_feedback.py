@@ -28,7 +28,7 @@ class Bandit(gym.Env):
 
     def step(self, action):
         self.t += 1
-        return np.ones(1, np.float32), float(action == self.arm), False, self.t == 5, {}
+        return np.ones(1, np.float32), float(action == self.arm), self.t == 5, False, {}
 
 
 class Mixed(Bandit):

@@ -21,7 +21,7 @@ from actorlearner.data.spaces.description import walk
 from actorlearner.policy import transforms
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.policy import Policy
-from actorlearner.tools.export import formats, writing
+from actorlearner.tools.export import checking, formats
 from actorlearner.tools.export.standalone import Standalone
 from actorlearner.tools.export.writing import export
 from tests import toys
@@ -188,7 +188,7 @@ def test_every_head_samples_in_its_file(tmp_path, name, suffix):
     policy.samples = True
     policy.epsilon.fill_(0.5 * ("dqn" in name))
     export(policy, path)  # which compares the file's draws with those of predict
-    inputs = writing.first_inputs(Standalone(policy), 100, np.random.default_rng(0))
+    inputs = checking.first_inputs(Standalone(policy), 100, np.random.default_rng(0))
     run = formats.FORMATS[suffix][1](path.read_bytes())
     assert (run(inputs)[0] != run(inputs)[0]).any()
 
@@ -208,9 +208,9 @@ def test_a_frame_stack_keeps_the_digits_of_a_clock():
 
 def test_a_file_that_samples_otherwise_than_predict_is_found_out():
     module = Standalone(prepared({"env": "CartPole-v1"})[1], samples=True)
-    writing.compare_draws(module, lambda inputs: [module(*map(torch.tensor, inputs)).numpy()])
+    checking.compare_draws(module, lambda inputs: [module(*map(torch.tensor, inputs)).numpy()])
     with pytest.raises(RunFailed, match="its action is not drawn as `predict` draws it"):
-        writing.compare_draws(module, lambda inputs: [np.zeros(len(inputs[0]), np.int64)])
+        checking.compare_draws(module, lambda inputs: [np.zeros(len(inputs[0]), np.int64)])
 
 
 @pytest.mark.parametrize("size", [(84, 84), (210, 31), (7, 160), (300, 200), (1, 1)])
