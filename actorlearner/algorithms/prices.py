@@ -19,7 +19,9 @@ _INTEGRAL = 40.0  # over the whole run
 _MOST_FOR_AN_EPISODE = 0.02  # that the integral gains, or a run of few episodes would swing
 _FIRST = math.log(0.3)
 _RANGE = math.log(1e3)  # on either side of a price that makes costs and rewards equally large
-_AIM = 0.015  # how far below the limit, relatively
+# How far below the limit it aims, relatively, at two points of the run. The late policies then range from safe to bold,
+# and the play-off is sure to find one that keeps the limit.
+_AIMS = {0.6: 0.08, 1.0: 0.015}
 _MEMORY = 0.005  # of the run, over which costs are averaged
 _FEWEST_EPISODES = 8  # that they are averaged over
 _EPISODES_TO_DOUBT = 20
@@ -35,6 +37,7 @@ class Price:
 
     def __init__(self, limit: float) -> None:
         self.limit = limit
+        self.aim = 0.0
         self.integral = _FIRST
         self.recent = [0.0, 0.0]  # the sum and the count of the last episodes' costs, which fade
         self.episodes = Moments(1)
@@ -55,7 +58,7 @@ class Price:
             return 0.0
         # A cost that varies little beside its limit must still be felt, and a limit of 0 has no size.
         scale = min(filter(None, (abs(self.limit), 3 * math.sqrt(self.episodes.variance[0]))), default=1.0)
-        excess = (self.recent[0] / self.recent[1] - self.limit) / scale + _AIM
+        excess = (self.recent[0] / self.recent[1] - self.limit) / scale + self.aim
         return min(max(excess, -1.0), 1.0)
 
     @property
@@ -64,7 +67,7 @@ class Price:
         reward, cost = (
             math.sqrt(v) or abs(m) or 1.0 for m, v in zip(self.steps.mean, self.steps.variance, strict=True)
         )
-        return math.exp(self.integral + _PROPORTIONAL * self._error) * reward / cost
+        return float(math.exp(self.integral + _PROPORTIONAL * self._error) * reward / cost)
 
 
 class Prices:
@@ -79,6 +82,7 @@ class Prices:
         ended = len(rollout.episodes.get("return", ()))
         elapsed = 0.0 if self._progress is None else max(0.0, progress - self._progress)
         for key, price in self._each.items():
+            price.aim = float(np.interp(progress, list(_AIMS), list(_AIMS.values())))
             costs = np.nan_to_num(rollout.episodes.get(sum_of(key), np.zeros(ended)))
             price.episodes.add(costs[:, None], self._all_reduce)
             price.steps.add(np.stack([rollout.reward, rollout.costs[key]], 2)[rollout.counted], self._all_reduce)

@@ -76,10 +76,8 @@ def score_of(
     config = Config.of({**config.options(), **common})
     with hardware.computing(1), exit_as_failure(imports.name_of(config.env.env)):
         if player.policy:
-            may_be_endless = not player.policy.record.saw_episodes_end and "eval_max_episode_steps" not in {
-                **options,
-                **common,
-            }
+            has_cap = "eval_max_episode_steps" in {*options, *common}
+            may_be_endless = not (player.policy.record.saw_episodes_end or has_cap)
             score = _play(to_evaluate(player.policies, config.game, against), config, may_be_endless, video, window)
         else:
             score = scripted.evaluate(player.script, config)

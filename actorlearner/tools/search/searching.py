@@ -139,9 +139,7 @@ class Search:
         """Yields the trials that an earlier start has left unfinished, and then new ones."""
         for left in self._study.get_trials(states=[TrialState.RUNNING]):
             yield self._job_of(optuna.Trial(self._study, left._trial_id))  # Optuna has no public way to take one up
-        for place in count(
-            len(self._study.get_trials(False)) - len(self._study.get_trials(False, [TrialState.WAITING]))
-        ):
+        for place in count(sum(each.state is not TrialState.WAITING for each in self._study.get_trials(False))):
             is_late = self._elapsed > _EXPLORING * self._seconds or not self._has_time_for(6)
             if place >= (self._home.marks["trials"] or math.inf) or (is_late and place > 1):
                 return
@@ -166,10 +164,9 @@ class Search:
         return Job(name, folder, options, is_heard=False)
 
     def _job_of(self, trial: optuna.Trial) -> Job:
-        name = f"trial-{trial.number}"
-        self._trials[
-            job := self._job(f"trial {trial.number}", self._home.path / "trials" / name, trial, trial.number)
-        ] = trial
+        folder = self._home.path / "trials" / f"trial-{trial.number}"
+        job = self._job(f"trial {trial.number}", folder, trial, trial.number)
+        self._trials[job] = trial
         trial.set_user_attr("began", self._elapsed)
         return job
 

@@ -14,7 +14,12 @@ from numpy.typing import ArrayLike
 from actorlearner.data.spaces.conversion import as_array
 
 BLOCK = 16  # floats, which `dense` in helpers.c computes at once
-DTYPES = {"float": np.dtype("f"), "double": np.dtype("d"), "int": np.dtype("i"), "unsigned char": np.dtype("B")}
+DTYPES: dict[str, np.dtype] = {
+    "float": np.dtype(np.float32),
+    "double": np.dtype(np.float64),
+    "int": np.dtype(np.intc),
+    "unsigned char": np.dtype(np.uint8),
+}
 
 
 class Vector(NamedTuple):

@@ -1,0 +1,129 @@
+"""Demonstrations and teachers start a run at their level, and the run goes on to pass them."""
+
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from actorlearner import UsageError, evaluate, record
+from actorlearner.cli import main
+from tests import toys
+from tests.commands import metrics
+from tests.toys import box
+
+minari = pytest.importorskip("minari")
+slow = partial(pytest.param, marks=pytest.mark.slow)
+
+
+class Ledge(gym.Env):
+    """Only ten right steps in a row pay. One of the wrong steps is masked."""
+
+    observation_space = spaces.Box(0, 1, (4,))
+    action_space = spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.observe(), {}
+
+    def observe(self):
+        self.right = int(self.np_random.integers(4))
+        return np.eye(4, dtype=np.float32)[self.right]
+
+    def action_masks(self):
+        return np.arange(4) != (self.right + 1) % 4
+
+    def step(self, action):
+        assert self.action_masks()[action]
+        self.t += (is_right := action == self.right)
+        return self.observe(), float(self.t == 10), not is_right or self.t == 10, False, {}
+
+
+class Wire(Ledge):
+    """The step is a number, which must be near the right one."""
+
+    action_space = spaces.Box(-0.5, 3.5, (1,))
+    action_masks = property()
+
+    def step(self, action):
+        self.t += (is_right := abs(action[0] - self.right) < 0.8)
+        return self.observe(), float(self.t == 10), not is_right or self.t == 10, False, {}
+
+
+RNG = np.random.default_rng(0)
+
+
+def climber(observation):
+    """Slips once in twenty steps, and so arrives six times in ten."""
+    return (observation.argmax() + 2 * (RNG.random() < 0.05)) % 4
+
+
+def acrobat(observation):
+    return np.float32([climber(observation)])
+
+
+CASES = {
+    "ppo, teacher": {"algo": "ppo", "teacher": climber, "actors": 1},
+    "impala, core": {"algo": "impala", "core": "gru", "core_size": 16},
+    "dqn": {"algo": "dqn", "steps": 3000},
+    "sac": {"algo": "sac", "env": Wire, "steps": 2000, "hidden": [32, 32]},
+    "appo, continuous teacher": {"algo": "appo", "env": Wire, "teacher": acrobat},
+    "dqn, core, teacher": {"algo": "dqn", "steps": 3000, "core": "gru", "core_size": 16, "teacher": climber},
+    "sac, teacher": {"algo": "sac", "env": Wire, "steps": 2000, "teacher": acrobat},
+}
+
+
+@pytest.mark.parametrize("name", [*list(CASES)[:4], *map(slow, list(CASES)[4:])])
+def test_a_run_passes_its_teacher(train, tmp_path, name):
+    options = {"env": Ledge, "steps": 8000} | CASES[name]
+    if "teacher" not in options:
+        options["demos"] = record(acrobat if options["env"] is Wire else climber, tmp_path / "d", env=options["env"])
+    run = train(**options, report_steps=500)
+    assert evaluate(run, episodes=50).mean_return > 0.9
+    assert np.mean([line["episode/return"] for line in metrics(run.run_dir) if "episode/return" in line][:3]) > 0.3
+
+
+def test_a_run_teaches_another_network_and_a_resume_does_not_clone_again(train, messages):
+    first = train(env=Ledge, steps=2000, teacher=climber)
+    second = train(env=Ledge, steps=2000, teacher=first.run_dir, hidden=[16])
+    assert evaluate(second).mean_return > 0.9
+    messages.clear()
+    assert main(["resume", str(second.run_dir), "--steps", "3000"]) == 0
+    assert messages and not any("cloning" in line for line in messages)
+
+
+def test_minari_reads_what_the_command_records(tmp_path, monkeypatch):
+    line = f"record {__name__}:climber --env {__name__}:Ledge --episodes 5 --out {tmp_path}/ledge-v0"
+    assert main(line.split()) == 0
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    dataset = minari.load_dataset("ledge-v0")
+    assert (dataset.total_episodes, dataset.action_space) == (5, Ledge.action_space)
+    assert all(len(each.observations) == len(each.actions) + 1 and each.terminations[-1] for each in dataset)
+    assert main(line.split()) == 2  # and the dataset stays
+
+
+def seen(**changes):
+    space = spaces.Dict({"kind": spaces.Discrete(3), "place": box(2)} | changes)
+    return partial(toys.Sampled, space, box(1, low=-1, high=1))
+
+
+@pytest.mark.parametrize(
+    ("env", "said"),
+    [
+        (seen(place=box(3)), r"episode 0: observation\[.place.\] has shape"),
+        (seen(speed=box(1)), r"episode 0: observation\[.speed.\] is missing"),
+        (seen(kind=spaces.Discrete(2)), r"episode \d: observation\[.kind.\] lies outside"),
+        (partial(toys.Sampled, seen().args[0], box(1, low=2, high=3)), "episode 0: action of step 0 lies outside"),
+    ],
+)
+def test_data_that_does_not_fit_is_refused_by_key_and_episode(train, tmp_path, env, said):
+    demos = record("random", tmp_path / "demos", env=seen(), episodes=5)
+    with pytest.raises(UsageError, match=said):
+        train(env=env, demos=demos, steps=500, run_dir=tmp_path / "run")
+
+
+def test_a_folder_that_is_no_dataset_is_refused(train, tmp_path):
+    with pytest.raises(UsageError, match="no Minari dataset"):
+        train(env=Ledge, demos=tmp_path, steps=500)

@@ -1,0 +1,36 @@
+"""The policy that a run gives keeps its limits, or the run says that none did."""
+
+import pytest
+
+from actorlearner import RunFailed, UsageError, evaluate
+from actorlearner.cli import main
+from tests.commands import metrics, summary
+from tests.studies.shop import Shop
+
+
+@pytest.mark.parametrize("algo", ["ppo", *(pytest.param(each, marks=pytest.mark.slow) for each in ("appo", "impala"))])
+def test_the_stock_goes_to_the_best_customers(train, tmp_path, algo):
+    run = train(env=Shop, limit={"sold": 3}, steps=80_000, algo=algo)
+    score = evaluate(run, episodes=1000)
+    assert score.mean_info(["sold"])["sold"] < 3.15
+    assert score.mean_return > 0.85 * 10 * (1 - 0.7**2) / 2
+    assert run.summary["keeps_limits"]
+    assert any(line.get("price/sold", 0) > 0 for line in metrics(run.run_dir))
+    assert main(["report", str(run.run_dir), "--out", str(tmp_path / "page.html")]) == 0
+    assert "Limits" in (tmp_path / "page.html").read_text()
+
+
+def test_a_limit_that_cannot_be_kept_is_owned_up_to_and_a_resume_keeps_its_price(train, messages):
+    run = train(env=Shop, env_kwargs={"rent": 1.0}, limit={"rent": 5}, steps=4000)
+    assert run.summary["keeps_limits"] is False
+    assert any("nearest" in line for line in messages)
+    before = [line["price/rent"] for line in metrics(run.run_dir) if "price/rent" in line]
+    assert main(["resume", str(run.run_dir), "--steps", "4500"]) == 0
+    after = [line["price/rent"] for line in metrics(run.run_dir) if "price/rent" in line]
+    assert after[len(before)] >= before[-1] > 0
+    assert summary(run.run_dir)["costs"] == {"rent": 10}
+
+
+def test_a_key_that_the_info_lacks_is_named(train):
+    with pytest.raises((UsageError, RunFailed), match="sould"):
+        train(env=Shop, limit={"sould": 3}, steps=4000)

@@ -1,0 +1,64 @@
+"""A search names a winner only on fresh seeds, and goes on where it stopped."""
+
+import tomllib
+
+import pytest
+
+import actorlearner
+from actorlearner import UsageError
+from actorlearner.cli import main
+from tests.commands import summary
+from tests.studies.shop import Shop
+
+pytest.importorskip("optuna")
+from actorlearner.tools.search.findings import Findings
+
+BRIEF = {"env": Shop, "steps": 1500, "actors": 0, "device": "cpu"}
+
+
+def test_a_search_finds_what_the_given_settings_lack_and_survives_a_failed_trial(tmp_path):
+    (tmp_path / "given.toml").write_text("lr = 1e-9")
+    folder = tmp_path / "search"
+    found = actorlearner.search(tmp_path / "given.toml", trials=2, vary={"lr": "3e-3..1e-2"}, run_dir=folder, **BRIEF)
+    assert tomllib.loads((folder / "trials/trial-0/config.toml").read_text())["lr"] == 1e-9
+    assert (found.summary["leader"], found.summary["trials"]) == (1, 2)
+    best = tomllib.loads((folder / "best.toml").read_text())
+    assert (best["lr"] >= 3e-3) == found.summary["beats_defaults"]
+    assert sorted(each.name for each in (folder / "reruns/trial-1").iterdir())[0] == "seed-2000"
+    assert "defaults" in (folder / "search.html").read_text()
+
+    saved = (folder / "trials/trial-1/summary.json").read_text()
+    (folder / "trials/trial-2").write_text("in the way")
+    assert main(["resume", str(folder), "--trials", "3"]) == 0
+    assert (folder / "trials/trial-1/summary.json").read_text() == saved
+    assert summary(folder)["trials"] == 3 and "failed" in (folder / "search.html").read_text()
+    assert main(["train", str(folder / "best.toml"), "--run-dir", str(tmp_path / "best")]) == 0
+
+
+@pytest.mark.parametrize(
+    ("scores", "failures", "winner", "said"),
+    [
+        ([5.0, 5.1, 4.9], 0, 3, "Trial 3 clearly beats"),
+        ([0.0, 5.0, 2.0], 0, 0, "Nothing clearly beats"),
+        ([5.0, 5.1, 4.9], 1, 0, "1 of its runs failed"),
+        ([5.0], 0, 0, "could not be run again"),
+    ],
+)
+def test_only_a_clear_lead_on_fresh_seeds_wins(scores, failures, winner, said):
+    found = Findings("Shop", {}, [], {}, 3, {3: scores, 0: [1.0, 1.1, 0.9]}, failures)
+    assert found.winner == winner and said in found.verdict
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({}, "needs a budget"),
+        ({"trials": 2, "vary": {"lr": "1..0.1"}}, "no range"),
+        ({"trials": 2, "vary": {"rate": "0.1..1"}}, "rate"),
+        ({"trials": 2, "vary": {"steps": [10, 20]}}, "could not be compared"),
+    ],
+)
+def test_bad_input_is_refused_before_any_trial(tmp_path, options, said):
+    with pytest.raises(UsageError, match=said):
+        actorlearner.search(run_dir=tmp_path / "search", **BRIEF, **options)
+    assert not (tmp_path / "search").exists()
