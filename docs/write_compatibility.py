@@ -43,7 +43,7 @@ class Sampled(gym.Env):
         reward = [-self.steps, self.steps] if isinstance(self.action_space, Tuple) else self.steps
         if isinstance(obs, dict) and "desired_goal" in obs:
             reward = self.compute_reward(obs["achieved_goal"], obs["desired_goal"], {})
-        return obs, reward, False, self.steps == 5, {}
+        return obs, reward, False, self.steps == 5, {"steps": self.steps}
 
     def compute_reward(self, achieved_goal: np.ndarray, desired_goal: np.ndarray, info: object) -> np.ndarray:
         return -np.abs(achieved_goal - desired_goal).sum(-1)
@@ -91,6 +91,8 @@ def cases(algo: str) -> dict[str, dict[str, object]]:
         "`--critic-only`": env(Dict(a=VECTOR, b=VECTOR)) | {"critic_only": ["b"]},
         "`--core lstm` or `gru`": env() | {"core": "lstm"},
         "`--hindsight`": env(Dict(achieved_goal=VECTOR, desired_goal=VECTOR)) | {"hindsight": True},
+        "`--limit`": env() | {"limit": {"steps": 10}},
+        "`--duration-key`": env() | {"duration_key": "steps"},
         "`--env-backend process`": env() | {"env_backend": "process", "env_workers": 1},
         "`--env-backend tensor`": {"env": partial(Batched, usual), "env_backend": "tensor"},
         "Several agents": game,

@@ -44,5 +44,5 @@ class JobShop(gym.Env):
         self.last_kind[machine] = self.kind
         self.waits.append(wait)
         done = len(self.waits) == JOBS
-        info = {"is_success": np.mean(self.waits) < 2} if done else {}
+        info = {"setups": self.setup[machine] / SETUP} | ({"is_success": np.mean(self.waits) < 2} if done else {})
         return self.next_job(), -wait / JOBS, done, False, info

@@ -29,9 +29,8 @@ def clinic(decide, seed):
         nonlocal cost, decided_at
         count_cost()
         reward, minutes, cost, decided_at = -cost, world.now - decided_at, 0.0, world.now
-        return decide(
-            {"waiting": np.float32(waiting), "action_mask": np.int8(waiting > 0)}, reward, duration=minutes, **ending
-        )
+        observation = {"waiting": np.float32(waiting), "action_mask": np.int8(waiting > 0)}
+        return decide(observation, reward, duration=minutes, **ending)
 
     def patients(kind, rng):
         while True:

@@ -132,6 +132,7 @@ def earlier_run(tmp_path_factory):
 def test_commands_run(page, earlier_run, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ACTORLEARNER_THREADS", "1")  # more would wait for each other on a busy machine
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     monkeypatch.setattr(sys, "path", [*sys.path])
     for folder in ("bench", "examples"):
         Path(folder).symlink_to(ROOT / folder)

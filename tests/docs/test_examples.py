@@ -114,3 +114,11 @@ def test_the_dispatching_policy_beats_the_earliest_due_date_in_a_larger_shop_too
     runpy.run_path(str(EXAMPLES / "dispatch.py"))["main"](steps=25_000, episodes=10)
     costs = {name: np.float64(each) for name, *each in map(str.split, capsys.readouterr().out.splitlines()[-4:])}
     assert (costs["policy"] < costs["earliest_due_date"]).all()
+
+
+def test_the_clinic_beats_its_rule(monkeypatch, tmp_path):
+    pytest.importorskip("simpy")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ACTORLEARNER_ACTORS", "0")
+    comparison = runpy.run_path(str(EXAMPLES / "simpy_clinic.py"))["main"](steps=30_000)
+    assert comparison.difference("policy", "longest queue").mean > 0

@@ -41,5 +41,5 @@ def choosy(observation):
 
 
 def fails_on_seed_one(report, run):
-    if run.run_dir.name == "seed-1":
+    if run.run_dir.name == "seed-1" and not (run.run_dir.parent / "mended").exists():
         raise RuntimeError("the licence server is down")

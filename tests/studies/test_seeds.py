@@ -18,6 +18,7 @@ def test_a_failed_seed_is_left_out_and_then_made_up_for(train, tmp_path, capsys)
         train(**options, callbacks=[fails_on_seed_one])
     assert (list(summary(folder)["seeds"]), summary(folder)["unfinished"]) == (["0"], [1])
     first = metrics(folder / "seed-0")
+    (folder / "mended").touch()
     assert main(["resume", str(folder)]) == 0
     assert metrics(folder / "seed-0") == first
 
