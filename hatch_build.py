@@ -1,5 +1,7 @@
 """Compiles the native kernels into the wheel. Without a compiler the wheel is pure Python."""
 
+import os
+import platform
 import runpy
 import sysconfig
 import tempfile
@@ -10,6 +12,14 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 NATIVE = "actorlearner/fast/native"
+
+
+def platform_tag() -> str:
+    """Names what the compiler builds for. On macOS that is one architecture, whatever Python itself was built for."""
+    if platform.system() != "Darwin":
+        return sysconfig.get_platform().replace("-", "_").replace(".", "_")
+    major, minor, *_ = f"{os.environ.get('MACOSX_DEPLOYMENT_TARGET') or platform.mac_ver()[0]}.0".split(".")
+    return f"macosx_{major}_{minor if major == '10' else 0}_{platform.machine()}"
 
 
 class KernelsHook(BuildHookInterface):
@@ -26,8 +36,7 @@ class KernelsHook(BuildHookInterface):
             elif not editable:
                 build_data["force_include"][str(done.result())] = f"{NATIVE}/{done.result().name}"
                 # ctypes loads the library, so one wheel serves every version of Python.
-                platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
-                build_data.update(pure_python=False, tag=f"py3-none-{platform}")
+                build_data.update(pure_python=False, tag=f"py3-none-{platform_tag()}")
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self._scratch.cleanup()

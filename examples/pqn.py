@@ -35,9 +35,8 @@ class PQN(Algorithm):
         with torch.no_grad():
             values, next_values = (policy.evaluate(each).outputs.amax(-1) for each in (obs, batch.next_obs))
             ends = {"terminated": batch.terminated, "truncated": batch.truncated | ~batch.valid}
-            targets, _ = gae(
-                rewards=batch.reward, values=values, next_values=next_values, **ends, gamma=config.gamma, lam=config.lam
-            )
+            decay = {"gamma": batch.discounts(config.gamma), "lam": config.lam}
+            targets, _ = gae(rewards=batch.reward, values=values, next_values=next_values, **ends, **decay)
         length, width = batch.reward.shape
         for _ in range(config.epochs):
             for index in torch.randperm(length * width, generator=self.generator).split(config.minibatch_size):

@@ -195,7 +195,7 @@ class Optimiser:
         limit = self.config.max_grad_norm
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients_of(reached)))) / scale
         divisor = scale * (norm / limit).clamp(min=1) if limit else scale.clone()
-        if self._device.type in ("cpu", "mps"):
+        if self._device.type == "cpu":
             if math.isfinite(size := norm.item()):
                 self.rule.apply(reached, self.lr, divisor, None)
             self.count_steps([size])

@@ -46,7 +46,7 @@ def random_shift(images: Tensor, shifts: Tensor) -> Tensor:
 
 class Minibatch(NamedTuple):
     rows: Tensor  # of a batch's flattened steps
-    columns: Tensor | None  # the whole sequences that those steps make up, for a recurrent policy
+    columns: Tensor | None  # on the host: the whole sequences that those steps make up, for a recurrent policy
 
 
 class Estimates(NamedTuple):
@@ -175,19 +175,14 @@ class PPO(ActorCritic):
         """Yields `count` minibatches for each epoch: of whole sequences for a recurrent policy, and else of steps."""
         length, width = batch.valid.shape
         recurrent = self.policy.state_size
-        units = torch.arange(width if recurrent else length * width, device=self.policy.device)
+        units = torch.arange(width if recurrent else length * width)
         if (shard := batch.extras.get("share")) is not None:
-            units = units[shard[0] if recurrent else shard.flatten()]
+            units = units[(shard[0] if recurrent else shard.flatten()).cpu()]
         for _ in range(self.config.epochs):
-            order = self._on_device(torch.randperm(len(units), generator=self.generator))
-            for drawn in units[order].tensor_split(count):
+            for drawn in units[torch.randperm(len(units), generator=self.generator)].tensor_split(count):
                 drawn = drawn if len(drawn) else units[:1]  # a rank with too few units must still take every step
-                if recurrent:
-                    yield Minibatch(
-                        (torch.arange(length, device=units.device)[:, None] * width + drawn).flatten(), drawn
-                    )
-                else:
-                    yield Minibatch(drawn, None)
+                rows = (torch.arange(length)[:, None] * width + drawn).flatten() if recurrent else drawn
+                yield Minibatch(self._on_device(rows), drawn if recurrent else None)
 
     def run_minibatch(self, batch: Rollout, minibatch: Minibatch) -> tuple[Output, Tensor | None]:
         """Runs the policy on a minibatch, and returns its action mask too."""
@@ -199,7 +194,9 @@ class PPO(ActorCritic):
             shifts = self._on_device(torch.randint(-most, most + 1, (count, 2), generator=self.generator))
             shifts = shifts.repeat(len(rows) // count, 1)
             obs |= {leaf.key: random_shift(obs[leaf.key], shifts) for leaf in self.policy.leaves if leaf.axes}
-        state, resets = (batch.state[:1], None) if columns is None else (batch.state[columns], batch.resets[:, columns])
+        state, resets = batch.state[:1], None
+        if columns is not None:
+            state, resets = batch.state[self._on_device(columns)], batch.core_resets[:, columns]
         return self.policy(obs, state, resets), obs.get(MASK)
 
     def _on_device(self, drawn: Tensor) -> Tensor:
@@ -210,7 +207,7 @@ def _as_rollout(columns: Rollout | None, drawn: Minibatch, now: ScoredOutputs) -
     """Returns a minibatch and its outputs as `extra_losses` sees them, [T, B], if there are `columns` to draw from."""
     if columns is None:
         return None, now
-    rollout = columns.columns(drawn.rows if drawn.columns is None else drawn.columns)
+    rollout = columns.columns(drawn.rows if drawn.columns is None else drawn.rows[: len(drawn.columns)])
     shape = rollout.valid.shape
     return rollout, ScoredOutputs(now.flat, shape, now.log_prob.view(shape), now.entropy.view(shape))
 

@@ -343,7 +343,7 @@ class ReplayConfig:
 class ComputeConfig:
     """Hardware"""
 
-    device: str = option("auto", "The learner's device. auto takes CUDA, then MPS, then the CPU.", common=True)
+    device: str = option("auto", "The learner's device: cpu, cuda or mps. auto takes the fastest.", common=True)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option("auto", "Of the network's hidden layers.")
     threads: int = option(1, "Torch threads of the learner. Default: from the CPUs that actors leave.", least=1)
     fast: bool = option(True, "Use the fast paths. --no-fast runs plain torch everywhere.")

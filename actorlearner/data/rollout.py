@@ -120,11 +120,17 @@ class Rollout:
     inference_seconds: float = 0.0
     faults: list[str] = field(default_factory=list)  # what the envs gave that had to be left out
     results: list[MatchResult] = field(default_factory=list)  # of the matches that ended
+    host_resets: Array | None = None  # in a batch on a GPU: `resets`, as a tensor that is read without a wait
 
     @property
     def resets(self) -> Array:
         """Says for each step, [T, B], whether the recurrent state is cleared after it."""
         return self.terminated | self.truncated | ~self.valid
+
+    @property
+    def core_resets(self) -> Array:
+        """Returns `resets` from where a recurrent core reads them best."""
+        return self.resets if self.host_resets is None else self.host_resets
 
     @property
     def counted(self) -> Array:
@@ -157,7 +163,7 @@ class Rollout:
         """Returns the columns in `index`, which holds each at most once."""
         take = (lambda array: array.take(index, 1)) if isinstance(index, np.ndarray) else lambda array: array[:, index]
         part = self.map(take, Axes.STEP, Axes.OBSERVATION)
-        part = part.map(lambda array: array[index], Axes.SLOT)
+        part = replace(part.map(lambda array: array[index], Axes.SLOT), host_resets=None)
         if not len(self.final_index):  # picking among finals makes the host wait for a GPU
             return replace(part, episodes={})
         matches = self.final_index[:, 1:] == index

@@ -20,6 +20,7 @@ from actorlearner.errors import EnvFault, UsageError
 
 log = logging.getLogger(__name__)
 _INFO = "info/"
+_AUDITED_FIRST, _AUDITED_LATER = 4096, 2
 # For N steps: the goal that each achieved, under ACHIEVED, and numbers of its info, each under "info/<key>".
 Outcomes = Mapping[str, np.ndarray]
 _Way = Callable[[Outcomes, np.ndarray], object]  # of calling a user's function on outcomes and goals
@@ -115,16 +116,34 @@ class GoalFunction:
         self._function = function
         self._way: _Way | None = None
         self._has_told = False
+        self._takes_one_step = False
+        self._audited = 0  # steps
 
     def __call__(self, outcomes: Outcomes, goals: np.ndarray, tell: bool = True) -> np.ndarray:
         self._way = self._way or self._choose(outcomes, goals)
+        values = self._ask(self._way, outcomes, goals)
+        if self._way != self._one_by_one and not self._passes_audit(values, outcomes, goals):
+            self._way = self._one_by_one
+            values = self._ask(self._way, outcomes, goals)
         if tell and not self._has_told and self._way == self._one_by_one:
             self._has_told = True
             log.info(f"{self._name} is called step by step. It is faster if it takes batches of goals, [N, ...].")
-        values = self._ask(self._way, outcomes, goals)
         if not np.isfinite(values).all():
             raise EnvFault(f"{self._name} returned {values[~np.isfinite(values)][0]}. Make it finite for all goals.")
         return values
+
+    def _passes_audit(self, values: np.ndarray, outcomes: Outcomes, goals: np.ndarray) -> bool:
+        """Holds a batch's answers to those for single steps: all of the first, and then a few of each batch.
+
+        A function may be wrong only for goals that the first trial did not have.
+        """
+        if not self._takes_one_step:
+            return True
+        count = len(goals) if self._audited < _AUDITED_FIRST else min(_AUDITED_LATER, len(goals))
+        rows = (self._audited + np.arange(count)) % len(goals)
+        self._audited += count
+        right = self._ask(self._one_by_one, {name: array[rows] for name, array in outcomes.items()}, goals[rows])
+        return np.allclose(values[rows], right, 1e-4, 1e-6)
 
     def _choose(self, outcomes: Outcomes, goals: np.ndarray) -> _Way:
         """Tries each way on steps of which half hit their goals, and whose count is the length of no other axis."""
@@ -139,6 +158,7 @@ class GoalFunction:
                 errors.append(error)
         if answers:
             right = answers.get(self._one_by_one)
+            self._takes_one_step = right is not None
             return next(way for way, found in answers.items() if right is None or np.allclose(found, right, 1e-4, 1e-6))
         if missing := next((error for error in errors if isinstance(error, KeyError)), None):
             raise UsageError(f"{self._name} reads info[{missing}], which replay lacks. Add it to --hindsight-info.")

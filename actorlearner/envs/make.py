@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
+from importlib.util import find_spec
 from typing import Any, Self, TypeVar
 
 import gymnasium as gym
@@ -145,11 +147,13 @@ class EnvMaker:
                 return imports.load(self.env, "env")
         if name not in gym.registry:
             self._register()
+        if name not in gym.registry and (game := _registered_game(name)):
+            return game
         try:
             return gym.spec(name).id
         except gym.error.Error as error:
-            if game := re.fullmatch(r"([A-Za-z]+?)(?:NoFrameskip|Deterministic)-v[04]", name):
-                raise UsageError(f"unknown env {self.env!r}. For Atari, write ALE/{game[1]}-v5.") from None
+            if atari := re.fullmatch(r"([A-Za-z]+?)(?:NoFrameskip|Deterministic)-v[04]", name):
+                raise UsageError(f"unknown env {self.env!r}. For Atari, write ALE/{atari[1]}-v5.") from None
             raise UsageError(
                 f"unknown env {self.env!r}: {error} Give a Gymnasium id, module:EnvId, module:callable or "
                 "path/file.py:callable."
@@ -184,6 +188,16 @@ class EnvMaker:
             kwargs = dict(wrapper) if isinstance(wrapper, Mapping) else {"wrapper": wrapper}
             env = _wrap(imports.load(kwargs.pop("wrapper", ""), "wrappers"), env, kwargs)
         return env
+
+
+def _registered_game(name: str) -> Callable[..., object] | None:
+    """Returns the factory for an id of PettingZoo's own registry, such as classic/tictactoe-v3."""
+    if not find_spec("pettingzoo"):
+        return None
+    import pettingzoo
+
+    kinds = (kind for kind in ("parallel", "aec") if name in getattr(pettingzoo, f"{kind}_registry", ()))
+    return next((partial(pettingzoo.make, kind, name) for kind in kinds), None)
 
 
 def _is_game(env: object) -> bool:

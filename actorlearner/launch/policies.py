@@ -27,10 +27,10 @@ from actorlearner.policy.blueprint import Blueprint, Origin
 from actorlearner.policy.inputs.image import Image
 from actorlearner.policy.policy import Policy
 from actorlearner.policy.record import Record, SavedPolicy
+from actorlearner.processes import hardware
 from actorlearner.runs import checkpoints
 from actorlearner.runs.checkpoints import Checkpoint
 from actorlearner.runs.random_state import keeping_random_state
-from actorlearner.runs.saver import copied
 
 
 def saved_policy(
@@ -184,7 +184,7 @@ def _as_checkpoint(policy: object, taker: str) -> dict[str, Any]:
         )
     return {
         "options": {**plain(policy.record.options), **policy.blueprint.describe()["options"]},
-        "policies": {POLICY: copied(policy.describe() | policy.record.describe())},
+        "policies": {POLICY: hardware.on_cpu(policy.describe() | policy.record.describe())},
         "run": {"env_steps": 0, "episodes": {"count": 0}},
     }
 

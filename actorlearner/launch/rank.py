@@ -18,7 +18,7 @@ from actorlearner.algorithms.optimiser import Diverged
 from actorlearner.config import imports
 from actorlearner.envs.stalls import InlineGuard
 from actorlearner.errors import RunFailed
-from actorlearner.launch import guidance
+from actorlearner.launch import devices, guidance
 from actorlearner.launch.local.evaluator import Evaluator, PeriodicEvaluation
 from actorlearner.launch.local.signals import Signals
 from actorlearner.launch.opponents import open_league
@@ -195,7 +195,10 @@ class Rank:
 
 def _open_trainers(plan: Plan, group: Group, local_rank: int, stack: ExitStack) -> Trainers:
     compute = plan.config.compute
-    device = hardware.device(compute.device, turn=local_rank)
+    choice = devices.choose(plan.config, plan.policy_spaces, local_rank)
+    device = hardware.device(choice.name, turn=local_rank)
+    if choice.reason and not group.rank:
+        log.info(f"auto chose {choice.name} as the device, since {choice.reason}")
     group.use_device(device)
     stack.enter_context(hardware.learning(compute.threads))
     stack.enter_context(hardware.kernels(device, compute.cudnn_autotune, compute.tf32, compute.deterministic))

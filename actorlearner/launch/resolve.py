@@ -24,6 +24,7 @@ from actorlearner.envs.suites import AtariMaker, maker_of
 from actorlearner.envs.tensor import making
 from actorlearner.envs.tensor.interfaces import on_host, privileged_keys
 from actorlearner.errors import UsageError
+from actorlearner.launch import devices
 from actorlearner.launch.earlier_runs import over_earlier_run
 from actorlearner.policy.blueprint import Blueprint
 from actorlearner.policy.frontend import Frontend
@@ -48,8 +49,9 @@ def resolve(
     given, saved = over_earlier_run(anchored(given), checkpoint)
     if mode == "learner":
         given["bind"] = given.get("bind") or DEFAULT_BIND
-    device = hardware.device(Config.of(given).compute.device)
-    policy_spaces, given = _probe(given, device)
+    if (asked := Config.of(given).compute.device) != "auto":
+        hardware.device(asked)  # a wrong one is refused before any env is made
+    policy_spaces, given = _probe(given)
     if left_out := dict.fromkeys(name for spaces in policy_spaces.values() for name in spaces.left_out):
         log.warning(f"{', '.join(left_out)} is text, and is left out of what the policy sees")
     for key in Config.of(given).env.ignore_keys:
@@ -61,11 +63,14 @@ def resolve(
         given["algo"] = choice.name
         log.info(f"auto chose {choice.name}, since {choice.reason}")
     algorithm = registry.find(given["algo"])
-    defaults, config = _sized(algorithm, task, given, saved, device, local_ranks)
+    defaults, config = _sized(algorithm, task, given, saved, torch.device("cpu"), local_ranks)
 
     if mode == "learner" and not config.actor.actors:
         raise UsageError("with --actors 0 the learner steps the envs itself: use `train`, or give --actors.")
     loading.refuse([*registry.problems(config, task), *probing.problems(config, policy_spaces)])
+    device = hardware.device(devices.choose(config, policy_spaces).name)
+    if device.type != "cpu":
+        defaults, config = _sized(algorithm, task, given, saved, device, local_ranks)
     loading.refuse(list(_memory_problems(config, policy_spaces, device.type == "cpu")))
     _check_envs(config, policy_spaces)
     if config.compute.cuda_graphs and device.type != "cuda":
@@ -209,18 +214,21 @@ def _check_envs(config: Config, policy_spaces: Mapping[str, Spaces]) -> None:
         require_separate_copies(scored, copies, config.actor.actor_timeout)
 
 
-def _probe(given: dict[str, object], device: torch.device) -> tuple[dict[str, Spaces], dict[str, object]]:
+def _probe(given: dict[str, object]) -> tuple[dict[str, Spaces], dict[str, object]]:
     """Returns each policy's spaces, and the options with those that follow from the envs that have now been made."""
     asked = Config.of(given)
     if asked.env.env_backend != "tensor":
-        offered = {} if asked.actor.actors else {"device": str(device)}
+        offered = {} if asked.actor.actors else {"device": str(hardware.device(asked.compute.device))}
         found_spaces = probing.probe(asked.env, asked.game, asked.run.seed % 2**30, offered)
         declared = next(iter(found_spaces.values())).duration_key
         return found_spaces, {"duration_key": declared} | given if declared else given
     config = registry.provisional(given)
     loading.refuse(list(combinations.problems(config)))
-    spaces = making.probe(config, device)
-    found = {"envs_per_actor": config.actor.envs_per_actor, "critic_only": privileged_keys(spaces)}
+    spaces = making.probe(config, hardware.device(asked.compute.device))
+    found: dict[str, object] = {"envs_per_actor": config.actor.envs_per_actor}
+    if "critic_only" not in given and (hidden := privileged_keys(spaces)):
+        log.info(f"only the critic sees {', '.join(hidden)}. To show the actor more, give --critic-only yourself")
+        found["critic_only"] = hidden
     return {POLICY: spaces}, found | given
 
 

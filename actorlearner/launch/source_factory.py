@@ -157,7 +157,11 @@ class SourceFactory:
         own, server = config.options(), None
         if config.actor.inference == "central":
             profiled = Profile(profile, f"{prefix}inference", config.run, self._version)
-            server = InferenceServer(welcome, config, trainers.first.policy.device, profiled)
+            device = trainers.first.policy.device
+            if device.type == "mps":
+                log.info("the inference server runs on the CPU, since two threads cannot share MPS safely")
+                device = torch.device("cpu")
+            server = InferenceServer(welcome, config, device, profiled)
             stack.callback(server.close)
             # These options may name the user's torch code, which parsing or unpickling them would import.
             left_out = names_where(lambda each: (each.names_code or each.keywords_for) and not each.for_actors)

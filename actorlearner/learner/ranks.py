@@ -49,8 +49,8 @@ class Ranks(Group):
         store.set(f"host/{rank}", routes.resolve(host))
         self._await_all()
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
-        # By default an error of NCCL's ends the process, before rank 0 can save.
-        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
+        # By default, and as torchrun sets it, an error of NCCL's ends the process before rank 0 can save.
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"
         with routes.gloo_interface([store.get(f"host/{each}").decode() for each in range(size)]):
             # A slow rank is waited for as long as it makes progress, so the back ends' own limit is out of the way.
             dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(days=1))

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
-from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import TypeVar, cast
 
@@ -150,7 +149,7 @@ class Trainer:
         policy.duelling = self.policy.duelling
         policy.samples = self.policy.samples
         saved = {"parts": TrainedModules(self.algorithm).state_dict(), "rewards": self.feed.rewards.state_dict()}
-        policy.record = deepcopy(Record.of(plain(self._config.options()), saved))
+        policy.record = Record.of(plain(self._config.options()), hardware.on_cpu(saved))
         return policy.eval()
 
     def state_dict(self) -> SavedPolicy:

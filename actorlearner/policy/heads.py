@@ -118,7 +118,8 @@ class Head(nn.Module):
         noise = -(-uniform.log()).log()  # with Gumbel noise, the largest logit is a draw from the softmax
         if self.log_std is not None:
             std = self.log_std.clamp(*LOG_STD_RANGE).exp()
-            noise[self.actions.logits :] = torch.special.ndtri(uniform[self.actions.logits :]) * std[:, None]
+            normal = torch.randn((len(std), shape[1]), generator=generator, device=outputs.device)
+            noise[self.actions.logits :] = normal * std[:, None]
         if self.picks:
             noise = functional.pad(noise, (0, 0, 0, outputs.shape[0] - self.outputs))
         return self.mode(outputs + noise, mask)

@@ -179,7 +179,7 @@ class Policy(nn.Module):
         if self.forward_pass.takes_bootstraps(self):
             return self._unroll_with_bootstraps(batch)
         obs = {key: array[:-1].flatten(0, 1) for key, array in batch.obs.items()}
-        return self.scored(self(obs, batch.state, batch.resets if self.state_size else None), batch)
+        return self.scored(self(obs, batch.state, batch.core_resets if self.state_size else None), batch)
 
     def _unroll_with_bootstraps(self, batch: Rollout) -> ScoredOutputs:
         count = batch.log_prob.numel()

@@ -16,7 +16,6 @@ from actorlearner.policy import feedback, resizing, step
 from actorlearner.policy.custom import CustomHead
 from actorlearner.policy.heads import EpsilonGreedy, Head, bounded
 from actorlearner.policy.runner import Carry
-from actorlearner.processes import hardware
 
 if TYPE_CHECKING:
     from actorlearner.policy.policy import Policy
@@ -105,7 +104,7 @@ class Query:
             raise UsageError("this policy has memory, so log_prob needs episode_start, with the steps in order.")
         first = np.append(True, self.first[1:])
         prepared = step.observe_in_order(policy, self.leaves | self._rewards(first), dict(actions), first)
-        return prepared, hardware.tensor(np.roll(first, -1)[:, None], policy.device) if policy.state_size else None
+        return prepared, torch.from_numpy(np.roll(first, -1)[:, None]) if policy.state_size else None
 
     def read_actions(self, actions: object) -> dict[str, np.ndarray]:
         """Returns an action for each observation as a rollout holds it. One that its mask forbids is refused."""

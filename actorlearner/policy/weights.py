@@ -2,6 +2,7 @@
 
 import hashlib
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
@@ -38,7 +39,7 @@ class Weights:
     def snapshot(self) -> Callable[[], np.ndarray]:
         """Copies the weights. On a GPU the copy goes on behind the caller, and the result waits for it."""
         block, views = self._stage()
-        torch._foreach_copy_(views, self._tensors())
+        _copy(views, self._tensors())
         if not block.is_cuda:
             return block.to("cpu", copy=True).numpy
         host = torch.empty(self.size, dtype=torch.uint8, pin_memory=True).copy_(block, non_blocking=True)
@@ -60,7 +61,7 @@ class Weights:
             raise RunFailed("the learner's weights do not fit this policy. Use the same code on both sides.")
         staged, views = self._stage()
         staged.copy_(torch.from_numpy(block))
-        torch._foreach_copy_(self._tensors(), views)
+        _copy(self._tensors(), views)
 
     def _stage(self) -> tuple[Tensor, list[Tensor]]:
         """Returns a block on the tensors' device, and their places in it."""
@@ -79,6 +80,15 @@ class Weights:
             block.view(dtype).as_strided(shape, strides, start // dtype.itemsize)
             for start, dtype, shape, strides in self._layout
         ]
+
+
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copies with one call for each pair of dtypes, since torch fuses only lists that have one."""
+    groups = defaultdict(list)
+    for target, source in zip(targets, sources, strict=True):
+        groups[target.dtype, source.dtype].append((target, source))
+    for pairs in groups.values():
+        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
 
 
 class NamedWeights:

@@ -61,7 +61,7 @@ def seed_globals(seed: int | None) -> None:
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(seed and seed % 2**32)
     if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(random.getrandbits(63))
+        torch.manual_seed(random.getrandbits(63))  # of every device, since a simulator may draw on its own
 
 
 def survive_stop_signals() -> None:

@@ -2,9 +2,10 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
@@ -53,20 +54,35 @@ def _cgroups(controller: str) -> Iterator[Path]:
                 yield from (_CGROUPS / controllers / folder for folder in (group, *group.parents))
 
 
+def card() -> str | None:
+    """Returns the type of the GPU that torch sees, if any, without starting it."""
+    return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else None
+
+
 def device(name: str, option: str = "--device", turn: int = 0) -> torch.device:
-    """Finds and tries a device. With a bare `cuda`, ranks and actors take the cards in turn."""
+    """Finds and tries a device. `auto` is a GPU if one works, and with a bare `cuda` the cards are taken in turn."""
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        name = seen if (seen := card()) and not fault_of(seen, turn) else "cpu"
+    if cause := fault_of(name, turn):
+        fix = "a build of torch that supports this GPU" if name.lower() == card() else "a GPU that is there"
+        raise UsageError(f"{option} {name} cannot be used here ({cause}). Use cpu, or {fix}.")
+    return _tried(name, turn)
+
+
+def fault_of(name: str, turn: int = 0) -> str | None:
+    """Says why a device cannot be used, if so. Torch also counts cards that its build has no code for."""
     try:
-        card = f":{turn % max(1, torch.cuda.device_count())}" if name.lower() == "cuda" else ""
-        found = torch.device(name.lower() + card)
-        torch.zeros(1, device=found).item()
+        _tried(name, turn)
     except (RuntimeError, AssertionError, ImportError) as error:
-        cause = str(error).strip().splitlines()[0][:200]
-        raise UsageError(
-            f"{option} {name} cannot be used here ({cause}). Use auto, cpu, or a GPU that is there."
-        ) from None
-    return found
+        return str(error).strip().splitlines()[0][:200]
+    return None
+
+
+def _tried(name: str, turn: int) -> torch.device:
+    """Computes on a device, and returns it as its tensors name it."""
+    index = f":{turn % max(1, torch.cuda.device_count())}" if name.lower() == "cuda" else ""
+    (one := torch.ones(1, device=name.lower() + index)).add(1).item()
+    return one.device
 
 
 def has_bf16(where: torch.device) -> bool:
@@ -79,6 +95,12 @@ def has_bf16(where: torch.device) -> bool:
 def precision(name: str, where: torch.device) -> str:
     """Decides `auto`, which a resolved config has only where bf16 would gain, for the device of this process."""
     return name if name != "auto" else "bf16" if has_bf16(where) else "fp32"
+
+
+def acting_precision(learners: str, where: torch.device) -> str:
+    """Returns the learner's precision if a device is fast at it. A CPU without the type takes several times as long."""
+    is_fast = has_bf16(where) if learners == "bf16" else where.type != "cpu"
+    return learners if is_fast else "fp32"
 
 
 def dtype(kind: DTypeLike, where: torch.device) -> torch.dtype:
@@ -98,6 +120,15 @@ def tensor(array: np.ndarray | torch.Tensor, where: torch.device) -> torch.Tenso
     if where.type == "cuda":
         found = torch.empty(found.shape, dtype=found.dtype, pin_memory=True).copy_(found)
     return found.to(where, non_blocking=where.type != "mps")
+
+
+def on_cpu(value: Any, copy: bool = True) -> Any:
+    """Returns nested data with its tensors on the CPU. Without `copy`, those that are there already are shared."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().to("cpu", copy=copy)
+    if isinstance(value, Mapping):
+        return {key: on_cpu(item, copy) for key, item in value.items()}
+    return [on_cpu(item, copy) for item in value] if isinstance(value, list | tuple) else value
 
 
 @contextmanager

@@ -3,14 +3,12 @@
 import logging
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from actorlearner.config.schema import plain
 from actorlearner.errors import RunFailed
+from actorlearner.processes import hardware
 from actorlearner.runs import checkpoints
 from actorlearner.runs.checkpoints import Checkpoint, Kept
 from actorlearner.runs.judge import Judge, training_entry
@@ -45,7 +43,7 @@ class Saver:
         state = self._state()
         for policy in state["policies"].values():
             policy["feed"] = {name: part for name, part in policy["feed"].items() if name != "buffer"}
-        return copied(state)
+        return hardware.on_cpu(state)
 
     def save_later(self, epoch: bool) -> None:
         """Saves a copy in the background. While the last is being written, it does so only for an `epoch`."""
@@ -100,7 +98,7 @@ class Saver:
         if judge.source == "training" and (entry := training_entry(self._run)):
             judge.offer(entry, self.light_copy)
         step = self._saved_steps = self._run.progress.env_steps
-        state = copied(self._state(), copy)
+        state = hardware.on_cpu(self._state(), copy)
         best = judge.best_state
         if epoch:
             judge.epochs.append(step)
@@ -134,12 +132,3 @@ class Saver:
 
     def _listed(self) -> dict[int, Path]:
         return checkpoints.listed(Path(self._folder))
-
-
-def copied(value: Any, copy: bool = True) -> Any:
-    """Returns nested data with its tensors on the CPU. Without `copy`, those that are there already are shared."""
-    if isinstance(value, torch.Tensor):
-        return value.detach().to("cpu", copy=copy)
-    if isinstance(value, Mapping):
-        return {key: copied(item, copy) for key, item in value.items()}
-    return [copied(item, copy) for item in value] if isinstance(value, list | tuple) else value

@@ -25,6 +25,7 @@ from actorlearner.data.spaces.observations import MASK
 from actorlearner.errors import UsageError
 from actorlearner.policy.blueprint import Blueprint, decide
 from actorlearner.policy.encoders import ACTIVATIONS
+from actorlearner.policy.heads import LOG_STD_RANGE
 from actorlearner.policy.inputs.base import InputSpec
 from actorlearner.policy.inputs.categories import Categories
 from actorlearner.policy.inputs.image import Image
@@ -72,7 +73,7 @@ def convert(model: Model, vec_normalize: VecNormalize | None = None) -> Policy:
     known = Spaces(observation_space_of(model), model.action_space)
     returns, factor = _returns(normaliser)
     with torch.random.fork_rng(devices=[]):
-        policy = Policy(_blueprint(layers, known, statistics)).eval()
+        policy = Policy(_with_room_for_noise(_blueprint(layers, known, statistics), model)).eval()
         _copy_statistics(policy, statistics, normaliser.epsilon if normaliser else 0)
         _copy_hidden_layers(policy, layers)
         _copy_output_layer(policy, layers, model, factor)
@@ -104,6 +105,16 @@ def _blueprint(layers: Layers, known: Spaces, statistics: Statistics) -> Bluepri
     return Blueprint(config, known, decisions=decide(config, known) | {"inputs": inputs})
 
 
+def _with_room_for_noise(blueprint: Blueprint, model: Model) -> Blueprint:
+    """Measures actions in a unit in which the model's deviations lie within our range, which theirs lack."""
+    if (log_std := getattr(model.policy, "log_std", None)) is None:
+        return blueprint
+    scales, deviations = blueprint.decisions["actions"].copy(), log_std.exp().numpy(force=True)
+    least, most = (deviations / np.exp(end) for end in (LOG_STD_RANGE[1] - 0.5, LOG_STD_RANGE[0] + 0.5))
+    scales["half_range"] = np.clip(scales["half_range"], least, most).tolist()
+    return replace(blueprint, decisions=blueprint.decisions | {"actions": scales})
+
+
 def _returns(normaliser: VecNormalize | None) -> tuple[Moments, float]:
     """Returns the statistics of the discounted return, and what turns the model's values into values on our scale."""
     returns = Moments(1)
@@ -123,6 +134,11 @@ def _copy_statistics(policy: Policy, statistics: Statistics, epsilon: float) -> 
     for key, theirs in statistics.items():
         ours = policy.input_of[key]
         assert isinstance(ours, Normalised)
+        if np.size(theirs.mean) != ours.mean.numel():
+            refuse(
+                "its VecNormalize has the statistics of another shape than its input, as under a VecFrameStack, "
+                "whose first frames are zeros only once they are normalised"
+            )
         _fill_moments(ours.moments, theirs, epsilon)
         ours.mean.copy_(torch.tensor(ours.moments.mean).view_as(ours.mean))
         ours.scale.copy_(torch.tensor(ours.moments.variance**-0.5).view_as(ours.scale))
@@ -224,7 +240,7 @@ def _compare(policy: Policy, model: Model, normaliser: VecNormalize | None) -> N
 
 
 def refuse(reason: str) -> NoReturn:
-    raise UsageError(f"cannot convert the model: {reason}. To clone its behaviour instead, see docs/python.md.")
+    raise UsageError(f"cannot convert the model: {reason}. To clone its behaviour instead, see docs/teachers.md.")
 
 
 def layers_of(model: Any) -> Layers:

@@ -13,6 +13,7 @@ from actorlearner import processes
 from actorlearner.algorithms import registry
 from actorlearner.config.schema import Config, names_where
 from actorlearner.errors import RunFailed, UsageError
+from actorlearner.launch import devices
 from actorlearner.launch.cluster.ranks import launch
 from actorlearner.launch.local.signals import Signals
 from actorlearner.launch.request import Request
@@ -102,7 +103,8 @@ class Tuner:
         self._cpus = max(1, hardware.cpus() // config.cluster.learners)
         # A Gaussian with a narrow spread needs the digits.
         continuous = any(each.actions.continuous for each in spaces.values())
-        bf16 = hardware.has_bf16(device := hardware.device(config.compute.device)) and not continuous
+        device = hardware.device(devices.choose(config, spaces).name)
+        bf16 = hardware.has_bf16(device) and not continuous
         self.start = self.start._replace(precision=hardware.precision(self.start.precision, device))
         self._precisions = ["fp32", "bf16"] if bf16 else ["fp32"]
         self._ranks_with_actors = config.cluster.learners if config.cluster.rank_data == "own" else 1

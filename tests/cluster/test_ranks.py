@@ -47,6 +47,12 @@ def test_two_ranks_on_uneven_parts_of_a_batch_make_the_update_of_one_on_the_whol
     assert metrics(two.run_dir)[-1]["loss/total"] == pytest.approx(metrics(one.run_dir)[-1]["loss/total"], rel=1e-3)
 
 
+def test_an_error_of_nccls_is_raised_though_torchrun_asks_for_an_exit(train, monkeypatch):
+    monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    train(env="CartPole-v1", learners=2, steps=1, test_episodes=0)
+    assert os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "2"
+
+
 def test_ranks_with_their_own_actors_agree_and_rank_0_reports_for_all(train, tmp_path):
     options = {"algo": Telling, "algo_kwargs": {"folder": str(tmp_path)}, "target_kl": 1e-4, "minibatch_size": 8}
     result = train(env="CartPole-v1", learners=2, actors=1, lag="free", **options, **SMALL)

@@ -13,6 +13,7 @@ from actorlearner import UsageError, load_policy
 from actorlearner.algorithms import DQN
 from actorlearner.algorithms.feeds import episode_index
 from actorlearner.cli import main
+from actorlearner.envs.goals import GoalFunction
 from actorlearner.errors import EnvFault
 from actorlearner.runs.migrations.format_2 import complete_feeds
 from tests import toys
@@ -369,3 +370,13 @@ def test_a_sparse_task_is_solved_with_hindsight_and_not_without(algo, monkeypatc
     success = runpy.run_path(str(ROOT / "bench" / "hindsight.py"))["success"]
     assert success(algo, hindsight=True, seed=0) > 0.9
     assert success(algo, hindsight=False, seed=0) < 0.1
+
+
+def test_a_batch_that_is_wrong_only_for_later_goals_is_found_out():
+    def ignoring_the_last(achieved, desired, info):
+        achieved[2] = desired[2]  # of a batch, that is a row
+        return -1.0 * (np.abs(achieved - desired).sum(-1) > 0.1)
+
+    rewards, achieved = GoalFunction("compute_reward", ignoring_the_last), np.random.default_rng(0).random((20, 3))
+    assert not rewards({"achieved_goal": achieved}, achieved).any()
+    assert not rewards({"achieved_goal": achieved}, np.add(achieved, [0, 0, 1])).any()

@@ -137,3 +137,8 @@ def test_a_central_critic_needs_no_metadata():
     bare = type("Bare", (AECEnv,), {name: x for name, x in vars(toys.Turns).items() if name != "metadata"})
     assert not hasattr(bare, "metadata")
     assert plan_for(env=bare, central_critic=True).spaces.role.state.shape == (2,)
+
+
+def test_an_id_of_pettingzoos_registry_trains(train):
+    pytest.importorskip("pettingzoo", minversion="1.28")
+    assert train(env="classic/tictactoe-v3", steps=200, test_episodes=0).episodes

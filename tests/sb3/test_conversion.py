@@ -168,3 +168,25 @@ def test_other_algorithms_and_other_behaviour_are_refused():
     model.policy.action_net.register_forward_hook(lambda module, inputs, output: -output)
     with pytest.raises(UsageError, match="acts otherwise"):
         actorlearner.sb3.convert(model)
+
+
+def test_a_grid_of_flags_stays_an_mlp():
+    grid = spaces.Box(0, 1, (10, 10, 4), bool)
+    model, obs = trained("ppo", grid), batch_of(grid)
+    assert (actorlearner.sb3.convert(model).predict(obs)[0] == model.predict(obs, deterministic=True)[0]).all()
+
+
+@pytest.mark.parametrize("bound", [0.05, 1e5])
+def test_a_deviation_stays_what_it_was_whatever_the_bounds(bound):
+    model, obs = trained("ppo", actions=spaces.Box(-bound, bound, (1,))), batch_of(VECTOR)
+    actions = np.full((50, 1), 0.01, np.float32)
+    wanted = model.policy.evaluate_actions(model.policy.obs_to_tensor(obs)[0], torch.tensor(actions))[1]
+    torch.testing.assert_close(actorlearner.sb3.convert(model).log_prob(obs, actions), wanted, atol=1e-3, rtol=1e-3)
+
+
+def test_a_stack_of_normalised_frames_and_a_partial_activation_are_refused_by_name():
+    env = sb3.common.vec_env.VecFrameStack(VecNormalize(DummyVecEnv([partial(Noise, VECTOR, TWO)])), 2)
+    with pytest.raises(UsageError, match="VecFrameStack"):
+        actorlearner.sb3.convert(sb3.PPO("MlpPolicy", env, device="cpu"))
+    with pytest.raises(UsageError, match=r"activation_fn is .*LeakyReLU"):
+        actorlearner.sb3.convert(trained("ppo", activation_fn=partial(nn.LeakyReLU, 0.2)))

@@ -61,7 +61,7 @@ class LocalPolicies(PolicyGroup):
         objects = {name: value for name, value in own.items() if name in PolicyConfig.__dataclass_fields__}
         objects["orthogonal_init"] = False  # slow, and the learner's weights replace the result
         sent = welcome["precision"]
-        used = hardware.precision(config.compute.precision, device) if sent == "bf16" else sent
+        used = hardware.acting_precision(sent, device)
         by_name = {}
         weights = {}
         for name, described in (welcome["policies"] or {}).items():

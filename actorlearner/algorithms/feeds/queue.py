@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+import torch
+
 from actorlearner.algorithms.feeds.base import Feed, FeedState
 from actorlearner.algorithms.feeds.device import DeviceMover
 from actorlearner.algorithms.feeds.novelty import Novelty
@@ -10,6 +12,7 @@ from actorlearner.algorithms.feeds.rewards import RewardScaler
 from actorlearner.algorithms.group import Group
 from actorlearner.config.schema import Config
 from actorlearner.data.rollout import Rollout, RolloutSpec
+from actorlearner.data.spaces.conversion import as_array
 
 
 class QueueFeed(Feed[Rollout]):
@@ -32,8 +35,10 @@ class QueueFeed(Feed[Rollout]):
         reward = self.rewards.scaled(rollout.reward, rollout.costs)
         if self._novelty:
             reward = self._novelty.added(rollout, reward, progress)
+        has_core_on_gpu = self.mover.device.type != "cpu" and rollout.state.shape[1]
+        host_resets = torch.from_numpy(as_array(rollout.resets)) if has_core_on_gpu else None
         with self.mover.moving() as move:
-            return replace(rollout, reward=reward).map(move)
+            return replace(rollout, reward=reward, host_resets=host_resets).map(move)
 
     def state_dict(self) -> FeedState:
         return {"novelty_spent": self._novelty.spent if self._novelty else 0.0}

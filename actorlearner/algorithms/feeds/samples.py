@@ -16,7 +16,7 @@ class Sequences(NamedTuple):
 
     obs: dict[str, Tensor]  # [T * B, ...]
     state: Tensor  # [B, S], that the actor had before the first
-    resets: Tensor  # [T, B], true where the state is cleared afterwards
+    resets: Tensor  # [T, B], on the host: true where the state is cleared afterwards
     rows: Tensor  # [N], where each transition's `obs` lies among the T * B
     next_rows: Tensor  # [N], and its `next_obs`
     kept: Output | None = None  # what the policy made of them, once `Transitions.unrolled` has asked

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from actorlearner.algorithms.feeds.buffer import Buffer
 from actorlearner.algorithms.feeds.sampler import DRAWN_AT_ONCE, TransitionSampler
@@ -55,7 +56,7 @@ class SequenceSampler(TransitionSampler):
             sequences = Sequences(
                 obs={key: move(array) for key, array in buffer.observations(places.ravel()).items()},
                 state=move(streams.states(steps[0])),
-                resets=move(resets),
+                resets=torch.from_numpy(resets),
                 rows=move(rows),
                 next_rows=move(rows + window_lengths * len(ends)),
             )

@@ -20,7 +20,7 @@ from actorlearner.envs.adapters.step_arrays import lists_rows
 from actorlearner.envs.adapters.vector import VectorAdapter
 from actorlearner.envs.batch import MOST_BAD_STEPS, MOST_FAULTS, Step
 from actorlearner.envs.stalls import close_in_time
-from actorlearner.envs.tensor.interfaces import FINAL_KEYS, NO_TENSOR, Info, final_key, moved
+from actorlearner.envs.tensor.interfaces import FINAL_KEYS, NO_TENSOR, Info, final_key, lacks_a_group, moved
 from actorlearner.errors import EnvFault, UsageError
 from actorlearner.processes import hardware
 
@@ -119,7 +119,8 @@ class TensorBatch:
         if present is not None:
             missing = cut > torch.as_tensor(present, device=self.device)
             self._checks.problem(f'its episode was truncated, but info["{key}"] has nothing for it.', missing)
-        if given is None:
+        used = [key for leaf in self.spaces.leaves for key in leaf.path[:1]]
+        if given is None or lacks_a_group(given, self.spaces.observation_space, used):
             return {}, torch.zeros_like(cut)
         final, faulty = self._leaves(given, cut)
         if self.spaces.mask:

@@ -1,6 +1,6 @@
 """Gives both kinds of tensor env one interface: a Gymnasium vector env's, with same-step autoreset."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +22,12 @@ Info = Mapping[str, Any]
 # The names of the final observation in an info: Gymnasium's, and its older one, which ManiSkill has.
 FINAL_KEYS = ("final_obs", "final_observation")
 NO_TENSOR = "{} is a {}, but a tensor env gives torch tensors. For an env in NumPy, drop --env-backend tensor."
+_ACTORS_GROUPS = ("actor", "policy")
+_CRITICS_WORDS = ("critic", "privileged", "teacher")
+
+
+class Groups(spaces.Dict):
+    """Marks the observation of a VecEnv."""
 
 
 def require_factory(config: EnvConfig) -> None:
@@ -34,14 +40,31 @@ def require_factory(config: EnvConfig) -> None:
 
 
 def privileged_keys(known: Spaces) -> tuple[str, ...]:
-    """Returns what --critic-only is by default: the entry `critic`, if the observation has another beside it."""
-    tops = {leaf.path[:1] for leaf in known.leaves}
-    return ("critic",) if tops > {("critic",)} else ()
+    """Returns what --critic-only is by default: every entry of the observation but the actor's own.
+
+    A simulator's groups may have any names, and only its trainer's config says who sees which. So where none is named
+    for the actor, and none for the critic, a Gymnasium Dict is the actor's, but a VecEnv's groups are refused.
+    """
+    tops = list(dict.fromkeys(str(leaf.path[0]) for leaf in known.leaves if leaf.path))
+    if own := next((name for name in _ACTORS_GROUPS if name in tops), None):
+        return tuple(name for name in tops if name != own)
+    if len(tops) > 1 and isinstance(known.observation_space, Groups):
+        raise UsageError(
+            f"the env has the observation groups {', '.join(tops)}, and none is named actor or policy. List those "
+            "that the actor must not see in --critic-only, or give that with no value if it may see them all."
+        )
+    hidden = tuple(name for name in tops if any(word in name.lower() for word in _CRITICS_WORDS))
+    return hidden if len(hidden) < len(tops) else ()
 
 
 def final_key(info: Info) -> str:
     """Returns the key under which an info has final observations, or "" if it has none."""
     return next((key for key in FINAL_KEYS if info.get(key) is not None), "")
+
+
+def lacks_a_group(final: object, space: Space, used: Collection[object] | None = None) -> bool:
+    """Says whether a VecEnv's final observation lacks a group, as it may those that its own trainer does not use."""
+    return isinstance(space, Groups) and hasattr(final, "keys") and not set(used or space) <= set(final.keys())
 
 
 def adapted(env: Any) -> "TensorEnv":
@@ -138,7 +161,7 @@ def _space_of(batch: object) -> Space:
     if not isinstance(batch, Tensor):
         if not hasattr(batch, "items"):
             raise EnvFault(f"a VecEnv's observations must be tensors, not {type(batch).__name__}.")
-        return spaces.Dict({key: _space_of(part) for key, part in batch.items()})
+        return Groups({key: _space_of(part) for key, part in batch.items()})
     shape = tuple(batch.shape[1:])
     return spaces.Box(0, 255, shape, np.uint8) if batch.dtype == torch.uint8 else spaces.Box(-np.inf, np.inf, shape)
 
@@ -180,7 +203,9 @@ class HostView:
     def step(self, actions: Any) -> tuple[Any, ...]:
         obs, *outcomes, info = map(_copied, self.env.step(moved(actions, self._device)))
         before, self._obs = self._obs, obs
-        return obs, *(np.ravel(each) for each in outcomes), info | {"final_obs": info.get(final_key(info), before)}
+        final = info.get(final_key(info), before)
+        final = before if lacks_a_group(final, self.single_observation_space) else final
+        return obs, *(np.ravel(each) for each in outcomes), info | {"final_obs": final}
 
     def render(self) -> object:
         """Returns a frame for each env, as a vector env does."""

@@ -64,7 +64,7 @@ def _make(config: EnvConfig, size: int, offered: Mapping[str, object]) -> Tensor
                 f"Make as many as are asked for, or give --envs-per-actor {env.num_envs}."
             )
         adapter = VectorAdapter(adapted(env), size, for_training=True)
-        device = torch.empty(0, device=str(offered["device"])).device  # with the index that its tensors have
+        device = torch.device(str(offered["device"]))
         return TensorBatch(adapter, backends.spaces_of(adapter, maker, config), closers, device)
     except BaseException:
         close_in_time(closers)

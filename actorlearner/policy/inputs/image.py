@@ -41,9 +41,10 @@ class Image(InputSpec):
         size = dict(zip(axes, leaf.shape, strict=True))
         side = min(size["H"], size["W"])
         span = float(leaf.high) - float(leaf.low) if np.ndim(leaf.low) == np.ndim(leaf.high) == 0 else np.inf
-        if side < SCREEN_SIDE:  # a board
-            return span <= 255 and (leaf.dtype.kind != "f" or side >= 8)
         # A depth camera, or a wrapper that normalises, declares no bounds.
+        if side < SCREEN_SIDE:  # a board, or a small camera
+            camera = size["H"] == size["W"] >= 16 and size.get("C") in (1, 3, 4)
+            return camera or (span <= 255 and (leaf.dtype.kind != "f" or side >= 8))
         camera = size["H"] == size["W"] or (side >= 64 and size.get("C") in (1, 3, 4))
         return span < HUGE or camera
 

@@ -118,8 +118,6 @@ class _TraceableNoise(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: tuple = (), kwargs: dict | None = None
     ) -> object:
-        if func is torch.special.ndtri:  # a head gives it uniform noise, to get a Gaussian's
-            return torch.randn_like(args[0])
         # Even a generator of None selects a kernel that needs a fixed shape.
         return func(*args, **{name: value for name, value in (kwargs or {}).items() if name != "generator"})
 
