@@ -123,7 +123,7 @@ def test_a_resume_with_a_larger_budget_keeps_the_settings_that_it_had(train, alg
 def test_the_discount_looks_about_one_episode_ahead(length, gamma):
     horizon = Horizon(registry.provisional({"env": toys.Toy}, Task()), lambda sums: sums)
     assert horizon.gamma == 0.99
-    horizon.observe(SimpleNamespace(episodes={"length": np.array([length - 1, length + 1])}))
+    horizon.observe(SimpleNamespace(timing={}, episodes={"length": np.array([length - 1, length + 1])}))
     assert horizon.gamma == pytest.approx(gamma)
 
 

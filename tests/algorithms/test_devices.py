@@ -323,12 +323,16 @@ def test_ranks_draw_their_own_random_numbers_after_a_resume():
 
 def test_only_the_forward_pass_of_a_graph_is_under_autocast(monkeypatch):
     seen = []
-    capture = lambda module, samples, **_: seen.append(torch.is_autocast_enabled("cpu")) or module  # noqa: E731
+
+    def capture(module, samples, **_):
+        module(*samples)
+        seen.append(torch.is_autocast_enabled("cpu"))  # as it would be for the backward pass
+        return module
+
     monkeypatch.setattr(torch.cuda, "make_graphed_callables", capture)
     plan = plan_for(env=toys.Sampled, precision="bf16")
     policy, batch = trainer_for(plan).policy, tensors(rollouts_of(plan)[0])
     accelerate_policy(policy, Graphed(policy.network))
-    with torch.no_grad():
-        wanted = policy.unroll(batch).features
-    torch.testing.assert_close(policy.unroll(batch).features, wanted)
-    assert seen == [False] and wanted.dtype == torch.bfloat16
+    policy.network.towers[0].register_forward_hook(lambda *_: seen.append(torch.is_autocast_enabled("cpu")))
+    policy.unroll(batch)
+    assert seen[:2] == [True, False]

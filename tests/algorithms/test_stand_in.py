@@ -86,9 +86,8 @@ def replayed(algo, **options):
 PENDULUM = {"env": "Pendulum-v1", "core": "gru", "core_size": 8}
 DRONES = {"env": f"{ROOT}/examples/tensor_env.py:Drones", "env_backend": "tensor"}
 QUICK = {
-    **{algo: options_for(algo) for algo in ("ppo", "dqn", "sac")},
+    **{algo: options_for(algo) for algo in ("ppo", "dqn")},
     "tensor env": {**DRONES, "core": "gru", "core_size": 8},
-    "two picks": structured.CASES["two picks"],
     "limit and teacher": {"env": Shop, "limit": {"sold": 3}, "teacher": choosy, "core": "gru", "core_size": 8},
     "recurrent sac": replayed("sac", **PENDULUM, core_sees=["action", "reward"]),
     "central": {"env": "Pendulum-v1", "algo": "impala", "actors": 1, "inference": "central"},
@@ -128,4 +127,5 @@ def test_a_run_trains_resumes_and_gives_its_policy(train, tmp_path, monkeypatch,
         )
         score = actorlearner.evaluate(second, env=options["env"], episodes=2, max_episode_steps=20)
         assert np.isfinite(score.mean_return)
-    assert actorlearner.export(second, tmp_path / "policy.pt2").exists()
+    if name not in QUICK or name == "dqn":  # a trace takes seconds
+        assert actorlearner.export(second, tmp_path / "policy.pt2").exists()

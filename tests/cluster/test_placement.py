@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import psutil
 import pytest
@@ -36,7 +37,7 @@ def rank_0(monkeypatch):
 def test_ranks_and_actors_take_the_cards_in_turn(monkeypatch, count, cards):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
-    monkeypatch.setattr(torch, "zeros", lambda *size, device: torch.ones(1))
+    monkeypatch.setattr(torch, "ones", lambda *size, device: MagicMock(device=torch.device(device)))
     assert [hardware.device("auto", turn=turn).index for turn in range(3)] == cards
     assert hardware.device("cuda:0", turn=1).index == 0
 

@@ -171,5 +171,5 @@ def test_links_lead_somewhere_and_flags_exist(page):
     known |= {f"--no-{name}" for script in scripts for name in re.findall(negated, script.read_text())}
     known |= {flag(prefix + name) for name in OPTIONS | registry.all_options() for prefix in ("", "no_")}
     known |= {flag(name) for script in scripts for name in re.findall(r"(\w+): .* = option\(", script.read_text())}
-    known |= {"--no-", "--check", "--logdir", "--nproc-per-node", "--signal", "--kill-on-bad-exit"}  # of other programs
+    known |= {"--no-", "--no-index", "--check", "--logdir", "--nproc-per-node", "--signal", "--kill-on-bad-exit"}
     assert set(re.findall(r"--[a-z][a-z0-9-]+", text)) <= known

@@ -17,15 +17,14 @@ import psutil
 import pytest
 import torch
 
+import actorlearner
 from actorlearner import RunFailed, UsageError, processes
 from actorlearner.cli import main
 from actorlearner.config.schema import EnvConfig, EvalConfig
 from actorlearner.envs import ProcessVectorEnv, stalls
 from actorlearner.envs.backends import PROBES, open_batch, sharing_problem
 from actorlearner.envs.identity import ActorIdentity
-from actorlearner.runs import checkpoints
 from actorlearner.runs.evaluation import scoring
-from actorlearner.tools.evaluate import score_checkpoint
 from tests import toys
 from tests.commands import metrics, summary
 from tests.envs.pool_envs import Numbered, Old
@@ -384,8 +383,6 @@ def test_a_run_is_saved_where_asked_though_its_env_changes_the_folder(train, tmp
 WITH_A_PROCESS = """
 import multiprocessing, pathlib
 from actorlearner.runs.evaluation import scoring
-from actorlearner.runs import checkpoints
-from actorlearner.tools.evaluate import score_checkpoint
 from tests import toys
 from tests.commands import metrics, summary
 
@@ -471,8 +468,8 @@ def test_an_env_that_never_ends_is_scored_on_its_first_steps_and_a_long_one_whol
     monkeypatch.setattr(EvalConfig, "eval_max_episode_steps", 50)
     monkeypatch.setattr(scoring, "ENDLESS_STEPS", 20)
     env = partial(toys.Toy, length)
-    checkpoint = checkpoints.newest(train(env=env, **BRIEF, eval_max_episode_steps=50).run_dir)[1]
-    assert score_checkpoint(checkpoint, {"env": env, "eval_episodes": 3}).returns == [scored] * 3
+    run = train(env=env, **BRIEF, eval_max_episode_steps=50)
+    assert actorlearner.evaluate(run, env, 3).returns == [scored] * 3
 
 
 def test_copies_that_share_state_are_evaluated_one_at_a_time(train):
@@ -480,8 +477,8 @@ def test_copies_that_share_state_are_evaluated_one_at_a_time(train):
         def reward(self, action):
             return float(self.t == POSITION)
 
-    checkpoint = checkpoints.newest(train(env=Following, **BRIEF | {"envs_per_actor": 1}).run_dir)[1]
-    assert score_checkpoint(checkpoint, {"env": Following, "eval_episodes": 3}).returns == [5] * 3
+    run = train(env=Following, **BRIEF | {"envs_per_actor": 1})
+    assert actorlearner.evaluate(run, Following, 3).returns == [5] * 3
 
 
 def test_evaluation_during_training_finishes_on_an_env_that_never_ends(train):

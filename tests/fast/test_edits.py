@@ -80,8 +80,13 @@ def test_an_edit_is_noticed_and_runs(edit, name):
 
 SET = {"env": env_with(OBSERVATIONS["set"]), "max_entities": 4}
 NETWORK_EDITS = {
-    "the resets": ({"core": "gru"}, "policy.cores:Core.forward", "if resets is not None:", "if False:"),
-    "the core's gradient": ({"core": "gru"}, "policy.cores:Core.forward", "x.float()", "(x / 2 + x.data / 2)"),
+    "the resets": ({"core": "gru"}, "policy.cores:Core._in_stretches", "if resets is not None:", "if False:"),
+    "the core's gradient": (
+        {"core": "gru"},
+        "policy.cores:Core.forward",
+        "x.float().view",
+        "(x / 2 + x.data / 2).view",
+    ),
     "the pooling": (SET, "policy.inputs.entities:EntityEncoder.forward", "pool(encoded,", "pool(encoded + 1,"),
     "the normaliser": ({}, "policy.normalisers:Normalised.forward", "-CLIP, CLIP", "-1, 1"),
     "the output layer": ({}, "policy.network:Network.forward", "return outputs,", "return 2 * outputs,"),

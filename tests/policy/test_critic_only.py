@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from actorlearner import UsageError
 from actorlearner.fast.native import binding
-from actorlearner.tools.export import writing
+from actorlearner.tools.export import checking
 from actorlearner.tools.export.standalone import Standalone
 from tests.fast.cases import assert_near, env_with, random_observations, random_rollout, trainer_for, weights
 from tests.parts import choose, tensors, update
@@ -52,7 +52,7 @@ def test_predict_and_exports_do_without_the_keys(options):
         results = module(*map(torch.tensor, inputs))
         return [each.numpy() for each in (results if module.state_size else [results])]
 
-    assert writing.compare(module, run) == (0, 0)
+    assert checking.compare(module, run).endswith("are the same.")
 
 
 @pytest.mark.parametrize("options", [{}, {"algo": "ppo"}, {"algo": "dqn", "replay_start": 1, "replay_size": 1000}])

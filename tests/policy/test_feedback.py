@@ -28,7 +28,7 @@ class Bandit(gym.Env):
 
     def step(self, action):
         self.t += 1
-        return np.ones(1, np.float32), float(action == self.arm), self.t == 5, False, {}
+        return np.ones(1, np.float32), float(action == self.arm), False, self.t == 5, {}
 
 
 class Mixed(Bandit):
@@ -55,7 +55,7 @@ def test_the_rollout_holds_the_step_before_and_zeros_at_a_start():
 
 @pytest.mark.parametrize("options", [{"steps": 30_000}, {"steps": 30_000, "actors": 1, "inference": "central"}])
 def test_a_bandit_is_learned_from_the_rewards_alone(train, options):
-    policy = actorlearner.load_policy(train(env=Bandit, algo="ppo", **SEES, **options))
+    policy = actorlearner.load_policy(train(env=Bandit, algo="ppo", gamma=0.9, **SEES, **options))
     env = Bandit()
     for seed in range(6):
         obs, state, reward, rewards = env.reset(seed=seed)[0], None, None, []

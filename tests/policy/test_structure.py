@@ -14,6 +14,8 @@ from tests.policy.structured import CASES, Largest, LargestRow, Neighbour, Order
 from tests.toys import Sampled, box
 
 QUICK = {"algo": "ppo", "gamma": 0, "threads": 1, "test_episodes": 0, "hidden": [32, 32], "max_entities": 6}
+LONG = ("graph", "two picks", "guessed pick", "one of")
+slow = partial(pytest.param, marks=pytest.mark.slow)
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
@@ -21,7 +23,7 @@ def stirred(**options):
     return stir(make_policy(algo="ppo", **options))
 
 
-@each_case
+@pytest.mark.parametrize("case", [pytest.param(CASES[x], id=x, marks=[pytest.mark.slow] * (x in LONG)) for x in CASES])
 def test_it_is_learned_and_exported(train, tmp_path, case):
     policy = load_policy(train(**case, **QUICK, steps=10_000))
     assert mean_reward(policy, case["env"]()) > 0.85
@@ -46,7 +48,7 @@ def test_actors_and_the_learner_agree(case, core):
     torch.testing.assert_close(policy.unroll(batch).log_prob, batch.log_prob, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["guessed pick", "pick", "table", "graph", "text", "one of"])
+@pytest.mark.parametrize("name", ["pick", "text", *map(slow, ["guessed pick", "table", "graph", "one of"])])
 def test_dqn_learns_it(train, name):
     policy = load_policy(train(**CASES[name], **QUICK | {"algo": "dqn"}, steps=5000))
     assert mean_reward(policy, CASES[name]["env"]()) > 0.8

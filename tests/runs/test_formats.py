@@ -25,6 +25,18 @@ SAVED_FOR_A_RAMP = {
     ("format-2/policies", "speaker_0"): [0.00878579, -0.02132867, -0.34788263],
     ("format-2/policies", "listener_0"): [-0.01108076, -0.0039577, -1.09616959],
 }
+# An observation, the chance of the first action and the value.
+SAVED_FOR_AN_OBSERVATION = {
+    "picks": ({"jobs": [[1.0, 2.0], [1.5, 1.2]], "hour": [1.0]}, [0.4719131, 0.1755729]),
+    "memory": ([0.1, -0.2, 0.03, 0.4], [0.01, 0.5250344]),
+    "limit": ([0.5], [0.5164518, 0.0491073]),
+}
+
+
+@pytest.mark.parametrize("name", SAVED_FOR_AN_OBSERVATION)
+def test_a_policy_of_format_3_acts_as_it_did(name):
+    policy, (obs, expected) = load_policy(FIXTURES / "format-3" / name), SAVED_FOR_AN_OBSERVATION[name]
+    assert [policy.action_probabilities(obs)[0], policy.value(obs)] == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize("name", SAVED)

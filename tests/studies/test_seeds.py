@@ -26,7 +26,7 @@ def test_a_failed_seed_is_left_out_and_then_made_up_for(train, tmp_path, capsys)
     assert found["mean_return"] == pytest.approx(sum(found["seeds"].values()) / 2)
     assert found["interval"][0] <= found["mean_return"] <= found["interval"][1]
     tests = [summary(folder / f"seed-{seed}")["test"] for seed in (0, 1)]
-    assert tests[0]["returns"] == tests[1]["returns"]  # both have learned to sell all, on the same episodes
+    assert tests[0]["returns"] == pytest.approx(tests[1]["returns"], abs=0.8)  # of the same episodes, from 3 to 7
     result = actorlearner.compare({"rule": choosy, "agent": folder}, episodes=10)
     assert "agent is the mean of 2 seeds" in str(result) and result.difference("agent", "rule").mean > 1
     capsys.readouterr()

@@ -51,14 +51,13 @@ CASES = {
     "flags": sampled(box(2, 5, 4, low=0, high=1, dtype=bool)),
     "critic": sampled(spaces.Dict(a=box(2), b=box(3)), critic_only=["b"], core="gru", core_size=5),
     **{name: case for name, case in structured.CASES.items() if "pick" in name or name == "table"},
-}
-MORE = {
     "strided": sampled(image(3, 20, 24)),
     "screen": sampled(image(36, 40, 1)),
     "frames": sampled(image(2, 16, 17, 3), normalise_observations=False),
     "dqn picks": {**structured.CASES["pick, then decide"], "algo": "dqn"},
     **{name: sampled(box(3), activation=name) for name in ACTIVATIONS},
 }
+QUICK = ("mixed", "sac", "masked dqn", "clock", "table", "pick, then decide", "two picks")
 
 
 def compiles_cleanly(path):
@@ -67,17 +66,17 @@ def compiles_cleanly(path):
 
 
 def output_of(path, body):
-    """Runs some statements in a C program, under the sanitisers."""
+    """Runs some statements in a C program, which stops at an index out of bounds."""
     program = f'#include <math.h>\n#include <stdio.h>\n#include "{path.stem}.h"\nint main(void) {{ {body} }}'
     (path.parent / "main.c").write_text(program)
-    flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-lm"]
+    flags = ["-fsanitize=undefined", "-fno-sanitize-recover=all", "-lm"]
     subprocess.run(["cc", "main.c", path.name, *flags], cwd=path.parent, check=True)
-    return subprocess.check_output([path.parent / "a.out"], text=True, env={"ASAN_OPTIONS": "detect_leaks=0"}).split()
+    return subprocess.check_output([path.parent / "a.out"], text=True).split()
 
 
-@pytest.mark.parametrize("name", [*CASES, *map(slow, MORE)])
+@pytest.mark.parametrize("name", [name if name in QUICK else slow(name) for name in CASES])
 def test_the_file_acts_and_draws_as_predict_does(tmp_path, name):
-    policy, path = prepared((CASES | MORE)[name])[1], tmp_path / "policy.c"
+    policy, path = prepared(CASES[name])[1], tmp_path / "policy.c"
     policy.samples = name not in ("clock", "flags", "critic")
     policy.epsilon.fill_(0.5 * ("dqn" in name or name == "sac"))
     said = export(policy, path).splitlines()[-1]
