@@ -11,9 +11,10 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[11, 12, 13], help="Tuning has not seen these.")
     parser.add_argument("--out", type=Path, default=Path("runs/teachers"))
     arguments = parser.parse_args()
-    common = {"env": "Hopper-v5", "quiet": True, "resume_if_exists": True, "test_episodes": 20}
+    common = {"env": "Hopper-v5", "quiet": True, "resume_if_exists": True, "test_episodes": 20, "threads": 1}
     if not (demos := arguments.out / "demos").exists():
-        middling = actorlearner.train(**common, algo="ppo", steps=100_000, run_dir=arguments.out / "middling")
+        stopped_early = {"steps": 500_000, "stop_at_return": 1000, "run_dir": arguments.out / "middling"}
+        middling = actorlearner.train(**common, algo="ppo", **stopped_early)
         actorlearner.record(middling, demos, episodes=20)
     print(f"The demonstrations score {actorlearner.evaluate(arguments.out / 'middling').mean_return:,.0f}.")
     for seed in arguments.seeds:
