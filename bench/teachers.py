@@ -6,6 +6,11 @@ from pathlib import Path
 import actorlearner
 
 
+def stop_if_middling(report, run):
+    """Stops at a third of what SAC reaches."""
+    return actorlearner.evaluate(run.policy, episodes=3, envs=1).mean_return < 1000
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", nargs="+", type=int, default=[11, 12, 13], help="Tuning has not seen these.")
@@ -13,10 +18,10 @@ def main() -> None:
     arguments = parser.parse_args()
     common = {"env": "Hopper-v5", "quiet": True, "resume_if_exists": True, "test_episodes": 20, "threads": 1}
     if not (demos := arguments.out / "demos").exists():
-        stopped_early = {"steps": 500_000, "stop_at_return": 1000, "run_dir": arguments.out / "middling"}
-        middling = actorlearner.train(**common, algo="ppo", **stopped_early)
-        actorlearner.record(middling, demos, episodes=20)
-    print(f"The demonstrations score {actorlearner.evaluate(arguments.out / 'middling').mean_return:,.0f}.")
+        watched = {"report_steps": 5000, "callbacks": stop_if_middling, "run_dir": arguments.out / "middling"}
+        middling = actorlearner.train(**common, algo="ppo", steps=500_000, **watched)
+        actorlearner.record(middling, demos, episodes=20, best=False)
+    print(f"The demonstrations score {actorlearner.evaluate(arguments.out / 'middling', best=False).mean_return:,.0f}.")
     for seed in arguments.seeds:
         folder = arguments.out / f"seed-{seed}"
         run = actorlearner.train(**common, algo="sac", steps=33_000, demos=demos, seed=seed, run_dir=folder)

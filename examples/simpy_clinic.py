@@ -63,7 +63,8 @@ env = actorlearner.envs.from_loop(clinic, observation_space, spaces.Discrete(3))
 
 
 def main(steps=100_000):
-    run = actorlearner.train(env=env, steps=steps)
+    # The discount is for a minute. A choice matters for about 100 of them, and beyond that there is only noise.
+    run = actorlearner.train(env=env, steps=steps, gamma=0.99)
     comparison = actorlearner.compare({"longest queue": longest_queue, "policy": run}, env=env)
     print(comparison)
     return comparison

@@ -36,6 +36,7 @@ class LoopEnv(gym.Env):
         self.observation_space = observation_space
         self.action_space = action_space
         self._simulate = simulate
+        self.__qualname__ = getattr(simulate, "__qualname__", "simulator")  # by which runs and messages name it
         self._episode: greenlet | None = None
         self._last: Step | None = None  # of the episode, once it has ended or is being unwound
 
