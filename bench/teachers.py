@@ -7,8 +7,8 @@ import actorlearner
 
 
 def stop_if_middling(report, run):
-    """Stops at a third of what SAC reaches."""
-    return actorlearner.evaluate(run.policy, episodes=3, envs=1).mean_return < 1000
+    """Stops between a third and a half of what SAC reaches."""
+    return not 1000 < actorlearner.evaluate(run.policy, episodes=4, envs=1).mean_return < 1600
 
 
 def main() -> None:
@@ -18,7 +18,7 @@ def main() -> None:
     arguments = parser.parse_args()
     common = {"env": "Hopper-v5", "quiet": True, "resume_if_exists": True, "test_episodes": 20, "threads": 1}
     if not (demos := arguments.out / "demos").exists():
-        watched = {"report_steps": 5000, "callbacks": stop_if_middling, "run_dir": arguments.out / "middling"}
+        watched = {"report_steps": 3000, "callbacks": stop_if_middling, "run_dir": arguments.out / "middling"}
         middling = actorlearner.train(**common, algo="ppo", steps=500_000, **watched)
         actorlearner.record(middling, demos, episodes=20, best=False)
     print(f"The demonstrations score {actorlearner.evaluate(arguments.out / 'middling', best=False).mean_return:,.0f}.")

@@ -99,12 +99,15 @@ class SAC(Algorithm):
         replay |= {"updates_per_step": task.rate(4, 1 / 4), "minibatch_size": 128, "tau": 0.02, "gamma": 0.99}
         replay |= {"policy_delay": task.count(4, 2), "target_entropy": -0.5}
         network = {"hidden": _HIDDEN, "activation": "relu", "lr": 1.5e-3, "optimiser_eps": 1e-8, "max_grad_norm": None}
-        images = {"lr": 3e-4, "replay_size": 100_000, "updates_per_step": 0.5, "policy_delay": 2}
+        images: dict[str, object] = {"lr": 3e-4, "replay_size": 100_000, "updates_per_step": 0.5, "policy_delay": 2}
         flat = acting | replay | network
         held = {"held_noise_steps": min(task.held_noise_steps, _MOST_HELD_NOISE_STEPS)}
         # An update takes several times as long with a core, which learns only in the steps of the policy.
         memory = {"updates_per_step": task.rate(1 / 2, 1 / 4), "policy_delay": 2}
-        return shared_defaults(task, flat | held, grids=flat | images, screens=flat | images, memory=memory)
+        # Steps from a policy that plays well already are worth following further, and keep the critics from guessing.
+        guided = {"n_step": 6}
+        images = flat | images
+        return shared_defaults(task, flat | held, grids=images, screens=images, memory=memory, guided=guided)
 
     @classmethod
     def check_options(cls, options: SimpleNamespace, task: Task) -> Iterator[str]:

@@ -26,6 +26,7 @@ class Task:
     unbounded: bool = False  # a continuous action has an infinite bound
     steps: int = 1_000_000  # the budget
     memory: bool = False  # the policy has a recurrent core
+    guided: bool = False  # the run starts from a teacher, demonstrations or an earlier policy
     game: bool = False  # the env has several agents
     self_play: bool = False
     tensor: bool = False  # the env steps thousands of copies at once, in torch

@@ -95,6 +95,7 @@ def _task(given: Mapping[str, object], policy_spaces: Mapping[str, Spaces]) -> T
         unbounded=any(each.unbounded for each in actions),
         steps=asked.run.steps,
         memory=seeing.core != "none",
+        guided=any(given.get(name) is not None for name in ("demos", "teacher", "warm_start")),
         game=is_game(policy_spaces),
         self_play=asked.game.self_play and is_game(policy_spaces),
         tensor=asked.env.env_backend == "tensor",

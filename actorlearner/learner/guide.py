@@ -1,8 +1,8 @@
 """Starts a run at a teacher's level, and keeps it there until its critic has caught up.
 
-First the policy is cloned. Then it is held still, while the critic learns what its play is worth. Then it learns, and
-each update is followed by steps of imitation at a rate that fades to nothing. They stand apart from the update, so any
-algorithm can be guided, and keeps its native update.
+First the policy is cloned. Then it is held still, while the critic learns what its play is worth. Then it keeps more
+and more of each update, which is followed by steps of imitation at a rate that fades to nothing. They stand apart from
+the update, so any algorithm can be guided, and keeps its native update.
 """
 
 import logging
@@ -100,17 +100,18 @@ class Guide:
         """Guides the update within the block, and adds to its `metrics`. All ranks call this together."""
         main = self._algorithm.optimiser
         before = main.updates
-        held = self._held() if self.spent < _HELD else []
+        held = self._held()
         copies = [each.clone() for each in held]
         self._ask(rollout)
         yield
         if not (taken := main.updates - before):
             return
+        freedom = min(1.0, max(0.0, (self.spent - _HELD) / (1 - _HELD)))
         for each, copy in zip(held, copies, strict=True):
-            each.copy_(copy)
+            each.lerp_(copy, 1 - freedom**2)
         self._began = progress if self._began is None else self._began
         self.spent = max(self.spent, (progress - self._began) / GUIDED)
-        weight = min(1.0, max(0.0, (1 - self.spent) / (1 - _HELD))) ** 2
+        weight = 1 - freedom
         self._optimiser.lr = weight * main.lr
         metrics["schedule/imitation"] = weight
         generator = self._algorithm.generator

@@ -5,9 +5,10 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 
-from actorlearner import UsageError, evaluate, record
+from actorlearner import UsageError, evaluate, make_policy, record
 from actorlearner.cli import main
 from tests import toys
 from tests.commands import metrics
@@ -127,3 +128,15 @@ def test_data_that_does_not_fit_is_refused_by_key_and_episode(train, tmp_path, e
 def test_a_folder_that_is_no_dataset_is_refused(train, tmp_path):
     with pytest.raises(UsageError, match="no Minari dataset"):
         train(env=Ledge, demos=tmp_path, steps=500)
+
+
+def test_a_clone_of_ones_own_does_not_collapse_under_sac(train):
+    clone, seen = make_policy(env=Wire, algo="sac", hidden=[32, 32]), np.eye(4, dtype=np.float32).repeat(32, 0)
+    optimiser = torch.optim.Adam(clone.parameters(), lr=1e-2)
+    for _ in range(150):
+        optimiser.zero_grad()
+        (-clone.log_prob(seen, RNG.normal(seen.argmax(1), 0.15)[:, None]).mean()).backward()
+        optimiser.step()
+    run = train(env=Wire, warm_start=clone, steps=2500, report_steps=250, episode_window=25)
+    assert min(line["episode/return"] for line in metrics(run.run_dir)) > 0.6
+    assert evaluate(run).mean_return == 1
