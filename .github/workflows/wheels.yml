@@ -48,7 +48,7 @@ jobs:
         run: |
           actorlearner train cartpole 2>&1 | tee log
           grep "updates run in the native kernels" log
-          grep "stopped (return)" log
+          grep -E "mean return (4[89]|500)" log
 
   windows:
     runs-on: windows-latest
@@ -64,4 +64,4 @@ jobs:
         shell: bash
         run: |
           actorlearner train cartpole 2>&1 | tee log
-          grep "stopped (return)" log
+          grep -E "mean return (4[89]|500)" log

@@ -68,3 +68,13 @@ def test_a_two_node_cluster_loses_a_node_and_not_the_run(commands, machines, tmp
         commands.end()
     assert summary(run)["stop_reason"] == "signal"
     assert accounted_for(summary(run))
+
+
+def test_each_seed_is_a_job_on_the_cluster(commands, machines, tmp_path):
+    head = machines[0]
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short:
+        start_node(commands, head, 4, f"--head --port 6379 --include-dashboard=false --temp-dir {short}")
+        line = "train --env CartPole-v1 --steps 1000 --actors 0 --seeds 2 --launcher ray --run-dir study"
+        printed = commands.run(line, prefix=head.prefix, RAY_ADDRESS=f"{head.address}:6379", **VARIABLES)
+        commands.end()
+    assert "over 2 seeds" in printed

@@ -145,3 +145,16 @@ def test_a_real_srun_that_kills_on_a_bad_exit_lets_rank_0_save_after_rank_1_has_
     said = slurm("srun", "--ntasks=2", sys.executable, "-m", "actorlearner", *line.split(), "victim=rank 1")
     assert "rank 1 failed" in said
     assert checkpoint(tmp_path / "run")["run"]["env_steps"] == summary(tmp_path / "run")["env_steps"] > 0
+
+
+@pytest.mark.slow
+def test_each_seed_is_a_job(commands, tmp_path):
+    stand_in(tmp_path, "srun", 'exec "$@"')
+    stand_in(tmp_path, "squeue", "ls queue")
+    (tmp_path / "queue").mkdir()
+    job = 'for last; do :; done; [ -f "$last" ] && cp "$last" job-$$ || cat >job-$$; touch queue/$$'
+    path = stand_in(tmp_path, "sbatch", f"{job}; (sh job-$$; rm queue/$$) >/dev/null 2>&1 & echo $$")
+    line = "train --env CartPole-v1 --steps 1000 --actors 0 --seeds 2 --launcher slurm --run-dir study"
+    assert "over 2 seeds" in commands.run(line, PATH=path)
+    assert len(list(tmp_path.glob("job-*"))) == 2
+    assert [summary(tmp_path / f"study/seed-{seed}")["test"]["episodes"] for seed in (0, 1)] == [50, 50]

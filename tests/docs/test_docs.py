@@ -34,7 +34,8 @@ QUICK = {
 }
 # Only Python blocks and `actorlearner` commands are run: never pip, torchrun, a server or a script, and examples have
 # tests of their own. Nor are those that need another host, a cluster, a GPU or a screen, or that choose an address.
-NEVER_RUN = re.compile(r"^(learner|actor) |(--|\b(?=\w+ ?=))(bind|launcher|render)\b|\bcuda\b|tcp://")
+# A search has a time limit of its own.
+NEVER_RUN = re.compile(r"^(learner|actor) |(--|\b(?=\w+ ?=))(bind|launcher|render)\b|\bcuda\b|tcp://|runs/search")
 
 
 def steps(page):
