@@ -18,7 +18,8 @@ def main() -> None:
         rates = []
         for room in dict.fromkeys((count, COUNTS[-1])):
             words = [*WORK.split(), "--env", f"{HERE / 'network_cases.py'}:Queue", "--max-entities", str(room)]
-            rates.append(steps_per_second([*words, "--env-kwargs", f"count={count}", f"room={room}"], 2, seconds))
+            words += ["--env-kwargs", f"count={count}", f"room={room}"]
+            rates.append(steps_per_second(words, 2, seconds * (1 + count / 200)))  # to see several batches
         print(f"| {count:,} | {rates[0]:,.0f} | {rates[-1]:,.0f} |", flush=True)
 
 

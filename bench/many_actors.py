@@ -34,7 +34,7 @@ from actorlearner.transport import sockets, wire
 from actorlearner.transport.link import Finished, Link
 from actorlearner.transport.rollouts import to_message
 
-OPTIONS = {"env": f"{HERE / 'sleepy.py'}:Sleepy", "envs_per_actor": 16, "rollout_length": 16, "batch_rollouts": 16}
+OPTIONS = {"env": f"{HERE / 'sleepy.py'}:Sleepy", "envs_per_actor": 16, "rollout_length": 16}
 OPTIONS |= {"algo": "impala", "steps": "1G"}  # the default network depends on both
 STEPS, WARM_UP = 16 * 16, 6
 TARGET = 8000  # rollouts a second
@@ -95,10 +95,10 @@ def flood(address: str, actors: int, message: dict[str, Any], credentials: tuple
                 sockets.send(dealer, encoded(sequence, versions[number]))
 
 
-def trial(actors: int, offered: float | None, seconds: float) -> bool:
+def trial(actors: int, offered: float | None, batch: int, seconds: float) -> bool:
     """`offered` is rollouts a second, from all actors. None floods a learner that does not update."""
     with tempfile.TemporaryDirectory() as run, ThreadPoolExecutor(actors) as threads:
-        words = [f"--{name}={value}" for name, value in OPTIONS.items()]
+        words = [f"--{name}={value}" for name, value in (OPTIONS | {"batch_rollouts": batch}).items()]
         words += [] if offered else ["--algo", f"{__file__}:Idle"]
         words += f"--bind tcp://127.0.0.1:* --max-seconds {WARM_UP + seconds} --report-seconds 1".split()
         with subprocess.Popen(
@@ -118,7 +118,7 @@ def trial(actors: int, offered: float | None, seconds: float) -> bool:
     for row in rows[WARM_UP:-1]:
         shares.update({name: value for name, value in row.items() if name.startswith("actor_steps_per_second/")})
     least = min(shares.values()) / (shares.total() / actors) if len(shares) == actors else 0
-    cells = f"{offered:,.0f}" if offered else "All, with no update", f"{taken:,.0f}", f"{least:.0%}"
+    cells = f"{offered:,.0f}" if offered else "All, with no update", batch, f"{taken:,.0f}", f"{least:.0%}"
     print(
         "",
         *cells,
@@ -138,8 +138,10 @@ def main() -> int:
     parser.add_argument("--rates", type=float, nargs="*", default=[256, 1024, 2048], help="Rollouts a second.")
     arguments = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    print("| Rollouts/s offered | Taken in | Least served actor, of the mean | Lag | Learner MB |\n" + "|---" * 5 + "|")
-    met = [trial(arguments.actors, offered, arguments.seconds) for offered in [*arguments.rates, None]]
+    print("| Rollouts/s offered | In a batch | Taken in | Least served actor, of the mean | Lag | Learner MB |")
+    print("|---" * 6 + "|")
+    cases = [*((offered, 16) for offered in (*arguments.rates, None)), (None, 64)]
+    met = [trial(arguments.actors, offered, batch, arguments.seconds) for offered, batch in cases]
     return int(not (met[0] and met[-1]))
 
 
