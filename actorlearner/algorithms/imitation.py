@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -51,10 +52,11 @@ class Lesson:
     In one that `is_one_stream`, each column goes on from the one before, and its recurrent states follow the policy.
     """
 
-    def __init__(self, steps: Rollout, taught: Tensor, is_one_stream: bool = False) -> None:
+    def __init__(self, steps: Rollout, taught: np.ndarray, is_one_stream: bool = False) -> None:
         self.steps = steps
-        self._taught = taught
-        self._rows = taught.flatten().nonzero()[:, 0]
+        self._taught = hardware.tensor(np.array(taught), steps.valid.device)
+        self._rows = torch.from_numpy(np.flatnonzero(taught))
+        self._resets = steps.resets.cpu()
         self._is_one_stream = is_one_stream
 
     def __len__(self) -> int:
@@ -65,12 +67,14 @@ class Lesson:
         steps = self.steps
         length, width = steps.valid.shape
         count = max(4, ROWS // length) if policy.state_size else ROWS
-        rows = self._rows[hardware.tensor(torch.randint(len(self), (count,), generator=generator), policy.device)]
+        rows = self._rows[torch.randint(len(self), (count,), generator=generator)]
         state, resets = steps.state[:1], None
         if policy.state_size:  # whole columns
             columns = rows % width
-            rows = (torch.arange(length, device=rows.device)[:, None] * width + columns).flatten()
-            state, resets = steps.state[columns], steps.resets[:, columns]
+            rows = (torch.arange(length)[:, None] * width + columns).flatten()
+            resets, columns = self._resets[:, columns], hardware.tensor(columns, policy.device)
+            state = steps.state[columns]
+        rows = hardware.tensor(rows, policy.device)
         obs = {key: array.flatten(0, 1)[rows] for key, array in steps.obs.items()}
         output = policy(obs, state, resets)
         if policy.state_size and self._is_one_stream:

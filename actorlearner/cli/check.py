@@ -11,7 +11,7 @@ from actorlearner.launch.request import complete, gather
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("source", nargs="?", metavar="SOURCE", help="A preset or TOML file that names the env.")
     games = ["tuple_agents", "policy_map", "max_agents", "central_critic"]
-    add_options(parser, [*options_of(EnvConfig), *games, "envs_per_actor", "observation_kinds"])
+    add_options(parser, [*options_of(EnvConfig), *games, "envs_per_actor", "observation_kinds", "critic_only"])
 
 
 def run(arguments: Namespace) -> int:
@@ -26,7 +26,7 @@ def run(arguments: Namespace) -> int:
     problems = None
     if not game.tuple_agents:
         with suppress(IsAGame):
-            problems = check(env, envs, print, policy)
+            problems = check(env, envs, print, policy, "critic_only" not in options)
     if problems is None:
         problems = check_game(env, game, envs, print, policy)
     print(f"{problems} problem{'s' * (problems > 1)} found" if problems else "no problems found")

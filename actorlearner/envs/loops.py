@@ -20,8 +20,8 @@ Step = tuple[Any, float, bool, bool, dict[str, Any]]
 def from_loop(simulate: Callable[..., object], observation_space: gym.Space, action_space: gym.Space) -> "LoopEnv":
     """Returns the env of `simulate(decide, seed)`, which runs one episode and calls `decide` for each action.
 
-    `decide(observation, reward, duration=1, terminated=False, truncated=False, info=None)` is given the reward and the
-    time since the last decision. A last call with `terminated` or `truncated` ends the episode. If `simulate` has a
+    `decide(observation, reward, *, duration=1, terminated=False, truncated=False, info=None)` is given the reward and
+    the time since the last decision. A last call with `terminated` or `truncated` ends the episode. If `simulate` has a
     parameter `options`, it gets those of `reset`.
     """
     if not callable(simulate) or not all(isinstance(each, gym.Space) for each in (observation_space, action_space)):
@@ -109,5 +109,5 @@ class LoopEnv(gym.Env):
             self._last = deepcopy(step)
             return None
         if (episode := getcurrent()) is not self._episode:
-            raise EnvFault("decide was called from another thread than the simulator's own. Call it from there.")
+            raise EnvFault("decide was called from another thread or greenlet than that of simulate itself.")
         return episode.parent.switch(step)  # type: ignore[union-attr]

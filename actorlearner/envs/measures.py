@@ -11,17 +11,19 @@ from actorlearner.data.rollout import DURATION, Rollout, RolloutSpec
 from actorlearner.envs.adapters.infos import step_numbers
 from actorlearner.envs.batch import EnvBatch, Step
 from actorlearner.envs.goals import with_outcomes
+from actorlearner.envs.scripts import Script
 from actorlearner.errors import suggestion
 
 
 def for_training(spec: RolloutSpec, config: Config) -> RolloutSpec:
     """Adds to a policy's spec what the run's options need of each step."""
     teacher = config.guidance.teacher
+    is_function = teacher is not None and not imports.is_plain_name(teacher)  # the learner asks a run itself
     return replace(
         with_outcomes(spec, config),
         limited=sorted(config.guidance.limit),
         is_timed=config.env.duration_key is not None,
-        is_advised=teacher is not None and not imports.is_plain_name(teacher),  # the learner asks a run itself
+        is_advised=is_function and not Script(teacher, "teacher").has_memory,
     )
 
 

@@ -24,6 +24,11 @@ class Script:
             raise UsageError(f"{self.name} must be a function of an observation.")
         self._named = imports.parameters(self._function).keys() & _OFFERED
 
+    @property
+    def has_memory(self) -> bool:
+        """Says whether it asks for what only a function that follows one episode has a use for."""
+        return bool(self._named & {"episode_start", "reward"})
+
     def __call__(self, observation: object, info: Mapping[str, object], **offered: object) -> Any:
         if self._named:
             holder = observation if isinstance(observation, Mapping) else {}

@@ -52,18 +52,18 @@ class _Taught(gym.Wrapper):
 
     def reset(self, **arguments: Any) -> Any:
         result = self.env.reset(**arguments)
-        self._seen = result[0], result[1], {"episode_start": True, "reward": 0.0}
+        self._seen = result[0], result[1]
         return result
 
     def step(self, action: Any) -> Any:
         result = self.env.step(action)
-        self._seen = result[0], result[-1], {"episode_start": False, "reward": float(result[1])}
+        self._seen = result[0], result[-1]
         return result
 
     def teachers_advice(self) -> Advice:
-        observation, info, offered = self._seen
+        observation, info = self._seen
         masks = {MASK: self._actions.flat_mask(self.get_wrapper_attr("action_masks")())} if self._has_masks else {}
-        return self._script.flat(self._script(observation, info, **offered, **masks), self._actions)
+        return self._script.flat(self._script(observation, info, **masks), self._actions)
 
 
 class _TaughtBatch(gym.vector.VectorWrapper):

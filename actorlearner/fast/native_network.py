@@ -198,7 +198,7 @@ def _branch_struct(branch: nn.Module, inputs: NativeInputs, offsets: Offsets | N
     if branch.kind == "own":
         raise Unsupported("an encoder is your own")
     if type(branch.encoder) not in _ENCODERS:
-        raise Unsupported(f"the kernels lack the encoder {type(branch.encoder).__name__}")
+        raise Unsupported(f"the kernels lack the encoder of the kind {branch.kind}")
     fields = _ENCODERS[type(branch.encoder)](branch.encoder, branch, inputs, offsets)
     return STRUCTS["Branch"](**{"embedding": None, "grid": None, "set": None} | fields)
 

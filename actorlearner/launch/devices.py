@@ -26,6 +26,7 @@ _MOST_CORES = 4  # that a small minibatch keeps busy
 class Choice(NamedTuple):
     name: str
     reason: str = ""  # for the user, where there was a choice
+    is_fallback: bool = False
 
 
 def choose(config: Config, policy_spaces: Mapping[str, Spaces], turn: int = 0) -> Choice:
@@ -37,7 +38,8 @@ def choose(config: Config, policy_spaces: Mapping[str, Spaces], turn: int = 0) -
     if not (reason := _reason_for_a_card(config, policy_spaces)):
         return Choice("cpu", f"a network this small should learn faster in the native kernels than on {card}")
     if cause := hardware.fault_of(card, turn):
-        return Choice("cpu", f"torch sees {card}, but cannot use it ({cause}). Install a build that supports this GPU")
+        reason = f"torch sees {card}, but cannot use it ({cause}). Install a build that supports this GPU"
+        return Choice("cpu", reason, is_fallback=True)
     return Choice(card, reason)
 
 

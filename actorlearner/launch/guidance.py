@@ -13,6 +13,7 @@ from actorlearner.config.schema import Config
 from actorlearner.envs import demonstrations
 from actorlearner.envs.demonstrations import Demonstration
 from actorlearner.envs.identity import ActorIdentity
+from actorlearner.envs.scripts import Script
 from actorlearner.errors import UsageError
 from actorlearner.launch.plan import Plan
 from actorlearner.launch.policies import saved_policy
@@ -49,6 +50,8 @@ def guide(trainer: Trainer, plan: Plan, name: str) -> None:
         shown.append(_played(as_function(_saved_teacher(Path(teacher), policy)), config))
     elif teacher is not None:
         shown.append(_played(teacher, config))
+        if Script(teacher, "teacher").has_memory:
+            log.info("the teacher follows one episode at a time, so it is cloned, and not asked about other states")
     column, lacking = as_column(chain(*shown), policy, config, f"--demos {demos}" if demos else "--teacher")
     episodes = int((column.terminated | column.truncated).sum())
     log.info(f"the teacher's {episodes:,} episodes have a mean return of {number(column.reward.sum() / episodes)}")

@@ -197,8 +197,10 @@ def _open_trainers(plan: Plan, group: Group, local_rank: int, stack: ExitStack) 
     compute = plan.config.compute
     choice = devices.choose(plan.config, plan.policy_spaces, local_rank)
     device = hardware.device(choice.name, turn=local_rank)
-    if choice.reason and not group.rank:
-        log.info(f"auto chose {choice.name} as the device, since {choice.reason}")
+    for each in dict.fromkeys(devices.Choice(*told) for told in group.gather(list(choice))):  # machines may differ
+        if each.reason and not group.rank:
+            say = log.warning if each.is_fallback else log.info
+            say(f"auto chose {each.name} as the device, since {each.reason}")
     group.use_device(device)
     stack.enter_context(hardware.learning(compute.threads))
     stack.enter_context(hardware.kernels(device, compute.cudnn_autotune, compute.tf32, compute.deterministic))

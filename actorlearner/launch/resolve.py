@@ -18,7 +18,7 @@ from actorlearner.config.option import Option, default_values
 from actorlearner.config.schema import OPTIONS, Config
 from actorlearner.data.rollout import POLICY
 from actorlearner.data.spaces import Spaces, is_game
-from actorlearner.envs.backends import probe, require_separate_copies
+from actorlearner.envs.backends import maker_for, probe, require_separate_copies
 from actorlearner.envs.scripts import RANDOM
 from actorlearner.envs.suites import AtariMaker, maker_of
 from actorlearner.envs.tensor import making
@@ -52,6 +52,10 @@ def resolve(
     if (asked := Config.of(given).compute.device) != "auto":
         hardware.device(asked)  # a wrong one is refused before any env is made
     policy_spaces, given = _probe(given)
+    if "critic_only" not in given and not is_game(policy_spaces):
+        given["critic_only"] = hidden = privileged_keys(policy_spaces[POLICY], given.get("env_backend") == "tensor")
+        if hidden:
+            log.info(f"only the critic sees {', '.join(hidden)}. To show the actor more, give --critic-only yourself")
     if left_out := dict.fromkeys(name for spaces in policy_spaces.values() for name in spaces.left_out):
         log.warning(f"{', '.join(left_out)} is text, and is left out of what the policy sees")
     for key in Config.of(given).env.ignore_keys:
@@ -219,18 +223,15 @@ def _probe(given: dict[str, object]) -> tuple[dict[str, Spaces], dict[str, objec
     """Returns each policy's spaces, and the options with those that follow from the envs that have now been made."""
     asked = Config.of(given)
     if asked.env.env_backend != "tensor":
-        offered = {} if asked.actor.actors else {"device": str(hardware.device(asked.compute.device))}
+        wants_device = not asked.actor.actors and maker_for(asked.env).takes("device", False)
+        offered = {"device": str(hardware.device(asked.compute.device))} if wants_device else {}
         found_spaces = probing.probe(asked.env, asked.game, asked.run.seed % 2**30, offered)
         declared = next(iter(found_spaces.values())).duration_key
         return found_spaces, {"duration_key": declared} | given if declared else given
     config = registry.provisional(given)
     loading.refuse(list(combinations.problems(config)))
     spaces = making.probe(config, hardware.device(asked.compute.device))
-    found: dict[str, object] = {"envs_per_actor": config.actor.envs_per_actor}
-    if "critic_only" not in given and (hidden := privileged_keys(spaces)):
-        log.info(f"only the critic sees {', '.join(hidden)}. To show the actor more, give --critic-only yourself")
-        found["critic_only"] = hidden
-    return {POLICY: spaces}, found | given
+    return {POLICY: spaces}, {"envs_per_actor": config.actor.envs_per_actor} | given
 
 
 def anchored(given: Mapping[str, object]) -> dict[str, Any]:

@@ -90,8 +90,13 @@ def _arrays(episode: Demonstration, policy: Policy, config: Config) -> dict[str,
     if MASK in obs and len(wrong := np.flatnonzero(~is_legal(actions, obs[MASK][:-1], policy))):
         raise ValueError(f"the action of step {wrong[0]} is one that its mask forbids, or picks what is not there.")
 
-    def of_steps(key: str) -> np.ndarray:
-        return np.nan_to_num(episode.infos.get(key, np.zeros(count))[-count:].astype(np.float32).reshape(count))
+    def of_steps(key: str, is_duration: bool = False) -> np.ndarray:
+        values = episode.infos.get(key, np.zeros(count))[-count:].astype(np.float32).reshape(count)
+        values = values if is_duration else np.where(np.isnan(values), np.float32(0), values)  # a blank cost is none
+        if len(wrong := np.flatnonzero(~np.isfinite(values) | ((values < 0) & is_duration))):
+            wanted = "a duration from 0 up" if is_duration else "a finite cost"
+            raise ValueError(f"info[{key!r}] of step {wrong[0]} is {values[wrong[0]]:g}, but each needs {wanted}.")
+        return values
 
     return {
         "obs": {key: array[:-1] for key, array in obs.items()},
@@ -101,7 +106,7 @@ def _arrays(episode: Demonstration, policy: Policy, config: Config) -> dict[str,
         "terminated": terminated,
         "truncated": (np.arange(count) == count - 1) > terminated,
         "costs": {key: of_steps(key) for key in config.guidance.limit},
-        "timing": {DURATION: of_steps(key)} if (key := config.env.duration_key) else {},
+        "timing": {DURATION: of_steps(key, is_duration=True)} if (key := config.env.duration_key) else {},
     }
 
 

@@ -53,7 +53,7 @@ class Adviser:
         blank = steps.reward.new_zeros(teacher.state_size)
         state = torch.stack([self._states.get(slot, blank) for slot in slots])
         obs = {key: array[:-1].flatten(0, 1) for key, array in steps.obs.items()}
-        output = teacher(obs, state, steps.resets if teacher.state_size else None)
+        output = teacher(obs, state, steps.core_resets if teacher.state_size else None)
         self._states |= zip(slots, output.state, strict=True) if teacher.state_size else ()
         outputs, mask = bounded(output.outputs), obs.get(MASK)
         head = teacher.head
@@ -67,7 +67,7 @@ class Guide:
     def __init__(self, algorithm: Algorithm, feed: Feed, config: Config, saved: Mapping[str, float]) -> None:
         self.adviser: Adviser | None = None
         self.spent = saved.get("spent", 0.0)  # from 0 to 1. It never falls, so more --steps bring no guidance back
-        self._began = saved.get("began")  # the run's progress at its first gradient step
+        self._began: float | None = None  # the progress at the first gradient step, as the present budget counts it
         self._algorithm = algorithm
         self._policy = policy = algorithm.policy
         self._feed = feed
@@ -109,7 +109,7 @@ class Guide:
         freedom = min(1.0, max(0.0, (self.spent - _HELD) / (1 - _HELD)))
         for each, copy in zip(held, copies, strict=True):
             each.lerp_(copy, 1 - freedom**2)
-        self._began = progress if self._began is None else self._began
+        self._began = progress - self.spent * GUIDED if self._began is None else self._began
         self.spent = max(self.spent, (progress - self._began) / GUIDED)
         weight = 1 - freedom
         self._optimiser.lr = weight * main.lr
@@ -136,10 +136,13 @@ class Guide:
         if self.adviser:
             with self._feed.mover.moving() as move:
                 steps = rollout.map(move)
-            advice = self.adviser.advice(steps)
+            advice = self.adviser.advice(replace(steps, host_resets=torch.from_numpy(as_array(rollout.resets))))
         taught = taught & advice.pop(ASKED, True)
         if "discrete" in advice:
             advice["discrete"] = advice["discrete"].clip(0, np.array(self._policy.spaces.actions.sizes) - 1)
+        if "continuous" in advice:
+            reach = np.where(self._policy.spaces.actions.scales["bounded"], np.float32(1), np.float32("inf"))
+            advice["continuous"] = advice["continuous"].clip(-reach, reach)
         if MASK in rollout.obs:
             taught = taught & demonstrations.is_legal(advice, as_array(rollout.obs[MASK])[:-1], self._policy)
         if taught.any():
@@ -152,7 +155,7 @@ class Guide:
             copy = array.clone() if isinstance(array, Tensor) else np.array(array)
             return hardware.tensor(copy, self._policy.device)
 
-        return Lesson(steps.map(placed), placed(taught), is_one_stream)
+        return Lesson(steps.map(placed), taught, is_one_stream)
 
     def state_dict(self) -> dict[str, float]:
-        return {"spent": self.spent} | ({} if self._began is None else {"began": self._began})
+        return {"spent": self.spent}

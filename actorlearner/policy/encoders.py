@@ -168,7 +168,7 @@ def initialise(module: nn.Module, gain: float = 2**0.5) -> None:
         with torch.no_grad():
             if "bias" in name:
                 parameter.zero_()
-            else:
+            elif parameter.ndim > 1:  # the gain of a norm stays as it is
                 parameter.copy_(nn.init.orthogonal_(torch.empty(parameter.shape), gain))
     for block in module.modules():
         if isinstance(block, _Residual):  # it starts as the identity, or the features would grow with every block

@@ -68,8 +68,9 @@ class Branch(nn.Module):
         if encoder is None:
             encoder = encoders.MLP(_width(specs), config.hidden, encoders.ACTIVATIONS[config.activation])
         self.encoder = encoder
-        assert isinstance(encoder.features, int), "an encoder says how many features it gives"
-        self.features = encoder.features
+        if not isinstance(features := getattr(encoder, "features", None), int):
+            raise UsageError(f"the encoder of the kind {self.kind} must say in `features` how many floats it gives.")
+        self.features = features
         if config.orthogonal_init:
             encoders.initialise(encoder)
 

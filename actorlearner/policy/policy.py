@@ -80,6 +80,8 @@ class Policy(nn.Module):
         self.leaves = [spec.leaf for spec in self.specs]
         self.input_of = {spec.leaf.key: spec.normaliser() for spec in self.specs}
         self.inputs = nn.ModuleList(self.input_of.values())
+        if any(True for _ in self.inputs.parameters()):
+            raise UsageError("a kind's normaliser has weights, which would not be learned. Move them to its encoder.")
         head = custom.head_for(config.distribution, self.spaces, config.log_std_init)
         self.picks = picks = Picks(blueprint.decisions["picks"], self.spaces.actions)
         self.network: Network | CustomNetwork

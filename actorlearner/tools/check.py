@@ -31,7 +31,9 @@ _SECONDS = 2.0
 _REPEATED_STEPS = 20
 
 
-def check(config: EnvConfig, size: int, say: Callable[[str], None], policy: PolicyConfig) -> int:
+def check(
+    config: EnvConfig, size: int, say: Callable[[str], None], policy: PolicyConfig, chooses_critic_keys: bool = True
+) -> int:
     """Says what it finds, and returns the number of problems. One that ends the trial is raised."""
     config, is_tensor = on_host(config), config.env_backend == "tensor"
     with _opened(config, size) as envs:
@@ -41,7 +43,8 @@ def check(config: EnvConfig, size: int, say: Callable[[str], None], policy: Poli
         kind = "plain envs in a loop" if isinstance(envs.adapter, PlainAdapter) else f"a vector env in {mode} mode"
         if is_tensor:
             kind = "a tensor env, whose steps are copied to the host for this check"
-            policy = replace(policy, critic_only=policy.critic_only or privileged_keys(spaces))
+        if chooses_critic_keys:
+            policy = replace(policy, critic_only=privileged_keys(spaces, is_tensor))
         say("\n".join([str(spaces), *describe_inputs(spaces, policy), f"back end: {kind}"]))
         trace, returns, steps, spent = [sharing.as_bytes(obs)], [], 0, 0.0
         notes: dict[str, None] = dict.fromkeys(filter(None, [left_out_notice(envs)]))

@@ -20,7 +20,6 @@ from actorlearner.tools.evaluate import score_of
 from actorlearner.tools.players import Player, config_for
 
 log = logging.getLogger(__name__)
-_ROUNDING = 1e-12  # of a figure's size, by which sums in another order differ
 
 
 class Measure(NamedTuple):
@@ -56,9 +55,8 @@ class Comparison:
         known = np.isfinite(first).all(0) & np.isfinite(second).all(0)
         if not known.any():
             return Mean(np.nan, None)
-        gain = intervals.of_difference(first[:, known], second[:, known])
-        is_rounding = gain.interval and np.abs(gain.interval).max() < _ROUNDING * np.abs(first[:, known]).mean()
-        return Mean(0.0, [0.0, 0.0]) if is_rounding else gain
+        first, second = first[:, known], second[:, known]
+        return intervals.of_difference(first, second).beyond_rounding(np.abs(first).mean())
 
     def measures(self) -> list[Measure]:
         """Lists the return and the info's figures. A last value that is the same as the sum is left out."""

@@ -9,9 +9,11 @@ import torch
 from gymnasium import spaces
 
 from actorlearner import UsageError, evaluate, make_policy, record
+from actorlearner.algorithms.imitation import Lesson
 from actorlearner.cli import main
+from actorlearner.learner import guide
 from tests import toys
-from tests.commands import metrics
+from tests.commands import checkpoint, metrics
 from tests.toys import box
 
 minari = pytest.importorskip("minari")
@@ -140,3 +142,46 @@ def test_a_clone_of_ones_own_does_not_collapse_under_sac(train):
     run = train(env=Wire, warm_start=clone, steps=2500, report_steps=250, episode_window=25)
     assert min(line["episode/return"] for line in metrics(run.run_dir)) > 0.6
     assert evaluate(run).mean_return == 1
+
+
+@pytest.fixture
+def lessons(monkeypatch):
+    """The actions of each lesson that a run is given, with hardly any cloning."""
+    found, begin = [], Lesson.__init__
+    monkeypatch.setattr(guide, "_CLONING_STEPS", (1, 1))
+    monkeypatch.setattr(
+        Lesson, "__init__", lambda self, steps, *more: found.append(steps.actions) or begin(self, steps, *more)
+    )
+    return found
+
+
+def test_advice_beyond_the_bounds_is_what_the_env_would_make_of_it(train, lessons):
+    train(env=Wire, teacher=lambda observation: np.float32([40]), steps=1500, algo="ppo")
+    assert len(lessons) > 1 and all(each["continuous"].max() == 1 for each in lessons)
+
+
+def test_a_teacher_with_memory_is_only_cloned(train, lessons):
+    train(env=Ledge, teacher=lambda observation, episode_start: climber(observation), steps=1500)
+    assert len(lessons) == 1
+
+
+def test_guidance_goes_on_under_a_larger_budget(train, lessons):
+    late = {"env": Wire, "teacher": acrobat, "algo": "sac", "replay_start": 2000, "updates_per_step": 0.05}
+    run = train(**late, steps=1100).run_dir
+    before = checkpoint(run)["policies"]["main"]["guide"]["spent"]
+    assert main(["resume", str(run), "--steps", "2000"]) == 0
+    assert before < 0.5 < checkpoint(run)["policies"]["main"]["guide"]["spent"]
+
+
+class Timed(Ledge):
+    def __init__(self, minutes):
+        self.minutes = minutes
+
+    def step(self, action):
+        return *super().step(action)[:4], {"minutes": self.minutes}
+
+
+def test_a_duration_below_zero_in_the_data_is_refused(train, tmp_path):
+    demos = record(climber, tmp_path / "demos", env=partial(Timed, -5), episodes=1)
+    with pytest.raises(UsageError, match=r"episode 0: info\['minutes'\] of step 0 is -5"):
+        train(env=partial(Timed, 1), duration_key="minutes", demos=demos, steps=500)

@@ -1,5 +1,6 @@
 """How a policy understands each kind of observation and action."""
 
+import importlib
 import sys
 from functools import partial
 
@@ -308,6 +309,15 @@ def series(tmp_path, monkeypatch):
     yield
     inputs.kinds.cache_clear()
     del sys.modules[f"{inputs.__name__}.series"]
+
+
+def test_a_kind_may_have_two_words_a_norm_and_a_number_of_numpys(series, tmp_path):
+    text = SERIES.replace("class Series", "class LogCounts").replace('"prices"', '"counts"')
+    text = text.replace("nn.ReLU()", "nn.GroupNorm(1, 4)").replace("int = 3", "int = __import__('numpy').int64(3)")
+    (tmp_path / "kinds/log_counts.py").write_text(text)
+    importlib.invalidate_caches()
+    decided = policy_for(spaces.Dict(counts=box(2, 9))).blueprint.decisions["inputs"]["counts"]
+    assert (decided["kind"], type(decided["window"])) == ("log_counts", int)
 
 
 def test_a_new_kind_is_one_new_file(series, train, messages):

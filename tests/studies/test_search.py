@@ -62,3 +62,7 @@ def test_bad_input_is_refused_before_any_trial(tmp_path, options, said):
     with pytest.raises(UsageError, match=said):
         actorlearner.search(run_dir=tmp_path / "search", **BRIEF, **options)
     assert not (tmp_path / "search").exists()
+
+
+def test_a_lead_in_rounding_is_none():
+    assert Findings("Shop", {}, [], {}, 3, {3: [0.1 + 0.2] * 5, 0: [0.3] * 5}, 0).winner == 0

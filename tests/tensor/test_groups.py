@@ -4,11 +4,14 @@ from functools import partial
 
 import pytest
 import torch
+from gymnasium import spaces
 
 from actorlearner import UsageError, evaluate
+from actorlearner.cli import main
 from actorlearner.data.spaces import Spaces
 from actorlearner.policy.inputs.image import Image
 from actorlearner.processes import seed_globals
+from tests import toys
 from tests.parts import plan_for
 from tests.tensor.envs import ClocksForRslRl
 from tests.toys import box
@@ -60,3 +63,17 @@ def test_every_devices_generator_is_seeded_before_an_env_is_made(monkeypatch):
 @pytest.mark.parametrize(("shape", "is_image"), [((3, 32, 32), True), ((32, 32, 1), True), ((32, 20, 3), False)])
 def test_a_small_camera_of_floats_is_an_image(shape, is_image):
     assert Image.claims(Spaces(box(*shape), box(1)).leaves[0]) == is_image
+
+
+def test_a_key_that_is_named_for_the_critic_is_hidden_in_any_env():
+    inner = spaces.Dict(privileged_state=box(1), critical_load=box(1))
+    env = partial(toys.Sampled, spaces.Dict(policy=box(1), critic=box(1), more=inner))
+    assert set(plan_for(env=env).config.policy.critic_only) == {"critic", "more/privileged_state"}
+
+
+TWO_GROUPS = partial(Named, ("proprio", "truth"))
+
+
+def test_check_takes_the_critics_keys():
+    words = ["check", "--env", f"{__name__}:TWO_GROUPS", "--env-backend", "tensor"]
+    assert (main(words), main([*words, "--critic-only", "truth"]) != 2) == (2, True)

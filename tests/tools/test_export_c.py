@@ -168,5 +168,6 @@ def test_the_command_spares_a_users_header_and_works_without_a_compiler(tmp_path
     (tmp_path / "policy.h").unlink()
     assert main(words) == 0
     assert "are the same" in capsys.readouterr().out
-    monkeypatch.setenv("CC", "no-such-compiler")
-    assert "not checked" in export(load_policy(PPO), tmp_path / "policy.c")
+    for compiler in ("no-such-compiler", "cc -c"):
+        monkeypatch.setenv("CC", compiler)
+        assert "not checked" in export(load_policy(PPO), tmp_path / "policy.c")

@@ -1,5 +1,6 @@
 """Gives both kinds of tensor env one interface: a Gymnasium vector env's, with same-step autoreset."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor
 from actorlearner.config.schema import EnvConfig
 from actorlearner.data.spaces import Spaces
 from actorlearner.data.spaces.conversion import as_array
+from actorlearner.data.spaces.observations import key_of
 from actorlearner.envs.adapters.step_arrays import all_leaves
 from actorlearner.envs.adapters.vector import mode_named
 from actorlearner.envs.backends import maker_for
@@ -23,7 +25,7 @@ Info = Mapping[str, Any]
 FINAL_KEYS = ("final_obs", "final_observation")
 NO_TENSOR = "{} is a {}, but a tensor env gives torch tensors. For an env in NumPy, drop --env-backend tensor."
 _ACTORS_GROUPS = ("actor", "policy")
-_CRITICS_WORDS = ("critic", "privileged", "teacher")
+_CRITICS_WORDS = {"critic", "privileged"}
 
 
 class Groups(spaces.Dict):
@@ -39,22 +41,23 @@ def require_factory(config: EnvConfig) -> None:
         )
 
 
-def privileged_keys(known: Spaces) -> tuple[str, ...]:
-    """Returns what --critic-only is by default: every entry of the observation but the actor's own.
+def privileged_keys(known: Spaces, is_tensor: bool) -> tuple[str, ...]:
+    """Returns what --critic-only is by default: the keys that are named so, or all of a tensor env's but the actor's.
 
-    A simulator's groups may have any names, and only its trainer's config says who sees which. So where none is named
-    for the actor, and none for the critic, a Gymnasium Dict is the actor's, but a VecEnv's groups are refused.
+    A simulator's groups may have any names, and only its trainer's config says who sees which. So a VecEnv is refused
+    if none of its groups is named for the actor.
     """
     tops = list(dict.fromkeys(str(leaf.path[0]) for leaf in known.leaves if leaf.path))
-    if own := next((name for name in _ACTORS_GROUPS if name in tops), None):
-        return tuple(name for name in tops if name != own)
-    if len(tops) > 1 and isinstance(known.observation_space, Groups):
+    own = next((name for name in _ACTORS_GROUPS if name in tops and is_tensor), None)
+    if not own and len(tops) > 1 and isinstance(known.observation_space, Groups):
         raise UsageError(
             f"the env has the observation groups {', '.join(tops)}, and none is named actor or policy. List those "
             "that the actor must not see in --critic-only, or give that with no value if it may see them all."
         )
-    hidden = tuple(name for name in tops if any(word in name.lower() for word in _CRITICS_WORDS))
-    return hidden if len(hidden) < len(tops) else ()
+    others = [name for name in tops if own and name != own]
+    keys = list(dict.fromkeys(key_of(leaf.path) for leaf in known.leaves if key_of(leaf.path[:1]) not in others))
+    named = [key for key in keys if _CRITICS_WORDS & set(re.findall("[a-z]+", key.lower()))]
+    return (*others, *(named if named != keys else ()))
 
 
 def final_key(info: Info) -> str:

@@ -23,7 +23,7 @@ def kinds() -> dict[str, type[InputSpec]]:
         name: kind
         for _, name, _ in pkgutil.iter_modules(__path__)
         for title, kind in vars(import_module(f"{__name__}.{name}")).items()
-        if title.lower() == name and isinstance(kind, type) and issubclass(kind, InputSpec)
+        if title.lower() == name.replace("_", "") and isinstance(kind, type) and issubclass(kind, InputSpec)
     }
 
 

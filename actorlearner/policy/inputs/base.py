@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
+import numpy as np
 from torch import nn
 
 from actorlearner.config.schema import PolicyConfig
@@ -67,11 +68,12 @@ class InputSpec:
 
     def explain(self) -> str:
         """Says what the leaf is taken for, and what is done to its values."""
-        return f"{self.name}, {self.treatment}"
+        is_usual = type(self).normaliser is InputSpec.normaliser
+        return f"{self.name}, {self.treatment}" if is_usual else self.name
 
     @property
     def name(self) -> str:
-        return type(self).__name__.lower()
+        return type(self).__module__.rpartition(".")[2]
 
     @property
     def treatment(self) -> str:
@@ -79,4 +81,6 @@ class InputSpec:
 
     def describe(self) -> dict[str, object]:
         """Returns the kind and the decisions as plain data."""
-        return {"kind": self.name} | {name: value for name, value in vars(self).items() if name != "leaf"}
+        decisions = {name: value for name, value in vars(self).items() if name != "leaf"}
+        plain = {name: x.tolist() if isinstance(x, np.ndarray | np.generic) else x for name, x in decisions.items()}
+        return {"kind": self.name} | plain

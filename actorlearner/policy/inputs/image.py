@@ -82,7 +82,8 @@ class Image(InputSpec):
     def explain(self) -> str:
         if self.is_standardised and self.leaf.is_byte_screen:
             return f"image, centred and scaled by 1/{self.divisor * _SCREEN_DEVIATION:.3g}"
-        return super().explain() if self.is_standardised or self.divisor == 1 else f"image, scaled by 1/{self.peak:g}"
+        is_scaled = not self.is_standardised and self.divisor != 1
+        return f"image, scaled by 1/{self.peak:g}" if is_scaled else f"image, {self.treatment}"
 
 
 class NormalisedImage(Normalised):

@@ -12,6 +12,11 @@ class Mean(NamedTuple):
     mean: float
     interval: list[float] | None  # of 95%; None if one value is all there is
 
+    def beyond_rounding(self, size: float) -> "Mean":
+        """Returns a difference of figures of this size, or none if sums in another order would explain it."""
+        is_rounding = self.interval and max(map(abs, self.interval)) < 1e-9 * size
+        return Mean(0.0, [0.0, 0.0]) if is_rounding else self
+
     @property
     def is_clear(self) -> bool:
         """Says whether chance does not explain its distance from 0."""

@@ -12,6 +12,7 @@ import numpy as np
 import actorlearner
 from actorlearner.config import imports
 from actorlearner.errors import RunFailed, UsageError, explain_os_error
+from actorlearner.fast.native.build import BuildError
 from actorlearner.policy import resizing
 from actorlearner.policy.policy import Policy
 from actorlearner.processes import hardware
@@ -42,14 +43,14 @@ def _write_c(policy: Policy, path: Path) -> list[str]:
     with explain_os_error(f"read {header}"):
         if header.exists() and FIRST_LINE.encode() not in header.read_bytes():
             raise UsageError(f"{header} is no export's header, and would be replaced. Give --out another name.")
-    program = Program(policy, path.stem, samples=False)
+    program = Program(policy, path.stem, policy.samples)
+    likeliest = Program(policy, path.stem, samples=False) if policy.samples else program  # can be compared one by one
     try:
-        run = program.compiled()
-        verdict = compare(Standalone(policy), run) if run else "It was not checked, since there is no C compiler here."
-        if policy.samples:  # only the likeliest actions can be compared one by one
-            program = Program(policy, path.stem, samples=True)
-            if run := program.compiled():
-                compare_draws(Standalone(policy), run)
+        verdict = compare(Standalone(policy), likeliest.compiled())
+        if policy.samples:
+            compare_draws(Standalone(policy), program.compiled())
+    except BuildError as error:
+        verdict = f"It was not checked, since {error}. CC names the compiler."
     except RunFailed as error:
         raise RunFailed(f"{path} was not written, because {error}.") from None
     with explain_os_error(f"write {path}"):

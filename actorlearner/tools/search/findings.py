@@ -39,7 +39,7 @@ class Findings:
         ours, theirs = (np.array(self.reruns.get(each or 0, [])) for each in (self.leader, DEFAULTS))
         if not self.leader or min(len(ours), len(theirs)) < 2:
             return None
-        return intervals.of_values(ours - theirs.mean(), theirs)
+        return intervals.of_values(ours - theirs.mean(), theirs).beyond_rounding(np.abs(ours).mean())
 
     @property
     def winner(self) -> int:

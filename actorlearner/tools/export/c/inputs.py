@@ -80,6 +80,7 @@ class Inputs:
         low, high = (np.broadcast_to(side, leaf.shape) for side in (leaf.low, leaf.high))
         if isinstance(leaf, SequenceLeaf):
             low, high = low[0, :-1], high[0, :-1]
+            self._signature.name(name, "row")  # which the header has a size for
             rows = Argument(self._signature.name(name, "count"), "int", None, "how many entities there are.")
             meaning = f"{leaf.name}, with a row for each entity, whose columns are: {'; '.join(_columns(leaf))}."
             argument = self._add(leaf.key, Argument(name, kind, low.shape, meaning, rows=rows))

@@ -3,7 +3,6 @@
 import ctypes
 import os
 import shlex
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -13,6 +12,7 @@ import numpy as np
 from torch import nn
 
 from actorlearner.errors import RunFailed, UsageError
+from actorlearner.fast.native.build import BuildError
 from actorlearner.policy.custom import CustomHead
 from actorlearner.policy.encoders import CNN
 from actorlearner.policy.network import Branch, Network, Tower
@@ -59,18 +59,18 @@ class Program:
         # The source repeats the header, so that either file may be renamed.
         self.source = "\n\n".join([self.header.strip(), "#include <math.h>", _FAST_MATH, code.preamble(), act, reset])
 
-    def compiled(self) -> Runner | None:
-        """Returns a function that takes and gives batches as the other formats do, or None if there is no compiler."""
+    def compiled(self) -> Runner:
+        """Returns a function that takes and gives batches as the other formats do, or raises a BuildError."""
         compiler = shlex.split(os.environ.get("CC") or "cc")
-        if not shutil.which(compiler[0]):
-            return None
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             Path(folder, "policy.c").write_text(self.source, "utf-8")
             words = [*compiler, "-std=c99", "-O2", "-shared", "-fPIC", "policy.c", "-o", "policy.so", "-lm"]
-            done = subprocess.run(words, cwd=folder, capture_output=True, text=True)
-            if done.returncode:
-                raise RunFailed(f"{compiler[0]} cannot compile it: {done.stderr.strip()[:500]}")
-            self._act = ctypes.CDLL(str(Path(folder, "policy.so")))[f"{self.signature.prefix}_act"]
+            try:
+                subprocess.run(words, cwd=folder, capture_output=True, text=True, check=True)
+                self._act = ctypes.CDLL(str(Path(folder, "policy.so")))[f"{self.signature.prefix}_act"]
+            except (OSError, subprocess.CalledProcessError) as error:  # as a compiler for another machine gives
+                cause = str(getattr(error, "stderr", None) or error).strip().splitlines()[0][:200]
+                raise BuildError(f"{compiler[0]} cannot build it for this machine ({cause})") from None
         return self._run
 
     def _run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
