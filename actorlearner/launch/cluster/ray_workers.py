@@ -66,7 +66,7 @@ class RayChild(Child):
             num_gpus=gpus.for_actor(config, cluster_gpus()),
             scheduling_strategy="SPREAD",
         )
-        self._error = self._worker.call.remote(error_of, _act, replace(actor, key=key))
+        self._error: Any = self._worker.call.remote(error_of, _act, replace(actor, key=key))
 
     def is_pending(self) -> bool:
         return not is_ready(self._placed)
