@@ -20,8 +20,8 @@ HEAD = """# What works with what
 
 This table comes from the checks that start a run, and a test sees every layer learn in each combination they accept.
 One that is marked "no" gets an error or a warning before training, with the reason. The pages on
-[several agents](several-agents.md#limits), [central inference](central-inference.md#how-it-works) and
-[tensor envs](tensor-envs.md#limits) say which of those features do not go together.
+[several agents](several-agents.md#limits), [central inference](scaling.md#central-inference) and
+[tensor envs](gpu.md#limits-of-tensor-envs) say which of those features do not go together.
 """
 VECTOR = Box(-1, 1, (2,))
 

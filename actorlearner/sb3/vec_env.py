@@ -17,7 +17,7 @@ Indices = int | Iterable[int] | None
 
 
 class DistributedVecEnv(VecEnv):
-    """Runs `num_workers` processes with `envs_per_worker` envs each. See docs/vector-envs.md.
+    """Runs `num_workers` processes with `envs_per_worker` envs each. See docs/performance.md.
 
     `env` is a Gymnasium id, an import path or a factory. A factory that takes `num_envs` returns a Gymnasium vector
     env or a VecEnv of that size.

@@ -17,7 +17,7 @@ from actorlearner.errors import UsageError
 
 
 class ProcessVectorEnv(VectorEnv):
-    """Runs `num_workers` processes with `envs_per_worker` envs each. See docs/vector-envs.md.
+    """Runs `num_workers` processes with `envs_per_worker` envs each. See docs/performance.md.
 
     `env` is a Gymnasium id, an import path or a factory. Each worker hosts a natively vectorised batch where there is
     one, and a loop of plain envs otherwise. `autoreset_mode` is for plain envs: a native batch keeps its own.
