@@ -83,17 +83,15 @@ class Watch:
         return self._seen != before
 
 
-def head_struct(head: Head, log_std: np.ndarray | None = None, offsets: Offsets | None = None) -> Struct:
-    """Describes a head. `log_std` stands in for its parameter, where that is on another device."""
+def head_struct(head: Head, offsets: Offsets | None = None) -> Struct:
+    """Describes a head."""
     actions = head.actions
-    if log_std is None:
-        log_std = np.zeros(0, np.float32) if head.log_std is None else view(head.log_std)
     return STRUCTS["Head"](
         choices=len(actions.sizes),
         logits=actions.logits,
         means=actions.continuous,
         sizes=np.array(actions.sizes, np.int64),
-        log_std=log_std,
+        log_std=np.zeros(0, np.float32) if head.log_std is None else view(head.log_std),
         log_std_at=offsets[head.log_std] if offsets and head.log_std is not None else 0,
         log_std_min=LOG_STD_RANGE[0],
         log_std_max=LOG_STD_RANGE[1],

@@ -20,11 +20,12 @@ from actorlearner.algorithms.feeds.samples import Samples, Transitions
 from actorlearner.algorithms.group import Group
 from actorlearner.algorithms.trained_modules import TrainedModules
 from actorlearner.config.schema import OptimiserConfig
-from actorlearner.data.rollout import Rollout
+from actorlearner.data.rollout import DURATION, Rollout
 from actorlearner.data.spaces.observations import MASK
 from actorlearner.fast import made_up
 from actorlearner.fast.optimiser import FunctionalOptimiser
 from actorlearner.fast.updates import NativeUpdate
+from actorlearner.policy.inputs.text import KnownWords
 from actorlearner.policy.policy import Policy
 
 Options = TypeVar("Options", Algorithm.Options, OptimiserConfig)
@@ -34,8 +35,8 @@ _WIDTH = 8
 _TOLERANCE = 5e-4
 _LEAST = 1e-7  # since some gradients are 0 but for rounding, such as that of a bias which all logits share
 _TRIES = 3  # since a row may round to the other side of a ReLU's or a clip's kink, which is rare
-# An update is two gradient steps at most. The large epsilon keeps Adam from blowing rounding errors up.
-_SHORT = {"epochs": 1, "minibatch_size": _LENGTH * _WIDTH // 2, "target_period": 2, "policy_delay": 2}
+# An update is four gradient steps at most. The large epsilon keeps Adam from blowing rounding errors up.
+_SHORT = {"epochs": 2, "minibatch_size": _LENGTH * _WIDTH // 2, "target_period": 2, "policy_delay": 2}
 _SHORT_STEPS = {"lr": 2e-4, "optimiser_eps": 1e-2}
 # By progress, what replaces those options that the run uses. The first update meets each limit and shows each small
 # term, and the second has the run's own but is not clipped.
@@ -70,6 +71,8 @@ def _differences(native: type[NativeUpdate], algorithm: Algorithm, seed: int) ->
     rng = np.random.default_rng(seed)
     for progress, limits in _ROUNDS.items():
         rollout = _made_up_rollout(ours.policy, rng)
+        if progress < 0.5:  # the first has steps of uneven duration
+            rollout.timing[DURATION] = torch.from_numpy(rng.uniform(0, 3, (_LENGTH, _WIDTH))).float()
         results = []
         for each, update in ((ours, ours.update), (theirs, native_update)):
             each.config = _changed(config, limits)
@@ -111,7 +114,7 @@ def _trial_algorithm(native: type[NativeUpdate], algorithm: Algorithm, seed: int
         parameter.data.normal_(0, parameter[0].numel() ** -0.5 if parameter.ndim > 1 else 0.2)
     seen = _made_up_rollout(policy, np.random.default_rng([seed, 1]))
     for key, normaliser in policy.input_of.items():
-        if not normaliser.is_silent:
+        if not normaliser.is_silent or isinstance(normaliser, KnownWords):  # a text may yet come to be read
             normaliser.observe(seen.obs[key], seen.counted, group.all_reduce_sum)
     return trial
 
@@ -166,6 +169,7 @@ def _samples(rollout: Rollout, errors: list[Tensor]) -> Samples:
             next_obs={key: obs[-1 - step] for key, obs in rollout.obs.items()},
             weights=torch.linspace(0.2, 1, _WIDTH),
             errors=errors,
+            durations=rollout.timing.get(DURATION),
         )
         for step in range(2)
     ]

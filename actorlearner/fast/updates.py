@@ -43,7 +43,10 @@ class NativeUpdate(ABC):
 
     mirrors: ClassVar[type[Algorithm]]  # the algorithm whose update it copies
     # What a subclass of that may define and keep this update, since it runs in Python on either path.
-    python_methods: ClassVar[set[str]] = {"__init__", "rewards", "state_dict", "load_state_dict"}
+    python_methods: ClassVar[set[str]] = {
+        *("__init__", "rewards", "state_dict", "load_state_dict"),
+        *("after_warm_start", "after_update", "acting_parameters", "speed_advice"),
+    }
     trial_options: ClassVar[Mapping[str, Any]] = {}  # that a trial needs, to show all that a run may come to do
 
     def __init__(self, algorithm: Any, threads: int) -> None:

@@ -3,16 +3,19 @@
 import importlib
 import inspect
 import textwrap
-from functools import reduce
+from functools import partial, reduce
+from itertools import islice
 
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 
+from actorlearner import algorithms, returns
 from actorlearner.config.schema import ComputeConfig
 from actorlearner.fast import trial
 from actorlearner.fast.acting import runner_for
+from actorlearner.policy.inputs import entities
 from tests import parts
 from tests.fast.cases import env_with, trainer_for, weights
 from tests.fast.networks import OBSERVATIONS
@@ -105,6 +108,40 @@ def test_an_edit_to_the_network_runs_in_the_learner_and_in_the_actors(edit, name
     runner = runner_for(edited.policy, ComputeConfig(), np.zeros(1), 0, False)
     runner.refresh()
     assert runner.network is None
+
+
+def test_an_edit_to_later_epochs_is_noticed(monkeypatch):
+    draw = algorithms.PPO.minibatches
+    monkeypatch.setattr(algorithms.PPO, "minibatches", lambda self, batch, n: islice(draw(self, batch, n), n))
+    assert not trainer_for(SMALL | PPO).update_path.is_all_native
+
+
+@pytest.mark.parametrize("options", [PPO, DQN])
+def test_an_edit_to_what_durations_do_is_noticed(monkeypatch, options):
+    for name in ("gae", "n_step_targets"):
+        monkeypatch.setattr(returns, name, partial(without_durations, getattr(returns, name)))
+    assert "has been changed" in trainer_for(SMALL | options).path
+
+
+def without_durations(function, *arguments, **named):
+    given = inspect.signature(function).bind(*arguments, **named).arguments
+    return function(**given | {"gamma": float(torch.as_tensor(given["gamma"], dtype=torch.float64).max())})
+
+
+def test_an_edit_to_how_text_is_read_is_noticed(monkeypatch):
+    options = SMALL | PPO | {"env": env_with({"text": spaces.Text(9, charset="ab ")})}
+    assert trainer_for(options).update_path.is_all_native
+    each = entities.for_each_entity
+    monkeypatch.setattr(entities, "for_each_entity", lambda *given: 5 * each(*given))
+    assert not trainer_for(options).update_path.is_all_native
+
+
+def test_a_hook_around_the_update_keeps_the_kernels():
+    class Watching(algorithms.PPO):
+        def after_update(self, *given):
+            super().after_update(*given)
+
+    assert trainer_for(SMALL | {"algo": Watching}).update_path.is_all_native
 
 
 def test_an_edit_to_the_optimiser_alone_is_told_of(edit, messages, caplog):

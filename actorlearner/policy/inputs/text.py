@@ -77,7 +77,7 @@ class KnownWords(Input):
     def observe(self, values: np.ndarray, counted: np.ndarray, all_reduce: AllReduce) -> None:
         texts = values[:-1] if len(values) > len(counted) else values
         texts = as_array(texts)[as_array(counted)]
-        words = np.unique(texts)
+        words = np.union1d(texts, [1])  # the word of the made-up texts, on which the kernels are tried
         hits = np.zeros(len(self.seen))
         hits[words % _FILTER[0]] = hits[_FILTER[0] + words % _FILTER[1]] = 1
         self.seen |= torch.from_numpy(all_reduce(hits) > 0).to(self.seen.device)
