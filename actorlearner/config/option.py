@@ -32,7 +32,7 @@ class Option:
 
     task: bool = False  # beside the env and its keywords, it makes the task what it is, and so voids earlier scores
     incidental: bool = False  # it changes neither what a run learns nor how fast, and so tells no runs apart
-    in_trials: bool = True  # `tune` keeps it in its trials, which must neither end early nor leave anything behind
+    in_trials: bool = True  # it ends no trial early and leaves no files: `tune` keeps it, and `search` may vary it
     for_actors: bool = False  # the code that it names or is for runs in the actors, even under central inference
 
     needs: str | None = None  # to have an effect, in the words of the warning; `combinations` says what holds

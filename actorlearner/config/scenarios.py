@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from actorlearner.config import imports, keywords
+from actorlearner.config import imports, keywords, secrets
 
 _EXAMPLE = '[{"seed": 1, "options": {"load": 0.9}}, {"seed": 2}]'
 
@@ -23,10 +23,8 @@ class Scenarios(tuple[dict[str, Any], ...]):
 
     def each(self, first_seed: int) -> list[Scenario]:
         """Returns them for use. One that has no seed of its own gets `first_seed` plus its place."""
-        return [
-            Scenario(entry.get("seed", first_seed + place), keywords.unpack(entry.get("options")))
-            for place, entry in enumerate(self)
-        ]
+        options = (keywords.usable(keywords.unpack(entry.get("options")), "scenarios") for entry in self)
+        return [Scenario(entry.get("seed", first_seed + place), next(options)) for place, entry in enumerate(self)]
 
 
 def parse(value: object) -> Scenarios:
@@ -84,5 +82,10 @@ def _checked(entry: object, place: int) -> dict[str, Any]:
             raise ValueError(
                 f"has an object in the options of scenario {place}, which cannot be saved. "
                 "Give numbers, text, dates and NumPy arrays, or a key by which the env looks the object up."
+            )
+        if secrets.hidden(checked["options"]) != checked["options"]:
+            raise ValueError(
+                f"has a password or a token in scenario {place}, and scenarios are saved with the run. "
+                "Put it in an environment variable, and write {env:NAME} in its place."
             )
     return checked

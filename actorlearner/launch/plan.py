@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import uuid
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -137,6 +138,8 @@ def _copy(original: str, copies: Path) -> Reference:
             digest = hashlib.file_digest(file, lambda: hashlib.sha256(os.fsencode(original))).hexdigest()[:12]
         if not (copy := copies / digest / f"{name_of(original)}.pt").exists():
             copy.parent.mkdir(parents=True, exist_ok=True)
-            checkpoints.write(copy, state | {ORIGINAL: original})
+            own = copy.with_stem(uuid.uuid4().hex)  # since several seeds may be making the same copy
+            checkpoints.write(own, state | {ORIGINAL: original})
+            own.replace(copy)
     log.info(f"the opponent {original} plays as it is at step {checkpoint['run']['env_steps']:,}, from {copy}")
     return Reference(str(copy))

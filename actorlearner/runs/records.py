@@ -48,6 +48,7 @@ class Summary(TypedDict):
     updates: int
     gradient_steps: int
     learned: bool | None
+    returns_mislead: NotRequired[bool]  # since slow play earns more in an episode
     signal: NotRequired[int]
     error: NotRequired[str]
     league: NotRequired[Row]

@@ -39,6 +39,8 @@ def summarise(run: LiveRun, writer: RunWriter | None, failure: BaseException | N
     )
     if progress.signal:
         summary["signal"] = progress.signal
+    if run.returns_mislead:
+        summary["returns_mislead"] = True
     if failure:
         summary["error"] = scrubbed(str(failure)) or type(failure).__name__
     if run.league:

@@ -1,13 +1,14 @@
 """Plays several players on the same episodes, and says whether their differences are more than chance."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from actorlearner.actor.games.opponents import fixed_opponents
 from actorlearner.config import imports, scenarios
 from actorlearner.config.schema import EnvConfig, options_of, plain
 from actorlearner.errors import RunFailed, UsageError, suggestion
@@ -16,7 +17,7 @@ from actorlearner.runs.console import columns, number
 from actorlearner.runs.evaluation import intervals, scoring
 from actorlearner.runs.evaluation.intervals import Mean
 from actorlearner.runs.evaluation.score import Score
-from actorlearner.tools.evaluate import score_of
+from actorlearner.tools.evaluate import is_endless, score_of
 from actorlearner.tools.players import Player, config_for
 
 log = logging.getLogger(__name__)
@@ -113,8 +114,11 @@ def compare(players: Mapping[str, Player], options: Mapping[str, Any], against: 
     policies = {name: player.policy for name, player in players.items() if player.policy}
     configs = {name: config_for(policy, options) for name, policy in policies.items()}
     config = next(iter(configs.values()), None) or config_for(None, options)
-    if not all(policy.record.saw_episodes_end for policy in policies.values()):
-        config = config if "eval_max_episode_steps" in options else scoring.capped(config)
+    games = [own.game for own in configs.values() if own.game.has_opponents]
+    if against is None and games:  # or each would meet its own
+        against = next(iter(fixed_opponents(games[0]).values()))
+    if "eval_max_episode_steps" not in options and any(is_endless(players[x], configs[x], against) for x in policies):
+        config = scoring.capped(config)
     task = Conditions.of_training(plain(config.options()))
     for name, own in configs.items():
         if not Conditions.of_training(plain(own.options())).has_the_task_of(task):
@@ -126,4 +130,11 @@ def compare(players: Mapping[str, Player], options: Mapping[str, Any], against: 
     scores = {name: score_of(player, options, against=against, common=common) for name, player in players.items()}
     if not (places := set.intersection(*(set(score.places) for score in scores.values()))):
         raise RunFailed("there is no episode in which all have a finite return.")
+    if (key := config.env.duration_key) and _pays_for_slowness(scores.values(), key):
+        log.warning(f"episodes have equally many steps but unequal time, so slow play may earn more: see {key} too")
     return Comparison({name: score.on(places) for name, score in scores.items()}, imports.short_name(config.env.env))
+
+
+def _pays_for_slowness(scores: Collection[Score], duration_key: str) -> bool:
+    times = np.concatenate([score.table(duration_key).ravel() for score in scores])
+    return len({length for score in scores for length in score.lengths}) == 1 and not np.allclose(times, times[0])

@@ -91,6 +91,15 @@ def score_of(
     return score
 
 
+def is_endless(player: Player, config: Config, against: object) -> bool:
+    """Says whether a run's episodes have never been seen to end, and a trial episode does not either."""
+    policies = next(iter(player.seeds.values()), player).policies
+    if all(policy.record.saw_episodes_end for policy in policies.values()):
+        return False
+    with hardware.computing(1), exit_as_failure(imports.name_of(config.env.env)):
+        return capped_if_endless(to_evaluate(policies, config.game, against), config) is not config
+
+
 def _play(contest: Contest, config: Config, may_be_endless: bool, video: Path | None, window: str | None) -> Score:
     config = capped_if_endless(contest, config) if may_be_endless else config
     with ExitStack() as stack:

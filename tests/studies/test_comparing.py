@@ -5,10 +5,11 @@ import json
 import numpy as np
 import pytest
 
-from actorlearner import UsageError, compare, evaluate, make_policy
+from actorlearner import UsageError, compare, evaluate, make_policy, save_policy
 from actorlearner.cli import main
 from actorlearner.runs.evaluation import intervals
 from tests import toys
+from tests.games.toy_games import Higher, zero
 from tests.studies.shop import Shop, always, choosy, prices
 
 DAYS = [{"seed": 1, "options": {"boom": 2.0}}, {"seed": 2}, {"seed": 3}]
@@ -97,3 +98,34 @@ def test_a_run_is_chosen_on_some_scenarios_and_tested_on_others(train):
     assert run.summary["test"]["returns"] == pytest.approx(evaluate(run, scenarios=DAYS).returns)
     lines = map(json.loads, (run.run_dir / "metrics.jsonl").read_text().splitlines())
     assert max(line.get("eval/return", 0) for line in lines) == pytest.approx(1000 * prices(9).sum(), rel=0.1)
+
+
+class Long(Shop):
+    def step(self, action):
+        self.t += 1
+        return self.prices[:1], 1.0, self.t == 1100, False, {"minutes": 1 + int(action)}
+
+
+def test_a_saved_policy_plays_long_episodes_whole_and_slow_play_is_pointed_out(tmp_path, messages):
+    save_policy(make_policy(env=Long, duration_key="minutes"), tmp_path / "policy.pt")
+    result = compare({"saved": tmp_path / "policy.pt", "random": "random"}, episodes=1)
+    assert [score.mean_return for score in result.scores.values()] == [1100, 1100]
+    assert any("slow play may earn more" in line for line in messages)
+
+
+def test_runs_of_a_game_meet_one_opponent(train):
+    runs = {name: train(env=Higher, opponents=[each], steps=64) for name, each in {"a": zero, "b": "random"}.items()}
+    assert {score.against for score in compare(runs, episodes=4).scores.values()} == {"zero"}
+
+
+class Gated(Shop):
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed, options={"boom": (options or {}).get("password") == "hunter2"})
+
+
+def test_a_secret_in_a_scenario_is_given_by_its_variable(monkeypatch):
+    with pytest.raises(UsageError, match="env:NAME") as refusal:
+        evaluate(always, env=Gated, scenarios=[{"options": {"password": "hunter2"}}])
+    assert "hunter2" not in str(refusal.value)
+    monkeypatch.setenv("GATE", "hunter2")
+    assert evaluate(always, env=Gated, scenarios=[{"options": {"password": "{env:GATE}"}}]).mean_return > 0

@@ -1,17 +1,20 @@
 """A search names a winner only on fresh seeds, and goes on where it stopped."""
 
 import tomllib
+from types import SimpleNamespace
 
 import pytest
 
 import actorlearner
 from actorlearner import UsageError
 from actorlearner.cli import main
+from actorlearner.config.schema import Config
 from tests.commands import summary
 from tests.studies.shop import Shop
 
 pytest.importorskip("optuna")
 from actorlearner.tools.search.findings import Findings
+from actorlearner.tools.search.searching import Search
 
 BRIEF = {"env": Shop, "steps": 1500, "actors": 0, "device": "cpu"}
 
@@ -19,7 +22,16 @@ BRIEF = {"env": Shop, "steps": 1500, "actors": 0, "device": "cpu"}
 def test_a_search_finds_what_the_given_settings_lack_and_survives_a_failed_trial(tmp_path):
     (tmp_path / "given.toml").write_text("lr = 1e-9")
     folder = tmp_path / "search"
-    found = actorlearner.search(tmp_path / "given.toml", trials=2, vary={"lr": "3e-3..1e-2"}, run_dir=folder, **BRIEF)
+    found = actorlearner.search(
+        tmp_path / "given.toml",
+        trials=2,
+        vary={"lr": "3e-3..1e-2"},
+        run_dir=folder,
+        **BRIEF,
+        test_scenarios=[{"options": {"boom": 100}}] * 20,
+    )
+    assert summary(folder / "trials/trial-1")["test"]["mean_return"] < 10  # the test's days choose nothing
+    assert summary(folder / "reruns/trial-1/seed-2000")["test"]["mean_return"] > 100
     assert tomllib.loads((folder / "trials/trial-0/config.toml").read_text())["lr"] == 1e-9
     assert (found.summary["leader"], found.summary["trials"]) == (1, 2)
     best = tomllib.loads((folder / "best.toml").read_text())
@@ -56,6 +68,7 @@ def test_only_a_clear_lead_on_fresh_seeds_wins(scores, failures, winner, said):
         ({"trials": 2, "vary": {"lr": "1..0.1"}}, "no range"),
         ({"trials": 2, "vary": {"rate": "0.1..1"}}, "rate"),
         ({"trials": 2, "vary": {"steps": [10, 20]}}, "could not be compared"),
+        ({"trials": 2, "vary": {"sticky_actions": "0..0.5"}}, "could not be compared"),
     ],
 )
 def test_bad_input_is_refused_before_any_trial(tmp_path, options, said):
@@ -66,3 +79,13 @@ def test_bad_input_is_refused_before_any_trial(tmp_path, options, said):
 
 def test_a_lead_in_rounding_is_none():
     assert Findings("Shop", {}, [], {}, 3, {3: [0.1 + 0.2] * 5, 0: [0.3] * 5}, 0).winner == 0
+
+
+def test_all_trials_are_scored_in_one_unit():
+    def ended(lengths, **more):
+        test = {"returns": lengths, "lengths": lengths, "mean_return": lengths[0], "info": {"time": lengths}}
+        return SimpleNamespace(summary={"test": test, **more}, error=None)
+
+    for more, expected in (({}, [12, 50]), ({"returns_mislead": True}, [1, 1])):
+        search = SimpleNamespace(_home=SimpleNamespace(marks={}), _config=Config.of({"duration_key": "time"}))
+        assert [Search._score_of(search, job) for job in (ended([12, 13], **more), ended([50, 50]))] == expected

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from actorlearner.config import imports, loading, toml
-from actorlearner.config.schema import plain
+from actorlearner.config.schema import names_where, plain
 from actorlearner.errors import UsageError, explain_os_error
 from actorlearner.launch.request import complete
 from actorlearner.runs import files, folder
@@ -15,7 +15,8 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 _MARKS = "study.json"
 _LAYOUT = ("run_dir", "resume_if_exists")
-_BUDGET = ("seeds", "max_seconds", "quiet")  # which may change without a word about resuming
+_MAY_CHANGE = {"max_seconds", "launcher", "sbatch", "device", "threads", *names_where(lambda each: each.incidental)}
+_BUDGETS = {"seeds": {"seeds", "steps"}, "search": set()}
 
 
 def marks_of(path: Path) -> dict[str, Any]:
@@ -26,9 +27,14 @@ def marks_of(path: Path) -> dict[str, Any]:
     return marks
 
 
+def saved_marks(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the marks of the study that some options go on with, if there is one."""
+    return marks_of(Path(given["run_dir"]).expanduser()) if given.get("run_dir") else {}
+
+
 class StudyFolder(folder.Folder):
     def __init__(self, given: Mapping[str, Any], kind: Literal["seeds", "search"]) -> None:
-        """Makes and locks the folder in the options. One that holds the same study already is gone on with."""
+        """Makes and locks the folder in the options. A study goes on only as the experiment that it was."""
         wanted = given.get("run_dir")
         path = Path(wanted).expanduser() if wanted else folder.new_path(imports.name_of(given["env"]), kind)
         self._options = {name: value for name, value in given.items() if name not in _LAYOUT}
@@ -40,13 +46,15 @@ class StudyFolder(folder.Folder):
             folder.refuse_if_taken(path)
         elif self.marks["kind"] != kind:
             raise UsageError(f"{path} holds a study of another kind ({self.marks['kind']}). Choose another --run-dir.")
+        elif not given.get("resume_if_exists"):
+            raise UsageError(
+                f"{path} already holds runs. Go on with them with `actorlearner resume` or --resume-if-exists, "
+                "or choose another --run-dir."
+            )
         else:
             self.changes = self._changes(path)
-            if (named := sorted(self.changes - {*_BUDGET})) and not given.get("resume_if_exists"):
-                raise UsageError(
-                    f"{path} already holds runs with another {', '.join(named)}. Go on with them with "
-                    "`actorlearner resume` or --resume-if-exists, or choose another --run-dir."
-                )
+            if named := sorted(self.changes - _MAY_CHANGE - _BUDGETS[kind]):
+                raise UsageError(f"the runs in {path} had another {', '.join(named)}. Choose another --run-dir.")
             log.info(f"going on with the {kind} in {path}")
         super().__init__(path)
         self.marks |= {"format": FORMAT, "kind": kind}

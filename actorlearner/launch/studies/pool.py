@@ -15,6 +15,7 @@ from actorlearner.errors import RunFailed, UsageError
 from actorlearner.launch.local.signals import Signals
 from actorlearner.launch.request import Callback
 from actorlearner.launch.resolve import resolve
+from actorlearner.launch.studies.folder import saved_marks
 from actorlearner.launch.studies.jobs import Job
 from actorlearner.processes import hardware
 from actorlearner.runs.console import StatusLine, number, print_messages, short
@@ -31,7 +32,9 @@ def layout(given: Mapping[str, Any], most: int) -> tuple[Config, dict[str, Any],
         raise UsageError("--bind and --print-script are for a single run: drop them.")
     if given.get("test_episodes") == 0:
         raise UsageError("runs are summed up by their final tests: drop --test-episodes 0.")
-    shared = {name: value for name, value in given.items() if name != "seeds"}
+    shared: dict[str, Any] = {**given, "seeds": None}  # or a cluster's job would take ACTORLEARNER_SEEDS
+    if (actors := saved_marks(given).get("actors")) is not None:  # they size the batch, whatever room there is now
+        shared.setdefault("actors", actors)
     if given.get("launcher", "local") != "local":  # whose nodes decide for themselves
         loading.refuse(registry.problems(config := registry.provisional(shared)))
         return config, shared, most

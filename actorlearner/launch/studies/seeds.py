@@ -34,15 +34,14 @@ def train_seeds(options: Mapping[str, Any], callbacks: tuple[Callback, ...] | No
     with closing(StudyFolder(given, "seeds")) as home, Signals() as signals:
         seeds = range(config.run.seed, config.run.seed + given["seeds"])
         jobs = {seed: Job(f"seed {seed}", folder_of(home.path, seed), {"seed": seed}) for seed in seeds}
-        again = bool(home.changes - {"seeds", "quiet"} or home.marks.get("is_behind"))  # than its runs' options
+        again = bool(home.changes & {"steps", "max_seconds"} or home.marks.get("is_behind"))  # its budget
         ended: list[Job] = []
 
         def status(running: list[Job]) -> tuple[float, str]:
             begun = sum(min(1.0, job.figures.get("env_steps", 0) / config.run.steps) for job in running)
             return (len(ended) + begun) / len(jobs), f"{len(ended)} of {len(jobs)} seeds done"
 
-        if not again:  # or else the runs have yet to accept the changes
-            home.save()
+        home.save(is_behind=again, actors=shared.get("actors"))
         log.info(f"{len(jobs)} seeds, {room} at a time, in {home.path}")
         with closing(Pool(shared, room, signals, status, callbacks)) as pool:
             for job in pool.run(jobs.values(), again):
@@ -51,7 +50,7 @@ def train_seeds(options: Mapping[str, Any], callbacks: tuple[Callback, ...] | No
                 if job.error:
                     log.warning(f"{job.name} failed: {job.error}")
                 ended.append(job)
-        home.save(is_behind=again and bool(signals.received))
+        home.save(is_behind=again and bool(signals.received or any(job.error for job in ended)))
         summary = _summed_up(jobs, config) | ({"signal": signals.received} if signals.received else {})
         home.write("summary.json", summary)
     if signals.received:

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 from actorlearner.config import imports
@@ -10,7 +9,7 @@ from actorlearner.errors import UsageError
 from actorlearner.launch.local.signals import Signals
 from actorlearner.launch.request import Result, complete
 from actorlearner.launch.resolve import anchored
-from actorlearner.launch.studies.folder import StudyFolder, marks_of
+from actorlearner.launch.studies.folder import StudyFolder, saved_marks
 from actorlearner.launch.studies.pool import layout
 from actorlearner.runs.console import print_messages
 
@@ -27,7 +26,7 @@ def run_search(
     from actorlearner.tools.search.searching import Search
 
     given = anchored(complete(options))
-    marks = marks_of(Path(given["run_dir"]).expanduser()) if given.get("run_dir") else {}
+    marks = saved_marks(given)
     trials = trials or marks.get("trials")
     if given.get("seeds"):
         raise UsageError("a search chooses its own seeds: drop --seeds.")
@@ -37,10 +36,9 @@ def run_search(
     texts = ranges.as_texts(vary) if vary else marks.get("vary") or ranges.declared(config, pinned)
     varied = ranges.parse(texts, config)
     with closing(StudyFolder(given, "search")) as home, Signals() as signals:
-        changed = sorted(home.changes - {"max_seconds", "quiet", "launcher", "sbatch"})
-        if changed := changed + ["vary"] * (marks.get("vary", texts) != texts):
-            raise UsageError(f"the trials in {home.path} had another {', '.join(changed)}. Choose another --run-dir.")
-        home.save(vary=texts, trials=trials)
+        if marks.get("vary", texts) != texts:
+            raise UsageError(f"the runs in {home.path} had another vary. Choose another --run-dir.")
+        home.save(vary=texts, trials=trials, actors=shared.get("actors"))
         with closing(Search(home, given, config, varied, shared, room, signals)) as search:
             search.run()
         summary = search.conclude() | ({"signal": signals.received} if signals.received else {})

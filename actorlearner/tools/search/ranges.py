@@ -53,7 +53,7 @@ def parse(texts: Texts, config: Config) -> dict[str, BaseDistribution]:
             parsed({name: text}, config)[name] for text in (values.split("..") if isinstance(values, str) else values)
         ]
         entry = _table(config)[name]
-        if not entry.in_trials or name in ("env", "env_kwargs", "limit"):
+        if not entry.in_trials or entry.task or name in ("env", "env_kwargs", "limit"):
             raise UsageError(f"trials with another {flag(name)} could not be compared, so a search cannot vary it.")
         if isinstance(values, list):
             found[name] = CategoricalDistribution(values)

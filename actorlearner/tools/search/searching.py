@@ -74,6 +74,7 @@ class Search:
         self._reruns: dict[int, list[float]] = {}
         self._failures = 0
         self._algo = {} if "algo" in varied else {"algo": config.algorithm.algo}  # or a setting could change `auto`
+        self._actors = {"actors": shared["actors"]} if "actors" in shared else {}  # which size the batch
         self._pool = Pool({**shared, **self._algo}, room, signals, self._status)
         self._pool.deadline = self._began + self._seconds
         log.info(f"varying {', '.join(varied)}, {room} at a time, in {home.path}")
@@ -108,7 +109,7 @@ class Search:
         kept = {
             name: x for name, x in self._given.items() if name not in ("max_seconds", "run_dir", "resume_if_exists")
         }
-        text = f"# {found.verdict}\n{toml.dumps(kept | (self._algo if found.winner else {}) | settings)}"
+        text = f"# {found.verdict}\n{toml.dumps(kept | (self._algo | self._actors if found.winner else {}) | settings)}"
         files.write_text(path / "best.toml", text)
         report.write_page(path / "search.html", "search", findings=found)
         rows = found.trial_rows()
@@ -155,9 +156,12 @@ class Search:
         changed = {name: x for name, x in trial.params.items() if x != self._defaults.get(name)}
         return ranges.parsed(changed, self._config)
 
-    def _job(self, name: str, folder: Path, trial: optuna.Trial | FrozenTrial, seed: int) -> Job:
-        options = self._settings(trial) | {"seed": self._config.run.seed + seed}
-        if not self._given.keys() & {"test_episodes", "test_scenarios"}:
+    def _job(self, name: str, folder: Path, trial: optuna.Trial | FrozenTrial, seed: int, chooses: bool = True) -> Job:
+        """Returns a run of a trial. One that `chooses` among the trials is not tested on --test-scenarios."""
+        evaluation = self._config.evaluation
+        scenarios = evaluation.eval_scenarios if chooses else evaluation.test_scenarios or evaluation.eval_scenarios
+        options = self._settings(trial) | {"seed": self._config.run.seed + seed, "test_scenarios": scenarios}
+        if not (scenarios or "test_episodes" in self._given):
             length = self._home.marks.get("episode_length", math.inf)
             fewest, most = _TEST_EPISODES
             options["test_episodes"] = min(max(int(_TEST_SHARE * self._config.run.steps / length), fewest), most)
@@ -174,7 +178,7 @@ class Search:
         trial = self._trials.pop(job)
         if job.error and trial.number == DEFAULTS:
             raise job.error
-        if (score := _score_of(job, self._config)) is not None:
+        if (score := self._score_of(job)) is not None:
             trial.set_user_attr("seconds", self._elapsed - trial.user_attrs["began"])
             self._home.marks.setdefault("episode_length", statistics.fmean(job.summary["test"]["lengths"]))
             self._study.tell(trial, score)
@@ -192,18 +196,31 @@ class Search:
         def jobs() -> Iterator[Job]:
             for seed, trial in product(seeds, trials):
                 folder = folder_of(self._home.path / "reruns" / f"trial-{trial}", self._config.run.seed + seed)
-                job = self._job(f"trial {trial} again", folder, self._study.trials[trial], seed)
+                job = self._job(f"trial {trial} again", folder, self._study.trials[trial], seed, seeds is _SECOND_SEEDS)
                 if job.is_finished or self._has_time_for(1):
                     owners[job] = trial
                     yield job
 
         scores: dict[int, list[float]] = {trial: [] for trial in trials}
         for job in self._pool.run(jobs()):
-            if (score := _score_of(job, self._config)) is not None:
+            if (score := self._score_of(job)) is not None:
                 scores[owners[job]].append(score)
             elif not job.was_stopped and owners[job] != DEFAULTS:
                 self._failures += 1
         return scores
+
+    def _score_of(self, job: Job) -> float | None:
+        """Returns the mean return of a run's test, unless it has none or breaks a limit.
+
+        If the first run found that slow play earns more, all are scored by their return for a unit of time.
+        """
+        summary = job.summary
+        if "test" not in summary or job.error or not summary.get("keeps_limits", True):
+            return None
+        test = summary["test"]
+        if self._home.marks.setdefault("returns_mislead", summary.get("returns_mislead", False)):
+            return sum(test["returns"]) / (sum(test["info"][self._config.env.duration_key]) or 1)
+        return test["mean_return"]
 
     def _status(self, running: list[Job]) -> tuple[float, str]:
         """Cuts hopeless trials short, and says how far the search is."""
@@ -261,19 +278,6 @@ def _open_study(path: str, seed: int) -> optuna.Study:
     # After a resume, the same seed would draw the same trials again.
     study.sampler = optuna.samplers.TPESampler(n_startup_trials=_NEAR_TRIALS, seed=(seed + len(study.trials)) % 2**32)
     return study
-
-
-def _score_of(job: Job, config: Config) -> float | None:
-    """Returns the mean return of a run's test, unless it has none or breaks a limit.
-
-    Where episodes are a fixed number of steps of unequal time, it is the return for each unit of time.
-    """
-    summary = job.summary
-    if "test" not in summary or job.error or not summary.get("keeps_limits", True):
-        return None
-    test = summary["test"]
-    times = test.get("info", {}).get(config.env.duration_key) if len(set(test["lengths"])) == 1 else None
-    return sum(test["returns"]) / sum(times) if times and sum(times) else test["mean_return"]
 
 
 def _importances(study: optuna.Study, names: list[str]) -> dict[str, float]:
