@@ -1,6 +1,7 @@
 """Trains one run through many faults of its actors, envs, learners and folder, resuming it whenever it ends.
 
-Each start with actors has local or central inference, by chance.
+Each start with actors has local or central inference, by chance. The task `shop` has a pick among entities, a core, a
+limit, a teacher and steps of uneven duration.
 It signals only the processes of the run that it started. Exits 1 if a check fails.
 """
 
@@ -9,6 +10,7 @@ import json
 import math
 import os
 import random
+import shlex
 import shutil
 import signal
 import statistics
@@ -31,10 +33,19 @@ PERIOD = 5.0
 TIMEOUT = 3.0
 REPORT = 0.2
 FLAGS = (
-    "--envs-per-actor 32 --rollout-length 8 --batch-rollouts 2 --steps 1G --lr 5e-4 --episode-window 1000 "
+    "--rollout-length 8 --batch-rollouts 2 --steps 1G --lr 5e-4 "
     f"--checkpoint-seconds {PERIOD} --actor-timeout {TIMEOUT} --report-seconds {REPORT} --max-restarts 100 "
-    "--algo impala --resume-if-exists --no-double-buffer"
+    "--resume-if-exists --no-double-buffer"
 )
+ENVS = shlex.quote(str(HERE / "troubled.py"))
+# Each task's flags, which end with the env's keywords.
+TASKS = {
+    "plain": f"--env {ENVS}:Troubled --algo impala --envs-per-actor 32 --episode-window 1000 --env-kwargs seconds=0.01",
+    "shop": (
+        f"--env {ENVS}:TroubledShop --teacher {ENVS}:most_urgent --picks jobs --limit wear=5 --duration-key duration "
+        "--algo appo --hidden 32 --core gru --core-size 32 --envs-per-actor 8 --env-kwargs seconds=0.0005"
+    ),
+}
 # The faults that a run lives through, with their weights.
 MINOR = {
     "kill an actor": 30,
@@ -64,8 +75,9 @@ SURROUNDINGS = ["", "exec >&-", "ulimit -Sn 24", 'export TMPDIR="$LONG"']
 
 
 class Soak:
-    def __init__(self, home: Path, rng: random.Random) -> None:
+    def __init__(self, home: Path, task: str, rng: random.Random) -> None:
         self.home = home
+        self.task = task
         self.rng = rng
         self.run = home / "run"
         self.log = (home / "output.log").open("a")
@@ -79,10 +91,11 @@ class Soak:
     def start(self, learners: int, actors: int) -> None:
         self.learners = learners
         self.actor_count = learners * actors
-        words = ["train", "--env", f"{HERE / 'troubled.py'}:Troubled", *FLAGS.split(), "--run-dir", self.run.name]
-        words += [f"--inference={self.rng.choice(['actor', 'central']) if actors else 'actor'}"]
-        words += [f"--learners={learners}", f"--actors={actors}", "--env-kwargs", "seconds=0.01"]
-        self.setting, self.doing = " ".join(words[-5:-2]), "the start"
+        inference = self.rng.choice(["actor", "central"]) if actors else "actor"
+        self.setting = f"--inference={inference} --learners={learners} --actors={actors}"
+        self.doing = "the start"
+        words = ["train", *FLAGS.split(), *self.setting.split(), "--run-dir", self.run.name]
+        words += shlex.split(TASKS[self.task])
         shell = ["sh", "-c", f'{self.rng.choice(SURROUNDINGS)}\nexec "$@"', "sh"]
         self.learner = subprocess.Popen(
             [*shell, *ACTORLEARNER, *words, f"orders={self.home / 'orders'}"],
@@ -214,6 +227,7 @@ class Soak:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", nargs="?", choices=TASKS, default="plain")
     parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--between", type=int, default=49, help="Faults between two ends of a run with actors.")
     parser.add_argument("--seed", type=int, default=0)
@@ -222,7 +236,7 @@ def main() -> int:
     done: Counter[str] = Counter()
     memory = []
     with tempfile.TemporaryDirectory() as folder:
-        soak = Soak(Path(folder), rng)
+        soak = Soak(Path(folder), arguments.task, rng)
         try:
             while done.total() < arguments.faults:
                 for fatal in rng.sample(list(FATAL), len(FATAL)):

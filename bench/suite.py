@@ -72,7 +72,7 @@ class Results:
         self._out = out
 
     def runs(self, system: str, name: str) -> list[dict[str, float]]:
-        saved = (json.loads(path.read_text()) for path in sorted(self._out.glob(f"{system}-{name}-?.json")))
+        saved = (json.loads(path.read_text()) for path in sorted(self._out.glob(f"{system}-{name}-[0-9]*.json")))
         return [run for run in saved if "return" in run]
 
     def scores(self, system: str, name: str) -> list[float]:
@@ -149,6 +149,7 @@ def main() -> int:
     parser.add_argument("names", nargs="*", default=list(TASKS), help=f"Any of: {', '.join(TASKS)}.")
     parser.add_argument("--systems", nargs="*", default=[DEFAULT, PEER], choices=[DEFAULT, PEER, *NAMED])
     parser.add_argument("--seeds", type=int, default=3, choices=range(1, 11), help="Of the default; others have one.")
+    parser.add_argument("--first-seed", type=int, default=100, help="The defaults were tuned on seeds below this.")
     parser.add_argument("--jobs", type=int, default=1, help="Runs at once. Times hold only for 1.")
     parser.add_argument("--out", type=Path, default=Path("runs/suite"))
     arguments = parser.parse_args()
@@ -157,7 +158,8 @@ def main() -> int:
         parser.error(f"unknown task {', '.join(unknown)}")
     out.mkdir(parents=True, exist_ok=True)
     seeds = {system: arguments.seeds if system == DEFAULT else 1 for system in (RANDOM, *arguments.systems)}
-    runs = [(system, name, seed, out) for system in seeds for seed in range(seeds[system]) for name in names]
+    first = arguments.first_seed
+    runs = [(system, name, first + k, out) for system in seeds for k in range(seeds[system]) for name in names]
     with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
         for job in [pool.submit(measure, *run) for run in runs]:
             job.result()
