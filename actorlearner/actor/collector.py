@@ -81,7 +81,6 @@ class RolloutWriter:
         actor = config.actor
         self._spec = spec
         self._duration_key = config.env.duration_key
-        self._guided_batches = teaching.GUIDED * config.run.steps / config.batch_steps
         self._seed = seed = identity.first_seed(config) + first
         self._slots = slots = identity.actor_id * actor.envs_per_actor + first + np.arange(spec.width)
         envs, arrays = _open(config, spec, seed, identity.offered(config, first), on_progress)
@@ -89,6 +88,7 @@ class RolloutWriter:
         self._arrays = arrays
         opened.callback(envs.close)
         envs.first_slot = first
+        self._asking = teaching.Asking(config, envs.adapter) if spec.is_advised else None
         trains = not identity.evaluates
         self._stagger = None
         if trains and actor.stagger and isinstance(envs, EnvBatch):
@@ -141,8 +141,8 @@ class RolloutWriter:
         for name, array in actions.items():
             rollout.actions[name][t] = array
         acted = time.perf_counter()
-        if rollout.advice and rollout.version < self._guided_batches:
-            teaching.advise(self.envs.adapter, rollout, t)
+        if self._asking:
+            self._asking.advise(rollout, t)
         if self._stagger:
             self._stagger.before_step()
         self.envs.send(self._arrays.for_env(actions))
@@ -290,7 +290,7 @@ def _open(
         return batch, DeviceArrays(spec, batch.device)
     halves = config.actor.double_buffer
     workers = config.env.env_workers and config.env.env_workers // (1 + halves)
-    env = teaching.with_teacher(config) if spec.is_advised else config.env
+    env = teaching.with_teacher(config, spec.actions.scales) if spec.is_advised else config.env
     return open_batch(env, spec.width, seed, offered, workers, on_progress, overlap=halves), HostArrays(spec)
 
 

@@ -8,12 +8,14 @@ import numpy as np
 from actorlearner.config.schema import Config
 from actorlearner.data.moments import AllReduce, Moments
 from actorlearner.data.rollout import DURATION, Rollout
+from actorlearner.errors import UsageError
 
 _REMEMBERED_EPISODES = 50
 # The fewest and the most steps that the discount looks ahead. Fewer than 100 would prefer a quick, small reward to a
 # later, larger one. But hindsight's values differ only by the discount's powers, which must be told apart.
 _HORIZONS = (100, 1000)
 _HINDSIGHT_HORIZONS = (10, 100)
+_SHORTEST = 2e-4  # of mean durations, below which that discount would underflow
 
 
 class Horizon:
@@ -53,7 +55,12 @@ class Horizon:
             return self._given
         fewest, most = self._limits
         of_a_step = 1 - 1 / min(max(self._mean_length, fewest), most)
-        return of_a_step ** (1 / float(self._durations.mean[0] or 1))
+        if (duration := float(self._durations.mean[0] or 1)) < _SHORTEST:
+            raise UsageError(
+                f"steps last {duration:.2g} on average, which is too short for a discount of each unit of time. "
+                "Have the env give its durations in a smaller unit."
+            )
+        return of_a_step ** (1 / duration)
 
     def state_dict(self) -> dict[str, object]:
         return {"episodes": self._episodes, "mean_length": self._mean_length, "durations": self._durations.state()}
@@ -61,4 +68,4 @@ class Horizon:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._episodes = state["episodes"]
         self._mean_length = state["mean_length"]
-        self._durations.restore(state.get("durations", Moments(1).state()))
+        self._durations.restore(state["durations"])

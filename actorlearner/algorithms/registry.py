@@ -138,6 +138,8 @@ def defaults(kind: type[Algorithm], task: Task, given: Mapping[str, Any] = Mappi
     if given.keys() & {"entropy_coef", "entropy_floor", "distribution"} or not options["entropy_coef"]:
         options["entropy_target"] = None
     options |= kind.feed.default_options(options | dict(given))
+    if given.get("duration_key") and options["gamma"] == 0.99:  # which suits a step, and not any unit of time
+        options["gamma"] = None
     return options | optimiser.default_options(options | dict(given))
 
 

@@ -98,7 +98,8 @@ class EnvMaker:
         source = self._source()
         if not isinstance(source, str):
             return source
-        return _entry_point(gym.spec(source).entry_point or gym.spec(source).vector_entry_point)
+        with _naming_missing_packages(source):
+            return _entry_point(gym.spec(source).entry_point or gym.spec(source).vector_entry_point)
 
     def takes(self, keyword: str, if_passed_on: bool) -> bool:
         """Returns whether the env takes a keyword. `if_passed_on` is the answer for a factory with **kwargs."""
@@ -169,7 +170,7 @@ class EnvMaker:
 
     def _registered(self, make: Callable[..., Made], name: str, kwargs: Mapping[str, object], **ours: object) -> Made:
         """Calls `gym.make` or `gym.make_vec`, which keep some of the keywords and pass the rest to the entry point."""
-        try:
+        with _naming_missing_packages(name):
             entry = _entry_point(gym.spec(name).entry_point if make is gym.make else gym.spec(name).vector_entry_point)
             named = imports.parameters(entry)
             if "env_index" in self.offered and "env_index" in named:
@@ -180,8 +181,6 @@ class EnvMaker:
                 raise UsageError(f"env {name} takes no keyword {unknown[0]!r}.{hint} See --env-kwargs.")
             with _naming_passed_on(entry, kwargs.keys() - known):
                 return make(name, **{**ours, **keywords.for_call(entry, kwargs)})
-        except gym.error.DependencyNotInstalled as error:
-            raise UsageError(f"env {name} needs a package that is not installed: {error}") from None
 
     def _wrapped(self, env: object) -> Any:
         for wrapper in self.wrappers:
@@ -207,6 +206,14 @@ def _is_game(env: object) -> bool:
     if callable(getattr(type(env), "action_space", None)) and not isinstance(env, gym.Env):
         return True
     return getattr(env, "action_space", None) is None and isinstance(getattr(env, "action_spaces", None), Mapping)
+
+
+@contextmanager
+def _naming_missing_packages(name: str) -> Iterator[None]:
+    try:
+        yield
+    except gym.error.DependencyNotInstalled as error:
+        raise UsageError(f"env {name} needs a package that is not installed: {error}") from None
 
 
 def _entry_point(entry: str | Callable[..., object] | None) -> Callable[..., object]:

@@ -102,6 +102,8 @@ def _with_changes(checkpoint: Checkpoint, given: Mapping[str, object]) -> tuple[
 def _may_change(entry: Option, before: Any, after: object, has_buffer: bool) -> bool:
     if entry.name == "max_entities":  # a buffer can be padded, but not cut
         return not has_buffer or before <= after
+    if entry.name in ("demos", "teacher"):  # they may have moved, but they guide only the start of a run
+        return before is not None
     if not (entry.fixed or (entry.fixed_by_buffer and has_buffer)):
         return True
     return _moved(before, after) or secrets.comparable(before, entry.name) == secrets.comparable(after, entry.name)

@@ -36,7 +36,7 @@ def guide(trainer: Trainer, plan: Plan, name: str) -> None:
     """Gives a trainer its guide, if it is to have one still. All ranks call this together."""
     config, policy = plan.config, trainer.policy
     demos, teacher = config.guidance.demos, config.guidance.teacher
-    saved = plan.checkpoint["policies"][name].get("guide", {"spent": 1.0}) if plan.checkpoint else {}
+    saved = plan.checkpoint["policies"][name]["guide"] if plan.checkpoint else {}
     if saved.get("spent", 0) >= 1 or not (demos or teacher or trainer.lacks_critic):
         return
     trainer.guide = guide = Guide(trainer.algorithm, trainer.feed, config, saved)

@@ -83,7 +83,9 @@ class Rank:
         self._factory = SourceFactory(plan, trainers, actors, lambda: signals.received)
         pids = group.gather(os.getpid())  # every rank has passed its checks
         saved = progress_of(plan.checkpoint, config) if plan.checkpoint else None
-        self._progress = Progress(config.run, saved, lambda: signals.received, config.actor.held_noise_steps)
+        self._progress = Progress(
+            config.run, saved, lambda: signals.received, config.actor.held_noise_steps, config.guidance.limit
+        )
         self._run = LiveRun(config, self._progress, trainers, league)
         self._writer = writer = _open_writer(plan, self._run, held, stack) if group.rank == 0 else None
         self._first_path = Path(group.broadcast(os.path.abspath(writer.folder.path) if writer else ""))

@@ -15,7 +15,7 @@ from actorlearner.actor.games import probing
 from actorlearner.algorithms import Algorithm, ReplayFeed, Task, registry
 from actorlearner.config import combinations, imports, loading
 from actorlearner.config.option import Option, default_values
-from actorlearner.config.schema import OPTIONS, Config
+from actorlearner.config.schema import OPTIONS, Config, starts_trained
 from actorlearner.data.rollout import POLICY
 from actorlearner.data.spaces import Spaces, is_game
 from actorlearner.envs.backends import maker_for, probe, require_separate_copies
@@ -99,7 +99,7 @@ def _task(given: Mapping[str, object], policy_spaces: Mapping[str, Spaces]) -> T
         unbounded=any(each.unbounded for each in actions),
         steps=asked.run.steps,
         memory=seeing.core != "none",
-        guided=any(given.get(name) is not None for name in ("demos", "teacher", "warm_start")),
+        guided=starts_trained(given),
         game=is_game(policy_spaces),
         self_play=asked.game.self_play and is_game(policy_spaces),
         tensor=asked.env.env_backend == "tensor",

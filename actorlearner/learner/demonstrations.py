@@ -1,6 +1,6 @@
 """Turns a teacher's episodes into a rollout of the policy's own form, and refuses what does not fit the env."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -87,7 +87,7 @@ def _arrays(episode: Demonstration, policy: Policy, config: Config) -> dict[str,
         raw[feedback.REWARD] = np.append(np.float32(0), rewards)[:, None]
     padded = {kind: np.concatenate([array, array[-1:]]) for kind, array in actions.items()}
     obs = step.observe_in_order(policy, raw, padded, np.arange(count + 1) == 0)
-    if MASK in obs and len(wrong := np.flatnonzero(~is_legal(actions, obs[MASK][:-1], policy))):
+    if MASK in obs and len(wrong := np.flatnonzero(~policy.spaces.actions.is_legal(actions, obs[MASK][:-1]))):
         raise ValueError(f"the action of step {wrong[0]} is one that its mask forbids, or picks what is not there.")
 
     def of_steps(key: str, is_duration: bool = False) -> np.ndarray:
@@ -136,9 +136,3 @@ def _masks(episode: Demonstration, policy: Policy, count: int) -> np.ndarray:
         masks = spaces.actions.flat_mask(episode.infos[MASK], (count + 1,))
     masks[-1] |= spaces.actions.nothing_legal(masks[-1:])[0]
     return masks
-
-
-def is_legal(actions: Mapping[str, np.ndarray], masks: np.ndarray, policy: Policy) -> np.ndarray:
-    """Says which of some flat actions, with any leading axes, their masks allow."""
-    logits = actions["discrete"] + [choice.start for choice in policy.spaces.actions.choices]
-    return np.asarray(np.take_along_axis(masks, logits, -1).all(-1))

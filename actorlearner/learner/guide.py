@@ -27,7 +27,8 @@ from actorlearner.data.spaces.observations import MASK
 from actorlearner.envs.teaching import GUIDED
 from actorlearner.learner import demonstrations
 from actorlearner.policy.heads import bounded
-from actorlearner.policy.policy import Policy
+from actorlearner.policy.network import Network
+from actorlearner.policy.policy import ForwardPass, Policy
 from actorlearner.processes import hardware
 
 log = logging.getLogger(__name__)
@@ -72,6 +73,7 @@ class Guide:
         self._policy = policy = algorithm.policy
         self._feed = feed
         self._config = config
+        self._only_of_critic: set[Tensor] | None = None  # of the weights of the user's own network
         self._shown: Lesson | None = None
         self._asked: deque[Lesson] = deque()
         plain_adam = replace(config, optimiser=OptimiserConfig(optimiser_eps=1e-8))
@@ -88,9 +90,13 @@ class Guide:
             count = self._optimiser.all_reduce_max(count)
             log.info(f"cloning {len(lesson):,} steps of the teacher's, in {count:,} gradient steps")
             rate = 1e-3 if any(leaf.axes for leaf in policy.leaves) else 5e-3
+            forward_pass = policy.forward_pass
+            if self._config.compute.cuda_graphs:  # which would keep the shape of these steps, and not of an update's
+                policy.forward_pass = ForwardPass()
             for step in range(count):
                 self._optimiser.lr = rate * min(1, 2 - 2 * step / count)
                 lesson.teach(policy, self._optimiser, self._algorithm.generator)
+            policy.forward_pass = forward_pass
             self._algorithm.after_warm_start()
         if replays:
             self._feed.preload(column, replace(steps, state=as_array(lesson.steps.state)))
@@ -100,7 +106,7 @@ class Guide:
         """Guides the update within the block, and adds to its `metrics`. All ranks call this together."""
         main = self._algorithm.optimiser
         before = main.updates
-        held = self._held()
+        held = self._held(rollout)
         copies = [each.clone() for each in held]
         self._ask(rollout)
         yield
@@ -122,11 +128,15 @@ class Guide:
             assert lesson
             metrics["loss/imitation"] = lesson.teach(self._policy, self._optimiser, generator) / main.group.size
 
-    def _held(self) -> list[Tensor]:
+    def _held(self, rollout: Rollout) -> list[Tensor]:
         """Returns views of the weights that actions depend on. The last row of an output layer is the critic's."""
-        output = getattr(self._policy.network, "output", None)
-        last = set(output.parameters()) if output else set()
-        return [each.data[:-1] if each in last else each.data for each in self._algorithm.acting_parameters()]
+        network, acting = self._policy.network, self._algorithm.acting_parameters()
+        if isinstance(network, Network):
+            last = set(network.output.parameters())
+            return [each.data[:-1] if each in last else each.data for each in acting]
+        if self._only_of_critic is None:
+            self._only_of_critic = _unused_by_actions(self._policy, rollout)
+        return [each.data for each in acting if each not in self._only_of_critic]
 
     def _ask(self, rollout: Rollout) -> None:
         """Keeps the states that the learner has reached, with what the teacher would do in them."""
@@ -144,7 +154,7 @@ class Guide:
             reach = np.where(self._policy.spaces.actions.scales["bounded"], np.float32(1), np.float32("inf"))
             advice["continuous"] = advice["continuous"].clip(-reach, reach)
         if MASK in rollout.obs:
-            taught = taught & demonstrations.is_legal(advice, as_array(rollout.obs[MASK])[:-1], self._policy)
+            taught = taught & self._policy.spaces.actions.is_legal(advice, as_array(rollout.obs[MASK])[:-1])
         if taught.any():
             self._asked.append(self._lesson(replace(rollout, actions=advice), taught))
             while (len(self._asked) - 1) * sum(math.prod(x.shape) for x in rollout.obs.values()) > _KEPT_VALUES:
@@ -159,3 +169,12 @@ class Guide:
 
     def state_dict(self) -> dict[str, float]:
         return {"spent": self.spent}
+
+
+def _unused_by_actions(policy: Policy, rollout: Rollout) -> set[Tensor]:
+    """Finds the network's weights that its outputs do not depend on, by a backward pass."""
+    obs = {key: torch.as_tensor(array[0], device=policy.device) for key, array in rollout.map(as_array).obs.items()}
+    outputs = policy(obs, torch.zeros(rollout.state.shape, device=policy.device)).outputs
+    weights = [each for each in policy.network.parameters() if each.requires_grad]
+    gradients = torch.autograd.grad(outputs.sum(), weights, allow_unused=True)
+    return {each for each, gradient in zip(weights, gradients, strict=True) if gradient is None}

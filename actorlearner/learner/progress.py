@@ -68,11 +68,17 @@ START = ProgressState(
 
 class Progress:
     def __init__(
-        self, config: RunConfig, saved: ProgressState | None, signal: Callable[[], int], held_noise_steps: int = 0
+        self,
+        config: RunConfig,
+        saved: ProgressState | None,
+        signal: Callable[[], int],
+        held_noise_steps: int = 0,
+        limits: Mapping[str, float] | None = None,
     ) -> None:
         """Goes on from what `state` has `saved`. `signal` gives the number of a signal to stop on, or 0."""
         saved = saved or START
         self.config = config
+        self._limits = limits or {}
         self.env_steps = saved["env_steps"]
         self.version = saved["version"]
         self.episodes = Episodes(config.episode_window, saved["episodes"], self.env_steps, held_noise_steps)
@@ -152,7 +158,9 @@ class Progress:
         goal = self.config.stop_at_return
         returns = self.episodes.returns
         if goal is not None and len(returns) >= self.config.episode_window and returns.mean() >= goal:
-            return "return"
+            costs = self.episodes.mean_costs(self._limits)
+            if all(costs[key] <= limit for key, limit in self._limits.items()):
+                return "return"
         return "steps" if self.env_steps >= self.config.steps else None
 
     def state(self) -> ProgressState:

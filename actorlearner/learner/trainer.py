@@ -94,8 +94,12 @@ class Trainer:
         start = time.monotonic()
         for optimiser in self.optimisers:
             optimiser.schedule(progress)
-        self._follow_episodes(rollout, progress)
-        batch = self.feed.batch(self._with_own_rewards(rollout) if self._has_own_rewards else rollout, progress)
+        self._follow_episodes(rollout)
+        paid = self._with_own_rewards(rollout) if self._has_own_rewards else rollout
+        if self._config.guidance.limit:
+            rewards = self.feed.rewards
+            rewards.prices = self.prices.observe(replace(paid, reward=rewards.clipped(paid.reward)), progress)
+        batch = self.feed.batch(paid, progress)
         metrics: Metrics = {}
         with self.guide.around_update(rollout, progress, metrics) if self.guide else nullcontext():
             metrics |= self.update_path.update(batch, progress) or {}
@@ -107,9 +111,8 @@ class Trainer:
         self.algorithm.after_update(rollout, metrics, progress)
         return Update(rollout, metrics, time.monotonic() - start)
 
-    def _follow_episodes(self, rollout: Rollout, progress: float) -> None:
+    def _follow_episodes(self, rollout: Rollout) -> None:
         self.horizon.observe(rollout)
-        self.feed.rewards.prices = self.prices.observe(rollout, progress)
         if (gamma := self.horizon.gamma) != self.feed.rewards.gamma:
             self.feed.rewards.gamma = gamma
             self.algorithm.config = replace(self.algorithm.config, gamma=gamma)
@@ -174,7 +177,7 @@ class Trainer:
         self.feed.rewards.load_state_dict(state["rewards"])
         self.feed.load_state_dict(cast(FeedState, state["feed"]))  # the policy's record knows of no feeds
         self.horizon.load_state_dict(state["horizon"])
-        self.prices.load_state_dict(state.get("prices", {}))
+        self.prices.load_state_dict(state["prices"])
         self.policy.load_state_dict(state["weights"])  # the algorithm's constructor may change it
         random = state["random"]
         generator = self.algorithm.generator

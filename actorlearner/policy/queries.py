@@ -113,10 +113,8 @@ class Query:
             taken = known.from_env(actions, self.count)
         except EnvFault as error:
             raise UsageError(f"log_prob: {error}") from None
-        if MASK in self.leaves:
-            logits = taken["discrete"] + [choice.start for choice in known.choices]
-            if len(rows := np.flatnonzero(~np.take_along_axis(self.leaves[MASK], logits, 1).all(1))):
-                raise UsageError(f"log_prob: the mask forbids the action in row {rows[0]}, so its probability is zero.")
+        if MASK in self.leaves and len(rows := np.flatnonzero(~known.is_legal(taken, self.leaves[MASK]))):
+            raise UsageError(f"log_prob: the mask forbids the action in row {rows[0]}, so its probability is zero.")
         return taken
 
 

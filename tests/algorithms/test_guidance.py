@@ -1,6 +1,9 @@
 """Demonstrations and teachers start a run at their level, and the run goes on to pass them."""
 
+from copy import deepcopy
 from functools import partial
+from itertools import count
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -9,10 +12,13 @@ import torch
 from gymnasium import spaces
 
 from actorlearner import UsageError, evaluate, make_policy, record
+from actorlearner.algorithms import Task, registry
 from actorlearner.algorithms.imitation import Lesson
 from actorlearner.cli import main
+from actorlearner.data.rollout import ASKED
+from actorlearner.envs import teaching
 from actorlearner.learner import guide
-from tests import toys
+from tests import parts, toys
 from tests.commands import checkpoint, metrics
 from tests.toys import box
 
@@ -185,3 +191,56 @@ def test_a_duration_below_zero_in_the_data_is_refused(train, tmp_path):
     demos = record(climber, tmp_path / "demos", env=partial(Timed, -5), episodes=1)
     with pytest.raises(UsageError, match=r"episode 0: info\['minutes'\] of step 0 is -5"):
         train(env=partial(Timed, 1), duration_key="minutes", demos=demos, steps=500)
+
+
+class Watts(Wire):
+    action_space = spaces.Box(0, 1e6, (1,))
+
+
+def test_advice_is_in_the_scale_of_the_policy(train, lessons):
+    train(env=Watts, teacher=lambda observation: np.float32([2e5]), steps=1500, algo="sac", updates_per_step=0.01)
+    assert len(lessons) > 1 and all(each["continuous"][0, 0].item() == pytest.approx(-0.6) for each in lessons)
+
+
+def test_a_teacher_is_asked_only_in_the_first_part_of_max_seconds(monkeypatch):
+    plan = parts.plan_for(env=Ledge, teacher=climber, steps=10**9, max_seconds=100, rollout_length=8)
+    monkeypatch.setattr(teaching, "time", SimpleNamespace(monotonic=partial(next, count(1, 5))))
+    first, second = parts.rollouts_of(plan, count=2)
+    assert first.advice[ASKED][0].all() and not second.advice[ASKED].any()
+
+
+class TwoLayers(torch.nn.Module):
+    def __init__(self, observation_space, num_outputs):
+        super().__init__()
+        self.actor = torch.nn.Linear(4, num_outputs)
+        self.critic = torch.nn.Linear(4, 1)
+
+    def forward(self, x):
+        return self.actor(x), self.critic(x)
+
+
+def test_the_critic_of_ones_own_network_learns_while_the_policy_is_held():
+    plan = parts.plan_for(env=Ledge, policy=TwoLayers, algo="ppo")
+    trainer = parts.trainer_for(plan)
+    trainer.guide = guide.Guide(trainer.algorithm, trainer.feed, plan.config, {})
+    before = deepcopy(dict(trainer.policy.network.named_parameters()))
+    trainer.update(parts.rollouts_of(plan)[0], 0.0)
+    moved = {name for name, each in trainer.policy.network.named_parameters() if not torch.equal(each, before[name])}
+    assert moved and all("critic" in name for name in moved)
+
+
+def test_a_resume_takes_no_new_teacher(train, capsys):
+    run = train(env=Ledge, steps=200).run_dir
+    assert main(["resume", str(run), "--teacher", f"{__name__}:climber"]) == 2
+    assert "--teacher cannot change" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("algo", ["ppo", "dqn"])
+def test_the_discount_of_screens_follows_durations(algo):
+    task = Task(images=True, screens=True, discrete=True)
+    assert registry.defaults(registry.find(algo), task, {"duration_key": "ms"})["gamma"] is None
+
+
+def test_durations_that_would_underflow_the_discount_are_refused(train):
+    with pytest.raises(UsageError, match="smaller unit"):
+        train(env=partial(Timed, 1e-6), duration_key="minutes", steps=500)

@@ -214,6 +214,13 @@ def test_values_and_a_resume_keep_the_unit_of_the_rewards(train):
     assert load_policy(run, best=False).record.reward_unit == 100
 
 
+def test_a_run_with_a_teacher_finds_the_unit_too(train, monkeypatch):
+    monkeypatch.setattr("actorlearner.learner.guide._CLONING_STEPS", (1, 1))
+    options = OPTIONS | {"minibatch_size": 8, "envs_per_actor": 2, "test_episodes": 0, "steps": 30}
+    run = train(env=partial(Priced, 200), teacher=lambda observation: Priced(1).action_space.sample(), **options)
+    assert load_policy(run, best=False).record.reward_unit == 100
+
+
 class Far(Walk):
     def compute_reward(self, achieved_goal, desired_goal, info):
         return -np.abs(achieved_goal - desired_goal).sum(-1)

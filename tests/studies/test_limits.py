@@ -1,9 +1,12 @@
 """The policy that a run gives keeps its limits, or the run says that none did."""
 
+from dataclasses import replace
+
 import pytest
 
 from actorlearner import RunFailed, UsageError, evaluate
 from actorlearner.cli import main
+from tests import parts
 from tests.commands import metrics, summary
 from tests.studies.shop import Shop
 
@@ -34,3 +37,22 @@ def test_a_limit_that_cannot_be_kept_is_owned_up_to_and_a_resume_keeps_its_price
 def test_a_key_that_the_info_lacks_is_named(train):
     with pytest.raises((UsageError, RunFailed), match="sould"):
         train(env=Shop, limit={"sould": 3}, steps=4000)
+
+
+def test_a_return_that_breaks_a_limit_does_not_stop_the_run(train):
+    reasons = [
+        train(env=Shop, env_kwargs={"rent": 1.0}, limit={"rent": most}, stop_at_return=0.5, steps=3000, test_episodes=0)
+        for most in (5, 10)
+    ]
+    assert [run.summary["stop_reason"] for run in reasons] == ["steps", "return"]
+
+
+def test_prices_are_in_the_units_of_the_rewards_that_are_learned():
+    def first_price(factor):
+        plan = parts.plan_for(env=Shop, limit={"sold": 3}, reward_max=1.0, algo="ppo")
+        (rollout,) = parts.rollouts_of(plan)
+        trainer = parts.trainer_for(plan)
+        trainer.update(replace(rollout, reward=factor * rollout.costs["sold"]), 0.0)
+        return trainer.feed.rewards.prices["sold"]
+
+    assert first_price(1000) == pytest.approx(first_price(1), rel=0.5)

@@ -68,6 +68,7 @@ class ReplayFeed(Feed[Samples]):
         self._owed = 0.0
         self._start = replay.replay_start  # the transitions after which updates are owed
         self._is_trained = starts_trained(config.options())  # or it comes from a checkpoint
+        self._has_unit = bool(config.run.warm_start)  # whether values have been learned in some unit of reward
         self._refills = False  # whether the run was resumed without its buffer, and has not learned since
         self._resumed_at: float | None = None  # the progress at that time
 
@@ -76,8 +77,7 @@ class ReplayFeed(Feed[Samples]):
         # Longer targets would value the real goals by old, failing play, and only the new goals by the best action.
         goals = {"normalise_rewards": False, "n_step": 1} if options["hindsight"] else {}
         # Short targets take too long to settle under a long horizon. Hindsight's horizons are short.
-        follows = options["hindsight"] or options["duration_key"]
-        discount = {"gamma": None if follows else 0.99} if options["gamma"] in (None, 0.99) else {}
+        discount = {"gamma": None if options["hindsight"] else 0.99} if options["gamma"] in (None, 0.99) else {}
         return {"novelty": 0.0, **goals, **discount}
 
     @staticmethod
@@ -126,7 +126,7 @@ class ReplayFeed(Feed[Samples]):
             had_missed = hindsight.has_missed
             rollout = hindsight.observe(rollout)
             # The run's first steps that miss their goal set the unit of its rewards.
-            if hindsight.has_missed and not (had_missed or self._is_trained):
+            if hindsight.has_missed and not (had_missed or self._has_unit):
                 self.rewards.fit_to(hindsight.rewards.size)
         self.buffer.add(rollout, self._priorities.top)
 
@@ -191,6 +191,7 @@ class ReplayFeed(Feed[Samples]):
             self._hindsight.rewards.restore(state["remainders"])
         self._refills = "buffer" not in state
         self._is_trained |= self._refills
+        self._has_unit |= self._refills
         if "buffer" in state:
             saved = {name: tensor.numpy() for name, tensor in state["buffer"].items()}
             self.buffer = Buffer(self._spec, int(saved["capacity"]), self._config.prioritised, self._config.hindsight)

@@ -42,10 +42,13 @@ class RewardScaler:
             if self._unit != 1:
                 log.info(f"rewards are about {size:.2g} in size, and are learned in units of {self._unit:g}")
 
-    def _net(self, reward: Array, costs: Mapping[str, Array]) -> Array:
+    def clipped(self, reward: Array) -> Array:
         low = self._config.reward_min
         high = self._config.reward_max
-        reward = reward if low is None and high is None else reward.clip(low, high)
+        return reward if low is None and high is None else reward.clip(low, high)
+
+    def _net(self, reward: Array, costs: Mapping[str, Array]) -> Array:
+        reward = self.clipped(reward)
         for key, cost in costs.items():
             reward = reward - self.prices.get(key, 0.0) * cost
         return reward

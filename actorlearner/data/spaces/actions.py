@@ -113,6 +113,11 @@ class Actions:
 
         return Actions(space_at((), self.space), self.scales)
 
+    def is_legal(self, actions: Mapping[str, np.ndarray], masks: np.ndarray) -> np.ndarray:
+        """Says which of some flat actions, with any leading axes, their masks allow."""
+        logits = actions["discrete"] + [choice.start for choice in self.choices]
+        return np.asarray(np.take_along_axis(masks, logits, -1).all(-1))
+
     def layout(self) -> dict[str, tuple[int, np.dtype]]:
         """Returns the width and dtype of each array that is in use."""
         arrays = [("discrete", len(self.sizes), "int64"), ("continuous", self.continuous, "float32")]

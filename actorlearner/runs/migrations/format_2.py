@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from actorlearner.data.moments import Moments
 from actorlearner.runs.conditions import Conditions
 from actorlearner.runs.migrations.decisions import write_decisions
 
@@ -24,7 +25,7 @@ def from_format_2(state: dict[str, Any]) -> None:
 
 
 def complete_algorithms(state: dict[str, Any]) -> None:
-    """Fills in the state of the algorithm and of the discount, which older checkpoints lack or keep elsewhere.
+    """Fills in the parts of a trainer's state that older checkpoints lack, or keep elsewhere.
 
     It tells an algorithm by what it has saved, since it may be a user's subclass of any name.
     """
@@ -32,6 +33,9 @@ def complete_algorithms(state: dict[str, Any]) -> None:
         if (algorithm := policy.get("algorithm")) is None:
             continue
         policy.setdefault("horizon", {"episodes": 0.0, "mean_length": 0.0})
+        policy["horizon"].setdefault("durations", Moments(1).state())
+        policy.setdefault("prices", {})
+        policy.setdefault("guide", {"spent": 1.0})
         if isinstance(algorithm.get("target"), Mapping):  # DQN in format 1
             policy["parts"].setdefault("target", algorithm["target"])
         elif "log_temperature" in policy["parts"]:  # SAC
