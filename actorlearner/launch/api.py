@@ -27,11 +27,14 @@ def train(
     callbacks: Callback | Iterable[Callback] | None = None,
     **options: object,
 ) -> Result:
-    """Trains with local actors. `source` is a preset or a TOML file, and `options` beat it.
+    """Trains a policy, saves the run in a folder, and returns a `Result`.
+
+    `source` is a preset or a TOML file. `options` are those of the command, with underscores, and override the source.
 
     Each of `callbacks` is given each row of metrics.jsonl as a dict, and stops the run by returning False.
     One that has a parameter named `run` is also given a `Run`, with which to call the envs, log and save.
     A run that is resumed without `callbacks` has those again that can be imported.
+
     On Ctrl-C or another signal to stop, the run is saved, and then the signal takes its usual course.
     """
     each = tuple(callbacks) if isinstance(callbacks, Iterable) else () if callbacks is None else (callbacks,)
@@ -54,11 +57,12 @@ def _require_arguments(callback: Callback) -> None:
 def load_policy(
     run: "str | os.PathLike[str] | Result", /, name: str | None = None, *, best: bool | None = None, **objects: object
 ) -> "Policy":
-    """Returns the policy that a run stands behind, or that of a checkpoint file, on the CPU.
+    """Loads the policy of a run or of a checkpoint file, on the CPU.
 
-    That is the run's last policy, unless an earlier one is clearly better. `best=True` takes the run's best checkpoint,
+    A run gives its last policy, unless an earlier one is clearly better. `best=True` takes the run's best checkpoint,
     and `best=False` its last. `name` picks one of a game's several policies.
-    A class of the user's that the checkpoint names is imported. One that has no import path is passed again here,
+
+    A class of your own that the checkpoint names is imported. One that has no import path is passed again here,
     under its option's name: `policy`, `encoder`, `encoders`, `transforms`, `frozen_encoder` or `distribution`.
     """
     from actorlearner.launch.policies import saved_policy

@@ -41,6 +41,7 @@ def evaluate(
 
     The player is a run, a folder of seeds, a policy, a function of an observation, or "random". A run gives the policy
     that `load_policy` does, which acts as `predict` does unless `deterministic` is given.
+
     `scenarios` lists the `seed` and `options` of each episode's reset. `env_kwargs` updates those of the run's env.
     The other `options` are `envs`, `max_episode_steps`, `seed`, `wrappers`, `env_backend` and `sticky_actions`.
     In a game, `against` is the opponent.

@@ -7,6 +7,7 @@ import shlex
 import shutil
 import sys
 import textwrap
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,8 @@ PAGES = [ROOT / name for name in ("README.md", "CONTRIBUTING.md", "CHANGELOG.md"
 QUICK = {
     "README.md",
     "python.md",
+    "runs.md",
+    "teachers.md",
     "own-environment.md",
     "migrating.md",
     "algorithms.md",
@@ -152,6 +155,23 @@ def test_commands_run(page, earlier_run, monkeypatch, tmp_path):
             assert cli.main([path for word in step for path in sorted(glob.glob(word)) or [word]]) == 0, text
 
 
+def test_the_changelog_begins_with_the_packages_version():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert re.findall(r"(?m)^## (.*)", (ROOT / "CHANGELOG.md").read_text())[0] == version
+
+
+def test_the_contents_and_the_site_list_every_page_in_one_order():
+    contents = re.findall(r"(?m)^- \[[^]]+\]\(([\w-]+\.md)\)", (ROOT / "docs" / "index.md").read_text())
+    menu = re.findall(r"(?m): ([\w-]+\.md)$", (ROOT / "mkdocs.yml").read_text())
+    assert menu == ["index.md", *contents]
+    assert sorted(menu) == sorted(page.name for page in ROOT.glob("docs/*.md"))
+
+
+def test_the_python_reference_has_every_public_name():
+    listed = re.findall(r"(?m)^::: actorlearner\.(\w+)$", (ROOT / "docs" / "python.md").read_text())
+    assert sorted(listed) == sorted(actorlearner.__all__)
+
+
 def test_the_option_reference_is_current():
     written = runpy.run_path(ROOT / "docs" / "write_options.py")["page"]()
     assert (ROOT / "docs" / "options.md").read_text() == written, "run `python docs/write_options.py`"
@@ -163,9 +183,8 @@ def test_links_lead_somewhere_and_flags_exist(page):
     for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!http)([^)]+)\)", text)):
         assert (path := page.parent / target if target else page).exists(), target
         if anchor:
-            assert anchor in [
-                title.lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", path.read_text())
-            ]
+            titles = re.findall(r"(?m)^#+ (.*)", path.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]  # as GitHub
     scripts = [*ROOT.glob("actorlearner/cli/*.py"), *ROOT.glob("bench/*.py"), *ROOT.glob("examples/*.py")]
     known = {name for script in scripts for name in re.findall(r'"(--[a-z-]+)"', script.read_text())}
     negated = r'"--([a-z-]+)", action=BooleanOptionalAction'
@@ -173,4 +192,5 @@ def test_links_lead_somewhere_and_flags_exist(page):
     known |= {flag(prefix + name) for name in OPTIONS | registry.all_options() for prefix in ("", "no_")}
     known |= {flag(name) for script in scripts for name in re.findall(r"(\w+): .* = option\(", script.read_text())}
     known |= {"--no-", "--no-index", "--check", "--logdir", "--nproc-per-node", "--signal", "--kill-on-bad-exit"}
+    known |= {"--strict"}
     assert set(re.findall(r"--[a-z][a-z0-9-]+", text)) <= known
