@@ -1,6 +1,7 @@
 """Acts through the native kernels, which have far less overhead than torch at an actor's sizes."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from actorlearner.fast.native_inputs import NativeInputs
 from actorlearner.fast.native_network import LEAST_LARGE_GRIDS, has_large_grid
 from actorlearner.fast.network_trial import tried_towers
 from actorlearner.policy.heads import EpsilonGreedy, JointEpsilonGreedy, SquashedGaussian
+from actorlearner.policy.network import Network
 from actorlearner.policy.policy import Cache, Policy
 from actorlearner.policy.runner import Choice, Runner
 from actorlearner.policy.step import TorchRunner, on_device
@@ -106,7 +108,8 @@ class NativeRunner(TorchRunner):
             if recurrent:
                 core = torch.from_numpy(self._state[:rows].copy())
         else:
-            with torch.no_grad():
+            network = self.policy.network
+            with torch.no_grad(), network.only_acting() if isinstance(network, Network) else nullcontext():
                 output = self.policy(on_device(obs, self.policy.device), core, cache=self._cache(rows, slots))
             core = output.state
             self._kernels.run(STRUCTS["Draw"](sampler=self._calls[key], outputs=output.outputs.contiguous().numpy()))

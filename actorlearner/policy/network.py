@@ -1,8 +1,8 @@
 """Puts encoders, core and output layer together for a set of leaves."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -138,6 +138,7 @@ class Network(nn.Module):
     def __init__(self, specs: list[InputSpec], outputs: int, config: PolicyConfig, picks: Picks | None = None) -> None:
         super().__init__()
         self.picks = picks
+        self._skips_critic = False
         self._critic_keys = [spec.leaf.key for spec in specs if spec.leaf.critic_only]
         chosen = {key: choice for key, choice in config.encoders.items() if key not in self._critic_keys}
         towers = [Tower([spec for spec in specs if not spec.leaf.critic_only], replace(config, encoders=chosen))]
@@ -160,6 +161,15 @@ class Network(nn.Module):
             [Pointer(widths[pick["key"]], self.features, picks, config) for pick in picks.decided] if picks else []
         )
 
+    @contextmanager
+    def only_acting(self) -> Iterator[None]:
+        """Leaves a separate critic out within the block, unless it has a state that must move on."""
+        self._skips_critic = not self.state_size
+        try:
+            yield
+        finally:
+            self._skips_critic = False
+
     def with_picks(self, outputs: Tensor, features: Tensor, entities: Mapping[str, Tensor]) -> Tensor:
         """Returns the head's inputs, given those of the output layer, the actor's features and the entities by key."""
         if not self.picks:
@@ -171,7 +181,8 @@ class Network(nn.Module):
         states = list(state.tensor_split(len(self.towers), 1))
         features = []
         entities = dict(inputs)
-        for index in range(len(self.towers) if all(key in inputs for key in self._critic_keys) else 1):
+        runs_critic = not self._skips_critic and all(key in inputs for key in self._critic_keys)
+        for index in range(len(self.towers) if runs_critic else 1):
             own, states[index] = self.towers[index](inputs, states[index], resets, None if index else entities)
             features.append(own)
         weight = self.output.weight

@@ -122,3 +122,13 @@ def test_an_activation_is_torchs_over_its_whole_range(kernels, activation):
     obs = {"x": np.float32(x[:, None] * [1, 0, 0])}
     found = act(policy, obs, deterministic=True)[0]["continuous"][:, 0]
     np.testing.assert_allclose(found, outputs_of(policy, obs)[0], rtol=1e-6, atol=1.5e-6)
+
+
+def test_a_separate_critic_in_torch_does_not_run_for_acting(kernels):
+    policy = trainer_for({"env": env_with(), "separate_critic": True}, fast=False).policy
+    calls = []
+    policy.network.towers[1].register_forward_hook(lambda *given: calls.append(given))
+    obs = random_observations(policy, (3,), np.random.default_rng(0))
+    act(policy, obs)
+    assert not calls
+    assert policy(tensors(obs), torch.zeros(3, 0)).values.isfinite().all() and calls
