@@ -98,7 +98,8 @@ class Trend:
         starts = self._starts()
         if self.ends_higher:
             if self.untrained and self.untrained.error < math.inf:
-                return not self._is_as_good_untrained()
+                is_likely = Estimate.of(self.end).beats(self.untrained, _BEARING_OUT)
+                return not self._is_as_good_untrained() or (None if is_likely else False)
             # One episode of an untrained policy can remove the doubt, but cannot confirm it.
             if not self._has_noise_faded(env_steps) or (self.untrained and not self._is_as_good_untrained()):
                 return True

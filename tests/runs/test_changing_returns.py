@@ -1,5 +1,6 @@
 """Returns that change for another reason than the policy: a curriculum, or the end of held noise."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -56,7 +57,15 @@ def test_without_a_play_off_the_end_of_held_noise_is_not_taken_for_learning(trai
 
 @pytest.mark.parametrize(
     ("rises_at", "untrained", "learned"),
-    [(80, [], True), (600, [], True), (230, [], None), (230, [0], True), (230, [4], None), (230, [3, 4], False)],
+    [
+        (80, [], True),
+        (600, [], True),
+        (230, [], None),
+        (230, [0], True),
+        (230, [4], None),
+        (230, [3, 4], False),
+        (230, [1.9, 2.9], None),
+    ],
 )
 def test_a_rise_while_the_noise_fades_needs_an_untrained_policy_to_bear_it_out(rises_at, untrained, learned):
     trend = Trend()
@@ -66,3 +75,22 @@ def test_a_rise_while_the_noise_fades_needs_an_untrained_policy_to_bear_it_out(r
         trend.add(np.zeros(1), np.array([step % 2 + 3.0 * (step > rises_at)]), step)
     trend.untrained = Estimate.of(untrained) if untrained else None
     assert trend.has_risen(1000) is learned
+
+
+class Maze(gym.Env):
+    """Pays 1 at its end, whenever that is reached."""
+
+    observation_space = gym.spaces.Discrete(6)
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.place = 0
+        return 0, {}
+
+    def step(self, action):
+        self.place = self.place + 1 if action else 0
+        return self.place, float(self.place == 5), self.place == 5, False, {}
+
+
+def test_reaching_the_one_reward_sooner_is_learning(train):
+    assert train(env=Maze, steps=20_000, algo="ppo").summary["learned"]
