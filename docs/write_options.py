@@ -21,8 +21,8 @@ A file's keys are top-level, except those in a table `[tuned]`, which are left o
 file does. It is UTF-8, and may have any line ends, dashes for underscores, any letter case and quoted
 numbers. What could be read in two ways, such as `"0,5"`, is refused with its line.
 
-The defaults below are IMPALA's for a large budget on flat observations. [Many follow the algorithm, the task and the
-budget](algorithms.md#defaults), and a run's `config.toml` has those that applied. It leaves out the options of other
+The defaults below are only the starting point: [the algorithm, the task and the budget change many of
+them](algorithms.md#defaults), and a run's `config.toml` has those that applied. It leaves out the options of other
 algorithms, which are accepted with a warning that they have no effect.
 """
 

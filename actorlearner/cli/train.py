@@ -11,8 +11,8 @@ from actorlearner.launch.request import gather
 def configure(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s [SOURCE] [options]"
     parser.epilog = (
-        "`--help-all` lists every option that all runs have, and `--algo ppo --help` adds an algorithm's own. "
-        "Defaults in brackets are IMPALA's on flat observations; a run's config.toml has those that applied."
+        "`--algo ppo --help` adds an algorithm's own options. Many defaults follow the task and the budget, "
+        "and a run's config.toml has those that applied."
     )
     parser.add_argument("source", nargs="?", metavar="SOURCE", help="A preset's name or a TOML file.")
     add_options(parser)

@@ -127,8 +127,8 @@ class ActorConfig:
         most=4096,
         common=True,
     )
-    envs_per_actor: int = option(64, "Envs that each actor steps as one batch.", least=1, common=True)
-    rollout_length: int = option(16, "Steps of each env in one rollout.", least=1, common=True)
+    envs_per_actor: int = option(64, "Envs that each actor steps as one batch.", least=1)
+    rollout_length: int = option(16, "Steps of each env in one rollout.", least=1)
     batch_rollouts: int = option(
         1, "Rollouts in a batch. With a fixed lag: one from each actor by default.", least=1, with_tensor_envs=False
     )
@@ -241,12 +241,8 @@ class AlgorithmConfig:
         fixed=True,
     )
     algo_kwargs: dict[str, object] = option({}, "Keyword arguments for your own algorithm.", keywords_for=("algo",))
-    gamma: float | None = option(
-        0.99, "Discount; none: from 0.99 to 0.999, by the episodes' length.", least=0, most=1, common=True
-    )
-    minibatch_size: int | None = option(
-        None, "Most steps in a gradient step; none: the whole batch.", least=1, common=True
-    )
+    gamma: float | None = option(0.99, "Discount; none: from 0.99 to 0.999, by the episodes' length.", least=0, most=1)
+    minibatch_size: int | None = option(None, "Most steps in a gradient step; none: the whole batch.", least=1)
     reward_min: float | None = option(None, "Clip rewards from below, for learning only.")
     reward_max: float | None = option(None, "Clip rewards from above, for learning only.")
     reward_scale: float = option(
@@ -292,7 +288,7 @@ class OptimiserConfig:
     weight_decay: float | None = option(
         None, "Weight decay; none: the optimiser's own, which is 0.01 for adamw.", least=0
     )
-    lr: float = option(2e-3, "Learning rate.", least=0, common=True)
+    lr: float = option(2e-3, "Learning rate.", least=0)
     lr_schedule: Literal["linear", "cosine", "constant"] = option(
         "linear", "How the rate falls to zero at the run's end."
     )
@@ -343,7 +339,7 @@ class ReplayConfig:
 class ComputeConfig:
     """Hardware"""
 
-    device: str = option("auto", "The learner's device: cpu, cuda or mps. auto takes the fastest.", common=True)
+    device: str = option("auto", "The learner's device: cpu, cuda or mps. auto takes the fastest.")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option("auto", "Of the network's hidden layers.")
     threads: int = option(1, "Torch threads of the learner. Default: from the CPUs that actors leave.", least=1)
     fast: bool = option(True, "Use the fast paths. --no-fast runs plain torch everywhere.")
@@ -442,7 +438,7 @@ class RunConfig:
     profile_torch: bool = option(
         False, "Add a torch.profiler trace of the learner: by default of 20 updates.", one_start=True
     )
-    quiet: bool = option(False, "Print warnings only.", common=True)
+    quiet: bool = option(False, "Print warnings only.")
 
     @property
     def profiled(self) -> bool:
@@ -455,9 +451,7 @@ class EvalConfig:
 
     shared = {"incidental": True, "in_trials": False}
 
-    eval_every: int | None = option(
-        None, "Score the policy in another process every so many env steps.", least=1, common=True
-    )
+    eval_every: int | None = option(None, "Score the policy in another process every so many env steps.", least=1)
     eval_env: Reference | None = option(
         None, "The env of evaluations and of the final test; none: --env.", needs=SCORING
     )
@@ -483,7 +477,6 @@ class EvalConfig:
         None,
         "Episodes of the final test; none: --eval-episodes with --eval-every. 0 also skips the play-off.",
         least=0,
-        common=True,
     )
     test_scenarios: Scenarios = option(Scenarios(), "Hold the final test on these scenarios.")
 

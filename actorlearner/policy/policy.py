@@ -58,7 +58,10 @@ class ForwardPass:
 
 
 class Policy(nn.Module):
-    """Holds the front end, the normalisers, the network and the head."""
+    """Chooses actions for observations as the env gives them. `load_policy` and `make_policy` return one.
+
+    It is a torch module, made of a front end of transforms, normalisers, a network and an action distribution.
+    """
 
     epsilon: Tensor  # the chance of a random action, for a head that explores so
     epsilon_range: Tensor  # unless it is zeros, the envs' epsilons fall from its first entry to its second instead

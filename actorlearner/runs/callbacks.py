@@ -36,6 +36,7 @@ class Run:
 
     @property
     def run_dir(self) -> Path:
+        """Returns the run folder."""
         return self._writer.folder.path
 
     @property

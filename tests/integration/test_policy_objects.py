@@ -78,13 +78,14 @@ def test_a_warm_start_brings_the_critics_of_sac(train):
     torch.testing.assert_close(new["critics"], old["critics"])
 
 
-def test_the_short_help_has_the_common_options_and_leads_to_the_rest(capsys):
+def test_the_short_help_has_the_common_options_and_leads_to_the_rest(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
     texts = []
     for word in ("--help", "--help-all"):
         with pytest.raises(SystemExit):
             cli.main(["train", word])
         texts.append(capsys.readouterr().out)
-    assert 15 < texts[0].count("\n  --") < 30 and "--help-all" in texts[0] and "--env-kwargs" in texts[0]
+    assert texts[0].count("\n") <= 50 and "--help-all" in texts[0] and "--env-kwargs" in texts[0]
     assert "--rank-timeout" in texts[1] and "--rank-timeout" not in texts[0]
 
 

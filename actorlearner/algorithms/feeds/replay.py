@@ -33,7 +33,10 @@ from actorlearner.processes import hardware
 
 
 class ReplayFeed(Feed[Samples]):
-    """Stores rewards raw, and scales them as they are sampled, so that old and new ones are on one scale."""
+    """Feeds an algorithm with minibatches from a replay buffer.
+
+    It stores rewards raw, and scales them as they are sampled, so that old and new ones are on one scale.
+    """
 
     options = tuple(entry.name for entry in fields(ReplayConfig))
     longest_horizon = 100

@@ -56,6 +56,7 @@ class Score:
 
     @property
     def mean_return(self) -> float | None:
+        """Returns the mean over the episodes, or None if there is none."""
         return statistics.fmean(self.returns) if self.returns else None
 
     @property
