@@ -16,8 +16,11 @@ from actorlearner.algorithms import Task, registry
 from actorlearner.algorithms.imitation import Lesson
 from actorlearner.cli import main
 from actorlearner.data.rollout import ASKED
+from actorlearner.data.spaces.observations import MASK
 from actorlearner.envs import teaching
+from actorlearner.envs.demonstrations import Demonstration
 from actorlearner.learner import guide
+from actorlearner.learner.demonstrations import as_column
 from tests import parts, toys
 from tests.commands import checkpoint, metrics
 from tests.toys import box
@@ -133,6 +136,15 @@ def test_data_that_does_not_fit_is_refused_by_key_and_episode(train, tmp_path, e
         train(env=env, demos=demos, steps=500, run_dir=tmp_path / "run")
 
 
+def test_data_with_an_action_that_its_mask_forbids_is_refused():
+    plan = parts.plan_for(env=Ledge, algo="ppo")
+    masks = np.ones((4, 4), bool)
+    masks[2, 3] = False
+    steps = np.eye(4, dtype=np.float32), np.array([3, 3, 3]), np.zeros(3), np.zeros(3, bool)
+    with pytest.raises(UsageError, match="--demos, episode 0: the action of step 2 is one that its mask forbids"):
+        as_column([Demonstration(*steps, {MASK: masks})], parts.trainer_for(plan).policy, plan.config, "--demos")
+
+
 def test_a_folder_that_is_no_dataset_is_refused(train, tmp_path):
     with pytest.raises(UsageError, match="no Minari dataset"):
         train(env=Ledge, demos=tmp_path, steps=500)
@@ -164,6 +176,17 @@ def lessons(monkeypatch):
 def test_advice_beyond_the_bounds_is_what_the_env_would_make_of_it(train, lessons):
     train(env=Wire, teacher=lambda observation: np.float32([40]), steps=1500, algo="ppo")
     assert len(lessons) > 1 and all(each["continuous"].max() == 1 for each in lessons)
+
+
+def test_advice_that_the_mask_forbids_is_not_learned(monkeypatch):
+    plan = parts.plan_for(env=Ledge, teacher=lambda observation: 1, algo="ppo", steps=10_000)
+    trainer, (rollout,), taught = parts.trainer_for(plan), parts.rollouts_of(plan), []
+    monkeypatch.setattr(guide, "Lesson", lambda steps, rows, *more: taught.append(rows) or Lesson(steps, rows, *more))
+    trainer.guide = guide.Guide(trainer.algorithm, trainer.feed, plan.config, {})
+    trainer.update(rollout, 0.0)
+    allowed = rollout.obs[MASK][:-1, :, 1]
+    assert 0 < allowed.mean() < 1
+    np.testing.assert_array_equal(taught, [allowed])
 
 
 def test_a_teacher_with_memory_is_only_cloned(train, lessons):

@@ -9,6 +9,7 @@ import torch
 
 from actorlearner import load_policy
 from actorlearner.algorithms.dqn import q_loss
+from actorlearner.data.moments import Moments, spread_of
 from tests import toys
 from tests.parts import plan_for, rollouts_of, stir, trainer_for, update
 
@@ -61,6 +62,19 @@ def test_normalising_keeps_the_ratio_of_a_rare_reward_to_the_others():
     reward[0, 0] = -5000
     scaled = trainer_for(plan).feed.batch(replace(rollout, reward=reward), 0.0).reward
     assert scaled[0, 0] / scaled[0, 1] == pytest.approx(-5000)
+
+
+def test_the_returns_that_normalise_rewards_are_discounted_by_durations():
+    class Slow(toys.Toy):
+        def info(self):
+            return {"minutes": 3}
+
+    plan = plan_for(env=partial(Slow, 2), duration_key="minutes", gamma=0.5, normalise_rewards=True)
+    feed = trainer_for(plan).feed
+    scaled = feed.batch(rollouts_of(plan)[0], 0.0).reward
+    returns = Moments(1)
+    returns.add(np.array([[1], [1 + 0.5**3]] * 16), lambda sums: sums)
+    np.testing.assert_allclose(scaled, 1 / spread_of(returns), rtol=1e-4)
 
 
 def test_the_q_loss_is_least_at_the_mean_of_skewed_targets():

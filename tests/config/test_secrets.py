@@ -108,6 +108,12 @@ def test_a_variable_is_saved_by_name_and_read_where_it_is_used(monkeypatch):
     assert secrets.comparable(given) == secrets.comparable({name: used[name] for name in given})
 
 
+def test_a_variable_stays_out_of_errors_under_an_ordinary_name(monkeypatch):
+    monkeypatch.setenv("PLANT_SITE", site := "madeUp-90d3a6b2")
+    assert keywords.usable({"site": "{env:PLANT_SITE}"}, "env_kwargs") == {"site": site}
+    assert str(UsageError(f"cannot reach {site}")) == "cannot reach {env:PLANT_SITE}"
+
+
 @pytest.mark.parametrize("flags", [[f'db={{"password": "{MADE_UP}"'], [f"db://me:{MADE_UP}@db.invalid"]])
 def test_a_mistyped_option_is_quoted_without_its_secret(flags):
     with pytest.raises(UsageError, match="<secret>") as caught:

@@ -68,6 +68,16 @@ def test_both_passes_equal_those_of_torch(kernels, seed):
     assert set(kernels.calls) == PASSES
 
 
+def test_a_category_outside_its_space_reads_no_weight(kernels):
+    options = {"env": env_with(OBSERVATIONS["one-hot"]), "hidden": [5], "activation": "tanh"}
+    _, native = pair(options, rng := np.random.default_rng(0))
+    obs, state, _ = arguments(native, 1, 4, rng)
+    obs["x"][:] = torch.tensor([1000, -4, 37, 36])  # the space goes from -3 to 36
+    far, below, above, last = native(obs, state).features
+    assert torch.equal(below, far) and torch.equal(above, far) and not torch.equal(last, far)
+    assert kernels.calls == ["TowersForward"]
+
+
 @pytest.mark.parametrize("kind", ["flags", "flags in a strip", "large flags"])
 def test_blocks_with_few_flags_and_with_many_share_a_pass(kernels, kind):
     options = {"env": env_with(OBSERVATIONS[kind]), "observation_kinds": {"board": "image"}, "activation": "silu"}

@@ -72,6 +72,14 @@ def test_the_kernels_learn_and_act_as_torch_does(options, monkeypatch):
     assert (actions[:, 0] == native.policy.predict({"x": obs["x"]})[0]).all()
 
 
+def test_a_set_that_only_the_critic_sees_is_never_picked_from():
+    options = SMALL | {"env": env_with({"a": spaces.Sequence(VECTOR), "x": VECTOR})}
+    assert trainer_for(options | {"critic_only": ["x"]}).policy.picks
+    assert not trainer_for(options).policy.picks
+    with pytest.raises(UsageError, match="sets are: none"):
+        trainer_for(options | {"picks": ["a"]})
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -8,6 +8,7 @@ import torch
 from gymnasium import spaces
 
 from actorlearner import UsageError, evaluate, export, load_policy, make_policy
+from actorlearner.errors import EnvFault
 from tests.games import toy_games
 from tests.parts import plan_for, rollouts_of, stir, tensors, trainer_for
 from tests.policy.structured import CASES, Largest, LargestRow, Neighbour, Order, Request, mean_reward
@@ -120,6 +121,24 @@ def test_a_mask_applies_on_top_of_a_pick(fast):
     assert set(rollout.actions["discrete"].flat) == {1, 2, 3, 4}
 
 
+@pytest.mark.parametrize(("count", "mask"), [(0, [1, 1, 1, 1, 1]), (2, [0, 0, 0, 1, 1])])
+def test_where_no_entity_can_be_picked_the_envs_mask_alone_decides(count, mask):
+    policy, mask = stirred(env=Barred, picks=["jobs"]), np.array(mask, bool)
+    chances = policy.action_probabilities({"jobs": np.ones((count, 2)), "hour": [0]}, action_masks=mask)
+    np.testing.assert_allclose(chances, mask / mask.sum(), atol=1e-6)
+
+
+class Overfull(Largest):
+    def __init__(self):
+        super().__init__(most=5)
+        self.action_space = spaces.Discrete(3)
+
+
+def test_more_entities_than_the_action_can_name_are_refused():
+    with pytest.raises(EnvFault, match="jobs has more entities than the 3 that the action can name"):
+        rollouts_of(plan_for(env=Overfull, picks=["jobs"], algo="ppo", max_entities=5))
+
+
 @pytest.mark.parametrize("name", ["pick", "table"])
 def test_a_policy_for_five_entities_plays_with_a_hundred(train, name):
     policy = load_policy(train(**CASES[name], **QUICK, steps=8000))
@@ -146,6 +165,20 @@ def test_renumbered_nodes_renumber_the_chances():
     first, second = map(policy.action_probabilities, (graph, renumbered))
     np.testing.assert_allclose(second[: len(order)], first[order], atol=1e-5)
     assert first[: len(order)].std() > 1e-3
+
+
+@pytest.mark.parametrize("free_shapes", [True, False])  # a GPU and an export cannot leave the padding out
+def test_a_graphs_padding_changes_nothing(monkeypatch, free_shapes):
+    def ring(size):
+        nodes, numbers = np.linspace(0, 1, size, dtype=np.float32)[:, None], np.arange(size)
+        return spaces.GraphInstance(nodes, nodes, np.stack([numbers, np.roll(numbers, -1)], 1))
+
+    policy = stirred(**CASES["graph"], max_entities=6, max_edges=8)
+    alone = policy.action_probabilities(ring(3))
+    for module in ("encoders", "inputs.graph"):
+        monkeypatch.setattr(f"actorlearner.policy.{module}.has_free_shapes", lambda x: free_shapes)
+    np.testing.assert_allclose(policy.action_probabilities([ring(3), ring(6)])[0], alone, atol=1e-6)
+    assert alone[:3].std() > 1e-3
 
 
 def test_a_users_encoder_gets_the_nodes_and_the_links():

@@ -104,12 +104,15 @@ def test_a_flat_box_has_the_fixed_signature_and_bad_input_writes_nothing(tmp_pat
             if (i == 4) pilot_reset(state);
             printf("%d ", pilot_act(seen[i], state, action));
             printf("%f ", action[0]);
-        }""",
+        }
+        state[2] = NAN;
+        printf("%d ", pilot_act(seen[0], state, action));
+        printf("%f ", action[0]);""",
     )
     first, state = policy.predict([1.0, 2])
     second = policy.predict([-np.inf, 0], state)[0]
-    assert printed[::2] == ["0", "1", "1", "0", "0"]
-    assert list(map(float, printed[1::2])) == pytest.approx([*[first[0]] * 3, second[0], first[0]], abs=1e-5)
+    assert printed[::2] == ["0", "1", "1", "0", "0", "1"]
+    assert list(map(float, printed[1::2])) == pytest.approx([*[first[0]] * 3, second[0], *[first[0]] * 2], abs=1e-5)
 
 
 def test_categories_counts_masks_and_agents_are_checked(tmp_path):
