@@ -6,6 +6,8 @@ import pytest
 
 from actorlearner import RunFailed, UsageError, evaluate
 from actorlearner.cli import main
+from actorlearner.runs.evaluation import within_limits
+from actorlearner.runs.evaluation.score import Score
 from tests import parts
 from tests.commands import metrics, summary
 from tests.studies.shop import Shop
@@ -32,6 +34,18 @@ def test_a_limit_that_cannot_be_kept_is_owned_up_to_and_a_resume_keeps_its_price
     after = [line["price/rent"] for line in metrics(run.run_dir) if "price/rent" in line]
     assert after[len(before)] >= before[-1] > 0
     assert summary(run.run_dir)["costs"] == {"rent": 10}
+
+
+@pytest.mark.parametrize("episodes", [None, 100])
+@pytest.mark.parametrize(("steps", "chosen"), [([1, 2, 3, 4], 2), ([3, 4], 3), ([4, 5], 4)])
+def test_the_play_off_takes_the_best_policy_that_surely_keeps_the_limit_or_else_the_nearest(steps, chosen, episodes):
+    """Each policy earns more than the one before. The third keeps the limit by less than a standard error."""
+    costs = {1: [1.0, 1.0], 2: [2.0, 2.0], 3: [0.0, 5.9], 4: [4.0, 4.0], 5: [5.0, 5.0]}
+
+    def play(step, samples, count, number):
+        return Score(returns=[float(step)] * 2, info={"sold": costs[step]})
+
+    assert within_limits.choose(steps, {"sold": 3}, episodes, play).step == chosen
 
 
 def test_a_key_that_the_info_lacks_is_named(train):
