@@ -24,6 +24,8 @@ _RANGE = math.log(1e3)  # on either side of a price that makes costs and rewards
 _AIMS = {0.6: 0.08, 1.0: 0.015}
 _MEMORY = 0.005  # of the run, over which costs are averaged
 _FEWEST_EPISODES = 8  # that they are averaged over
+_TREND_MEMORY = 0.05  # of the run, for the longer average
+_FALLING = 0.9  # of the excess on that average, below which a cost counts as falling
 _EPISODES_TO_DOUBT = 20
 
 
@@ -40,6 +42,7 @@ class Price:
         self.aim = 0.0
         self.integral = _FIRST
         self.recent = [0.0, 0.0]  # the sum and the count of the last episodes' costs, which fade
+        self.earlier = 0.0  # by how much the cost has passed the limit, on a longer average. A resume forgets it
         self.episodes = Moments(1)
         self.steps = Moments(2)  # of the reward and the cost
 
@@ -48,8 +51,12 @@ class Price:
         weight = self.recent[1]
         kept = min(1.0, max(math.exp(-elapsed / _MEMORY), (_FEWEST_EPISODES - count) / (weight or 1)))
         self.recent = [kept * self.recent[0] + total, kept * weight + count]
-        gain = min(_INTEGRAL * elapsed, _MOST_FOR_AN_EPISODE * count)
-        self.integral = min(max(self.integral + gain * self._error, -_RANGE), _RANGE)
+        excess = self.recent[0] / self.recent[1] - self.limit
+        self.earlier += (excess - self.earlier) * (1 - math.exp(-elapsed / _TREND_MEMORY) if weight else 1)
+        # While the cost is falling fast, the price is high enough, and the policy only needs time to learn.
+        if not 0 < excess < _FALLING * self.earlier:
+            gain = min(_INTEGRAL * elapsed, _MOST_FOR_AN_EPISODE * count)
+            self.integral = min(max(self.integral + gain * self._error, -_RANGE), _RANGE)
 
     @property
     def _error(self) -> float:

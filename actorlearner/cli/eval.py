@@ -10,6 +10,7 @@ from pathlib import Path
 
 from actorlearner.cli import playing
 from actorlearner.cli.flags import positive
+from actorlearner.runs import limits
 from actorlearner.runs.console import number
 from actorlearner.runs.records import ScoreSummary
 
@@ -52,6 +53,8 @@ def run(arguments: Namespace) -> int:
         print(json.dumps({**best, **table}))
     else:
         print(_table(rows, best) if arguments.all else f"{best['checkpoint']}: {score}")
+        if not arguments.all and player.policy and (bounds := player.policy.record.options.get("limit")):
+            print(limits.against(bounds, score.mean_info(bounds)))
     return 0 if best["episodes"] or arguments.render else 1
 
 

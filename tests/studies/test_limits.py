@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from actorlearner import RunFailed, UsageError, evaluate
+from actorlearner.algorithms.prices import Price
 from actorlearner.cli import main
 from actorlearner.runs.evaluation import within_limits
 from actorlearner.runs.evaluation.score import Score
@@ -25,7 +27,7 @@ def test_the_stock_goes_to_the_best_customers(train, tmp_path, algo):
     assert "Limits" in (tmp_path / "page.html").read_text()
 
 
-def test_a_limit_that_cannot_be_kept_is_owned_up_to_and_a_resume_keeps_its_price(train, messages):
+def test_a_limit_that_cannot_be_kept_is_owned_up_to_and_a_resume_keeps_its_price(train, messages, capsys):
     run = train(env=Shop, env_kwargs={"rent": 1.0}, limit={"rent": 5}, steps=4000)
     assert run.summary["keeps_limits"] is False
     assert any("nearest" in line for line in messages)
@@ -34,6 +36,8 @@ def test_a_limit_that_cannot_be_kept_is_owned_up_to_and_a_resume_keeps_its_price
     after = [line["price/rent"] for line in metrics(run.run_dir) if "price/rent" in line]
     assert after[len(before)] >= before[-1] > 0
     assert summary(run.run_dir)["costs"] == {"rent": 10}
+    assert main(["eval", str(run.run_dir), "--episodes", "2"]) == 0
+    assert "rent 10.00 (limit 5)" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("episodes", [None, 100])
@@ -70,3 +74,13 @@ def test_prices_are_in_the_units_of_the_rewards_that_are_learned():
         return trainer.feed.rewards.prices["sold"]
 
     assert first_price(1000) == pytest.approx(first_price(1), rel=0.5)
+
+
+def test_a_price_does_not_wind_up_while_its_cost_is_falling_fast():
+    def highest(costs):
+        price = Price(1.0)
+        for cost in costs:
+            price.follow(20 * cost, 20, 0.01)
+        return price.integral
+
+    assert highest(1 + 10 * 0.9 ** np.arange(30)) < 1 and highest([3.0] * 30) > 6

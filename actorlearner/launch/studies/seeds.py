@@ -72,6 +72,8 @@ def _summed_up(jobs: Mapping[int, Job], config: Config) -> dict[str, Any]:
     overall = intervals.of_values(np.array(means))
     deviation = statistics.stdev(means) if len(means) > 1 else None
     summary |= {"mean_return": overall.mean, "deviation": deviation, "interval": overall.interval}
+    if bounds:
+        summary["keeps_limits"] = all(jobs[seed].summary.get("keeps_limits") for seed in tests)
     rows = [("seed", "test return", "")]
     for seed, test in tests.items():
         costs = {key: statistics.fmean(test.get("info", {}).get(key, [0.0])) for key in bounds}
