@@ -28,7 +28,10 @@ def run(arguments: Namespace) -> int:
     labels = [name if imports.is_plain_name(name) else imports.short_name(name) for name in names]
     labels = labels if len(set(labels)) == len(labels) else names
     players = {label: player_of(name, arguments.best) for label, name in zip(labels, names, strict=True)}
-    print(comparison := compare(players, given, arguments.against))
-    if arguments.out:
-        print(f"\nwrote {comparison.write(arguments.out)}")
+    comparison = compare(players, given, arguments.against)
+    try:
+        print(comparison)
+    finally:  # the page is worth having even if nobody reads the table
+        if arguments.out:
+            print(f"\nwrote {comparison.write(arguments.out)}")
     return 0

@@ -127,7 +127,9 @@ def standing(figures: Mapping[str, float]) -> str:
 
 
 def number(value: float, decimals: int = 2) -> str:
-    """Formats a return or a reward with so many decimals, or with three digits where it is too small for that."""
+    """Formats a return or a reward with so many decimals, with three digits if it is tiny, or with none if huge."""
+    if abs(value) >= 10_000:
+        return f"{value:,.0f}"
     return f"{value:.3g}" if 0 < abs(value) < 0.1 else f"{value:.{decimals}f}"
 
 

@@ -13,4 +13,4 @@ def excess(limits: Mapping[str, float], costs: Mapping[str, float]) -> float:
 
 
 def against(limits: Mapping[str, float], costs: Mapping[str, float]) -> str:
-    return ", ".join(f"{key} {number(costs[key])} (limit {limit:g})" for key, limit in limits.items())
+    return ", ".join(f"{key} {number(costs[key])} (limit {limit:,.12g})" for key, limit in limits.items())

@@ -144,8 +144,8 @@ class Score:
         text += f" and {len(self.seeds)} seeds" if self.seeds else ""
         text += f", {self.capped} of them capped" if self.capped else ""
         if interval := self.interval:
-            spread = f"deviation {number(statistics.pstdev(self.returns))}, from {min(self.returns):g}"
-            text += f" (95% interval {' to '.join(map(number, interval))}; {spread} to {max(self.returns):g})"
+            spread = f"deviation {number(statistics.pstdev(self.returns))}, from {number(min(self.returns))}"
+            text += f" (95% interval {' to '.join(map(number, interval))}; {spread} to {number(max(self.returns))})"
         text += "" if self.success_rate is None else f"; success rate {self.success_rate:.0%}"
         text += "".join(f"; {name} {number(mean)}" for name, mean in self.policy_returns.items())
         text += "".join(f"\n  seed {seed}: {each}" for seed, each in self.seeds.items())

@@ -145,9 +145,7 @@ def sections(groups: Sequence[RunGroup]) -> dict[str, list[Chart]]:
             chart
             for cost in (key.removeprefix("limit/") for key in keys if key.startswith("limit/"))
             for chart in (
-                Chart(
-                    f"{legible(cost)} in an episode, and its limit", f"info/{cost}/sum", groups, bound=f"limit/{cost}"
-                ),
+                Chart(f"{legible(cost)} and its limit", f"info/{cost}/sum", groups, bound=f"limit/{cost}"),
                 Chart(f"The price of {legible(cost)}, in reward", f"price/{cost}", groups),
             )
             if any(group.curves(chart.key) for group in groups)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator
 
 from actorlearner.tools.report.charts import COLOURS, GREY
 
@@ -25,7 +26,7 @@ def differences(comparison: "Comparison", measure: "Measure") -> Iterator[Pictur
     for name, score in others:
         each = score.table(*measure).mean(0) - base.table(*measure).mean(0)
         gain = comparison.difference(name, baseline, measure.key, last=measure.last)
-        title = f"{name} less {baseline}: higher in {(each > 0).sum()} episodes, and lower in {(each < 0).sum()}"
+        title = f"{name} minus {baseline}: higher in {(each > 0).sum()} episodes, and lower in {(each < 0).sum()}"
         yield Picture(title, partial(_draw_differences, np.sort(each[np.isfinite(each)]), gain))
 
 
@@ -63,5 +64,7 @@ def _draw_setting(findings: "Findings", name: str, axes: Axes) -> None:
     elif getattr(spread, "log", False):
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter("{x:g}")
-        axes.xaxis.set_minor_formatter("{x:g}" if spread.high < 10 * spread.low else "")  # type: ignore[attr-defined]
+        is_wide = spread.high > 300 * spread.low  # type: ignore[attr-defined]
+        axes.xaxis.set_major_locator(LogLocator(subs=(1,) if is_wide else (1, 3)))
+        axes.xaxis.set_minor_formatter("")
     axes.set_ylabel("return")

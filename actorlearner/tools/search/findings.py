@@ -59,7 +59,9 @@ class Findings:
         if self.winner:
             return f"Trial {self.leader} clearly beats the defaults, with {figures}."
         failures = f", and {self.failures} of its runs failed or broke a limit" * bool(self.failures)
-        return f"Nothing clearly beats the defaults. The leader, trial {self.leader}, has {figures}{failures}."
+        return (
+            f"Nothing clearly beats the defaults. The best of the others, trial {self.leader}, has {figures}{failures}."
+        )
 
     def trial_rows(self) -> list[tuple[str, ...]]:
         """Returns a table of the trials, the best first."""
