@@ -40,7 +40,10 @@ FLAGS = (
 ENVS = shlex.quote(str(HERE / "troubled.py"))
 # Each task's flags, which end with the env's keywords.
 TASKS = {
-    "plain": f"--env {ENVS}:Troubled --algo impala --envs-per-actor 32 --episode-window 1000 --env-kwargs seconds=0.01",
+    "plain": (  # A target for the entropy would keep the policy uncertain, so early in so large a budget.
+        f"--env {ENVS}:Troubled --algo impala --entropy-target none --envs-per-actor 32 --episode-window 1000 "
+        "--env-kwargs seconds=0.01"
+    ),
     "shop": (
         f"--env {ENVS}:TroubledShop --teacher {ENVS}:most_urgent --picks jobs --limit wear=5 --duration-key duration "
         "--algo appo --hidden 32 --core gru --core-size 32 --envs-per-actor 8 --env-kwargs seconds=0.0005"
