@@ -131,7 +131,6 @@ def draw(results: Results, names: Sequence[str], path: Path) -> None:
     for axes, (title, chosen) in zip(grid.flat, groups.items(), strict=True):
         for system, (label, colour, shift) in systems.items():
             values = [results.mean(system, chosen), *(results.mean(system, [name]) for name in chosen)]
-            label += f", in {results.seconds(system, names) / 60:.0f} minutes"
             bars = axes.barh([row + shift for row in range(len(values))], values, 0.4, color=colour, label=label)
             axes.bar_label(bars, fmt="%.2f", padding=3, size=6)
         axes.set_yticks(range(len(chosen) + 1), ["Mean", *chosen], size=9)[0].label1.set_weight("bold")

@@ -160,7 +160,7 @@ def measure(
     if system == TORCH:
         return trials.import_torch()
     if system == STAGES:
-        return trials.stages(OUR_FLAGS[workload, envs], device)
+        return trials.stages(f"{OUR_FLAGS[workload, envs]} --steps 1G", device)  # the defaults follow the budget
     if system in (US, NO_FAST, BASELINE):
         endless = "" if workload == "solve" else "--steps 1G --report-seconds 0.5"
         words = f"train {OUR_FLAGS[workload, envs]} {endless} --device {device} --seed {seed} --quiet --run-dir run"
