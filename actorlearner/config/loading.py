@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 from actorlearner.config import keywords, sb3_names, secrets, toml, values
 from actorlearner.config.option import Option, Spelling
-from actorlearner.config.schema import KEYWORD_OPTIONS, OPTIONS, flag, packed, plain
+from actorlearner.config.plain_data import packed, plain
+from actorlearner.config.schema import KEYWORD_OPTIONS, OPTIONS, flag
 from actorlearner.errors import UsageError, suggestion
 
 PREFIX = "ACTORLEARNER_"

@@ -23,8 +23,11 @@ class Scenarios(tuple[dict[str, Any], ...]):
 
     def each(self, first_seed: int) -> list[Scenario]:
         """Returns them for use. One that has no seed of its own gets `first_seed` plus its place."""
-        options = (keywords.usable(keywords.unpack(entry.get("options")), "scenarios") for entry in self)
-        return [Scenario(entry.get("seed", first_seed + place), next(options)) for place, entry in enumerate(self)]
+        found = []
+        for place, entry in enumerate(self):
+            options = keywords.usable(keywords.unpack(entry.get("options")), "scenarios")
+            found.append(Scenario(entry.get("seed", first_seed + place), options))
+        return found
 
 
 def parse(value: object) -> Scenarios:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import tomli_w
 
-from actorlearner.config.schema import plain
+from actorlearner.config.plain_data import plain
 from actorlearner.errors import UsageError, explain_os_error
 
 # TOML has no null. This stands for it inside tables such as env_kwargs.

@@ -8,7 +8,8 @@ from typing import Any
 from actorlearner.algorithms import Algorithm, Task, registry
 from actorlearner.config import imports, keywords, loading, secrets
 from actorlearner.config.option import Option, default_values
-from actorlearner.config.schema import OPTIONS, ActorConfig, RunConfig, flag, names_where, plain, section
+from actorlearner.config.plain_data import plain
+from actorlearner.config.schema import OPTIONS, ActorConfig, RunConfig, flag, names_where, section
 from actorlearner.errors import UsageError
 from actorlearner.launch.request import complete
 from actorlearner.runs import checkpoints

@@ -12,7 +12,8 @@ from typing import Final, TypeGuard
 
 from actorlearner.actor.games.opponents import is_saved_policy, name_of
 from actorlearner.config import loading
-from actorlearner.config.schema import Config, Reference, RunConfig, plain, section
+from actorlearner.config.plain_data import plain
+from actorlearner.config.schema import Config, Reference, RunConfig, section
 from actorlearner.data.spaces import Spaces, difference
 from actorlearner.envs.tensor.making import keeping_probe
 from actorlearner.errors import UsageError, explain_os_error

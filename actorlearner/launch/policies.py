@@ -14,7 +14,8 @@ import torch
 from actorlearner.algorithms import registry
 from actorlearner.algorithms.group import Group
 from actorlearner.config import imports, loading
-from actorlearner.config.schema import POLICY_REFERENCES, PolicyConfig, plain
+from actorlearner.config.plain_data import plain
+from actorlearner.config.schema import POLICY_REFERENCES, PolicyConfig
 from actorlearner.data.rollout import POLICY
 from actorlearner.data.spaces import Spaces
 from actorlearner.data.spaces.description import spell, walk

@@ -20,7 +20,8 @@ from actorlearner.actor.inference.server import InferenceServer
 from actorlearner.actor.loop import Actor
 from actorlearner.actor.profiles import Profile
 from actorlearner.config import imports
-from actorlearner.config.schema import names_where, packed, plain
+from actorlearner.config.plain_data import packed, plain
+from actorlearner.config.schema import names_where
 from actorlearner.data.spaces import Spaces
 from actorlearner.envs.identity import ActorIdentity
 from actorlearner.envs.make import Registration

@@ -21,7 +21,8 @@ from actorlearner.algorithms.optimiser import Optimiser
 from actorlearner.algorithms.prices import Prices
 from actorlearner.algorithms.trained_modules import TrainedModules
 from actorlearner.config import imports, keywords
-from actorlearner.config.schema import Config, plain
+from actorlearner.config.plain_data import plain
+from actorlearner.config.schema import Config
 from actorlearner.data.rollout import Rollout, Rollouts
 from actorlearner.errors import UsageError
 from actorlearner.learner.guide import Guide

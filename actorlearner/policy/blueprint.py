@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Self, TypedDict
 
 from actorlearner.config import loading
-from actorlearner.config.schema import PolicyConfig, plain, section
+from actorlearner.config.plain_data import plain
+from actorlearner.config.schema import PolicyConfig, section
 from actorlearner.data.spaces import Spaces, SpacesRecord
 from actorlearner.data.spaces.actions import Actions, Scales
 from actorlearner.data.spaces.observations import Leaf, lies_under

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from actorlearner.config import secrets
-from actorlearner.config.schema import Config, names_where, plain
+from actorlearner.config.plain_data import plain
+from actorlearner.config.schema import Config, names_where
 
 Source = Literal["training", "league", "evaluation"]
 

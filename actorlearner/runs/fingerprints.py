@@ -10,7 +10,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 import numpy as np
 
 from actorlearner.config import imports
-from actorlearner.config.schema import plain
+from actorlearner.config.plain_data import plain
 
 
 def fingerprints(options: Mapping[str, object]) -> dict[str, str]:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from actorlearner.config.schema import Config, plain
+from actorlearner.config.plain_data import plain
+from actorlearner.config.schema import Config
 from actorlearner.learner.progress import Progress
 from actorlearner.learner.trainer import Trainers
 from actorlearner.runs.conditions import Conditions

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from actorlearner.config.schema import plain
+from actorlearner.config.plain_data import plain
 from actorlearner.errors import RunFailed
 from actorlearner.processes import hardware
 from actorlearner.runs import checkpoints

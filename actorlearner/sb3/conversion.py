@@ -18,7 +18,8 @@ from stable_baselines3.common.vec_env import VecNormalize, VecTransposeImage, un
 from torch import Tensor, nn
 
 from actorlearner.algorithms.sac import Critics
-from actorlearner.config.schema import PolicyConfig, Reference, plain, section
+from actorlearner.config.plain_data import plain
+from actorlearner.config.schema import PolicyConfig, Reference, section
 from actorlearner.data.moments import Moments, spread_of
 from actorlearner.data.spaces import Spaces
 from actorlearner.data.spaces.observations import MASK

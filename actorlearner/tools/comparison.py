@@ -10,7 +10,8 @@ import numpy as np
 
 from actorlearner.actor.games.opponents import fixed_opponents
 from actorlearner.config import imports, scenarios
-from actorlearner.config.schema import EnvConfig, options_of, plain
+from actorlearner.config.plain_data import plain
+from actorlearner.config.schema import EnvConfig, options_of
 from actorlearner.errors import RunFailed, UsageError, suggestion
 from actorlearner.runs.conditions import Conditions
 from actorlearner.runs.console import columns, number

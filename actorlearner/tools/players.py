@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from actorlearner.config import imports, keywords, loading
+from actorlearner.config.plain_data import plain
 from actorlearner.config.scenarios import Scenarios
-from actorlearner.config.schema import Config, plain
+from actorlearner.config.schema import Config
 from actorlearner.data.rollout import POLICY
 from actorlearner.envs.scripts import RANDOM, Script
 from actorlearner.errors import UsageError

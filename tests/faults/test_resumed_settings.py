@@ -13,7 +13,8 @@ import actorlearner
 from actorlearner import UsageError
 from actorlearner.algorithms import registry
 from actorlearner.cli import main
-from actorlearner.config.schema import OPTIONS, plain
+from actorlearner.config.plain_data import plain
+from actorlearner.config.schema import OPTIONS
 from actorlearner.launch.opponents import load_opponent
 from actorlearner.launch.plan import make_plan
 from actorlearner.launch.request import Request

@@ -22,7 +22,8 @@ from torch import distributed as dist
 from actorlearner import processes
 from actorlearner.algorithms.group import Group, RankLost
 from actorlearner.config import imports, loading, secrets
-from actorlearner.config.schema import ClusterConfig, Config, plain
+from actorlearner.config.plain_data import plain
+from actorlearner.config.schema import ClusterConfig, Config
 from actorlearner.data.spaces import Spaces, describe_all
 from actorlearner.envs.make import Registration
 from actorlearner.errors import RunFailed, UsageError

@@ -14,7 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from actorlearner.config import imports, loading, secrets
-from actorlearner.config.schema import Config, flag, packed, plain
+from actorlearner.config.plain_data import packed, plain
+from actorlearner.config.schema import Config, flag
 from actorlearner.errors import RunFailed, UsageError, explain_os_error
 from actorlearner.launch.request import Request, Result
 from actorlearner.processes import Child, ExitStatus

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from actorlearner.config import imports, loading, toml
-from actorlearner.config.schema import names_where, plain
+from actorlearner.config.plain_data import plain
+from actorlearner.config.schema import names_where
 from actorlearner.errors import UsageError, explain_os_error
 from actorlearner.launch.request import complete
 from actorlearner.runs import files, folder

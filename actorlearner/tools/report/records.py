@@ -15,7 +15,8 @@ import numpy as np
 
 from actorlearner.config.imports import UNIMPORTABLE
 from actorlearner.config.option import Option
-from actorlearner.config.schema import OPTIONS, plain
+from actorlearner.config.plain_data import plain
+from actorlearner.config.schema import OPTIONS
 from actorlearner.errors import UsageError, explain_os_error
 from actorlearner.runs.files import json_object
 

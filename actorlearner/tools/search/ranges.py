@@ -9,7 +9,8 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from actorlearner.algorithms import registry
 from actorlearner.config import loading
 from actorlearner.config.option import Option
-from actorlearner.config.schema import OPTIONS, Config, flag, plain
+from actorlearner.config.plain_data import plain
+from actorlearner.config.schema import OPTIONS, Config, flag
 from actorlearner.errors import UsageError
 
 Texts = dict[str, str | list[str]]  # a range, or the choices

@@ -22,7 +22,8 @@ from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 from optuna.trial import FrozenTrial, TrialState
 
 from actorlearner.config import imports, toml
-from actorlearner.config.schema import Config, plain
+from actorlearner.config.plain_data import plain
+from actorlearner.config.schema import Config
 from actorlearner.launch.local.signals import Signals
 from actorlearner.launch.studies.folder import StudyFolder
 from actorlearner.launch.studies.jobs import Job
