@@ -8,6 +8,7 @@ import numpy as np
 from actorlearner.algorithms.prices import sum_of
 from actorlearner.data.rollout import join_episodes
 from actorlearner.envs.calls import EnvCall
+from actorlearner.learner.estimate import Estimate
 from actorlearner.learner.trend import Trend, TrendState
 
 SUCCESS = "info/is_success"
@@ -77,6 +78,12 @@ class Episodes:
     @property
     def have_one_length(self) -> bool:
         return len(self.returns) > 1 and not np.ptp(self._column("length"))
+
+    @property
+    def have_grown_shorter(self) -> bool:
+        """Says whether the recent episodes are shorter than the mean of all, by more than chance explains."""
+        lengths = self._column("length")
+        return len(lengths) > 1 and Estimate(self.steps / self.trend.count, 0).beats(Estimate.of(lengths), 4)
 
     def _column(self, key: str) -> np.ndarray:
         return self._recent[key][-self._window :] if key in self._recent else np.zeros(0)

@@ -15,7 +15,6 @@ from actorlearner.runs.writer import RunWriter
 log = logging.getLogger(__name__)
 _RATING_GAIN = 100.0  # that chance does not explain
 _FEW_GRADIENT_STEPS = 300
-_SOONER = 1.1  # how much longer all episodes are than the last ones, if those have grown shorter
 _FEW_EPISODES = 200
 
 
@@ -81,7 +80,7 @@ def has_learned(run: LiveRun, earlier: Entry | None) -> bool | None:
         return None
     if risen := trend.has_risen(progress.env_steps):
         return True
-    if trend.lowest == trend.highest > 0 and episodes.steps > _SOONER * trend.count * episodes.mean_length:
+    if trend.lowest == trend.highest > 0 and episodes.have_grown_shorter:
         return True  # it reaches the one reward sooner
     if earlier and trend.count:
         if earlier.conditions.source == "league" or not earlier.conditions.has_the_task_of(run.conditions):

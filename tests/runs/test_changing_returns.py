@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from actorlearner import load_policy
+from actorlearner.learner.episodes import Episodes, no_episodes
 from actorlearner.learner.estimate import Estimate
 from actorlearner.learner.trend import Trend
 from tests.runs.test_judge import HERE, SMALL, Wage, logit, told
@@ -94,3 +95,12 @@ class Maze(gym.Env):
 
 def test_reaching_the_one_reward_sooner_is_learning(train):
     assert train(env=Maze, steps=20_000, algo="ppo").summary["learned"]
+
+
+def test_episodes_that_are_shorter_by_chance_are_no_learning():
+    rng = np.random.default_rng(0)
+    for _ in range(30):
+        episodes = Episodes(100, no_episodes())
+        table = {"step": np.arange(1000), "slot": np.zeros(1000, int), "return": np.ones(1000)}
+        episodes.add(table | {"length": rng.geometric(0.05, 1000)})
+        assert not episodes.have_grown_shorter
